@@ -1,0 +1,1 @@
+"""Open-vocabulary domain unlearning for CLIP and SigLIP."""

@@ -1,0 +1,91 @@
+"""Immutable, validated settings. They own every default."""
+
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Annotated, Any, ClassVar, Literal, Self
+
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, PositiveInt, ValidationError
+
+from ovdu.errors import OvduError, unknown
+from ovdu.files import read_lines
+
+DEFAULT_MODEL = "google/siglip-base-patch16-224"
+DEFAULT_TEMPLATE = "a photo of a {}."
+
+
+def parse_names(value: Any) -> Any:
+    """`a,b` and `@file` (one name a line) as a tuple of names; other values pass through."""
+    if not isinstance(value, str):
+        return value
+    if value.startswith("@"):
+        return tuple(read_lines(Path(value[1:]).expanduser()))
+    return tuple(name.strip() for name in value.split(",") if name.strip())
+
+
+Names = Annotated[tuple[str, ...], BeforeValidator(parse_names)]
+
+
+class Settings(BaseModel):
+    model_config = ConfigDict(
+        frozen=True, extra="forbid", allow_inf_nan=False, use_attribute_docstrings=True
+    )
+
+    @classmethod
+    def parse(cls, values: Mapping[str, Any]) -> Self:
+        """Validate what a user gave, with errors that name the setting."""
+        for key in values:
+            if key not in cls.model_fields:
+                raise unknown("setting", key, cls.model_fields)
+        try:
+            return cls.model_validate(dict(values))
+        except ValidationError as error:
+            raise OvduError(_explain(error)) from error
+
+    def replace(self, **changes: Any) -> Self:
+        return self.parse({**self.model_dump(), **changes})
+
+
+def _explain(error: ValidationError) -> str:
+    problems = error.errors()
+    first = problems[0]
+    reasons = " or ".join(
+        problem["msg"].removeprefix("Value error, ")
+        for problem in problems
+        if problem["loc"][:1] == first["loc"][:1]
+    )
+    if not first["loc"]:
+        return f"{reasons}."
+    if first["type"] == "missing":
+        return f"The setting '{first['loc'][0]}' is required."
+    return f"Invalid value {first['input']!r} for '{first['loc'][0]}': {reasons}."
+
+
+class SplitSettings(Settings):
+    """Which pictures a run trains, validates and tests on."""
+
+    forget: Names = ()
+    """The domains to forget."""
+    seen_fraction: float | None = Field(None, gt=0, le=1)
+    """The share of classes that training sees. Unset: half of them, and two at least."""
+    seen: Names = ()
+    """The classes that training sees, in place of `seen_fraction`."""
+    shots: PositiveInt = 8
+    """Training pictures in each cell of a seen class."""
+    seed: int = Field(0, ge=0, lt=2**32)
+    """Decides the split and every random choice of the method."""
+    test_per_cell: PositiveInt | Literal["all"] = 20
+    """Test pictures in each cell."""
+    validation_per_cell: int = Field(4, ge=0)
+    """Validation pictures in each cell of a seen class."""
+    max_per_domain: PositiveInt = 300
+    """Data without classes: how many pictures are drawn from each domain."""
+
+
+class MethodSettings(Settings):
+    """The base of a method's own settings. Its class variables describe the method."""
+
+    needs_classes: ClassVar[bool] = True
+    paper_preset: ClassVar[Mapping[str, Any]] = {}
+    """What `--preset paper` changes."""
+    grid: ClassVar[Mapping[str, Sequence[Any]]] = {}
+    """What `--select` searches."""

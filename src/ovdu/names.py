@@ -1,0 +1,20 @@
+"""Matching the names of domains and classes as people spell them."""
+
+import re
+import unicodedata
+from collections.abc import Iterable
+
+from ovdu.errors import unknown
+
+
+def name_key(name: str) -> str:
+    """What two spellings of one name share: `Real World`, `real_world` and `RealWorld` agree."""
+    return re.sub(r"[\s_]+", "", unicodedata.normalize("NFC", name)).casefold()
+
+
+def match_name(kind: str, name: str, choices: Iterable[str]) -> str:
+    """The choice that `name` spells."""
+    by_key = {name_key(choice): choice for choice in choices}
+    if name_key(name) not in by_key:
+        raise unknown(kind, name, by_key.values())
+    return by_key[name_key(name)]

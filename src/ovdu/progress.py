@@ -1,0 +1,58 @@
+"""Progress and warnings. The library prints nothing: it tells whoever listens."""
+
+from collections.abc import Iterable, Iterator, Sized
+from contextlib import contextmanager
+from contextvars import ContextVar
+from typing import TypeVar
+
+T = TypeVar("T")
+
+
+class Listener:
+    """Ignores everything. Subclass it to show progress or warnings."""
+
+    def track(self, items: Iterable[T], description: str, total: int | None) -> Iterable[T]:
+        return items
+
+    def warn(self, message: str) -> None:
+        pass
+
+
+_listeners: ContextVar[tuple[Listener, ...]] = ContextVar("listeners", default=())
+
+
+@contextmanager
+def listening(listener: Listener) -> Iterator[None]:
+    token = _listeners.set((*_listeners.get(), listener))
+    try:
+        yield
+    finally:
+        _listeners.reset(token)
+
+
+def track(items: Iterable[T], description: str, total: int | None = None) -> Iterable[T]:
+    """Iterate over `items`, telling listeners how far the work is."""
+    if total is None and isinstance(items, Sized):
+        total = len(items)
+    for listener in _listeners.get():
+        items = listener.track(items, description, total)
+    return items
+
+
+def warn(message: str) -> None:
+    for listener in _listeners.get():
+        listener.warn(message)
+
+
+@contextmanager
+def recorded_warnings() -> Iterator[list[str]]:
+    """Collect the distinct warnings given inside the block, so that a result can carry them."""
+    messages: list[str] = []
+
+    class Recorder(Listener):
+        def warn(self, message: str) -> None:
+            if message not in messages:
+                messages.append(message)
+
+    with listening(Recorder()):
+        yield messages
