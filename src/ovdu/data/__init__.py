@@ -1,0 +1,1 @@
+"""Turn any source into one catalogue, decode its pictures and draw the split."""

@@ -1,0 +1,121 @@
+"""What every source is turned into: pictures, each with a domain and perhaps a class."""
+
+from collections import Counter
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from typing import Literal, Protocol
+
+from ovdu.errors import OvduError
+from ovdu.names import name_key
+
+MAX_PICTURE_BYTES = 2**30
+
+Side = Literal["train", "validation", "test"]
+
+SIDE_WORDS: Mapping[str, Side] = {
+    "train": "train",
+    "training": "train",
+    "val": "validation",
+    "valid": "validation",
+    "validation": "validation",
+    "crossval": "validation",
+    "dev": "validation",
+    "test": "test",
+    "testing": "test",
+}
+
+
+class Readable(Protocol):
+    """A `Path`, or a row that stands in for one. Any thread may read it, and `str` says where it is."""
+
+    def read_bytes(self) -> bytes: ...
+
+
+@dataclass(frozen=True, slots=True)
+class Picture:
+    name: str
+    """Identifies the picture inside its source, wherever the source is moved."""
+    domain: str
+    label: str | None
+    side: Side | None
+    """The side that the source itself puts the picture on."""
+    file: Readable = field(compare=False)
+
+    @property
+    def location(self) -> str:
+        return str(self.file)
+
+    def read_bytes(self) -> bytes:
+        try:
+            if isinstance(self.file, Path) and self.file.stat().st_size > MAX_PICTURE_BYTES:
+                raise OvduError(f"over the limit of {MAX_PICTURE_BYTES // 2**20} MB for a picture")
+            return self.file.read_bytes()
+        except OSError as error:
+            raise OvduError(f"cannot be opened ({error.strerror or error})") from error
+
+
+@dataclass(frozen=True, slots=True)
+class Sample:
+    """A picture that was hashed and is known to decode."""
+
+    picture: Picture
+    sha256: str
+
+    @property
+    def name(self) -> str:
+        return self.picture.name
+
+    @property
+    def domain(self) -> str:
+        return self.picture.domain
+
+    @property
+    def label(self) -> str | None:
+        return self.picture.label
+
+
+@dataclass(frozen=True, slots=True)
+class Skipped:
+    path: str
+    reason: str
+
+
+@dataclass(frozen=True)
+class Catalogue:
+    """Either every picture has a class or none has. No picture has been opened yet."""
+
+    pictures: tuple[Picture, ...]
+    domains: tuple[str, ...]
+    classes: tuple[str, ...]
+    class_names: Mapping[str, str]
+    """How each class reads in a prompt."""
+    skipped: tuple[Skipped, ...]
+
+    @classmethod
+    def of(cls, pictures: Sequence[Picture], skipped: Iterable[Skipped] = ()) -> "Catalogue":
+        """Catalogue `pictures`, settling on one spelling of each domain and class."""
+        domain_of = _commonest_spellings(picture.domain for picture in pictures)
+        class_of = _commonest_spellings(picture.label for picture in pictures if picture.label)
+
+        def respell(picture: Picture) -> Picture:
+            domain, label = domain_of[picture.domain], picture.label and class_of[picture.label]
+            if (domain, label) == (picture.domain, picture.label):
+                return picture
+            return replace(picture, domain=domain, label=label)
+
+        classes = tuple(sorted(set(class_of.values()), key=name_key))
+        return cls(
+            pictures=tuple(map(respell, pictures)),
+            domains=tuple(sorted(set(domain_of.values()), key=name_key)),
+            classes=classes,
+            class_names={label: " ".join(label.replace("_", " ").lower().split()) for label in classes},
+            skipped=tuple(skipped),
+        )
+
+
+def _commonest_spellings(names: Iterable[str]) -> dict[str, str]:
+    counts = Counter(names)
+    commonest_last = sorted(counts, key=lambda name: (counts[name], name))
+    by_key = {name_key(name): name for name in commonest_last}
+    return {name: by_key[name_key(name)] for name in counts}

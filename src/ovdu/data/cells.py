@@ -1,0 +1,118 @@
+"""Each cell's pictures as shuffled piles, and the dealer that takes usable pictures from them."""
+
+import random
+from collections import defaultdict, deque
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+
+from ovdu.data.catalogue import Catalogue, Picture, Sample, Side, Skipped
+from ovdu.data.pictures import examine, map_pictures
+from ovdu.names import name_key
+
+
+@dataclass(frozen=True)
+class Cell:
+    """One class in one domain, or a whole domain where there are no classes.
+
+    Roles that the source does not keep apart share one pile: the very same deque.
+    """
+
+    domain: str
+    label: str | None
+    train: deque[Picture]
+    validation: deque[Picture]
+    test: deque[Picture]
+
+    @property
+    def has_official_test(self) -> bool:
+        return self.test is not self.train
+
+    def __str__(self) -> str:
+        return f"{self.domain}/{self.label}" if self.label else self.domain
+
+
+def shuffled_cells(catalogue: Catalogue, seed: int) -> list[Cell]:
+    """Each cell has a generator of its own, so no cell's content changes another's order."""
+    grouped: dict[tuple[str, str], list[Picture]] = defaultdict(list)
+    sides: dict[str, set[Side | None]] = defaultdict(set)
+    for picture in catalogue.pictures:
+        grouped[picture.domain, picture.label or ""].append(picture)
+        sides[picture.domain].add(picture.side)
+    # Data that is all on one side, such as a hub set with only `train`, has no official split.
+    is_split = len({side for found in sides.values() for side in found}) > 1
+
+    cells = []
+    for domain, label in sorted(grouped, key=lambda pair: (name_key(pair[0]), name_key(pair[1]))):
+        pictures = sorted(grouped[domain, label], key=_file_name_first)
+        generator = random.Random(f"{seed}/{name_key(domain)}/{name_key(label)}")
+        generator.shuffle(pictures)
+        if not label:
+            pictures = _alternate_folders(pictures)
+        cells.append(_into_piles(domain, label or None, pictures, sides[domain] if is_split else set()))
+    return cells
+
+
+def _file_name_first(picture: Picture) -> tuple[str, str]:
+    """An order that folders, lists, manifests and tables of the same pictures agree on."""
+    return picture.name.rpartition("/")[2], picture.name
+
+
+def _alternate_folders(pictures: Iterable[Picture]) -> list[Picture]:
+    """One picture from each folder in turn, so that a large folder does not crowd out the rest."""
+    folders: dict[str, list[Picture]] = defaultdict(list)
+    for picture in pictures:
+        folders[picture.name.rpartition("/")[0]].append(picture)
+    turns = [(turn, picture) for inside in folders.values() for turn, picture in enumerate(inside)]
+    return [picture for _, picture in sorted(turns, key=lambda pair: pair[0])]
+
+
+def _into_piles(domain: str, label: str | None, pictures: list[Picture], sides: set[Side | None]) -> Cell:
+    held_out = [side for side in ("test", "validation") if side in sides]
+    rest = deque(picture for picture in pictures if picture.side not in held_out)
+    # With `train` and `val` alone, `val` is the only held-out side, and so it is the test.
+    official = [deque(picture for picture in pictures if picture.side == side) for side in held_out]
+    test, validation, *_ = (*official, rest, rest)
+    return Cell(domain, label, rest, validation, test)
+
+
+class Dealer:
+    """Reads only the pictures that it deals, and never deals the same bytes twice."""
+
+    def __init__(self) -> None:
+        self.skipped: list[Skipped] = []
+        self._dealt: dict[str, Picture] = {}
+
+    def deal(
+        self, wanted: Sequence[tuple[deque[Picture], int]], *, from_back: bool = False
+    ) -> list[list[Sample]]:
+        """Take so many usable pictures off each pile, or all that it has."""
+        take = deque.pop if from_back else deque.popleft
+        hands: list[list[Sample]] = [[] for _ in wanted]
+        # In rounds: a round is read in parallel, and the next replaces what it had to skip.
+        while drawn := [
+            (hand, take(pile))
+            for hand, (pile, count) in zip(hands, wanted, strict=True)
+            for _ in range(min(count - len(hand), len(pile)))
+        ]:
+            results = map_pictures(examine, [picture for _, picture in drawn], "Checking pictures")
+            for (hand, _), result in zip(drawn, results, strict=True):
+                if isinstance(result, Skipped):
+                    self.skipped.append(result)
+                elif twin := self._dealt.get(result.sha256):
+                    self.skipped.append(Skipped(result.picture.location, f"a copy of {twin.name}"))
+                else:
+                    self._dealt[result.sha256] = result.picture
+                    hand.append(result)
+        return hands
+
+
+def missing_cells(catalogue: Catalogue, present: Iterable[tuple[str, str | None]]) -> list[tuple[str, str]]:
+    """The (domain, class) pairs that have no picture although another domain has that class."""
+    filled = set(present)
+    labels = {label for _, label in filled}
+    return [
+        (domain, label)
+        for domain in catalogue.domains
+        for label in catalogue.classes
+        if label in labels and (domain, label) not in filled
+    ]

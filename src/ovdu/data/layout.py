@@ -1,0 +1,94 @@
+"""Deciding what the levels of a folder tree mean, from the folders' names alone."""
+
+import re
+from collections import Counter, defaultdict
+from collections.abc import Collection, Sequence
+from typing import Literal
+
+from ovdu.data.catalogue import SIDE_WORDS
+from ovdu.data.messages import a_few
+from ovdu.errors import OvduError
+from ovdu.names import name_key
+from ovdu.progress import warn
+
+Layout = Literal["domain/class", "class/domain", "domain", "class"]
+Levels = tuple[str, ...]
+
+# Benchmarks have up to six domains; a longer row of folders is more likely one of classes.
+_MOST_LIKELY_DOMAINS = 9
+
+
+def is_wnid(name: str) -> bool:
+    """Whether `name` is a WordNet id, which is how ImageNet names its classes."""
+    return re.fullmatch(r"n\d{8}", name) is not None
+
+
+def infer_layout(folders: Collection[Levels], forget: Sequence[str], *, class_folders: bool) -> Layout:
+    """`folders` are those that hold pictures, with wrapper and train/test levels taken out."""
+    inside: dict[str, set[str]] = defaultdict(set)
+    for top, *below in folders:
+        inside[name_key(top)].update(map(name_key, below[:1]))
+    if all(map(is_wnid, inside)):
+        return "class"
+    _refuse_stray_sides(inside)
+    _refuse_misplaced_domains(folders, forget, inside)
+    if _subfolders_are_classes(inside):
+        return "domain/class"
+
+    if not forget and not class_folders:
+        layout: Layout = "class" if len(inside) > _MOST_LIKELY_DOMAINS else "domain"
+        warn(
+            f"The folders could be domains or classes, and are read as <{layout}>/<pictures>. "
+            "--layout domain or --layout class settles it."
+        )
+        return layout
+    layout = "class" if class_folders else "domain"
+    if any(inside.values()):
+        warn(
+            f"The top folders share no subfolder name, so the data is read as <{layout}>/<pictures>, to "
+            f"any depth. --layout {layout} confirms it; --layout domain/class makes the subfolders classes."
+        )
+    return layout
+
+
+def _subfolders_are_classes(inside: dict[str, set[str]]) -> bool:
+    """Classes recur from domain to domain; albums and dates mostly do not."""
+    if len(inside) == 1:
+        return any(inside.values())
+    counts = Counter(name for names in inside.values() for name in names)
+    shared = {name for name, count in counts.items() if count > 1}
+    if not shared:
+        return False
+    odd = sorted(top for top, names in inside.items() if 2 * len(names & shared) < max(len(names), 1))
+    # A domain with a few of the classes is a gap, even though its neighbour then shares few of its own.
+    if any(not inside[top] & shared for top in odd) or len(odd) == len(inside):
+        raise OvduError(
+            f"The folders {a_few(odd)} share few or none of their subfolders with the others, so these may "
+            "or may not be classes. Pass --layout domain/class if they are, or --layout domain if not."
+        )
+    return True
+
+
+def _refuse_stray_sides(tops: Collection[str]) -> None:
+    sides = sorted(top for top in tops if top in SIDE_WORDS)
+    if len(sides) > 1:  # One alone may be the class `train`.
+        others = sorted(set(tops) - set(sides))
+        raise OvduError(
+            f"The folders {a_few(sides)} look like a split, but {a_few(others)} beside them do not. Move "
+            "the latter away, or say what this level and the next hold, as in --layout domain/class."
+        )
+
+
+def _refuse_misplaced_domains(
+    folders: Collection[Levels], forget: Sequence[str], tops: Collection[str]
+) -> None:
+    for name in forget:
+        if name_key(name) in tops:
+            continue
+        for levels in folders:
+            if name_key(name) in map(name_key, levels[1:2]):
+                raise OvduError(
+                    f"'{name}' is a folder at the class level ({'/'.join(levels[:2])}), not a domain. If the "
+                    "tree is <class>/<domain>/, pass --layout class/domain. Otherwise give --forget one of "
+                    f"the top folders: {a_few(sorted({levels[0] for levels in folders}))}."
+                )

@@ -1,0 +1,28 @@
+"""Keeping messages about thousands of pictures to one line."""
+
+from collections.abc import Sequence
+
+from ovdu.data.catalogue import Skipped
+from ovdu.progress import warn
+
+_SHOWN = 4
+
+
+def a_few(items: Sequence[str]) -> str:
+    rest = f" and {len(items) - _SHOWN} more" if len(items) > _SHOWN else ""
+    return ", ".join(items[:_SHOWN]) + rest
+
+
+def describe_skipped(skipped: Sequence[Skipped]) -> str:
+    return a_few([f"{entry.path}: {entry.reason}" for entry in skipped])
+
+
+def warn_of(problem: str, items: Sequence[str]) -> None:
+    """One warning that counts `items` and names the first few, if there are any."""
+    if items:
+        warn(f"{problem} ({len(items)}): {a_few(items)}.")
+
+
+def warn_of_skipped(skipped: Sequence[Skipped]) -> None:
+    if skipped:
+        warn(f"Skipped pictures ({len(skipped)}): {describe_skipped(skipped)}.")
