@@ -1,16 +1,15 @@
-"""Each cell's pictures as shuffled piles, and the dealer that takes usable pictures from them."""
+"""Each cell's pictures, shuffled into the piles that a split is dealt from."""
 
 import random
 from collections import defaultdict, deque
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
 from dataclasses import dataclass
 
-from ovdu.data.catalogue import Catalogue, Picture, Sample, Side, Skipped
-from ovdu.data.pictures import examine, map_pictures
+from ovdu.data.catalogue import Catalogue, Picture, Side
 from ovdu.names import name_key
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Cell:
     """One class in one domain, or a whole domain where there are no classes.
 
@@ -44,8 +43,7 @@ def shuffled_cells(catalogue: Catalogue, seed: int) -> list[Cell]:
     cells = []
     for domain, label in sorted(grouped, key=lambda pair: (name_key(pair[0]), name_key(pair[1]))):
         pictures = sorted(grouped[domain, label], key=_file_name_first)
-        generator = random.Random(f"{seed}/{name_key(domain)}/{name_key(label)}")
-        generator.shuffle(pictures)
+        random.Random(f"{seed}/{name_key(domain)}/{name_key(label)}").shuffle(pictures)
         if not label:
             pictures = _alternate_folders(pictures)
         cells.append(_into_piles(domain, label or None, pictures, sides[domain] if is_split else set()))
@@ -73,37 +71,6 @@ def _into_piles(domain: str, label: str | None, pictures: list[Picture], sides: 
     official = [deque(picture for picture in pictures if picture.side == side) for side in held_out]
     test, validation, *_ = (*official, rest, rest)
     return Cell(domain, label, rest, validation, test)
-
-
-class Dealer:
-    """Reads only the pictures that it deals, and never deals the same bytes twice."""
-
-    def __init__(self) -> None:
-        self.skipped: list[Skipped] = []
-        self._dealt: dict[str, Picture] = {}
-
-    def deal(
-        self, wanted: Sequence[tuple[deque[Picture], int]], *, from_back: bool = False
-    ) -> list[list[Sample]]:
-        """Take so many usable pictures off each pile, or all that it has."""
-        take = deque.pop if from_back else deque.popleft
-        hands: list[list[Sample]] = [[] for _ in wanted]
-        # In rounds: a round is read in parallel, and the next replaces what it had to skip.
-        while drawn := [
-            (hand, take(pile))
-            for hand, (pile, count) in zip(hands, wanted, strict=True)
-            for _ in range(min(count - len(hand), len(pile)))
-        ]:
-            results = map_pictures(examine, [picture for _, picture in drawn], "Checking pictures")
-            for (hand, _), result in zip(drawn, results, strict=True):
-                if isinstance(result, Skipped):
-                    self.skipped.append(result)
-                elif twin := self._dealt.get(result.sha256):
-                    self.skipped.append(Skipped(result.picture.location, f"a copy of {twin.name}"))
-                else:
-                    self._dealt[result.sha256] = result.picture
-                    hand.append(result)
-        return hands
 
 
 def missing_cells(catalogue: Catalogue, present: Iterable[tuple[str, str | None]]) -> list[tuple[str, str]]:

@@ -1,8 +1,7 @@
 """Reading a tree of folders, whose names give each picture's domain, class and side."""
 
-import os
 from collections import defaultdict
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
@@ -15,14 +14,22 @@ from ovdu.names import name_key
 
 @dataclass(frozen=True)
 class _Folder:
+    files: list[Path]
     path: Levels
+    """What its pictures' names start with."""
     levels: Levels
     """What is left of `path` to name a domain and a class."""
     side: Side | None
 
+    def unwrapped(self) -> "_Folder":
+        # Names lose the wrapper too, so they are the same whether DATA is the wrapper or its content.
+        path = self.path[1:] if self.path[:1] == self.levels[:1] else self.path
+        return replace(self, path=path, levels=self.levels[1:])
+
 
 def read_tree(tree: Tree, layout: Layout | None, forget: Sequence[str], *, class_folders: bool) -> Catalogue:
     wrappers, folders = _unwrap(_take_out_sides(tree.folders), layout, forget)
+    folders = _unwrap_domains(folders)
     nested = [folder for folder in folders if folder.levels]
     if not nested:
         raise OvduError(
@@ -32,20 +39,17 @@ def read_tree(tree: Tree, layout: Layout | None, forget: Sequence[str], *, class
     layout = layout or infer_layout([folder.levels for folder in nested], forget, class_folders=class_folders)
     roles = layout.split("/")
     only_domain = wrappers[-1] if wrappers else tree.root.name
-    # Names leave the wrappers out, so that they are the same whether DATA is a wrapper or its content.
-    start = len(os.path.commonprefix([wrappers, *(folder.path for folder in nested)]))
 
     pictures, skipped = [], list(tree.skipped)
     for folder in folders:
-        files = tree.folders[folder.path]
         if len(folder.levels) < len(roles):
-            skipped += [Skipped(str(file), f"not inside a {layout} folder") for file in files]
+            skipped += [Skipped(str(file), f"not inside a {layout} folder") for file in folder.files]
             continue
         named = dict(zip(roles, map(portable_name, folder.levels), strict=False))
         domain, label = named.get("domain", only_domain), named.get("class")
         pictures += [
-            Picture(portable_name(*folder.path[start:], file.name), domain, label, folder.side, file)
-            for file in files
+            Picture(portable_name(*folder.path, file.name), domain, label, folder.side, file)
+            for file in folder.files
         ]
     return Catalogue.of(pictures, skipped)
 
@@ -74,7 +78,7 @@ def read_domain_folders(folders: Mapping[str, str]) -> Catalogue:
     return Catalogue.of(pictures, skipped)
 
 
-def _take_out_sides(paths: Collection[Levels]) -> list[_Folder]:
+def _take_out_sides(paths: Mapping[Levels, list[Path]]) -> list[_Folder]:
     """A folder names a side only if all its siblings do: `train` is also a class of DomainNet and CIFAR."""
     children: dict[Levels, set[str]] = defaultdict(set)
     for path in paths:
@@ -95,8 +99,9 @@ def _take_out_sides(paths: Collection[Levels]) -> list[_Folder]:
     def take_out(path: Levels) -> _Folder:
         for depth, name in enumerate(path):
             if path[:depth] in split_folders:
-                return _Folder(path, path[:depth] + path[depth + 1 :], SIDE_WORDS[name_key(name)])
-        return _Folder(path, path, None)
+                levels = path[:depth] + path[depth + 1 :]
+                return _Folder(paths[path], path, levels, SIDE_WORDS[name_key(name)])
+        return _Folder(paths[path], path, path, None)
 
     return [take_out(path) for path in paths]
 
@@ -114,5 +119,13 @@ def _unwrap(
         if others or (name_key(top) in forgotten and not forgotten & below):
             break
         wrappers += (top,)
-        folders = [replace(folder, levels=folder.levels[1:]) for folder in folders]
+        folders = [folder.unwrapped() for folder in folders]
     return wrappers, folders
+
+
+def _unwrap_domains(folders: list[_Folder]) -> list[_Folder]:
+    """Step over a level that is the same in every domain, as in Office-31's `<domain>/images/<class>/`."""
+    second_levels = {name_key(name) for folder in folders for name in folder.levels[1:2]}
+    if len(second_levels) != 1 or all(len(folder.levels) <= 2 for folder in folders):
+        return folders
+    return [replace(folder, levels=folder.levels[:1] + folder.levels[2:]) for folder in folders]

@@ -59,6 +59,11 @@ def _subfolders_are_classes(inside: dict[str, set[str]]) -> bool:
     shared = {name for name, count in counts.items() if count > 1}
     if not shared:
         return False
+    if len(counts) == 1:
+        raise OvduError(
+            f"The only subfolder is '{min(counts)}', and one class is too few to tell apart. Add classes, or "
+            "pass --layout domain to read the data without any (--layout domain/class keeps the one)."
+        )
     odd = sorted(top for top, names in inside.items() if 2 * len(names & shared) < max(len(names), 1))
     # A domain with a few of the classes is a gap, even though its neighbour then shares few of its own.
     if any(not inside[top] & shared for top in odd) or len(odd) == len(inside):

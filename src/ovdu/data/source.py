@@ -1,31 +1,140 @@
 """Where the data is, and which reader turns it into a catalogue."""
 
+import os
+import re
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any, Self
 
+from pydantic import Field, model_validator
+
 from ovdu.config import Settings
+from ovdu.data import tables
+from ovdu.data.benchmarks import BENCHMARKS, locate_benchmark
 from ovdu.data.catalogue import Catalogue
+from ovdu.data.class_names import name_classes
+from ovdu.data.columns import ROLE_NAMES
 from ovdu.data.folders import read_domain_folders, read_tree
 from ovdu.data.layout import Layout
+from ovdu.data.lists import find_lists, read_lists
+from ovdu.data.manifest import MANIFEST_SUFFIXES, read_manifest
+from ovdu.data.messages import describe_skipped
 from ovdu.data.walk import scan_tree
+from ovdu.errors import OvduError, unknown
+from ovdu.names import name_key
+
+_FILE_SUFFIXES = (*MANIFEST_SUFFIXES, ".txt", ".parquet")
 
 
 class Source(Settings):
+    """Everything needed to read the same data again."""
+
     location: str | None = None
-    domains: dict[str, str] = {}  # noqa: RUF012
+    """A folder, manifest, list file, Parquet file, hub id or benchmark name."""
+    domains: dict[str, str] = Field(default_factory=dict)
+    """In place of `location`: a folder for each domain, read to any depth and without classes."""
     layout: Layout | None = None
+    """What the levels of a folder tree hold. Unset: decided from the folders' names."""
     class_names: str | None = None
-    columns: dict[str, str] = {}  # noqa: RUF012
+    """A file that says how classes read in prompts."""
+    columns: dict[str, str] = Field(default_factory=dict)
+    """The column of a manifest or table that plays each role, where its name does not say."""
+
+    @model_validator(mode="after")
+    def _check(self) -> Self:
+        if bool(self.location) == bool(self.domains):
+            raise OvduError("Give either DATA or --domain NAME=FOLDER for each domain, but not both.")
+        keys = {name_key(domain) for domain in self.domains} - {""}
+        if len(keys) < len(self.domains):
+            raise OvduError(f"Each --domain needs a name of its own, not {list(self.domains)}.")
+        for role in self.columns:
+            if role not in ROLE_NAMES:
+                raise unknown("--column role", role, ROLE_NAMES)
+        return self
 
     @classmethod
     def of(cls, data: str | Path | Mapping[str, str | Path] | None, **options: Any) -> Self:
+        """Local paths become absolute, so that a run finds its data from any working directory."""
+        values = {key: value for key, value in options.items() if value}
         if isinstance(data, Mapping):
-            return cls.parse({"domains": {k: str(Path(v).resolve()) for k, v in data.items()}, **options})
-        return cls.parse({"location": data and str(Path(data).resolve()), **options})
+            values["domains"] = data
+        elif data:
+            values["location"] = _absolute(data) if _exists(data) else str(data)
+        if "domains" in values:
+            values["domains"] = {name: _absolute(folder) for name, folder in values["domains"].items()}
+        if "class_names" in values:
+            values["class_names"] = _absolute(values["class_names"])
+        return cls.parse(values)
 
 
 def read_catalogue(source: Source, *, forget: Sequence[str] = (), class_folders: bool = False) -> Catalogue:
-    if source.location is None:
-        return read_domain_folders(source.domains)
-    return read_tree(scan_tree(Path(source.location)), source.layout, forget, class_folders=class_folders)
+    """List the pictures of `source`, without opening any.
+
+    `<x>/<pictures>` folders are domains if there are some to `forget`, and classes with `class_folders`.
+    """
+    location = source.location
+    if location and not _exists(location):
+        location = locate_benchmark(location) or location
+    if not location:
+        catalogue = read_domain_folders(source.domains)
+    elif not _exists(location):
+        catalogue = _read_remote(location, source)
+    elif Path(location).is_dir():
+        catalogue = _read_folder(Path(_absolute(location)), source, forget, class_folders=class_folders)
+    else:
+        catalogue = _read_file(Path(_absolute(location)), source)
+    if not catalogue.pictures:
+        raise OvduError(
+            f"{location} has no usable picture ({describe_skipped(catalogue.skipped)}). See --layout."
+        )
+    return name_classes(catalogue, Path(source.class_names) if source.class_names else None)
+
+
+def _read_folder(folder: Path, source: Source, forget: Sequence[str], *, class_folders: bool) -> Catalogue:
+    if tables.is_saved_dataset(folder):
+        return tables.read_saved(folder, source.columns)
+    if source.layout is None and (lists := find_lists(folder)):
+        return read_lists(lists)
+    tree = scan_tree(folder)
+    # A data set's repository may keep a preview beside its Parquet files, so loose pictures do not decide.
+    if len(tree.folders) <= 1 and (files := tables.find_parquet(folder)):
+        return tables.read_parquet(folder, files, source.columns)
+    if not tree.folders:
+        left_out = f" that can be read ({describe_skipped(tree.skipped)})" if tree.skipped else ""
+        raise OvduError(
+            f"{folder} holds no pictures, list files or Parquet files{left_out}. "
+            "Check the path, and unpack any archive. A manifest is given by its own path."
+        )
+    return read_tree(tree, source.layout, forget, class_folders=class_folders)
+
+
+def _read_file(file: Path, source: Source) -> Catalogue:
+    suffix = file.suffix.lower()
+    if suffix in MANIFEST_SUFFIXES:
+        return read_manifest(file, source.columns)
+    if suffix == ".txt":
+        return read_lists([file])
+    if suffix == ".parquet":
+        return tables.read_parquet(file.parent, [file], source.columns)
+    raise OvduError(
+        f"{file} is not a folder, nor one of {', '.join(_FILE_SUFFIXES)}. "
+        "Unpack an archive first, and save a spreadsheet as CSV."
+    )
+
+
+def _read_remote(location: str, source: Source) -> Catalogue:
+    hub_id = re.fullmatch(r"(?P<owner>\w[\w.-]*)/\w[\w.-]*", location)
+    # `data/pcas` is a mistyped path, not a hub id, where there is a folder `data`.
+    if hub_id and not _exists(hub_id["owner"]) and not location.lower().endswith(_FILE_SUFFIXES):
+        return tables.read_hub(location, source.columns)
+    if "/" in location:
+        raise OvduError(f"There is no file or folder at {location}. Check the path.")
+    raise OvduError(f"There is no file or folder '{location}'. {unknown('benchmark', location, BENCHMARKS)}")
+
+
+def _exists(path: str | Path) -> bool:
+    return os.path.exists(os.path.expanduser(path))  # noqa: PTH110, PTH111  these never raise
+
+
+def _absolute(path: str | Path) -> str:
+    return os.path.abspath(os.path.expanduser(path))  # noqa: PTH100, PTH111  a link keeps its own name
