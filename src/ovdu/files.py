@@ -27,8 +27,11 @@ def read_text(path: Path, *, max_bytes: int = MAX_SETTINGS_BYTES) -> str:
 
 
 def read_lines(path: Path) -> list[str]:
-    """The stripped, non-empty lines of a file."""
-    return [line.strip() for line in read_text(path).splitlines() if line.strip()]
+    """The non-empty lines of a file, with single plain spaces between their words."""
+    lines = [" ".join(line.split()) for line in read_text(path).splitlines() if line.strip()]
+    if not lines:
+        raise OvduError(f"{path} is empty. Write one entry a line.")
+    return lines
 
 
 def read_toml(path: Path) -> dict[str, Any]:
@@ -43,6 +46,16 @@ def read_json(path: Path) -> Any:
         return json.loads(read_text(path, max_bytes=2**30))
     except json.JSONDecodeError as error:
         raise OvduError(f"{path} is damaged or is not JSON: {error}.") from error
+
+
+def require_known_version(path: Path, found: object, supported: int) -> None:
+    """Refuse a stored file whose format version this release cannot read."""
+    if not str(found).isdecimal():
+        raise OvduError(f"{path} has no format version, so ovdu did not write it. Check the path.")
+    if int(str(found)) > supported:
+        raise OvduError(
+            f"{path} has format version {found}, newer than the {supported} that this ovdu reads. Upgrade ovdu."
+        )
 
 
 def write_atomically(path: Path, content: str | bytes) -> None:
