@@ -3,9 +3,9 @@
 import hashlib
 import io
 import os
-import warnings
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from pathlib import Path
 from typing import TypeVar
 
@@ -27,10 +27,9 @@ _FORMATS = ("JPEG", "PNG", "WEBP", "AVIF", "TIFF", "BMP", "GIF", "PPM")
 _MAX_THREADS = 8
 _QUEUED_PICTURES = 1024
 
-# Pillow's own limit is process-wide and refuses a 200-megapixel phone photo. `decode` enforces ours.
+# Pillow refuses a 200-megapixel phone photo, and its limit can only be raised for the whole process.
 if Image.MAX_IMAGE_PIXELS is not None:
     Image.MAX_IMAGE_PIXELS = max(Image.MAX_IMAGE_PIXELS, MAX_PIXELS)
-warnings.filterwarnings("ignore", category=Image.DecompressionBombWarning)
 
 
 def decode(data: bytes) -> Image.Image:
@@ -39,7 +38,9 @@ def decode(data: bytes) -> Image.Image:
         image = Image.open(io.BytesIO(data), formats=_FORMATS)
         if image.width * image.height > MAX_PIXELS:
             raise Image.DecompressionBombError
-        ImageOps.exif_transpose(image, in_place=True)
+        image.load()
+        with suppress(Exception):  # Faulty EXIF data spoils no pixel, and viewers pass over it too.
+            ImageOps.exif_transpose(image, in_place=True)
         return _on_white(_in_eight_bits(image))
     except Image.DecompressionBombError as error:
         raise OvduError(_TOO_LARGE) from error
