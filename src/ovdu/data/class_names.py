@@ -1,21 +1,26 @@
 """How classes read in prompts, where their folders or columns do not say."""
 
 import re
-from collections.abc import Collection
+from collections.abc import Collection, Iterator
 from dataclasses import replace
+from itertools import product
 from pathlib import Path
 
 from ovdu.data.catalogue import Catalogue
 from ovdu.data.layout import is_wnid
+from ovdu.data.manifest import DELIMITERS, split_cells
 from ovdu.data.messages import a_few, warn_of
 from ovdu.errors import OvduError, import_extra
-from ovdu.files import read_lines
+from ovdu.files import read_text
 from ovdu.names import name_key
 
 # The name is the rest of the line, since it may hold commas.
 _SEPARATED = re.compile(r'(?P<label>"[^"]+" *|[^,;\t|=:]+)[,;\t|=:](?P<name>.*)')
 # Only after a code, as in CoOp's `n01440764 tench`: `hot dog` must not rename the class `hot`.
 _SPACED = re.compile(r"(?P<label>n?\d+) (?P<name>.*)")
+
+_Row = tuple[str, str, str]
+"""A line of a names file, the class as it is written there, and its name."""
 
 
 def name_classes(catalogue: Catalogue, file: Path | None) -> Catalogue:
@@ -46,29 +51,45 @@ def _imagenet_names() -> dict[str, str]:
 
 def _read_names(file: Path, classes: Collection[str]) -> dict[str, str]:
     by_key = {name_key(label): label for label in classes}
-    lines = [line for line in read_lines(file) if line.strip(",;|") and not line.startswith("#")]
+    lines = [line for line in read_text(file).splitlines() if line.strip(f"{DELIMITERS} ") and line[0] != "#"]
+    rows = list(_table_rows(lines, file)) or [_plain_row(line, by_key) for line in lines]
     names: dict[str, str] = {}
     ignored = []
-    for line in lines:
-        label, name = _parse_line(line, by_key)
-        if label is None:
+    for line, written, spaced_name in rows:
+        label, name = by_key.get(name_key(written)), " ".join(spaced_name.split())
+        if not label or not name:
             ignored.append(repr(line[:60]))
         elif names.setdefault(label, name) != name:
             raise OvduError(f"{file} calls '{label}' both '{names[label]}' and '{name}'. Keep one line.")
     if not names:
         raise OvduError(
-            f"{file} names none of the data's classes ({a_few(list(classes))}). "
-            "Write one class a line, then a comma, then the name to use."
+            f"{file} names none of the data's classes ({a_few(list(classes))}). Write one class a line, "
+            "then a comma, then the name to use; or head two columns of a table `class` and `name`."
         )
     warn_of(f"Lines of {file} that do not name one of the data's classes, and are ignored", ignored)
     return names
 
 
-def _parse_line(line: str, classes_by_key: dict[str, str]) -> tuple[str | None, str]:
+def _table_rows(lines: list[str], file: Path) -> Iterator[_Row]:
+    """The rows under a header that has the columns `class` and `name`; none without such a header."""
+    for (start, first), delimiter in product(enumerate(lines), DELIMITERS):
+        header = [name_key(cell) for cell in split_cells(first, delimiter)]
+        if {"class", "name"} <= set(header):
+            for line in lines[start + 1 :]:
+                cells = split_cells(line, delimiter)
+                if any(cells[len(header) :]):
+                    raise OvduError(
+                        f"In {file}, {line[:60]!r} does not fit the header's {len(header)} columns. "
+                        f"Close any open quote, and put quotes round names that hold {delimiter!r}."
+                    )
+                row = dict(zip(header, cells, strict=False))
+                yield line, row.get("class", ""), row.get("name", "")
+            return
+
+
+def _plain_row(line: str, class_keys: Collection[str]) -> _Row:
     for pattern in (_SEPARATED, _SPACED):
-        if match := pattern.fullmatch(line):
-            label = classes_by_key.get(name_key(match["label"].strip('" ')))
-            name = match["name"].strip(',;\t|" ')
-            if label and name:
-                return label, name
-    return None, ""
+        match = pattern.fullmatch(line.strip())
+        if match and name_key(label := match["label"].strip('" ')) in class_keys:
+            return line, label, match["name"].strip(f'{DELIMITERS}" ')
+    return line, "", ""

@@ -69,19 +69,20 @@ def _delimited_rows(text: str, path: Path, columns: Mapping[str, str]) -> _Rows:
         ) from error
 
 
+def split_cells(line: str, delimiter: str) -> list[str]:
+    cells = csv.reader([line[: csv.field_size_limit()]], delimiter=delimiter, skipinitialspace=True)
+    return [cell.strip() for cell in next(cells, [])]
+
+
 def _find_header(lines: list[str], columns: Mapping[str, str]) -> tuple[int, str, list[str]]:
     """The line and delimiter that name the most roles, since a title may come first."""
-
-    def split(line: str, delimiter: str) -> list[str]:
-        cells = csv.reader([line[: csv.field_size_limit()]], delimiter=delimiter, skipinitialspace=True)
-        return [cell.strip() for cell in next(cells, [])]
 
     def fit(candidate: tuple[int, str, list[str]]) -> tuple[int, int]:
         number, _, header = candidate
         return sum(bool(columns_for(role, header, columns)) for role in ROLE_NAMES), -number
 
     candidates = [
-        (number, delimiter, split(line, delimiter))
+        (number, delimiter, split_cells(line, delimiter))
         for number, line in enumerate(lines, start=1)
         for delimiter in DELIMITERS
     ]
