@@ -10,9 +10,9 @@ CREDIT = "Pictures drawn from OpenMoji (https://openmoji.org), licensed under CC
 
 # The first four of each class are for training, and the other six for testing.
 _EMOJI = {
-    "bird": "🐦🦆🦉🐧🦅🦜🦢🦩🐓🦃",
+    "bird": "🐦🦆🦉🐧🦅🦜🦚🦩🐓🦃",
     "building": "🏠🏢🏥🏰🏫🏦🏨🏭⛪🏬",
-    "drink": "☕🍺🍷🥤🍸🍹🥛🍵🥃🧋",
+    "drink": "☕🍺🍷🥤🍸🍹🧃🍵🥃🧋",
     "fruit": "🍎🍌🍇🍓🍐🍊🍋🍉🍒🍍",
     "hand": "👍👋✋👌👎✊👉🤘🤙🖖",
     "insect": "🐝🐞🦋🐜🦗🦟🪲🪳🪰🐛",
