@@ -1,0 +1,16 @@
+import pytest
+
+from ovdu.progress import recorded_warnings
+from tests.data.trees import CLASSES, DOMAINS, paths, write_pictures
+
+
+@pytest.fixture
+def warned():
+    with recorded_warnings() as messages:
+        yield messages
+
+
+@pytest.fixture
+def tree(tmp_path):
+    """`<domain>/<class>/` folders, deep enough that a search around them stays inside this test."""
+    return write_pictures(tmp_path / "home" / "data", paths(DOMAINS, CLASSES))
