@@ -4,7 +4,7 @@ import csv
 import io
 import json
 import posixpath
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from itertools import islice
 from pathlib import Path
 
@@ -21,7 +21,7 @@ MANIFEST_SUFFIXES = (".csv", ".tsv", *_JSON_SUFFIXES)
 DELIMITERS = ",;\t|"
 _HEADER_WITHIN_LINES = 20
 
-_Rows = Iterator[tuple[int, dict[str, str]]]
+_Rows = Iterable[tuple[int, dict[str, str]]]
 """Each row's line number, and its values by role."""
 
 
@@ -30,19 +30,26 @@ def read_manifest(path: Path, columns: Mapping[str, str]) -> Catalogue:
     rows = track(
         read_rows(read_text(path, max_bytes=MAX_LISTING_BYTES), path, columns), "Reading the manifest"
     )
-    return catalogue_listed((_entry(path, line, row) for line, row in rows if any(row.values())), str(path))
+    return catalogue_listed(_entries(path, rows), str(path))
 
 
-def _entry(manifest: Path, line: int, row: Mapping[str, str]) -> Picture | Skipped:
-    where = f"{manifest}, line {line}"
-    if role := empty_role(row):
-        return Skipped(row["path"] or where, f"no {role} on line {line}")
-    relative = posixpath.normpath(row["path"].replace("\\", "/"))
-    side = parse_side(row.get("split", ""), where)
-    file = find_file(manifest.parent, relative)
-    if file is None:
-        return Skipped(str(manifest.parent / relative), "listed, but missing")
-    return Picture(portable_name(relative), row.get("domain", manifest.stem), row.get("class"), side, file)
+def _entries(manifest: Path, rows: _Rows) -> Iterator[Picture | Skipped]:
+    folder, only_domain = manifest.parent, manifest.stem
+    for line, row in rows:
+        if not any(row.values()):
+            continue
+        where = f"{manifest}, line {line}"
+        if role := empty_role(row):
+            yield Skipped(row["path"] or where, f"no {role} on line {line}")
+            continue
+        relative = posixpath.normpath(row["path"].replace("\\", "/"))
+        side = parse_side(row.get("split", ""), where)
+        if file := find_file(folder, relative):
+            yield Picture(
+                portable_name(relative), row.get("domain", only_domain), row.get("class"), side, file
+            )
+        else:
+            yield Skipped(str(folder / relative), "listed, but missing")
 
 
 def _delimited_rows(text: str, path: Path, columns: Mapping[str, str]) -> _Rows:
