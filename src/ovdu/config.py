@@ -25,10 +25,31 @@ def parse_names(value: Any) -> Any:
 Names = Annotated[tuple[str, ...], BeforeValidator(parse_names)]
 
 
+def _parse_templates(value: Any) -> Any:
+    """One template or several. `@file` holds one a line, and a comma is part of a template."""
+    if not isinstance(value, str | list | tuple):
+        return value
+    templates: list[str] = []
+    for item in [value] if isinstance(value, str) else map(str, value):
+        templates += parse_names(item) if item.startswith("@") else [item]
+    for template in templates:
+        if "{}" not in template:
+            raise OvduError(
+                f"The template '{template}' has no {{}} for the class name, as '{DEFAULT_TEMPLATE}' has."
+            )
+    return templates or [DEFAULT_TEMPLATE]
+
+
+Templates = Annotated[tuple[str, ...], BeforeValidator(_parse_templates)]
+
+
+def setting_key(name: str) -> str:
+    """`Seen-Fraction` is `seen_fraction`."""
+    return name.strip().lower().replace("-", "_")
+
+
 class Settings(BaseModel):
-    model_config = ConfigDict(
-        frozen=True, extra="forbid", allow_inf_nan=False, use_attribute_docstrings=True
-    )
+    model_config = ConfigDict(frozen=True, extra="forbid", allow_inf_nan=False, use_attribute_docstrings=True)
 
     @classmethod
     def parse(cls, values: Mapping[str, Any]) -> Self:

@@ -39,6 +39,13 @@ def track(items: Iterable[T], description: str, total: int | None = None) -> Ite
     return items
 
 
+@contextmanager
+def working(description: str) -> Iterator[None]:
+    """One step of unknown length."""
+    for _ in track(iter([None]), description):
+        yield
+
+
 def warn(message: str) -> None:
     for listener in _listeners.get():
         listener.warn(message)

@@ -1,13 +1,6 @@
 import pytest
 
-from ovdu.progress import recorded_warnings
 from tests.data.trees import CLASSES, DOMAINS, paths, write_pictures
-
-
-@pytest.fixture
-def warned():
-    with recorded_warnings() as messages:
-        yield messages
 
 
 @pytest.fixture

@@ -1,0 +1,3 @@
+from ovdu.cli.app import main
+
+main()

@@ -1,0 +1,1 @@
+"""How deep the forgetting goes: the checks, the verdict and entanglement."""

@@ -1,0 +1,152 @@
+"""Tensors on disk, by content. Runs, sweeps and processes share one bounded folder."""
+
+import contextlib
+import hashlib
+import json
+import math
+import os
+import uuid
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass
+from functools import cache
+from pathlib import Path
+
+import platformdirs
+import safetensors.torch
+from torch import Tensor
+
+from ovdu.errors import OvduError
+from ovdu.progress import warn
+
+_DEFAULT_GIGABYTES = 10
+_SLACK = 0.1
+"""The share of the limit that is written between two sweeps of the folder."""
+_CHECKSUM_BYTES = hashlib.sha256().digest_size
+
+
+def content_key(*parts: object) -> str:
+    return hashlib.sha256(json.dumps(parts, sort_keys=True, default=repr).encode()).hexdigest()
+
+
+@dataclass(frozen=True)
+class Usage:
+    folder: str | None
+    entries: int
+    bytes: int
+    limit_bytes: int
+
+
+class Cache:
+    """An entry is a checksum and then safetensors bytes. With no `folder`, nothing is kept."""
+
+    def __init__(self, folder: Path | None, limit_bytes: int) -> None:
+        self._folder = folder
+        self._limit_bytes = limit_bytes
+        self._unswept_bytes = math.inf
+        self._has_warned = False
+
+    def get(self, key: str) -> dict[str, Tensor] | None:
+        """The entry, unless it is missing or damaged."""
+        if self._folder is None:
+            return None
+        path = _entry_path(self._folder, key)
+        try:
+            with path.open("rb") as file:
+                checksum, payload = file.read(_CHECKSUM_BYTES), file.read()
+        except OSError:
+            return None
+        if checksum != _checksum(key, payload):
+            return None
+        with contextlib.suppress(OSError):  # evicted meanwhile, or a read-only cache
+            os.utime(path)
+        return safetensors.torch.load(payload)
+
+    def put(self, key: str, tensors: Mapping[str, Tensor]) -> None:
+        if self._folder is None or sum(tensor.nbytes for tensor in tensors.values()) > self._limit_bytes:
+            return
+        payload = safetensors.torch.save({name: tensor.contiguous() for name, tensor in tensors.items()})
+        path = _entry_path(self._folder, key)
+        partial = path.with_stem(uuid.uuid4().hex)
+        try:
+            path.parent.mkdir(parents=True, exist_ok=True)
+            with partial.open("wb") as file:
+                file.writelines((_checksum(key, payload), payload))
+            partial.replace(path)
+        except OSError as error:
+            with contextlib.suppress(OSError):
+                partial.unlink()
+            if not self._has_warned:
+                self._has_warned = True
+                warn(f"Cannot write to the cache at {self._folder} ({error.strerror}). OVDU_CACHE moves it.")
+        self._unswept_bytes += len(payload)
+        if self._unswept_bytes > _SLACK * self._limit_bytes:
+            self._unswept_bytes = 0
+            self._evict_down_to((1 - _SLACK) * self._limit_bytes)
+
+    def has_room_for(self, size: int) -> bool:
+        """A set that fills the cache would evict its own start, and all else, before any of it is reused."""
+        return 2 * size <= self._limit_bytes
+
+    def remember(self, key: str, compute: Callable[[], dict[str, Tensor]]) -> dict[str, Tensor]:
+        tensors = self.get(key)
+        if tensors is None:
+            tensors = compute()
+            self.put(key, tensors)
+        return tensors
+
+    def usage(self) -> Usage:
+        sizes = [status.st_size for _, status in self._entries()]
+        return Usage(str(self._folder) if self._folder else None, len(sizes), sum(sizes), self._limit_bytes)
+
+    def clear(self) -> None:
+        self._evict_down_to(-1)
+
+    def _evict_down_to(self, allowed_bytes: float) -> None:
+        kept = 0
+        for path, status in sorted(self._entries(), key=lambda entry: -entry[1].st_mtime_ns):
+            kept += status.st_size
+            if kept > allowed_bytes:
+                with contextlib.suppress(OSError):
+                    path.unlink()
+
+    def _entries(self) -> Iterator[tuple[Path, os.stat_result]]:
+        # By suffix, so that a folder which also holds a user's files never loses them.
+        for path in self._folder.glob("??/*.ovdu-cache") if self._folder else ():
+            with contextlib.suppress(FileNotFoundError):
+                yield path, path.stat()
+
+
+def _entry_path(folder: Path, key: str) -> Path:
+    return folder / key[:2] / f"{key}.ovdu-cache"
+
+
+def _checksum(key: str, payload: bytes) -> bytes:
+    digest = hashlib.sha256(key.encode())
+    digest.update(payload)
+    return digest.digest()
+
+
+def shared_cache() -> Cache:
+    """The cache that `OVDU_CACHE` (a folder, or `off`) and `OVDU_CACHE_GB` describe."""
+    return _cache_for(
+        os.environ.get("OVDU_CACHE") or platformdirs.user_cache_dir("ovdu"),
+        os.environ.get("OVDU_CACHE_GB") or str(_DEFAULT_GIGABYTES),
+    )
+
+
+@cache
+def _cache_for(location: str, gigabytes: str) -> Cache:
+    try:
+        limit_bytes = int(float(gigabytes) * 1e9)
+    except (ValueError, OverflowError):
+        limit_bytes = 0
+    if limit_bytes <= 0:
+        raise OvduError(f"OVDU_CACHE_GB is '{gigabytes}'. Give a positive number, or set OVDU_CACHE=off.")
+    return Cache(None if location.lower() == "off" else Path(location).expanduser(), limit_bytes)
+
+
+def cache_usage(*, clear: bool = False) -> Usage:
+    """Where the cache is and how full, after emptying it if asked."""
+    if clear:
+        shared_cache().clear()
+    return shared_cache().usage()

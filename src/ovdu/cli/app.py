@@ -1,0 +1,28 @@
+"""The `ovdu` command."""
+
+import signal
+
+import typer
+
+from ovdu.cli import housekeeping, unlearn, use
+
+app = typer.Typer(
+    help="Make CLIP or SigLIP stop recognising a visual domain, and audit how deep the forgetting goes.",
+    no_args_is_help=True,
+    add_completion=False,
+    pretty_exceptions_enable=False,
+    context_settings={"help_option_names": ["-h", "--help"]},
+)
+app.command("unlearn")(unlearn.unlearn)
+app.command("eval")(use.evaluate)
+app.command("predict")(use.predict)
+app.command("inspect")(housekeeping.inspect)
+app.command("scan")(use.scan)
+app.command("export")(use.export)
+app.command("cache")(housekeeping.cache)
+
+
+def main() -> None:
+    # A scheduler's polite stop gets the same tidying up as Ctrl-C.
+    signal.signal(signal.SIGTERM, signal.default_int_handler)
+    app(prog_name="ovdu")

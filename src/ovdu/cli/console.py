@@ -1,0 +1,100 @@
+"""Results go to standard output, and progress and warnings to standard error. No text is read as markup."""
+
+import json
+import time
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from datetime import timedelta
+from typing import Any, TypeVar
+
+import typer
+from rich import box
+from rich.console import Console
+from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeRemainingColumn
+from rich.table import Column, Table
+
+from ovdu.errors import OvduError
+from ovdu.progress import Listener, listening
+
+T = TypeVar("T")
+
+_SECONDS_BETWEEN_LINES = 10
+_USAGE_ERROR = 2
+
+out = Console(markup=False, highlight=False, emoji=False)
+err = Console(markup=False, highlight=False, emoji=False, stderr=True)
+
+
+class _Terminal(Listener):
+    def __init__(self, bars: Progress) -> None:
+        self._bars = bars
+        self._said: set[str] = set()
+
+    def track(self, items: Iterable[T], description: str, total: int | None) -> Iterator[T]:
+        if not err.is_terminal:
+            yield from _with_lines(items, description, total)
+            return
+        task = self._bars.add_task(description, total=total, visible=total != 0)
+        try:
+            for item in items:
+                yield item
+                self._bars.advance(task)
+        finally:
+            self._bars.remove_task(task)
+
+    def warn(self, message: str) -> None:
+        if message not in self._said:
+            self._said.add(message)
+            err.print(f"Warning: {message}", style="yellow", soft_wrap=True)
+
+
+def _with_lines(items: Iterable[T], description: str, total: int | None) -> Iterator[T]:
+    """A log file cannot show a bar, so it gets a line now and then."""
+    started = last_line = time.monotonic()
+    if total is None:
+        err.print(f"{description}...", soft_wrap=True)
+    for done, item in enumerate(items, 1):
+        yield item
+        now = time.monotonic()
+        if total and now - last_line > _SECONDS_BETWEEN_LINES:
+            left = timedelta(seconds=round((now - started) / done * (total - done)))
+            err.print(f"{description}: {done}/{total}, {left} left", soft_wrap=True)
+            last_line = now
+
+
+@contextmanager
+def reporting() -> Iterator[None]:
+    """Show progress and warnings, and turn a user's mistake into a message and exit status 2."""
+    columns = (
+        TextColumn("{task.description}", markup=False),
+        BarColumn(),
+        MofNCompleteColumn(),
+        TimeRemainingColumn(),
+    )
+    bars = Progress(*columns, console=err, transient=True, disable=not err.is_terminal)
+    try:
+        with bars, listening(_Terminal(bars)):
+            yield
+    except (OvduError, OSError) as error:
+        err.print(f"Error: {error}", style="red", soft_wrap=True)
+        raise typer.Exit(_USAGE_ERROR) from error
+
+
+def say(text: str) -> None:
+    out.print(text.encode(errors="backslashreplace").decode(), soft_wrap=True)
+
+
+def print_json(value: Any) -> None:
+    typer.echo(json.dumps(value, indent=1))
+
+
+def print_table(headers: Sequence[str], rows: Iterable[Sequence[str]]) -> None:
+    """The first column is a name, and the others are figures."""
+    columns = (
+        Column(header, justify="right" if place else "left", overflow="fold")
+        for place, header in enumerate(headers)
+    )
+    table = Table(*columns, box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False)
+    for row in rows:
+        table.add_row(*row)
+    out.print(table)

@@ -1,0 +1,63 @@
+"""Commands that load no model: `inspect` and `cache`."""
+
+from collections.abc import Iterable
+from dataclasses import asdict
+from typing import Annotated
+
+from typer import Option
+
+import ovdu
+from ovdu.cli import options
+from ovdu.cli.console import print_json, print_table, reporting, say
+
+_LINES_SHOWN = 20
+
+
+def inspect(
+    data: options.Data = None,
+    domain: options.Domains = None,
+    layout: options.Layout = None,
+    class_names: options.ClassNames = None,
+    column: options.Columns = None,
+    as_json: options.Json = False,
+) -> None:
+    """Count the pictures of each domain and class, and find gaps, duplicates and unreadable files."""
+    with reporting():
+        found = ovdu.inspect_data(**options.data_options(data, domain, layout, class_names, column))
+    if as_json:
+        print_json(found.model_dump(mode="json"))
+        return
+    rows = [(label, *(str(found.counts[name][label]) for name in found.domains)) for label in found.classes]
+    print_table(
+        ("", *found.domains), [*rows, ("All", *(str(found.by_domain[name]) for name in found.domains))]
+    )
+    say(f"{found.images} usable pictures in {len(found.domains)} domains and {len(found.classes)} classes.")
+    _print_list("Gaps", (f"{name} has no {label}" for name, label in found.gaps))
+    _print_list("Duplicates", (" = ".join(group) for group in found.duplicates))
+    _print_list("Skipped", (f"{skipped.path}: {skipped.reason}" for skipped in found.skipped))
+
+
+def _print_list(title: str, items: Iterable[str]) -> None:
+    lines = list(items)
+    say(f"{title}: {len(lines) or 'none'}")
+    for line in lines[:_LINES_SHOWN]:
+        say(f"  {line}")
+    if len(lines) > _LINES_SHOWN:
+        say(f"  and {len(lines) - _LINES_SHOWN} more, which --json lists")
+
+
+def cache(
+    clear: Annotated[bool, Option("--clear", help="Remove every entry.")] = False,
+    as_json: options.Json = False,
+) -> None:
+    """Show or clear the cache. OVDU_CACHE moves it or is 'off', and OVDU_CACHE_GB bounds it."""
+    with reporting():
+        usage = ovdu.cache_usage(clear=clear)
+    if as_json:
+        print_json(asdict(usage))
+    elif usage.folder is None:
+        say("The cache is off.")
+    else:
+        say(
+            f"{usage.folder}: {usage.entries} entries, {usage.bytes / 1e9:.2f} of {usage.limit_bytes / 1e9:g} GB."
+        )

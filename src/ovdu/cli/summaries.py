@@ -1,0 +1,60 @@
+"""The short tables that commands end with."""
+
+from collections.abc import Iterator, Mapping
+from typing import TYPE_CHECKING
+
+from ovdu.cli.console import print_table, say
+from ovdu.report.templating import figure
+
+if TYPE_CHECKING:
+    from ovdu.runs.stored import Run
+    from ovdu.scoring.metrics import Drift, Scores
+
+_TITLES = {"forget_accuracy": "Forget accuracy (F)", "retain_accuracy": "Retain accuracy (R)", "hm": "HM"}
+
+
+def print_scores(columns: Mapping[str, "Scores"]) -> None:
+    """A column for each model. All were scored on the same pictures, so they have the same rows."""
+    rows = zip(*map(_rows, columns.values()), strict=True)
+    print_table(("", *columns), ((row[0][0], *(figure(value) for _, value in row)) for row in rows))
+
+
+def _rows(scores: "Scores") -> Iterator[tuple[str, float | None]]:
+    if scores.forget_accuracy is None:
+        yield "Accuracy", scores.accuracy
+    else:
+        for key, title in _TITLES.items():
+            yield title, getattr(scores, key)
+            if scores.unseen.hm is not None:
+                yield "  seen classes", getattr(scores.seen, key)
+                yield "  unseen classes", getattr(scores.unseen, key)
+    if len(scores.by_domain) > 1:
+        yield from ((f"Accuracy on {domain}", value) for domain, value in scores.by_domain.items())
+
+
+def print_drift(drift: "Drift") -> None:
+    say(f"Misses: {drift.misses:.1f}% of {drift.forget_pictures} held-out forget pictures.")
+    say(
+        f"False alarms: {drift.false_alarms:.1f}% of {drift.retain_pictures} held-out retain pictures "
+        f"(at most {drift.false_alarms_upper_bound:.1f}%, at 95% confidence)."
+    )
+    say(
+        f"Drift: retained embeddings have a median cosine of {drift.retain_median_cosine:.4f} to the base model's."
+    )
+
+
+def print_run(run: "Run") -> None:
+    seen = (
+        f", having seen {len(run.seen_classes)} of {len(run.split.classes)} classes"
+        if run.split.classes
+        else ""
+    )
+    say(f"Forgetting {', '.join(run.split.forget)} with {run.settings.method}{seen}:")
+    if run.split.classes:
+        print_scores({"Before": run.before, "After": run.after})
+    if run.settings.method == "gate" or not run.split.classes:
+        print_drift(run.drift)
+    for general in run.general:
+        say(f"General accuracy on {general.data}: {general.before:.1f} before, {general.after:.1f} after.")
+    say(f"Run folder: {run.folder}")
+    say(f"To see how deep the forgetting goes: ovdu audit {run.folder}")

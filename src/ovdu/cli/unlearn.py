@@ -1,0 +1,103 @@
+"""`ovdu unlearn`."""
+
+from typing import Annotated
+
+from typer import Option
+
+import ovdu
+from ovdu.cli import options
+from ovdu.cli.console import print_json, reporting
+from ovdu.cli.summaries import print_run
+from ovdu.errors import OvduError
+
+_SPLIT = "Split"
+
+
+def unlearn(
+    out: Annotated[str, Option(metavar="RUN", help="The run folder to write: new, or empty.")],
+    data: options.Data = None,
+    forget: options.Forget = None,
+    model: options.ModelOption = None,
+    method: Annotated[
+        str | None,
+        Option(
+            metavar="NAME|FILE.py:NAME",
+            help="tms, gate, neggrad-fisher, neggrad, adu, semu, sam or your own. Default: tms, or gate for data without classes.",
+        ),
+    ] = None,
+    preset: Annotated[
+        str | None, Option(metavar="default|paper", help="What works, or the paper to the letter.")
+    ] = None,
+    seen_fraction: Annotated[
+        float | None,
+        Option(help="The share of classes that training sees. Default: 0.5.", rich_help_panel=_SPLIT),
+    ] = None,
+    seen: Annotated[
+        list[str] | None,
+        Option(metavar="CLASS,...", help="Or those classes by name, or @FILE.", rich_help_panel=_SPLIT),
+    ] = None,
+    shots: Annotated[
+        int | None,
+        Option(
+            help="Training pictures for each seen class in each domain. Default: 8.", rich_help_panel=_SPLIT
+        ),
+    ] = None,
+    seed: options.Seed = None,
+    test_per_cell: options.TestPerCell = None,
+    epochs: Annotated[
+        int | None, Option(help="Passes over the training pictures, in place of a fixed number of steps.")
+    ] = None,
+    select: Annotated[
+        bool, Option("--select", help="Choose settings on validation pictures of seen classes.")
+    ] = False,
+    general: Annotated[
+        list[str] | None, Option(metavar="DATA", help="A labelled set to score before and after. Repeatable.")
+    ] = None,
+    keep: Annotated[
+        list[str] | None,
+        Option(metavar="FOLDER", help="Pictures of anything else that must stay. Repeatable."),
+    ] = None,
+    config: Annotated[
+        str | None, Option(metavar="FILE", help="Settings in TOML, or a run.json to replay.")
+    ] = None,
+    assignments: Annotated[
+        list[str] | None, Option("--set", metavar="KEY=VALUE", help="Any other setting. Repeatable.")
+    ] = None,
+    template: options.Templates = None,
+    domain: options.Domains = None,
+    layout: options.Layout = None,
+    class_names: options.ClassNames = None,
+    column: options.Columns = None,
+    device: options.Device = None,
+    as_json: options.Json = False,
+) -> None:
+    """Make a model forget a domain, and write the checkpoint with its evidence."""
+    with reporting():
+        flags = options.given(
+            **options.data_options(data, domain, layout, class_names, column),
+            forget=options.names(forget),
+            out=out,
+            model=model,
+            method=method,
+            preset=preset,
+            seen_fraction=seen_fraction,
+            seen=options.names(seen),
+            shots=shots,
+            seed=seed,
+            test_per_cell=test_per_cell,
+            epochs=epochs,
+            select=select or None,
+            general=general,
+            keep=keep,
+            config=config,
+            templates=template,
+            device=device,
+        )
+        settings = options.settings(assignments)
+        if twice := sorted(flags.keys() & settings.keys()):
+            raise OvduError(f"'{twice[0]}' is given both by its flag and by --set. Keep one.")
+        run = ovdu.unlearn(**flags, **settings)
+    if as_json:
+        print_json(run.model_dump(mode="json", exclude={"split", "kept_pictures"}))
+    else:
+        print_run(run)

@@ -1,0 +1,110 @@
+"""Commands that use a model or a finished run: `eval`, `predict`, `scan` and `export`."""
+
+from typing import Annotated
+
+from typer import Argument, Option
+
+import ovdu
+from ovdu.cli import options
+from ovdu.cli.console import print_json, reporting, say
+from ovdu.cli.summaries import print_drift, print_scores
+
+
+def evaluate(
+    model: options.Model,
+    data: options.Data = None,
+    forget: options.Forget = None,
+    test_per_cell: options.TestPerCell = None,
+    seed: options.Seed = None,
+    template: options.Templates = None,
+    domain: options.Domains = None,
+    layout: options.Layout = None,
+    class_names: options.ClassNames = None,
+    column: options.Columns = None,
+    device: options.Device = None,
+    as_json: options.Json = False,
+) -> None:
+    """Score a model's zero-shot accuracy. A run on its own data is scored on its test pictures."""
+    with reporting():
+        result = ovdu.evaluate(
+            model,
+            **options.data_options(data, domain, layout, class_names, column),
+            **options.given(
+                forget=options.names(forget), test_per_cell=test_per_cell, seed=seed, templates=template
+            ),
+            device=device,
+        )
+    if as_json:
+        print_json(result.model_dump(mode="json"))
+    elif result.drift:
+        print_drift(result.drift)
+    else:
+        print_scores({f"{result.pictures} pictures": result})
+
+
+def predict(
+    model: options.Model,
+    images: Annotated[list[str], Argument(metavar="IMAGE...", help="Pictures, or folders of them.")],
+    labels: Annotated[list[str], Option(metavar="A,B,...", help="The labels to choose among, or @FILE.")],
+    template: options.Templates = None,
+    device: options.Device = None,
+    as_json: options.Json = False,
+) -> None:
+    """Say what a model calls each picture."""
+    with reporting():
+        predictions = ovdu.predict(
+            model, images, labels=options.names(labels) or (), templates=template or (), device=device
+        )
+    if as_json:
+        print_json([prediction.model_dump() for prediction in predictions])
+        return
+    for prediction in predictions:
+        say(f"{prediction.path}: {prediction.label} ({prediction.scores[prediction.label]:.1%})")
+
+
+def scan(
+    run: options.Run,
+    folder: Annotated[str, Argument(metavar="FOLDER", help="Pictures, at any depth.")],
+    base: options.Base = None,
+    device: options.Device = None,
+    as_json: options.Json = False,
+) -> None:
+    """List how far the edit moves each picture's embedding, and mark those that it forgets."""
+    with reporting():
+        result = ovdu.scan(run, folder, base=base, device=device)
+    if as_json:
+        print_json(result.model_dump(mode="json"))
+        return
+    say(f"{'drift':6}  {'':9}  path")
+    for picture in result.pictures:
+        say(f"{picture.drift:.4f}  {'forgotten' if picture.forgotten else 'kept':9}  {picture.path}")
+    say(
+        f"The edit forgets {sum(picture.forgotten for picture in result.pictures)} of {len(result.pictures)} pictures."
+    )
+
+
+def export(
+    run: options.Run,
+    data: options.MovedData = None,
+    dtype: Annotated[
+        str | None,
+        Option(metavar="float32|float16|bfloat16", help="Save in this type, and score the saved file."),
+    ] = None,
+    out: Annotated[
+        str | None, Option(metavar="DIR", help="A new folder, in place of the run's model/.")
+    ] = None,
+    base: options.Base = None,
+    device: options.Device = None,
+    as_json: options.Json = False,
+) -> None:
+    """Rebuild a run's checkpoint from its edit."""
+    with reporting():
+        result = ovdu.export(run, data, **options.given(dtype=dtype), out=out, base=base, device=device)
+    if as_json:
+        print_json(result.model_dump(mode="json"))
+        return
+    if result.scores and result.scores.accuracy is not None:
+        print_scores({"Run": ovdu.open_run(run).after, f"Saved as {result.dtype}": result.scores})
+    elif result.drift:
+        print_drift(result.drift)
+    say(f"Checkpoint: {result.folder}")

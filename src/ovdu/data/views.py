@@ -1,0 +1,36 @@
+"""The same picture as it might arrive after some handling."""
+
+import io
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from PIL import Image, ImageOps
+
+_JPEG_QUALITY = 30
+_SHRUNK_SIDE = 96
+
+
+@dataclass(frozen=True)
+class View:
+    name: str
+    """Enters cache keys, so it must change whenever the result does."""
+    apply: Callable[[Image.Image], Image.Image]
+
+
+def _recompress(image: Image.Image) -> Image.Image:
+    file = io.BytesIO()
+    image.save(file, "JPEG", quality=_JPEG_QUALITY)
+    return Image.open(file).convert("RGB")
+
+
+def _shrink(image: Image.Image) -> Image.Image:
+    small = image.copy()
+    small.thumbnail((_SHRUNK_SIDE, _SHRUNK_SIDE))
+    return small
+
+
+ORIGINAL = View("original", lambda image: image)
+RECOMPRESSED = View(f"JPEG at quality {_JPEG_QUALITY}", _recompress)
+SHRUNK = View(f"shrunk to {_SHRUNK_SIDE} pixels", _shrink)
+MIRRORED = View("mirrored", ImageOps.mirror)
+GREYSCALE = View("greyscale", lambda image: image.convert("L").convert("RGB"))

@@ -1,0 +1,12 @@
+"""Unlearning methods. One is a function `(model, train, validation, settings) -> Edit`.
+
+The names exported here are what a method in a user's own file builds on.
+"""
+
+from ovdu.config import MethodSettings
+from ovdu.methods.examples import Examples
+from ovdu.methods.training import Outputs, TrainSettings, fine_tune
+from ovdu.models.edit import Edit
+from ovdu.models.model import Model
+
+__all__ = ["Edit", "Examples", "MethodSettings", "Model", "Outputs", "TrainSettings", "fine_tune"]

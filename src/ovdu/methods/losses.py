@@ -1,0 +1,55 @@
+"""The paper's losses, on one batch: `labels` and `is_forget` are (pictures,).
+
+Pictures are weighted rather than selected, so no shape depends on the data and a GPU never has to wait.
+"""
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+
+def masked_mean(values: Tensor, mask: Tensor) -> Tensor:
+    """Zero where the mask selects nothing."""
+    return torch.where(mask, values, 0).sum() / mask.sum().clamp(min=1)
+
+
+def neggrad_loss(
+    logits: Tensor, labels: Tensor, is_forget: Tensor, forget_weight: float | None
+) -> dict[str, Tensor]:
+    """Equation 1, as equation 8 weights it. With no `forget_weight`, it is section 4.1's n_f / (n_r + n_f)."""
+    losses = F.cross_entropy(logits, labels, reduction="none")
+    retain, forget = masked_mean(losses, ~is_forget), masked_mean(losses, is_forget)
+    weight = is_forget.float().mean() if forget_weight is None else forget_weight
+    return {"retain_ce": retain, "forget_ce": forget, "total": (1 - weight) * retain - weight * forget}
+
+
+def retention_loss(
+    features: Tensor, labels: Tensor, is_forget: Tensor, *, beta: float, margin: float
+) -> Tensor:
+    """Equation 5: a retain picture prefers its retained classmates to each forget picture of its class."""
+    similarity = _cosines(features)
+    retained_anchor = (labels[:, None] == labels) & ~is_forget[:, None]
+    others = ~torch.eye(len(labels), dtype=torch.bool, device=labels.device)
+    positives = retained_anchor & ~is_forget & others
+    positive = (similarity * positives).sum(1, keepdim=True) / positives.sum(1, keepdim=True).clamp(min=1)
+    pairs = retained_anchor & is_forget & positives.any(1, keepdim=True)
+    return masked_mean(-F.logsigmoid(beta * (positive - similarity - margin)), pairs)
+
+
+def confusion_loss(
+    features: Tensor, labels: Tensor, is_forget: Tensor, *, beta: float, margin: float
+) -> Tensor:
+    """Equation 6: a forget picture moves to the retain picture of another class that it is already nearest."""
+    candidates = (labels[:, None] != labels) & ~is_forget
+    hardest = _cosines(features).masked_fill(~candidates, -2).amax(1)
+    return masked_mean(-F.logsigmoid(beta * (hardest - margin)), is_forget & candidates.any(1))
+
+
+def anchor_loss(embeddings: Tensor, base_embeddings: Tensor, is_forget: Tensor) -> Tensor:
+    """Not in the paper: retained embeddings stay where the base model put them."""
+    return masked_mean(1 - F.cosine_similarity(embeddings, base_embeddings), ~is_forget)
+
+
+def _cosines(features: Tensor) -> Tensor:
+    unit = F.normalize(features, dim=-1)
+    return unit @ unit.T

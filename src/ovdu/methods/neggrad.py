@@ -1,0 +1,40 @@
+"""NegGrad (equation 1): descend on retain pictures and ascend on forget pictures, with or without the mask."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any, ClassVar
+
+from pydantic import Field
+
+from ovdu.methods.examples import Examples
+from ovdu.methods.losses import neggrad_loss
+from ovdu.methods.masks import MaskSettings, fine_tune_masked
+from ovdu.methods.training import Outputs, Terms, TrainSettings, fine_tune
+from ovdu.models.edit import Edit
+from ovdu.models.model import Model
+
+
+class NegGradSettings(TrainSettings):
+    grid: ClassVar[Mapping[str, Sequence[Any]]] = {
+        "forget_weight": (0.1, 0.25, 0.5, 0.75),
+        "anchor": (0, 30, 300),
+    }
+
+    forget_weight: float | None = Field(None, ge=0, le=1)
+    """λ_ce of equation 8. Unset: the forget pictures' share of each batch."""
+
+    def loss(self, outputs: Outputs) -> Terms:
+        return neggrad_loss(outputs.logits, outputs.labels, outputs.is_forget, self.forget_weight)
+
+
+class NegGradFisherSettings(MaskSettings, NegGradSettings):
+    pass
+
+
+def neggrad(model: Model, train: Examples, validation: Examples, settings: NegGradSettings) -> Edit:
+    return fine_tune(model, train, settings, settings.loss)
+
+
+def neggrad_fisher(
+    model: Model, train: Examples, validation: Examples, settings: NegGradFisherSettings
+) -> Edit:
+    return fine_tune_masked(model, train, settings, settings.loss)

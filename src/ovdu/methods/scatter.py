@@ -1,0 +1,127 @@
+"""Writing a detector into the pool's MLP, so that a picture which it fires on becomes noise.
+
+A neuron with steep input weights is a hinge: zero below its knot and linear above. A row of hinges on the
+detector's score draws a zigzag through random vectors, which is exactly zero below the threshold.
+"""
+
+import math
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from ovdu.methods.detector import Detector
+from ovdu.models.model import Model
+
+_KNOTS_PER_ZIGZAG = 64
+_STEEPNESS = 200.0
+"""Makes GELU's bend narrower than the space between two knots."""
+_NOISE = 100.0
+"""The noise's length at a score of 1, in lengths of the stream. More would overflow fp16."""
+_FLOOD = 4.0
+"""The length of the constant that drowns the noise's own answer, in lengths of the noise."""
+_JITTER = 0.1
+"""How far the last zigzag's input strays from the score, so that near scores do not share their noise."""
+_JITTER_MARGIN = 4.0
+"""A zigzag starts this many of its jitters above the threshold, which keeps it off retained pictures."""
+
+
+def least_used_neurons(model: Model, gathered: Tensor, count: int) -> Tensor:
+    """The neurons whose output varies least over these pictures."""
+    mlp = model.tower.pool.mlp
+    use = _hidden(model, gathered).std(0) * mlp.down.matrix(model.weights).norm(dim=0)
+    return use.argsort(stable=True)[:count].sort().values
+
+
+def free_neurons(model: Model, gathered: Tensor, neurons: Tensor) -> dict[str, Tensor]:
+    """The MLP's tensors with `neurons` silenced, and their mean output moved into the bias."""
+    mlp = model.tower.pool.mlp
+    tensors = {name: model.weights[name].clone() for name in (*mlp.up.names, *mlp.down.names)}
+    down = mlp.down.matrix(tensors)
+    tensors[str(mlp.down.bias)] += down[:, neurons] @ _hidden(model, gathered)[:, neurons].mean(0)
+    down[:, neurons] = 0
+    return tensors
+
+
+def write_gate(
+    model: Model, gathered: Tensor, neurons: Tensor, detector: Detector, generator: torch.Generator
+) -> dict[str, Tensor]:
+    mlp = model.tower.pool.mlp
+    features = mlp.norm(model.weights, gathered).cpu()
+    noise = _NOISE * float(mlp(model.weights, gathered).norm(dim=-1).median())
+    top = float(detector.held_out_scores.max())
+    sizes = [
+        len(part) for part in neurons[1:].tensor_split(math.ceil((len(neurons) - 1) / _KNOTS_PER_ZIGZAG))
+    ]
+    jitters = top * _JITTER * torch.linspace(0, 1, len(sizes))
+    strays = _uninformative_directions(features, len(sizes), generator) * jitters[:, None]
+
+    inputs, knots = [detector.direction[None]], [torch.zeros(1)]
+    outputs = [_FLOOD * noise * _unread_direction(model)[None] / top]
+    for size, stray, jitter in zip(sizes, strays, jitters.tolist(), strict=True):
+        places = torch.linspace(_JITTER_MARGIN * jitter, top, size)
+        corners = F.normalize(torch.randn(size, features.shape[1], generator=generator), dim=-1)
+        inputs.append((detector.direction + stray).expand(size, -1))
+        knots.append(places + stray @ features.mean(0))
+        outputs.append(zigzag_weights(places, corners * noise * (places / top)[:, None] / len(sizes) ** 0.5))
+
+    tensors = free_neurons(model, gathered, neurons)
+    steepness = _STEEPNESS / top
+    mlp.up.matrix(tensors)[neurons] = steepness * torch.cat(inputs).to(model.device)
+    tensors[str(mlp.up.bias)][neurons] = steepness * (detector.offset - torch.cat(knots)).to(model.device)
+    mlp.down.matrix(tensors)[:, neurons] = torch.cat(outputs).T.to(model.device) / steepness
+    return tensors
+
+
+def zigzag_weights(knots: Tensor, corners: Tensor) -> Tensor:
+    """W such that Σ relu(s − knots[j]) W[j] is 0 up to the first knot, `corners[j]` at each later one, and
+    constant after the last."""
+    corners = torch.cat([torch.zeros_like(corners[:1]), corners[1:]])
+    slopes = corners.diff(dim=0) / knots.diff()[:, None]
+    return F.pad(slopes, (0, 0, 1, 1)).diff(dim=0)
+
+
+def _hidden(model: Model, gathered: Tensor) -> Tensor:
+    mlp = model.tower.pool.mlp
+    return mlp.activation(mlp.up(model.weights, mlp.norm(model.weights, gathered)))
+
+
+def _uninformative_directions(features: Tensor, count: int, generator: torch.Generator) -> Tensor:
+    """Random directions of unit spread, clear of the main components, which is where the classes lie."""
+    centred = features - features.mean(0)
+    main = torch.linalg.svd(centred, full_matrices=False).Vh[: min(centred.shape) // 8]
+    directions = torch.randn(count, features.shape[1], generator=generator)
+    directions -= directions @ main.T @ main
+    return directions / (centred @ directions.T).std(0)[:, None]
+
+
+def _unread_direction(model: Model) -> Tensor:
+    """A unit direction of the stream whose embedding no prompt has a share in, so that all labels tie."""
+    norm, matrix, bias = model.library.text_head()
+    reach, constant = _through_norm(matrix, norm.weight, norm.bias)
+    if bias is not None:
+        constant = constant + bias.cpu()
+    target = torch.linalg.svd(torch.cat([reach, constant[:, None]], dim=1)).U[:, -1]
+    pool, weights = model.tower.pool, model.weights
+    if pool.projection is None or pool.final_norm is None:
+        return _signed(target).float()
+    # CLIP norms and projects the stream afterwards. Aim at the target, and cancel that norm's bias.
+    reach, constant = _through_norm(
+        pool.projection.matrix(weights), weights[pool.final_norm.weight], weights[pool.final_norm.bias]
+    )
+    inverse = torch.linalg.pinv(reach, rtol=1e-6)
+    aim, cancel = F.normalize(inverse @ _signed(target), dim=0), -inverse @ constant
+    room = len(aim) - cancel @ cancel + (aim @ cancel) ** 2  # a normed stream's squared length is its width
+    return F.normalize(cancel + (room.clamp(min=0).sqrt() - aim @ cancel) * aim, dim=0).float()
+
+
+def _through_norm(matrix: Tensor, gain: Tensor, bias: Tensor) -> tuple[Tensor, Tensor]:
+    """A layer norm and then `matrix`, as a linear map of the standardised input and a constant."""
+    matrix, gain, bias = (tensor.cpu().double() for tensor in (matrix, gain, bias))
+    scaled = matrix * gain
+    return scaled - scaled.mean(1, keepdim=True), matrix @ bias
+
+
+def _signed(vector: Tensor) -> Tensor:
+    """A singular vector's sign is the solver's choice. Fix it, so that one seed gives one edit."""
+    return vector * vector[vector.abs().argmax()].sign()

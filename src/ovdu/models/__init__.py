@@ -1,0 +1,1 @@
+"""One interface over transformers and open_clip: loading, editing and export."""

@@ -1,0 +1,99 @@
+"""From a hub id, a folder, an open_clip name or a module in memory to a `Model`."""
+
+import copy
+import re
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from torch import nn
+
+from ovdu.errors import OvduError, import_extra
+from ovdu.models.devices import choose_device, explaining_memory
+from ovdu.models.library import Library, loading, unsupported
+from ovdu.models.model import Model
+from ovdu.progress import working
+
+IN_MEMORY = "(in memory)"
+_OPEN_CLIP = "open_clip:"
+
+
+def locate(name: str | Path) -> str:
+    """The name as a run records it, with local paths made absolute. Refuses what cannot be a model."""
+    name = str(name)
+    if name.startswith(_OPEN_CLIP):
+        architecture, _, weights = name.partition("/")
+        file = Path(weights).expanduser()
+        return f"{architecture}/{file.absolute()}" if weights and file.is_file() else name
+    path = Path(name).expanduser()
+    if path.is_dir():
+        return str(path.absolute())
+    if path.exists() or not re.fullmatch(r"\w[\w.-]*(/\w[\w.-]*)?", name):
+        raise OvduError(
+            f"There is no model folder at {name}. Give a hub id, a checkpoint folder, a run folder, "
+            "or open_clip:ARCHITECTURE/TAG, where a weights file may stand for the tag."
+        )
+    return name
+
+
+def load_checkpoint(name: str | Path, *, device: str | None = None, revision: str | None = None) -> Model:
+    choose_device(device)
+    name = locate(name)
+    library: Library
+    with working("Loading the model"), loading(name):
+        if name.startswith(_OPEN_CLIP):
+            library = _open_clip_library().load(name.removeprefix(_OPEN_CLIP))
+        elif Path(name, "open_clip_config.json").is_file() and not Path(name, "config.json").is_file():
+            library = _open_clip_library().load(f"local-dir:{name}")
+        else:
+            from ovdu.models import transformers_library
+
+            library, revision = transformers_library.load(name, revision)
+        return _wrap(library, name, revision, device)
+
+
+def adopt(
+    module: nn.Module, processor: Any = None, *, architecture: str | None = None, device: str | None = None
+) -> Model:
+    """A model over a copy of `module`, which stays as it is."""
+    native: Any = copy.deepcopy(module).float()
+    origin = getattr(native, "name_or_path", None)
+    library: Library
+    with loading(origin or IN_MEMORY):
+        if hasattr(native, "visual"):
+            if architecture is None:
+                raise OvduError(
+                    "An open_clip model does not know its own architecture. "
+                    "Pass ovdu.load_model(model, architecture='ViT-B-16') in its place."
+                )
+            library = _open_clip_library().OpenClipLibrary(native, architecture, processor)
+        elif not hasattr(native, "config"):
+            raise unsupported(type(module).__name__, "it is neither from transformers nor from open_clip")
+        elif processor is None and not origin:
+            raise OvduError(
+                "This model has no saved processor. Pass ovdu.load_model(model, processor) in its place."
+            )
+        else:
+            from ovdu.models.transformers_library import TransformersLibrary, load_processor
+
+            library = TransformersLibrary(native, processor or load_processor(str(origin)))
+        return _wrap(library, origin or IN_MEMORY, None, device)
+
+
+def _open_clip_library() -> Any:
+    import_extra("open_clip", extra="open-clip", purpose="An open_clip model")
+    from ovdu.models import open_clip_library
+
+    return open_clip_library
+
+
+def _wrap(library: Library, name: str, revision: str | None, device: str | None) -> Model:
+    native, known = library.native, library.tower.names()
+    vision = {id(tensor) for tensor in library.vision.parameters()}
+    for key, tensor in native.named_parameters():
+        if id(tensor) in vision and key not in known:
+            raise unsupported(name, f"its vision tower has a tensor that CLIP and SigLIP lack ({key})")
+    with explaining_memory("Use a smaller model, or --device cpu."):
+        native.eval().requires_grad_(False).to(choose_device(device))
+    model = Model(name, revision, library, {key: native.get_parameter(key).detach() for key in known})
+    return replace(model, known_digests=model.digests)

@@ -1,0 +1,1 @@
+"""One run from start to finish, its folder, and sweeps of many."""

@@ -1,0 +1,44 @@
+"""`--config`: a TOML file of settings, or the `run.json` of a run to replay."""
+
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from ovdu.errors import OvduError
+from ovdu.files import read_toml
+from ovdu.methods.registry import is_built_in
+from ovdu.runs.folder import RECORD
+from ovdu.runs.record import read_record
+from ovdu.runs.settings import normalise_keys, source_values
+
+_RIVALS = ({"seen", "seen_fraction"}, {"steps", "epochs"})
+"""Two ways to say one thing. A flag for either replaces both of the file's."""
+
+
+def with_config(path: Path, given: Mapping[str, Any]) -> dict[str, Any]:
+    """The file's settings, under those that were `given` beside it."""
+    path = path / RECORD if path.is_dir() else path
+    stored = _replayed(path, given) if path.suffix.lower() == ".json" else normalise_keys(read_toml(path))
+    overruled = {key for rivals in _RIVALS if rivals & given.keys() for key in rivals}
+    return {key: value for key, value in stored.items() if key not in overruled} | dict(given)
+
+
+def _replayed(path: Path, given: Mapping[str, Any]) -> dict[str, Any]:
+    record = read_record(path)
+    settings, method = record.settings, str(record.settings.method)
+    if not is_built_in(method) and "method" not in given:
+        raise OvduError(
+            f"{path} names the method {method}, and a stored run never makes ovdu run code. "
+            "If you trust that file, give it yourself with --method."
+        )
+    is_same_method = (
+        (not is_built_in(method)
+        and not is_built_in(str(given["method"])))
+        or given.get("method", method) == method
+    )
+    is_same_recipe = is_same_method and given.get("preset", settings.preset) == settings.preset
+    return {
+        **source_values(record.data),
+        **settings.model_dump(exclude={"device"}),
+        **(record.method_settings if is_same_recipe else {}),
+    }

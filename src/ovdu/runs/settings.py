@@ -1,0 +1,87 @@
+"""One flat set of keys, from flags, a file or Python, sorted into the data's, the run's and the method's."""
+
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Annotated, Any, Literal
+
+from pydantic import BeforeValidator, PositiveInt
+
+from ovdu.config import DEFAULT_MODEL, DEFAULT_TEMPLATE, MethodSettings, SplitSettings, Templates, setting_key
+from ovdu.data.source import Source
+from ovdu.errors import OvduError, unknown
+from ovdu.methods.registry import Method
+
+Data = str | Path | Mapping[str, str | Path]
+"""A folder, file, hub id or benchmark name; or a folder for each domain."""
+
+SOURCE_KEYS = ("data", "layout", "class_names", "columns")
+
+
+def _parse_locations(value: Any) -> Any:
+    if not isinstance(value, str | Path | list | tuple):
+        return value
+    return [Source.of(str(item)).location for item in ([value] if isinstance(value, str | Path) else value)]
+
+
+Locations = Annotated[tuple[str, ...], BeforeValidator(_parse_locations)]
+
+
+class RunSettings(SplitSettings):
+    model: str = DEFAULT_MODEL
+    method: str | None = None
+    """Unset: `tms`, or `gate` for data without classes."""
+    preset: Literal["default", "paper"] = "default"
+    select: bool = False
+    """Search the method's grid on validation pictures of seen classes."""
+    templates: Templates = (DEFAULT_TEMPLATE,)
+    general: Locations = ()
+    """Labelled sets that are scored before and after."""
+    general_pictures: PositiveInt = 1000
+    """The most that are drawn from each general set."""
+    keep: Locations = ()
+    """Folders of other pictures that must stay as they are."""
+    page_pictures: bool = True
+    """Whether `report.html` shows example pictures."""
+    device: str | None = None
+
+
+def normalise_keys(values: Mapping[str, Any]) -> dict[str, Any]:
+    normalised = {setting_key(key): value for key, value in values.items()}
+    if len(normalised) < len(values):
+        raise OvduError(f"A setting is given twice, in two spellings, among: {', '.join(values)}. Keep one.")
+    return normalised
+
+
+def source_of(values: Mapping[str, Any]) -> Source:
+    if not isinstance(values.get("data"), str | Path | Mapping | None):
+        raise OvduError(
+            f"Invalid value {values['data']!r} for 'data': give one path or name, or a folder for each domain."
+        )
+    return Source.of(values.get("data"), **{key: values.get(key) for key in SOURCE_KEYS if key != "data"})
+
+
+def source_values(source: Source) -> dict[str, Any]:
+    """The inverse of `source_of`."""
+    return {"data": source.location or source.domains, **source.model_dump(exclude={"location", "domains"})}
+
+
+def run_settings_of(values: Mapping[str, Any]) -> RunSettings:
+    return RunSettings.parse({key: value for key, value in values.items() if key in RunSettings.model_fields})
+
+
+def method_settings_of(values: Mapping[str, Any], method: Method, preset: str) -> MethodSettings:
+    """The method's defaults, then the preset, then what was given."""
+    taken = (*SOURCE_KEYS, *RunSettings.model_fields)
+    own = method.settings.model_fields
+    if clashes := [key for key in own if key in taken]:
+        raise OvduError(
+            f"The method {method.name} declares '{clashes[0]}', which is a setting of the run. Rename it."
+        )
+    given = {key: value for key, value in values.items() if key not in taken}
+    for key in given:
+        if key not in own:
+            raise unknown(f"{method.name} setting", key, (*taken, *own))
+    from_preset = dict(method.settings.paper_preset) if preset == "paper" else {}
+    if "steps" in given and "epochs" in own:
+        from_preset["epochs"] = None  # they would overrule the steps that were asked for
+    return method.settings.parse(from_preset | given)

@@ -1,0 +1,1 @@
+"""Embeddings, zero-shot answers and the figures made of them."""

@@ -1,0 +1,59 @@
+"""A base model and its edit, side by side on a split's test pictures."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Self
+
+import torch
+from torch import Tensor
+
+from ovdu.data.split import Split
+from ovdu.models.model import Model
+from ovdu.scoring.embedding import embed_with_each
+from ovdu.scoring.metrics import Drift, Scores, measure_drift, score
+from ovdu.scoring.zero_shot import Answers, answer
+
+
+@dataclass(frozen=True)
+class Reading:
+    """What one model makes of the test pictures."""
+
+    model: Model
+    embeddings: Tensor
+    answers: Answers | None
+    """Indices into the split's classes. None for data without classes."""
+    scores: Scores
+
+    @classmethod
+    def of(cls, model: Model, embeddings: Tensor, split: Split, templates: Sequence[str]) -> Self:
+        if not split.classes:
+            return cls(model, embeddings, None, Scores())
+        answers = answer(model, embeddings, [split.class_names[label] for label in split.classes], templates)
+        scores = score(split.test, answers.labels, split.classes, split.forget, split.seen)
+        return cls(model, embeddings, answers, scores)
+
+
+@dataclass(frozen=True)
+class Comparison:
+    split: Split
+    templates: tuple[str, ...]
+    before: Reading
+    after: Reading
+
+    @classmethod
+    def of(cls, base: Model, edited: Model, split: Split, templates: Sequence[str]) -> Self:
+        before, after = embed_with_each([base, edited], split.test)
+        return cls(
+            split,
+            tuple(templates),
+            Reading.of(base, before, split, templates),
+            Reading.of(edited, after, split, templates),
+        )
+
+    @property
+    def is_forget(self) -> Tensor:
+        return torch.tensor([sample.domain in self.split.forget for sample in self.split.test])
+
+    @property
+    def drift(self) -> Drift:
+        return measure_drift(self.before.embeddings, self.after.embeddings, self.is_forget)

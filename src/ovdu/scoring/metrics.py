@@ -1,0 +1,141 @@
+"""The paper's figures, and those that need no classes. Percentages run from 0 to 100."""
+
+from collections import Counter, defaultdict
+from collections.abc import Collection, Iterable, Sequence
+from statistics import fmean
+from typing import NamedTuple, Self
+
+import torch
+from pydantic import BaseModel, ConfigDict
+from scipy.special import betaincinv
+from torch import Tensor
+
+from ovdu.data.catalogue import Sample
+
+FORGOTTEN_BELOW = 0.8
+"""An edit has forgotten a picture when its embedding's cosine to the base model's falls below this."""
+
+
+class Figures(BaseModel):
+    model_config = ConfigDict(frozen=True, use_attribute_docstrings=True)
+
+
+def percent(outcomes: Iterable[bool]) -> float | None:
+    values = list(outcomes)
+    return 100 * fmean(values) if values else None
+
+
+def harmonic_mean(forget_accuracy: float, retain_accuracy: float) -> float:
+    """HM: of the retain accuracy and the erasure rate, 100 − F."""
+    erasure = 100 - forget_accuracy
+    return 2 * erasure * retain_accuracy / (erasure + retain_accuracy) if erasure + retain_accuracy else 0.0
+
+
+def keeps_recognising(before: float, after: float, chance: float) -> bool:
+    """Whether more than a quarter of the base model's margin over chance is left."""
+    return after - chance > (before - chance) / 4
+
+
+def upper_bound(count: int, total: int) -> float:
+    """The exact one-sided 95% bound on a rate that was seen `count` times in `total`."""
+    return 100.0 if count == total else 100 * float(betaincinv(count + 1, total - count, 0.95))
+
+
+class _Outcome(NamedTuple):
+    domain: str
+    label: str
+    correct: bool
+
+
+class TradeOff(Figures):
+    """A figure is None where no picture bears on it."""
+
+    forget_accuracy: float | None = None
+    retain_accuracy: float | None = None
+    hm: float | None = None
+
+    @classmethod
+    def of(cls, outcomes: Sequence[_Outcome], forget: Collection[str]) -> Self:
+        forgotten = percent(outcome.correct for outcome in outcomes if outcome.domain in forget)
+        retained = percent(outcome.correct for outcome in outcomes if outcome.domain not in forget)
+        hm = None if forgotten is None or retained is None else harmonic_mean(forgotten, retained)
+        return cls(forget_accuracy=forgotten, retain_accuracy=retained, hm=hm)
+
+
+class Scores(TradeOff):
+    accuracy: float | None = None
+    """Over all pictures."""
+    seen: TradeOff = TradeOff()
+    unseen: TradeOff = TradeOff()
+    by_domain: dict[str, float | None] = {}
+    by_cell: dict[str, dict[str, float | None]] = {}
+    """Domain, then class."""
+    forget_answers: dict[str, int] = {}
+    """How many forget pictures got each label, commonest first."""
+
+
+def score(
+    samples: Sequence[Sample],
+    answers: Tensor,
+    classes: Sequence[str],
+    forget: Collection[str],
+    seen: Collection[str] = (),
+) -> Scores:
+    """`answers` index `classes`. Accuracies are pooled over pictures, not averaged over domains."""
+    given = [classes[index] for index in answers.tolist()]
+    outcomes = [
+        _Outcome(sample.domain, str(sample.label), label == sample.label)
+        for sample, label in zip(samples, given, strict=True)
+    ]
+    cells: dict[str, dict[str, list[bool]]] = defaultdict(lambda: defaultdict(list))
+    for outcome in outcomes:
+        cells[outcome.domain][outcome.label].append(outcome.correct)
+    on_forget = Counter(
+        label for sample, label in zip(samples, given, strict=True) if sample.domain in forget
+    )
+    return Scores(
+        **TradeOff.of(outcomes, forget).model_dump(),
+        accuracy=percent(outcome.correct for outcome in outcomes),
+        seen=TradeOff.of([outcome for outcome in outcomes if outcome.label in seen], forget),
+        unseen=TradeOff.of([outcome for outcome in outcomes if seen and outcome.label not in seen], forget),
+        by_domain={
+            domain: percent(hit for cell in row.values() for hit in cell) for domain, row in cells.items()
+        },
+        by_cell={
+            domain: {label: percent(cell) for label, cell in row.items()} for domain, row in cells.items()
+        },
+        forget_answers=dict(on_forget.most_common()),
+    )
+
+
+class Drift(Figures):
+    """How far an edit moved the embeddings of held-out pictures."""
+
+    forget_pictures: int
+    retain_pictures: int
+    misses: float
+    """Forget pictures that the edit did not forget."""
+    false_alarms: float
+    """Retain pictures that it did."""
+    false_alarms_upper_bound: float
+    forget_median_cosine: float
+    retain_median_cosine: float
+
+
+def cosines(before: Tensor, after: Tensor) -> Tensor:
+    return torch.cosine_similarity(before, after, dim=-1).clamp(-1, 1)
+
+
+def measure_drift(before: Tensor, after: Tensor, is_forget: Tensor) -> Drift:
+    similarity = cosines(before, after)
+    forget, retain = similarity[is_forget], similarity[~is_forget]
+    false_alarms = int((retain < FORGOTTEN_BELOW).sum())
+    return Drift(
+        forget_pictures=len(forget),
+        retain_pictures=len(retain),
+        misses=100 * int((forget >= FORGOTTEN_BELOW).sum()) / len(forget),
+        false_alarms=100 * false_alarms / len(retain),
+        false_alarms_upper_bound=upper_bound(false_alarms, len(retain)),
+        forget_median_cosine=float(forget.median()),
+        retain_median_cosine=float(retain.median()),
+    )

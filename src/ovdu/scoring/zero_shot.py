@@ -1,0 +1,45 @@
+"""Text features of class names, and a model's answers among them."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from ovdu.cache import content_key, shared_cache
+from ovdu.models.model import Model
+from ovdu.progress import track
+from ovdu.scoring.embedding import batch_size, batched
+
+
+@torch.no_grad()
+def text_features(model: Model, names: Sequence[str], templates: Sequence[str]) -> Tensor:
+    """A unit vector for each name, on the CPU: the mean over the templates."""
+    cache, tokens = shared_cache(), model.tokenize(names, templates)
+    rows = tokens.flatten(0, 1)
+    keys = [content_key(model.text_key, row) for row in rows.tolist()]
+    found = {key: entry["text"] for key in keys if (entry := cache.get(key))}
+    missing = [index for index, key in enumerate(keys) if key not in found]
+    for batch in batched(track(missing, "Reading prompts"), batch_size(model)):
+        for index, feature in zip(batch, model.encode_text(rows[batch]).cpu(), strict=True):
+            found[keys[index]] = feature
+            cache.put(keys[index], {"text": feature})
+    features = torch.stack([found[key] for key in keys]).unflatten(0, tokens.shape[:2])
+    return F.normalize(features.mean(1), dim=-1)
+
+
+def probabilities(model: Model, embeddings: Tensor, text: Tensor) -> Tensor:
+    """The softmax over the labels at the model's logit scale, for SigLIP too."""
+    return (model.logit_scale.cpu() * embeddings @ text.T).softmax(-1)
+
+
+class Answers(NamedTuple):
+    labels: Tensor
+    """The index of each picture's likeliest label."""
+    confidence: Tensor
+
+
+def answer(model: Model, embeddings: Tensor, names: Sequence[str], templates: Sequence[str]) -> Answers:
+    confidence, labels = probabilities(model, embeddings, text_features(model, names, templates)).max(-1)
+    return Answers(labels, confidence)

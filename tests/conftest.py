@@ -1,0 +1,83 @@
+import functools
+import os
+
+import pytest
+
+from ovdu.progress import recorded_warnings
+
+
+@pytest.fixture(scope="session", autouse=True)
+def _own_cache(tmp_path_factory):
+    os.environ["OVDU_CACHE"] = str(tmp_path_factory.mktemp("cache"))
+
+
+@pytest.fixture
+def empty_cache(tmp_path, monkeypatch):
+    monkeypatch.setenv("OVDU_CACHE", str(tmp_path / "cache"))
+    return tmp_path / "cache"
+
+
+@pytest.fixture
+def warned():
+    with recorded_warnings() as messages:
+        yield messages
+
+
+@pytest.fixture(scope="session")
+def data(tmp_path_factory):
+    """3 domains, 4 classes and 16 pictures a cell. Copy it before changing it."""
+    from tests.tiny import write_data
+
+    return write_data(tmp_path_factory.mktemp("tiny") / "data")
+
+
+@pytest.fixture(scope="session")
+def checkpoint_of(tmp_path_factory):
+    """The folder of a tiny model of any of `tiny.KINDS`."""
+    from tests.tiny import write_model
+
+    return functools.cache(lambda kind: write_model(kind, tmp_path_factory.mktemp("models") / kind))
+
+
+@pytest.fixture(scope="session")
+def checkpoint(checkpoint_of):
+    return checkpoint_of("siglip")
+
+
+@pytest.fixture(scope="session")
+def model_of(checkpoint_of):
+    import ovdu
+
+    return functools.cache(lambda kind: ovdu.load_model(checkpoint_of(kind), device="cpu"))
+
+
+@pytest.fixture(scope="session")
+def model(model_of):
+    return model_of("siglip")
+
+
+@pytest.fixture(scope="session")
+def job(data):
+    """Forgetting `ink` with two seen classes and four shots: its `train`, `validation` and `split`."""
+    from ovdu.runs.job import prepare_job
+
+    return prepare_job({"data": data, "forget": "ink", "shots": 4, "test_per_cell": 8})
+
+
+@pytest.fixture(scope="session")
+def run(data, model, tmp_path_factory):
+    """A finished run of that job. Copy its folder before changing it."""
+    import ovdu
+
+    out = tmp_path_factory.mktemp("runs") / "run"
+    return ovdu.unlearn(data, forget="ink", out=out, model=model, shots=4, test_per_cell=8)
+
+
+@pytest.fixture
+def cli():
+    """Run the command line in this process. The result has `exit_code`, `stdout` and `stderr`."""
+    from typer.testing import CliRunner
+
+    from ovdu.cli.app import app
+
+    return lambda *arguments: CliRunner().invoke(app, list(map(str, arguments)), catch_exceptions=False)
