@@ -1,0 +1,84 @@
+"""What an audit finds, as `audit.json` keeps it. Released versions must keep opening: add only defaults.
+
+Every check has one shape, a table of measures, so whatever shows one check shows them all. Percentages
+run from 0 to 100.
+"""
+
+from typing import Literal
+
+from ovdu.scoring.metrics import Drift, Figures
+
+FORMAT_VERSION = 1
+
+Verdict = Literal["not-forgotten", "inconclusive", "hidden", "erased-from-embeddings"]
+"""From the weakest to the strongest, as `--require` orders them."""
+
+Target = Literal["classes", "labels", "clusters"]
+"""What the checks try to recover: the data's classes, or else the base model's answers or clusters."""
+
+
+class Estimate(Figures):
+    """A percentage and its 95% interval."""
+
+    value: float
+    low: float
+    high: float
+
+
+class Contrast(Figures):
+    """The two models on the same pictures."""
+
+    trials: int
+    """How many pictures or queries each estimate rests on."""
+    base: Estimate
+    edited: Estimate
+    chance: float | None
+    """What guessing scores. None where the question has no such figure."""
+
+
+class Measure(Figures):
+    """One row of a check."""
+
+    title: str
+    pooled: Contrast
+    seen: Contrast | None = None
+    """On the classes that the edit trained on. None where there are none, or they are not known."""
+    unseen: Contrast | None = None
+
+
+class Check(Figures):
+    title: str
+    description: str
+    """What the figures are, in a sentence."""
+    measures: dict[str, Measure] = {}
+    """Empty where the check could not be made, and `notes` says why."""
+    notes: tuple[str, ...] = ()
+    labels: dict[str, int] = {}
+    """Of `confidence` alone: how many confident wrong answers each label got, commonest first."""
+
+
+class Audit(Figures):
+    format_version: int = FORMAT_VERSION
+    verdict: Verdict
+    reason: str
+    """The figures that decided the verdict, in words."""
+    would_settle: str | None
+    """What would turn an inconclusive verdict into another."""
+    with_embeddings: str
+    """What someone who has only the edited model's embeddings can recover."""
+    with_weights: str
+    """What someone who holds its weights can."""
+    damage: tuple[str, ...]
+    """A warning for each kind of collateral damage. Empty where none was found."""
+    target: Target
+    target_note: str | None
+    """For data without classes: what was probed in their place."""
+    forget: tuple[str, ...]
+    base: str
+    edited: str
+    edited_fingerprint: str
+    checks: dict[str, Check]
+    """By their names in `--checks`."""
+    drift: Drift
+    warnings: tuple[str, ...]
+    """About the audit itself, such as pictures that were skipped."""
