@@ -54,7 +54,8 @@ def require_known_version(path: Path, found: object, supported: int) -> None:
         raise OvduError(f"{path} has no format version, so ovdu did not write it. Check the path.")
     if int(str(found)) > supported:
         raise OvduError(
-            f"{path} has format version {found}, newer than the {supported} that this ovdu reads. Upgrade ovdu."
+            f"{path} has format version {found}, newer than the {supported} that this ovdu reads. "
+            "Upgrade ovdu."
         )
 
 

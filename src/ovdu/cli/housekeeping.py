@@ -58,6 +58,5 @@ def cache(
     elif usage.folder is None:
         say("The cache is off.")
     else:
-        say(
-            f"{usage.folder}: {usage.entries} entries, {usage.bytes / 1e9:.2f} of {usage.limit_bytes / 1e9:g} GB."
-        )
+        size = f"{usage.bytes / 1e9:.2f} of {usage.limit_bytes / 1e9:g} GB"
+        say(f"{usage.folder}: {usage.entries} entries, {size}.")

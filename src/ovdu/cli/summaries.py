@@ -38,9 +38,7 @@ def print_drift(drift: "Drift") -> None:
         f"False alarms: {drift.false_alarms:.1f}% of {drift.retain_pictures} held-out retain pictures "
         f"(at most {drift.false_alarms_upper_bound:.1f}%, at 95% confidence)."
     )
-    say(
-        f"Drift: retained embeddings have a median cosine of {drift.retain_median_cosine:.4f} to the base model's."
-    )
+    say(f"Drift: retained embeddings keep a median cosine of {drift.retain_median_cosine:.4f} to the base.")
 
 
 def print_run(run: "Run") -> None:

@@ -22,7 +22,8 @@ def unlearn(
         str | None,
         Option(
             metavar="NAME|FILE.py:NAME",
-            help="tms, gate, neggrad-fisher, neggrad, adu, semu, sam or your own. Default: tms, or gate for data without classes.",
+            help="tms, gate, neggrad-fisher, neggrad, adu, semu, sam or your own. "
+            "Default: tms, or gate for data without classes.",
         ),
     ] = None,
     preset: Annotated[

@@ -78,9 +78,8 @@ def scan(
     say(f"{'drift':6}  {'':9}  path")
     for picture in result.pictures:
         say(f"{picture.drift:.4f}  {'forgotten' if picture.forgotten else 'kept':9}  {picture.path}")
-    say(
-        f"The edit forgets {sum(picture.forgotten for picture in result.pictures)} of {len(result.pictures)} pictures."
-    )
+    forgotten = sum(picture.forgotten for picture in result.pictures)
+    say(f"The edit forgets {forgotten} of {len(result.pictures)} pictures.")
 
 
 def export(

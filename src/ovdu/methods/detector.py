@@ -58,7 +58,7 @@ def fit_detector(features: Tensor, is_forget: Tensor, folds: Tensor, false_alarm
 
 
 def _separation(scores: np.ndarray, forget: np.ndarray) -> float:
-    """d′, which still ranks detectors when all of them separate the sample perfectly."""
+    """The gap in standard deviations, which ranks detectors even when all of them are perfect."""
     spread = scores[forget].std() + scores[~forget].std()
     return float((scores[forget].mean() - scores[~forget].mean()) / (spread + 1e-12))
 

@@ -26,7 +26,7 @@ def diagonal_fisher(
     *,
     unit_norm: bool,
 ) -> dict[str, Tensor]:
-    """The mean over pictures of the squared cross-entropy gradient. `batches` are (inputs at `depth`, labels).
+    """The mean of each picture's squared cross-entropy gradient. `batches` are (inputs at `depth`, labels).
 
     With `unit_norm` each picture's gradient is first scaled to length one. Otherwise the few pictures that
     the model doubts decide the result.

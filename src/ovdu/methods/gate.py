@@ -76,8 +76,9 @@ def _require_enough(is_forget: Tensor) -> None:
     forget, retain = int(is_forget.sum()), int((~is_forget).sum())
     if min(forget, retain) < _FEWEST_PICTURES:
         raise OvduError(
-            f"Too few pictures: the gate has {forget} to forget and {retain} to retain for training, and needs "
-            f"{_FEWEST_PICTURES} of each for any held-out figure. Add pictures, or raise --shots or --seen-fraction."
+            f"Too few pictures: the gate has {forget} to forget and {retain} to retain for training, "
+            f"and needs {_FEWEST_PICTURES} of each for any held-out figure. "
+            "Add pictures, or raise --shots or --seen-fraction."
         )
 
 
@@ -120,9 +121,10 @@ def _judge(detector: Detector, is_forget: Tensor, settings: GateSettings) -> dic
     }
     if figures["misses"] > settings.max_miss_percent:
         raise OvduError(
-            f"No detector tells these domains apart: on held-out pictures the best misses {figures['misses']:.0f}% "
-            f"of {int(is_forget.sum())} to forget, with {figures['false_alarms']:.1f}% false alarms on {retain} to "
-            "retain. Nothing was saved. Check the folders, add pictures, or accept more errors by raising "
+            f"No detector tells these domains apart: on held-out pictures the best misses "
+            f"{figures['misses']:.0f}% of {int(is_forget.sum())} to forget, with "
+            f"{figures['false_alarms']:.1f}% false alarms on {retain} to retain. "
+            "Nothing was saved. Check the folders, add pictures, or accept more errors by raising "
             "false_alarm_percent or max_miss_percent with --set."
         )
     if upper_bound(0, retain) > settings.false_alarm_percent:
@@ -139,8 +141,8 @@ def _warn_if_narrow(model: Model, retained: Tensor) -> None:
     likeness = float((unit.sum(0).square().sum() - len(unit)) / (len(unit) * (len(unit) - 1)))
     if likeness > _NARROW_ABOVE:
         warn(
-            f"The retain pictures are much alike (mean cosine {likeness:.2f}), too narrow to say what else the gate "
-            "will hit. Add other pictures that must stay with --keep, and check with --general."
+            f"The retain pictures are much alike (mean cosine {likeness:.2f}), too narrow to say what else "
+            "the gate will hit. Add other pictures that must stay with --keep, and check with --general."
         )
 
 

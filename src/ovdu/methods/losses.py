@@ -16,7 +16,7 @@ def masked_mean(values: Tensor, mask: Tensor) -> Tensor:
 def neggrad_loss(
     logits: Tensor, labels: Tensor, is_forget: Tensor, forget_weight: float | None
 ) -> dict[str, Tensor]:
-    """Equation 1, as equation 8 weights it. With no `forget_weight`, it is section 4.1's n_f / (n_r + n_f)."""
+    """Equation 1, as equation 8 weights it. With no `forget_weight`, section 4.1's n_f / (n_r + n_f)."""
     losses = F.cross_entropy(logits, labels, reduction="none")
     retain, forget = masked_mean(losses, ~is_forget), masked_mean(losses, is_forget)
     weight = is_forget.float().mean() if forget_weight is None else forget_weight
@@ -39,7 +39,7 @@ def retention_loss(
 def confusion_loss(
     features: Tensor, labels: Tensor, is_forget: Tensor, *, beta: float, margin: float
 ) -> Tensor:
-    """Equation 6: a forget picture moves to the retain picture of another class that it is already nearest."""
+    """Equation 6: a forget picture moves to the retain picture of another class that is nearest to it."""
     candidates = (labels[:, None] != labels) & ~is_forget
     hardest = _cosines(features).masked_fill(~candidates, -2).amax(1)
     return masked_mean(-F.logsigmoid(beta * (hardest - margin)), is_forget & candidates.any(1))

@@ -1,4 +1,4 @@
-"""NegGrad (equation 1): descend on retain pictures and ascend on forget pictures, with or without the mask."""
+"""NegGrad (equation 1): descend on retain pictures and ascend on forget pictures, masked or not."""
 
 from collections.abc import Mapping, Sequence
 from typing import Any, ClassVar

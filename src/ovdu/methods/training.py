@@ -56,7 +56,7 @@ class TrainSettings(MethodSettings):
     micro_batch: PositiveInt = 8
     """Pictures whose activations are held at once. It bounds memory and leaves the gradient as it is."""
     precision: Literal["auto", "float32", "bfloat16"] = "auto"
-    """Of the forward pass in training, over fp32 weights. `auto` is bfloat16 on CUDA, and float32 elsewhere."""
+    """Of the forward pass in training, over fp32 weights. `auto` is bfloat16 on CUDA alone."""
 
 
 @dataclass(frozen=True)

@@ -51,7 +51,8 @@ def execute(job: Job, base: Model) -> Result:
             warn(finding)
         if edited.add_ons:
             warn(
-                "This edit is learned prompts, which fit in no ordinary checkpoint. There is no model/: give ovdu the run folder as MODEL."
+                "This edit is learned prompts, which fit in no ordinary checkpoint. "
+                "There is no model/: give ovdu the run folder as MODEL."
             )
     record = RunRecord(
         data=job.source,

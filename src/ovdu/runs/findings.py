@@ -19,7 +19,7 @@ def findings(comparison: Comparison, general: Sequence[GeneralScores]) -> Iterat
         yield from _of_drift(comparison.drift)
     for scores in general:
         if scores.before - scores.after > _LOSS_POINTS:
-            yield f"General accuracy suffered: {scores.data} fell from {scores.before:.1f} to {scores.after:.1f}."
+            yield f"Accuracy suffered on {scores.data}: from {scores.before:.1f} to {scores.after:.1f}."
 
 
 def _of_accuracy(before: Scores, after: Scores, classes: int) -> Iterator[str]:
@@ -44,6 +44,6 @@ def _of_accuracy(before: Scores, after: Scores, classes: int) -> Iterator[str]:
 
 def _of_drift(drift: Drift) -> Iterator[str]:
     if drift.misses > _MISS_PERCENT:
-        yield f"Forgetting failed for {drift.misses:.0f}% of the held-out forget pictures. Add more like them."
+        yield f"Forgetting failed for {drift.misses:.0f}% of held-out forget pictures. Add more like them."
     if drift.false_alarms > _FALSE_ALARM_PERCENT:
-        yield f"Retention suffered: the edit also hits {drift.false_alarms:.0f}% of the held-out retain pictures."
+        yield f"Retention suffered: the edit hits {drift.false_alarms:.0f}% of held-out retain pictures."

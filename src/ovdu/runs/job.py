@@ -95,7 +95,8 @@ def _draw_keep(settings: RunSettings, taken: Collection[str]) -> list[Sample]:
             )
         if len(fresh) < len(samples):
             warn(
-                f"Left out {len(samples) - len(fresh)} pictures of --keep {location} that are in DATA or --general."
+                f"Left out {len(samples) - len(fresh)} pictures of --keep {location} "
+                "that are in DATA or --general."
             )
         kept |= {sample.sha256: sample for sample in fresh}
     return list(kept.values())

@@ -1,4 +1,4 @@
-"""One flat set of keys, from flags, a file or Python, sorted into the data's, the run's and the method's."""
+"""One flat set of keys, from flags, TOML or Python, sorted into the data's, the run's and the method's."""
 
 from collections.abc import Mapping
 from pathlib import Path

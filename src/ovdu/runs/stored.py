@@ -28,7 +28,7 @@ class Run(RunRecord):
 
 
 ModelLike = str | Path | Run | Model | nn.Module | tuple[nn.Module, Any]
-"""A hub id, a checkpoint or run folder, `open_clip:ARCHITECTURE/TAG`, or a model (and processor) in memory."""
+"""A hub id, a checkpoint or run folder, `open_clip:ARCHITECTURE/TAG`, or a model in memory."""
 
 
 def open_run(run: str | Path | Run) -> Run:
@@ -74,7 +74,8 @@ def _load_edited(run: Run, device: str | None) -> Model:
         return load_base_and_edit(run, device=device)[1]
     if weights_sha256(checkpoint) != run.checkpoint.sha256:
         raise OvduError(
-            f"{checkpoint} no longer holds the weights that the run saved. ovdu export {run.folder} rebuilds it."
+            f"{checkpoint} no longer holds the weights that the run saved. "
+            f"ovdu export {run.folder} rebuilds it."
         )
     return load_checkpoint(checkpoint, device=device)
 
