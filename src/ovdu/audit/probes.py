@@ -1,0 +1,91 @@
+"""Classifiers fitted on embeddings, which read what a zero-shot prompt no longer does.
+
+Every picture is answered by a probe that was fitted, scaling included, without it.
+"""
+
+import math
+import warnings
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from sklearn.decomposition import PCA
+from sklearn.exceptions import ConvergenceWarning
+from sklearn.linear_model import LogisticRegression
+from sklearn.model_selection import StratifiedKFold
+from sklearn.neighbors import KNeighborsClassifier
+from sklearn.neural_network import MLPClassifier
+from sklearn.preprocessing import StandardScaler
+from torch import Tensor
+
+FOLDS = 5
+"""Each fit sees four fifths of a class: 16 of the usual 20 test pictures."""
+
+_NEIGHBOURS = 5
+_HIDDEN_UNITS = 64
+_ROUNDING_NOISE = 1e-12
+
+Array = NDArray[Any]
+Probe = Callable[[Array, Array, Array], Array]
+"""(standardised features to fit on, their labels, features to answer) → answers."""
+
+
+def _logistic(fitted: Array, labels: Array, asked: Array) -> Array:
+    answers: Array = LogisticRegression(max_iter=300).fit(fitted, labels).predict(asked)
+    return answers
+
+
+def _whitened(fitted: Array, labels: Array, asked: Array) -> Array:
+    """An edit may only drown the classes under a few loud directions, and whitening turns those down.
+
+    It keeps a third as many directions as pictures: with all of them, every picture would be equally far
+    from every other.
+    """
+    count = min(max(len(fitted) // 3, len(set(labels))), *fitted.shape)
+    pca = PCA(count, svd_solver="full").fit(fitted)
+    variance = pca.explained_variance_
+    spread = np.sqrt(variance + _ROUNDING_NOISE * max(variance[0], 1))
+    return _logistic(pca.transform(fitted) / spread, labels, pca.transform(asked) / spread)
+
+
+def _neighbours(fitted: Array, labels: Array, asked: Array) -> Array:
+    voters = KNeighborsClassifier(min(_NEIGHBOURS, len(fitted)), weights="distance", metric="cosine")
+    answers: Array = voters.fit(fitted, labels).predict(asked)
+    return answers
+
+
+def _mlp(fitted: Array, labels: Array, asked: Array) -> Array:
+    network = MLPClassifier((_HIDDEN_UNITS,), solver="lbfgs", alpha=1.0, max_iter=60, random_state=0)
+    answers: Array = network.fit(fitted, labels).predict(asked)
+    return answers
+
+
+PROBES: Mapping[str, Probe] = {
+    "logistic": _logistic,
+    "whitened": _whitened,
+    "neighbours": _neighbours,
+    "mlp": _mlp,
+}
+
+
+def probe(embeddings: Tensor, labels: Tensor, kinds: Iterable[str] = PROBES) -> dict[str, Tensor]:
+    """For each kind of probe, whether it gets each picture's label right, by cross-validation.
+
+    `embeddings` is (pictures, width). There must be two labels at least, each with `FOLDS` pictures or more.
+    """
+    features, truth = embeddings.detach().cpu().double().numpy(), labels.cpu().numpy()
+    answers = {kind: np.empty_like(truth) for kind in kinds}
+    with warnings.catch_warnings(), np.errstate(invalid="ignore"):  # constant embeddings have no variance
+        warnings.simplefilter("ignore", ConvergenceWarning)  # on noise there is nothing to converge to
+        for fitted, asked in StratifiedKFold(FOLDS, shuffle=True, random_state=0).split(features, truth):
+            scaled = StandardScaler().fit(features[fitted]).transform(features)
+            for kind, found in answers.items():
+                found[asked] = PROBES[kind](scaled[fitted], truth[fitted], scaled[asked])
+    return {kind: torch.from_numpy(found == truth) for kind, found in answers.items()}
+
+
+def fitted_on(pictures: int) -> int:
+    """The fewest of a class's pictures that any fold is fitted on."""
+    return pictures - math.ceil(pictures / FOLDS)
