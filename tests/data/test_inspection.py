@@ -27,6 +27,6 @@ def test_the_demo_has_distinct_pictures_with_both_styles_on_one_side(tmp_path):
     write_demo_pictures(tmp_path)
     found = inspect_data(tmp_path)
     assert (found.domains, len(found.classes)) == (("colour", "line_drawing"), 10)
-    assert (found.by_side, found.duplicates, found.skipped) == ({"train": 80, "test": 120}, (), ())
+    assert (found.by_side, found.duplicates, found.skipped) == ({"train": 80, "test": 200}, (), ())
     colour, lines = ({f.relative_to(tmp_path / d) for f in (tmp_path / d).rglob("*")} for d in found.domains)
     assert colour == lines

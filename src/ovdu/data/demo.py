@@ -8,20 +8,20 @@ from PIL import Image, ImageChops, ImageDraw, ImageFont
 
 CREDIT = "Pictures drawn from OpenMoji (https://openmoji.org), licensed under CC BY-SA 4.0."
 
-# The first four of each class are for training, and the other six for testing.
+# The first four of each class are for training. The other ten are as few as the audit's verdict needs.
 _EMOJI = {
-    "bird": "🐦🦆🦉🐧🦅🦜🦚🦩🐓🦃",
-    "building": "🏠🏢🏥🏰🏫🏦🏨🏭⛪🏬",
-    "drink": "☕🍺🍷🥤🍸🍹🧃🍵🥃🧋",
-    "fruit": "🍎🍌🍇🍓🍐🍊🍋🍉🍒🍍",
-    "hand": "👍👋✋👌👎✊👉🤘🤙🖖",
-    "insect": "🐝🐞🦋🐜🦗🦟🪲🪳🪰🐛",
-    "musical_instrument": "🎸🎺🎹🥁🎻🎷🪕🪗🪘🪈",
-    "piece_of_clothing": "👕👖👗🧥👔👚🩳👘🧦🦺",
-    "road_vehicle": "🚗🚌🚚🚑🚕🚓🚒🚐🚛🚙",
-    "smiley_face": "😀😉😊😎😁😂🙂😋😄😜",
+    "bird": "🐦🦆🦉🐧🦅🦜🦚🦩🐓🦃🐤🐥🦤🐔",
+    "building": "🏠🏢🏥🏰🏫🏦🏨🏭⛪🏬🏡🏣🏪🕌",
+    "drink": "☕🍺🍷🥤🍸🍹🧃🍵🥃🧋🍻🥂🧉🍾",
+    "fruit": "🍎🍌🍇🍓🍐🍊🍋🍉🍒🍍🍑🥭🍈🍏",
+    "hand": "👍👋✋👌👎✊👉🤘🤙🖖🤚🤞🤟👈",
+    "mammal": "🐘🐎🐖🐕🦒🐪🦏🐈🐅🦌🦘🐒🦛🐂",
+    "musical_instrument": "🎸🎺🎹🥁🎻🎷🪕🪗🪘🪈🪇🪉🪊📯",
+    "piece_of_clothing": "👕👖👗🧥👔👚🩳👘🧦🦺🧤🧣🥻🩱",
+    "road_vehicle": "🚗🚌🚚🚑🚕🚓🚒🚐🚛🚙🚎🛻🚜🚖",
+    "smiley_face": "😀😉😊😎😁😂🙂😋😄😜😃😆😍😇",
 }
-_TRAIN_PER_CLASS = 4
+TRAIN_PER_CLASS = 4
 _PICTURE_SIZE = 224
 _GLYPH_SIZE = 180
 _INK_LEVEL = 60
@@ -34,7 +34,7 @@ def write_demo_pictures(folder: Path) -> None:
     font = ImageFont.truetype(io.BytesIO(font_file.read_bytes()), _GLYPH_SIZE)
     for label, characters in _EMOJI.items():
         for index, character in enumerate(characters):
-            side = "train" if index < _TRAIN_PER_CLASS else "test"
+            side = "train" if index < TRAIN_PER_CLASS else "test"
             colour = _render(character, font)
             for domain, image in (("colour", colour), ("line_drawing", _outline(colour))):
                 path = folder / domain / side / label / f"{ord(character):x}.png"

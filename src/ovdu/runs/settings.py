@@ -55,7 +55,7 @@ def normalise_keys(values: Mapping[str, Any]) -> dict[str, Any]:
 def source_of(values: Mapping[str, Any]) -> Source:
     if not isinstance(values.get("data"), str | Path | Mapping | None):
         raise OvduError(
-            f"Invalid value {values['data']!r} for 'data': give one path or name, or a folder for each domain."
+            f"Invalid value {values['data']!r} for 'data'. Give a path, a name or a folder for each domain."
         )
     return Source.of(values.get("data"), **{key: values.get(key) for key in SOURCE_KEYS if key != "data"})
 
