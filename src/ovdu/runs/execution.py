@@ -16,6 +16,7 @@ from ovdu.runs.checkpoint import save_checkpoint, staged
 from ovdu.runs.findings import findings
 from ovdu.runs.folder import CHECKPOINT, EDIT, finish, writing_to
 from ovdu.runs.job import Job
+from ovdu.runs.page import write_page
 from ovdu.runs.record import Base, RunRecord, library_versions
 from ovdu.scoring.comparison import Comparison
 from ovdu.scoring.general import score_general
@@ -88,4 +89,5 @@ def save(result: Result, folder: Path, *, with_checkpoint: bool) -> None:
             with staged(folder / CHECKPOINT) as staging:
                 record = record.model_copy(update={"checkpoint": save_checkpoint(staging, edited, "float32")})
                 write_card(staging, record)
+        write_page(folder, result.comparison, record)
         finish(folder, record)

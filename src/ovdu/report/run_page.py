@@ -1,0 +1,65 @@
+"""`report.html`: one edit, what it did, and what an audit found."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from importlib import metadata
+from typing import Any
+
+from ovdu.audit.results import Audit
+from ovdu.report.diagnostics import Diagnostics
+from ovdu.report.gallery import examples
+from ovdu.report.heat_map import class_groups, shade
+from ovdu.report.redaction import readable, without_folders, without_names
+from ovdu.report.run_plots import domain_colours, drift_histogram, embedding_maps, training_curve
+from ovdu.report.templating import render
+from ovdu.scoring.comparison import Comparison
+from ovdu.scoring.general import GeneralScores
+from ovdu.scoring.metrics import FORGOTTEN_BELOW
+
+
+@dataclass(frozen=True)
+class Provenance:
+    """How an edit was made. Of a foreign checkpoint, only the base is known."""
+
+    base: str
+    method: str | None = None
+    warnings: Sequence[str] = ()
+    general: Sequence[GeneralScores] = ()
+    diagnostics: Mapping[str, Any] = field(default_factory=dict)
+    settings: Mapping[str, Mapping[str, Any]] = field(default_factory=dict)
+    """Under their headings."""
+
+
+def render_run_page(
+    comparison: Comparison, provenance: Provenance, audit: Audit | None, *, with_pictures: bool
+) -> str:
+    split, diagnostics = comparison.split, Diagnostics.of(provenance.diagnostics)
+    warnings = [*provenance.warnings, *((*audit.damage, *audit.warnings) if audit else ())]
+    others = diagnostics.others
+    if not with_pictures:  # any text that a method records may be a file's name
+        warnings = list(map(without_names, warnings))
+        others = {key: value for key, value in others.items() if isinstance(value, int | float)}
+    colours = domain_colours(split)
+    sides = {"Forget": True, "Retain": False} if with_pictures else {}
+    return render(
+        "run/page.html",
+        split=split,
+        scores={"Before": comparison.before.scores, "After": comparison.after.scores},
+        drift=comparison.drift,
+        forgotten_below=FORGOTTEN_BELOW,
+        provenance=provenance,
+        audit=audit,
+        warnings=list(dict.fromkeys(map(without_folders, warnings))),
+        colours=colours,
+        class_groups=class_groups(split),
+        examples={title: list(examples(comparison, forget=forget)) for title, forget in sides.items()},
+        maps=embedding_maps(comparison, colours),
+        histogram=drift_histogram(comparison),
+        diagnostics=diagnostics,
+        other_diagnostics=others,
+        curves={name: training_curve(name, values) for name, values in diagnostics.curves.items()},
+        version=metadata.version("ovdu"),
+        shade=shade,
+        readable=readable,
+        without_folders=without_folders,
+    )
