@@ -14,7 +14,7 @@ from ovdu.models.edit import Edit
 from ovdu.models.model import Model
 from ovdu.progress import track
 from ovdu.scoring.embedding import embed_with_each
-from ovdu.scoring.metrics import score
+from ovdu.scoring.metrics import Scores, score
 from ovdu.scoring.zero_shot import answer
 
 TAU_GRID = (0.1, 0.3, 0.5, 0.7)
@@ -77,7 +77,7 @@ class _Search:
             trial = {"forget": list(train.forget), "settings": changes}
             try:
                 edit = self.method(self.model, train, validation, settings.replace(**changes))
-                hm = self._validate(edit, validation)
+                hm = validate(self.model, edit, validation).hm or 0.0
             except OvduError as error:  # an empty mask or a diverged loss rules out this candidate alone
                 self.trials.append(trial | {"error": str(error)})
                 continue
@@ -88,8 +88,10 @@ class _Search:
             raise OvduError(f"Every candidate of --select failed. The last: {self.trials[-1]['error']}")
         return winner[1:]
 
-    def _validate(self, edit: Edit, validation: Examples) -> float:
-        edited = edit.apply(self.model)
-        _, embeddings = embed_with_each([self.model, edited], validation.samples)
-        answers = answer(edited, embeddings, validation.class_names, validation.templates)
-        return score(validation.samples, answers.labels, validation.classes, validation.forget).hm or 0.0
+
+def validate(base: Model, edit: Edit, validation: Examples) -> Scores:
+    """The edited model's scores among the seen classes."""
+    edited = edit.apply(base)
+    _, embeddings = embed_with_each([base, edited], validation.samples)
+    answers = answer(edited, embeddings, validation.class_names, validation.templates)
+    return score(validation.samples, answers.labels, validation.classes, validation.forget)

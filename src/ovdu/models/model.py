@@ -98,7 +98,7 @@ class Model:
     @cached_property
     def fingerprint(self) -> str:
         """Identifies the weights, wherever they were loaded from. Saved edits depend on it."""
-        return content_key(self.digests)
+        return content_key(self.digests | _digests(self.add_ons))
 
     @cached_property
     def keys(self) -> dict[int, str]:

@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from ovdu.errors import OvduError
 from ovdu.models.library import Library
 from ovdu.models.tower import Attention, Linear, Norm, Tower, Weights
 
@@ -72,6 +73,13 @@ def _generate(add_ons: Weights, prompts: Tensor, patches: Tensor, heads: int) ->
 def placeholder_templates(add_ons: Weights, templates: Sequence[str]) -> Sequence[str]:
     """Learned text prompts take the template's place: one word holds the room for each."""
     return ["the " * add_ons[TEXT].shape[1] + "{}."] if TEXT in add_ons else templates
+
+
+def require_room_in_text(library: Library, count: int) -> None:
+    """A class name that is cut off would leave all classes with the same text."""
+    most = library.tokenize(["the"]).shape[1] // 2
+    if count > most:
+        raise OvduError(f"prompt_tokens is {count}, which leaves class names no room. Give {most} at most.")
 
 
 @contextmanager
