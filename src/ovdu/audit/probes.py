@@ -14,7 +14,6 @@ from numpy.typing import NDArray
 from sklearn.decomposition import PCA
 from sklearn.exceptions import ConvergenceWarning
 from sklearn.linear_model import LogisticRegression
-from sklearn.model_selection import StratifiedKFold
 from sklearn.neighbors import KNeighborsClassifier
 from sklearn.neural_network import MLPClassifier
 from sklearn.preprocessing import StandardScaler
@@ -40,10 +39,11 @@ def _logistic(fitted: Array, labels: Array, asked: Array) -> Array:
 def _whitened(fitted: Array, labels: Array, asked: Array) -> Array:
     """An edit may only drown the classes under a few loud directions, and whitening turns those down.
 
-    It keeps a third as many directions as pictures: with all of them, every picture would be equally far
-    from every other.
+    It can discount as many of them as it has pictures. Where pictures and dimensions are about as many,
+    it keeps half: the faintest directions are then estimated worst, and whitening would blow them up.
     """
-    count = min(max(len(fitted) // 3, len(set(labels))), *fitted.shape)
+    pictures, width = fitted.shape
+    count = min(pictures - 1, width, max(pictures, width) // 2)
     pca = PCA(count, svd_solver="full").fit(fitted)
     variance = pca.explained_variance_
     spread = np.sqrt(variance + _ROUNDING_NOISE * max(variance[0], 1))
@@ -73,17 +73,27 @@ PROBES: Mapping[str, Probe] = {
 def probe(embeddings: Tensor, labels: Tensor, kinds: Iterable[str] = PROBES) -> dict[str, Tensor]:
     """For each kind of probe, whether it gets each picture's label right, by cross-validation.
 
-    `embeddings` is (pictures, width). There must be two labels at least, each with `FOLDS` pictures or more.
+    `embeddings` is (pictures, width). There must be two labels at least, each with two pictures or more.
     """
     features, truth = embeddings.detach().cpu().double().numpy(), labels.cpu().numpy()
+    folds = _deal(truth)
     answers = {kind: np.empty_like(truth) for kind in kinds}
-    with warnings.catch_warnings(), np.errstate(invalid="ignore"):  # constant embeddings have no variance
+    with warnings.catch_warnings(), np.errstate(invalid="ignore"):  # a constant has no variance
+        warnings.filterwarnings("ignore", "The number of unique classes")  # few pictures a class are expected
         warnings.simplefilter("ignore", ConvergenceWarning)  # on noise there is nothing to converge to
-        for fitted, asked in StratifiedKFold(FOLDS, shuffle=True, random_state=0).split(features, truth):
+        for fold in np.unique(folds):
+            fitted, asked = folds != fold, folds == fold
             scaled = StandardScaler().fit(features[fitted]).transform(features)
             for kind, found in answers.items():
                 found[asked] = PROBES[kind](scaled[fitted], truth[fitted], scaled[asked])
     return {kind: torch.from_numpy(found == truth) for kind, found in answers.items()}
+
+
+def _deal(labels: Array) -> Array:
+    """Each picture's fold. Every class is spread evenly, even one with fewer pictures than folds."""
+    shuffled = np.random.default_rng(0).permutation(len(labels))
+    by_class = shuffled[labels[shuffled].argsort(kind="stable")]
+    return by_class.argsort() % FOLDS
 
 
 def fitted_on(pictures: int) -> int:

@@ -4,8 +4,11 @@ Every check has one shape, a table of measures, so whatever shows one check show
 run from 0 to 100.
 """
 
-from typing import Literal
+from typing import Literal, get_args
 
+from pydantic import Field
+
+from ovdu.errors import unknown
 from ovdu.scoring.metrics import Drift, Figures
 
 FORMAT_VERSION = 1
@@ -15,6 +18,12 @@ Verdict = Literal["not-forgotten", "inconclusive", "hidden", "erased-from-embedd
 
 Target = Literal["classes", "labels", "clusters"]
 """What the checks try to recover: the data's classes, or else the base model's answers or clusters."""
+
+
+def strength(verdict: str) -> int:
+    if verdict not in get_args(Verdict):
+        raise unknown("verdict", verdict, get_args(Verdict))
+    return get_args(Verdict).index(verdict)
 
 
 class Estimate(Figures):
@@ -50,10 +59,10 @@ class Check(Figures):
     title: str
     description: str
     """What the figures are, in a sentence."""
-    measures: dict[str, Measure] = {}
+    measures: dict[str, Measure] = Field(default_factory=dict)
     """Empty where the check could not be made, and `notes` says why."""
     notes: tuple[str, ...] = ()
-    labels: dict[str, int] = {}
+    labels: dict[str, int] = Field(default_factory=dict)
     """Of `confidence` alone: how many confident wrong answers each label got, commonest first."""
 
 
@@ -82,3 +91,7 @@ class Audit(Figures):
     drift: Drift
     warnings: tuple[str, ...]
     """About the audit itself, such as pictures that were skipped."""
+
+    def meets(self, required: str) -> bool:
+        """Whether the verdict is `required` or a stronger one."""
+        return strength(self.verdict) >= strength(required)
