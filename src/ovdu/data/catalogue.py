@@ -91,6 +91,8 @@ class Catalogue:
     class_names: Mapping[str, str]
     """How each class reads in a prompt."""
     skipped: tuple[Skipped, ...]
+    examined: dict[Picture, Sample | Skipped] = field(default_factory=dict, compare=False, repr=False)
+    """Filled as splits are drawn, so that the many splits of a sweep decode each picture once."""
 
     @classmethod
     def of(cls, pictures: Sequence[Picture], skipped: Iterable[Skipped] = ()) -> "Catalogue":

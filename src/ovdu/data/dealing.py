@@ -21,7 +21,8 @@ Roles = tuple[list[Sample], list[Sample], list[Sample]]
 class Dealer:
     """Reads only the pictures that it deals, and never deals the same bytes twice."""
 
-    def __init__(self) -> None:
+    def __init__(self, examined: dict[Picture, Sample | Skipped]) -> None:
+        self._examined = examined
         self.skipped: list[Skipped] = []
         self._dealt: dict[str, Picture] = {}
 
@@ -37,8 +38,10 @@ class Dealer:
             for hand, (pile, count) in zip(hands, wanted, strict=True)
             for _ in range(min(count - len(hand), len(pile)))
         ]:
-            results = map_pictures(examine, [picture for _, picture in drawn], "Checking pictures")
-            for (hand, _), result in zip(drawn, results, strict=True):
+            new = [picture for _, picture in drawn if picture not in self._examined]
+            self._examined.update(zip(new, map_pictures(examine, new, "Checking pictures"), strict=True))
+            for hand, picture in drawn:
+                result = self._examined[picture]
                 if isinstance(result, Skipped):
                     self.skipped.append(result)
                 elif twin := self._dealt.get(result.sha256):

@@ -66,7 +66,7 @@ def draw_split(catalogue: Catalogue, settings: SplitSettings, *, min_seen: int =
     """The same pictures and settings give the same split, whatever the source's format."""
     forget = choose_forget(catalogue.domains, settings.forget)
     cells = shuffled_cells(catalogue, settings.seed)
-    dealer = Dealer()
+    dealer = Dealer(catalogue.examined)
     if catalogue.classes:
         with_pictures = {cell.label for cell in cells}
         seen = choose_seen(
@@ -99,7 +99,7 @@ def draw_test(
     catalogue: Catalogue, *, per_cell: int | Literal["all"], seed: int = 0, limit: int | None = None
 ) -> tuple[list[Sample], list[Skipped]]:
     """Pictures to score a model on, from the official test side where there is one."""
-    dealer = Dealer()
+    dealer = Dealer(catalogue.examined)
     samples = deal_test(dealer, shuffled_cells(catalogue, seed), per_cell, limit, seed)
     skipped = [*catalogue.skipped, *dealer.skipped]
     if not samples:

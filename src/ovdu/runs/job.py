@@ -1,13 +1,13 @@
 """A run that is ready to start: every setting resolved and every picture drawn, with no model loaded."""
 
 import random
-from collections.abc import Collection, Mapping
+from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from ovdu.config import MethodSettings
-from ovdu.data.catalogue import Sample
+from ovdu.data.catalogue import Catalogue, Sample
 from ovdu.data.messages import warn_of_skipped
 from ovdu.data.pictures import loose_pictures, verify
 from ovdu.data.source import Source, read_catalogue
@@ -37,18 +37,26 @@ class Job:
     warnings: tuple[str, ...]
 
 
-def prepare_job(values: Mapping[str, Any], function: MethodFunction | None = None) -> Job:
-    """Check all that can be checked before the long work. `function` is a method that has no name."""
+def prepare_job(
+    values: Mapping[str, Any],
+    function: MethodFunction | None = None,
+    read: Callable[..., Catalogue] = read_catalogue,
+) -> Job:
+    """Check all that can be checked before the long work. `function` is a method that has no name.
+
+    A sweep gives a `read` that lists each source once.
+    """
     source, settings = source_of(values), run_settings_of(values)
     choose_device(settings.device)
     with recorded_warnings() as warnings:
-        catalogue = read_catalogue(source, forget=settings.forget)
+        catalogue = read(source, forget=settings.forget)
         method = _choose_method(function or settings.method, has_classes=bool(catalogue.classes))
         method_settings = method_settings_of(values, method, settings.preset)
         split = draw_split(catalogue, settings, min_seen=2 if method.settings.needs_classes else 1)
         trained_on = {sample.sha256 for sample in (*split.train, *split.validation)}
         general = tuple(
-            draw_general(location, settings.general_pictures, trained_on) for location in settings.general
+            draw_general(location, settings.general_pictures, trained_on, read)
+            for location in settings.general
         )
         scored = {
             sample.sha256

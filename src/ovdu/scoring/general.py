@@ -1,9 +1,9 @@
 """Zero-shot accuracy on data that has nothing to do with the edit (the paper's Table 4)."""
 
-from collections.abc import Collection, Sequence
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass
 
-from ovdu.data.catalogue import Sample
+from ovdu.data.catalogue import Catalogue, Sample
 from ovdu.data.source import Source, read_catalogue
 from ovdu.data.split import draw_test
 from ovdu.errors import OvduError
@@ -29,9 +29,14 @@ class GeneralScores(Figures):
     median_cosine: float
 
 
-def draw_general(location: str, most: int, trained_on: Collection[str] = ()) -> GeneralSet:
+def draw_general(
+    location: str,
+    most: int,
+    trained_on: Collection[str] = (),
+    read: Callable[..., Catalogue] = read_catalogue,
+) -> GeneralSet:
     """The same draw for every run and seed, less the pictures whose hashes are in `trained_on`."""
-    catalogue = read_catalogue(Source.of(location), class_folders=True)
+    catalogue = read(Source.of(location), class_folders=True)
     if not catalogue.classes:
         raise OvduError(
             f"--general {location} has no classes to score. Give <class>/ folders or a labelled set."
