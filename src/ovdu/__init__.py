@@ -19,6 +19,7 @@ if TYPE_CHECKING:
     from ovdu.runs.stored import load_model as load_model
     from ovdu.runs.stored import open_run as open_run
     from ovdu.runs.unlearning import unlearn as unlearn
+    from ovdu.sweeps.sweeping import sweep as sweep
 
 # Imported on first use: torch takes seconds, and `ovdu --help` must not wait for it.
 _MODULES = {
@@ -31,6 +32,7 @@ _MODULES = {
     "open_run": "runs.stored",
     "predict": "runs.prediction",
     "scan": "runs.scanning",
+    "sweep": "sweeps.sweeping",
     "unlearn": "runs.unlearning",
 }
 

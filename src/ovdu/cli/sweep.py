@@ -1,0 +1,47 @@
+"""`ovdu plan`, `ovdu sweep` and `ovdu report`."""
+
+from typing import Annotated
+
+from typer import Argument, Exit, Option
+
+import ovdu
+from ovdu.cli import options
+from ovdu.cli.console import print_json, reporting, say
+
+_A_JOB_FAILED = 1
+
+
+def sweep(
+    plan: Annotated[str, Argument(metavar="PLAN.toml", help="The plan. ovdu plan prints one to edit.")],
+    out: Annotated[str, Option(metavar="SWEEP", help="The sweep folder: new, empty, or one to resume.")],
+    scheduler: Annotated[
+        str | None, Option(metavar="ADDRESS", help="Send the jobs to this Dask scheduler.")
+    ] = None,
+    shard: Annotated[
+        str | None, Option(metavar="I/N", help="Run the I-th of N shares of the jobs, as in a Slurm array.")
+    ] = None,
+    dry_run: Annotated[
+        bool, Option("--dry-run", help="Check the plan, its models and its data, and count the work.")
+    ] = False,
+    device: options.Device = None,
+    as_json: options.Json = False,
+) -> None:
+    """Run every job of a plan that is not finished yet."""
+    with reporting():
+        done = ovdu.sweep(plan, out=out, scheduler=scheduler, shard=shard, dry_run=dry_run, device=device)
+    if as_json:
+        print_json(done.model_dump(mode="json"))
+    elif dry_run:
+        say("The plan is valid, and its models and data are at hand.")
+        say(f"Jobs: {done.jobs}, of which finished: {done.already_finished}")
+        say(f"Trainings to run: {done.trainings}")
+        say(f"Disk needed: about {done.disk_bytes / 1e6:,.0f} MB, besides the cache")
+    else:
+        say(f"{done.finished} of {done.jobs} jobs are finished ({done.already_finished} were already).")
+        for name, reason in done.failed.items():
+            say(f"Failed: {name}: {reason}")
+        if done.failed:
+            say(f"Tracebacks are in {done.folder / 'failures'}. The same command tries these jobs again.")
+        say(f"For tables and plots: ovdu report {done.folder}")
+    if done.failed:
+        raise Exit(_A_JOB_FAILED)

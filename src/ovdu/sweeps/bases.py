@@ -1,0 +1,35 @@
+"""The base model that consecutive jobs share."""
+
+from dataclasses import replace
+
+from ovdu.errors import OvduError
+from ovdu.models.loading import locate
+from ovdu.models.model import Model
+from ovdu.runs.stored import load_model
+
+
+class Bases:
+    """Holds one model at a time."""
+
+    def __init__(self, device: str | None) -> None:
+        self.device = device
+        self._held: dict[str, Model] = {}
+
+    def load(self, name: str) -> Model:
+        name = locate(name)
+        if name not in self._held:
+            self.drop()
+            self._held[name] = load_model(name, device=self.device)
+        return self._held[name]
+
+    def drop(self) -> None:
+        self._held.clear()
+
+
+def require_unchanged(base: Model, fingerprint: str) -> None:
+    """Hash the weights afresh: a user's method may have written into them."""
+    if replace(base, known_digests={}).fingerprint != fingerprint:
+        raise OvduError(
+            "The method changed the base model's weights in place. "
+            "Clone a tensor before changing it, and return the clone in the Edit."
+        )

@@ -1,0 +1,150 @@
+"""Checking a plan whole, and resolving each of its jobs down to the pictures and the weights."""
+
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass, replace
+from functools import cache, partial
+from typing import Any, TypeVar
+
+from ovdu.data.catalogue import Catalogue
+from ovdu.data.source import Source, read_catalogue
+from ovdu.errors import OvduError
+from ovdu.methods.registry import find_method
+from ovdu.methods.selection import count_trainings
+from ovdu.models.model import Model
+from ovdu.progress import track
+from ovdu.report.results import Labels
+from ovdu.runs.job import Job, prepare_job
+from ovdu.runs.settings import RunSettings, run_settings_of, source_of, source_values
+from ovdu.sweeps.bases import Bases
+from ovdu.sweeps.identity import Identity, identify, label
+from ovdu.sweeps.plan import Combination, Plan, expand
+
+T = TypeVar("T")
+
+_RECORD_BYTES_PER_PICTURE = 200
+_ANY = "*"
+"""Stands for a forget domain, so that `<x>/<pictures>` folders are read as domains."""
+
+
+@dataclass(frozen=True)
+class Planned:
+    labels: Labels
+    identity: Identity
+    values: dict[str, Any]
+    """What `prepare_job` takes, with absolute paths, for a process in any working directory."""
+    trainings: int
+    disk_bytes: int
+
+
+class _Catalogues:
+    """Each source is listed once for the whole plan, and so each picture is decoded once."""
+
+    def __init__(self) -> None:
+        self._read: dict[tuple[str, bool], Catalogue] = {}
+
+    def __call__(
+        self, source: Source, *, forget: Sequence[str] = (), class_folders: bool = False
+    ) -> Catalogue:
+        key = source.model_dump_json(), class_folders
+        if key not in self._read:
+            self._read[key] = read_catalogue(source, forget=forget, class_folders=class_folders)
+        return self._read[key]
+
+
+def check(plan: Plan, bases: Bases) -> list[Planned]:
+    """The plan's jobs, in its own order. Raises for the first that could not run."""
+    read = _Catalogues()
+    points = _without_foreign_settings(
+        expand(plan, lambda values: read(source_of(values), forget=[_ANY]).domains)
+    )
+    settings = [_explained(point, run_settings_of) for point in points]
+    _require_at_hand(points, settings, read, bases)
+
+    planned: dict[int, Planned] = {}
+    by_model = sorted(enumerate(points), key=lambda pair: settings[pair[0]].model)
+    for place, point in track(by_model, "Checking jobs"):
+        job = _explained(point, lambda values: prepare_job({**values, "device": "cpu"}, read=read))
+        planned[place] = _resolve(point, job, bases.load(job.settings.model))
+    return _distinct(planned[place] for place in sorted(planned))
+
+
+def _without_foreign_settings(points: list[Combination]) -> list[Combination]:
+    """A setting that all variants share reaches only the methods that have it."""
+    fields_of = cache(lambda method: find_method(method).settings.model_fields.keys())
+    methods = [run_settings_of({"method": point.values.get("method")}).method for point in points]
+    declared = {key for method in methods if method for key in fields_of(method)}
+
+    def cleared(point: Combination, method: str) -> Combination:
+        foreign = declared - fields_of(method) - point.own_keys
+        return replace(
+            point,
+            values={key: value for key, value in point.values.items() if key not in foreign},
+            axes={key: name for key, name in point.axes.items() if key not in foreign},
+        )
+
+    return [
+        cleared(point, method) if method else point for point, method in zip(points, methods, strict=True)
+    ]
+
+
+def _explained(point: Combination, step: Callable[[Mapping[str, Any]], T]) -> T:
+    try:
+        return step(point.values)
+    except OvduError as error:
+        where = [point.variant, *(f"{key} = {point.values[key]}" for key in point.axes)]
+        if not any(where):
+            raise
+        raise OvduError(f"In the job with {', '.join(filter(None, where))}: {error}") from error
+
+
+def _require_at_hand(
+    points: list[Combination], settings: list[RunSettings], read: _Catalogues, bases: Bases
+) -> None:
+    """Name every data set and model that is missing, so that one round of downloads is enough."""
+    attempts: dict[str, Callable[[], object]] = {}
+    for point, each in zip(points, settings, strict=True):
+        source = source_of(point.values)
+        attempts[source.model_dump_json()] = partial(read, source, forget=each.forget)
+        attempts |= {name: partial(read, Source.of(name), class_folders=True) for name in each.general}
+    attempts |= {each.model: partial(bases.load, each.model) for each in settings}
+    problems = []
+    for attempt in attempts.values():
+        try:
+            attempt()
+        except OvduError as error:
+            problems.append(str(error))
+    if problems:
+        raise OvduError("\n".join(problems))
+
+
+def _resolve(point: Combination, job: Job, base: Model) -> Planned:
+    values = {
+        **point.values,
+        **source_values(job.source),
+        **job.settings.model_dump(),
+    }
+    selected = count_trainings(job.method_settings, len(job.split.forget)) if job.settings.select else 1
+    identity = identify(job, base)
+    return Planned(label(point, job), identity, values, selected, _disk_bytes(job, base))
+
+
+def _disk_bytes(job: Job, base: Model) -> int:
+    """As if every weight of the trained layers changed. A method that names no layers counts as two."""
+    sizes = [sum(base.weights[name].nbytes for name in layer.names) for layer in base.tower.layers().values()]
+    layers = getattr(job.method_settings, "layers", 1)
+    # One more, since CLIP's projection trains with its last block.
+    trained = sizes[-layers - 1 :] if isinstance(layers, int) else sizes
+    pictures = len(job.split.train) + len(job.split.validation) + len(job.split.test)
+    return sum(trained) + pictures * _RECORD_BYTES_PER_PICTURE
+
+
+def _distinct(jobs: Iterable[Planned]) -> list[Planned]:
+    by_labels: dict[Labels, Planned] = {}
+    for job in jobs:
+        if by_labels.setdefault(job.labels, job).identity != job.identity:
+            raise OvduError(
+                f"Two different jobs would share a place in the tables: {job.labels.variant} on "
+                f"{job.labels.data} with {job.labels.model}. Give them variants of their own, or name the "
+                'values in the grid, as in: data = { First = "a/pictures", Second = "b/pictures" }'
+            )
+    return list(by_labels.values())

@@ -1,0 +1,150 @@
+"""The sweep folder. Released versions of `sweep.json` must keep opening: add fields only with defaults."""
+
+import shutil
+from collections import defaultdict
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Annotated, Any
+
+from filelock import FileLock
+from pydantic import BaseModel, Field, ValidationError, field_serializer
+
+from ovdu.cache import content_key
+from ovdu.data.messages import a_few
+from ovdu.errors import OvduError
+from ovdu.files import read_json, require_known_version, write_json
+from ovdu.progress import warn
+from ovdu.report.results import Labels
+from ovdu.runs.folder import RECORD, is_run, writing_to
+from ovdu.runs.job import prepare_job
+from ovdu.runs.record import read_record
+from ovdu.sweeps.checking import Planned
+from ovdu.sweeps.identity import PICTURES, SOURCE, Identity, describe_differences, differences, folder_name
+from ovdu.sweeps.plan import Plan, Printed
+
+FORMAT_VERSION = 1
+
+MANIFEST = "sweep.json"
+JOBS = "jobs"
+FAILURES = "failures"
+SUPERSEDED = "superseded"
+LOCKS = ".locks"
+
+
+class Entry(BaseModel):
+    name: Annotated[str, Field(pattern=r"^[a-z0-9][a-z0-9.-]*$")]
+    """Of its folder. Variants that come to the same job share one."""
+    labels: Labels
+    identity: Identity
+
+    @field_serializer("labels")
+    def _by_name(self, labels: Labels) -> dict[str, Any]:
+        return labels._asdict()
+
+
+class Manifest(BaseModel):
+    format_version: int = FORMAT_VERSION
+    title: str
+    printed: tuple[Printed, ...]
+    jobs: tuple[Entry, ...]
+
+
+def is_finished(sweep: Path, name: str) -> bool:
+    return (sweep / JOBS / name / RECORD).is_file()
+
+
+def failure_file(sweep: Path, name: str) -> Path:
+    return sweep / FAILURES / f"{name}.txt"
+
+
+def read_manifest(sweep: Path) -> Manifest:
+    path = sweep / MANIFEST
+    content = read_json(path)
+    version = content.get("format_version") if isinstance(content, dict) else None
+    require_known_version(path, version, FORMAT_VERSION)
+    try:
+        return Manifest.model_validate(content)
+    except ValidationError as error:
+        place = ".".join(map(str, error.errors()[0]["loc"]))
+        raise OvduError(f"{path} is damaged at '{place}'. Copy it again.") from error
+
+
+def enrol(sweep: Path, plan: Plan, jobs: Sequence[Planned]) -> list[Entry]:
+    """Record the plan in the folder, in turn with any other process that shares it."""
+    _require_own(sweep)
+    with writing_to(sweep):
+        for name in (LOCKS, JOBS):
+            (sweep / name).mkdir(parents=True, exist_ok=True)
+        with FileLock(sweep / LOCKS / MANIFEST):
+            entries, superseded = reconcile(sweep, jobs)
+            for name in superseded:
+                (sweep / SUPERSEDED).mkdir(exist_ok=True)
+                shutil.rmtree(sweep / SUPERSEDED / name, ignore_errors=True)
+                (sweep / JOBS / name).rename(sweep / SUPERSEDED / name)
+            manifest = Manifest(title=plan.title, printed=plan.printed, jobs=entries)
+            write_json(sweep / MANIFEST, manifest.model_dump(mode="json"))
+    if superseded:
+        warn(
+            f"A method's source has changed, so its jobs run again. The old ones are in {sweep / SUPERSEDED}."
+        )
+    return entries
+
+
+def reconcile(sweep: Path, jobs: Sequence[Planned]) -> tuple[list[Entry], list[str]]:
+    """An entry for each job, and the folders that a method's new source supersedes. Writes nothing.
+
+    A sweep only grows: every job that was begun in it must still be in the plan.
+    """
+    _require_own(sweep)
+    recorded = read_manifest(sweep).jobs if (sweep / MANIFEST).exists() else ()
+    begun = {entry.name: entry for entry in recorded if is_run(sweep / JOBS / entry.name)}
+    # By the keys that each recorded job has, since a later release may have more.
+    names: dict[tuple[str, ...], dict[str, str]] = defaultdict(dict)
+    for entry in begun.values():
+        names[tuple(entry.identity)][content_key(*entry.identity.values())] = entry.name
+
+    given: dict[str, str] = {}
+    entries = []
+    for job in jobs:
+        found = (known.get(content_key(*map(job.identity.get, keys))) for keys, known in names.items())
+        name = next(filter(None, found), folder_name(job.labels, job.identity))
+        name = given.setdefault(content_key(job.identity), name)
+        entries.append(Entry(name=name, labels=job.labels, identity=job.identity))
+
+    methods = {job.identity["method"] for job in jobs}
+    sources = {job.identity[SOURCE] for job in jobs} | {None}
+    dropped = [begun[name] for name in sorted(begun.keys() - given.values())]
+    for entry in dropped:
+        if entry.identity.get(SOURCE) in sources or entry.identity.get("method") not in methods:
+            new = [job for job, each in zip(jobs, entries, strict=True) if each.name not in begun]
+            raise _refusal(sweep, entry, new)
+    return entries, [entry.name for entry in dropped]
+
+
+def _require_own(sweep: Path) -> None:
+    if sweep.exists() and not sweep.is_dir():
+        raise OvduError(f"{sweep} is a file. Give a new or empty folder as --out.")
+    # Listed first: a process that shares the folder makes its locks before anything else.
+    others = sorted(path.name for path in sweep.glob("[!.]*"))
+    if others and not (sweep / LOCKS).exists() and not (sweep / MANIFEST).exists():
+        raise OvduError(
+            f"{sweep} holds other files, such as {others[0]}. Give a new or empty folder as --out."
+        )
+
+
+def _refusal(sweep: Path, entry: Entry, new: Sequence[Planned]) -> OvduError:
+    folder = sweep / JOBS / entry.name
+    remedy = "Choose another --out, undo the change, or remove the jobs that you no longer want."
+    if not new:
+        return OvduError(f"The plan no longer holds the job {folder}, and a sweep only grows. {remedy}")
+    nearest = min(
+        new, key=lambda job: (job.labels != entry.labels, len(differences(entry.identity, job.identity)))
+    )
+    difference = describe_differences(entry.identity, nearest.identity)
+    if differences(entry.identity, nearest.identity) == [PICTURES] and is_finished(sweep, entry.name):
+        drawn = set(prepare_job({**nearest.values, "device": "cpu"}).split.record().pictures)
+        if gone := [each.name for each in read_record(folder / RECORD).split.pictures if each not in drawn]:
+            difference += f" (changed, or no longer drawn: {a_few(gone)})"
+    return OvduError(
+        f"{sweep} was made with other settings or data. For its job {entry.name}, {difference}. {remedy}"
+    )

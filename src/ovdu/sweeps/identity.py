@@ -1,0 +1,110 @@
+"""What makes two jobs the same job, and what a job is called."""
+
+import json
+import re
+from collections.abc import Mapping
+from pathlib import PurePath
+from typing import Any
+
+from ovdu.cache import content_key
+from ovdu.models.model import Model
+from ovdu.report.results import Labels
+from ovdu.report.templating import short_name
+from ovdu.runs.job import Job
+from ovdu.sweeps.plan import Combination
+
+Identity = dict[str, Any]
+"""Every resolved setting, with digests in place of paths, so that data and models may move."""
+
+PICTURES = "pictures"
+WEIGHTS = "base_weights"
+SOURCE = "method_source"
+
+_NO_PART_OF_IDENTITY = {"model", "general", "keep", "device", "page_pictures"}
+_NAME_LENGTH = 80
+
+
+def identify(job: Job, base: Model) -> Identity:
+    split = job.split
+    roles = (
+        split.train,
+        split.validation,
+        split.test,
+        job.train.keep,
+        *(each.samples for each in job.general),
+    )
+    pictures = [[(sample.sha256, sample.domain, sample.label) for sample in samples] for samples in roles]
+    return {
+        **job.settings.model_dump(mode="json", exclude=_NO_PART_OF_IDENTITY),
+        **job.method_settings.model_dump(mode="json"),
+        "method": short_name(job.method.name),
+        "class_names": content_key(dict(split.class_names), [each.class_names for each in job.general]),
+        SOURCE: job.method.source_sha256,
+        WEIGHTS: base.fingerprint,
+        PICTURES: content_key(pictures),
+    }
+
+
+def differences(old: Identity, new: Identity) -> list[str]:
+    """The keys whose values differ. A setting that a later release adds makes no difference."""
+    return [key for key, value in old.items() if new.get(key) != value]
+
+
+def describe_differences(old: Identity, new: Identity) -> str:
+    digests = {
+        PICTURES: "the pictures differ",
+        WEIGHTS: "the base model's weights differ",
+        SOURCE: "the method's source differs",
+        "class_names": "the class names differ",
+    }
+    keys = differences(old, new)
+    if "method" in keys:
+        keys = ["method"]
+    elif set(keys) - digests.keys():  # other settings draw other pictures, which is no news
+        keys = [key for key in keys if key != PICTURES]
+    return "; ".join(
+        digests.get(key) or f"{key} was {json.dumps(old[key])} and is now {json.dumps(new.get(key))}"
+        for key in keys
+    )
+
+
+def label(point: Combination, job: Job) -> Labels:
+    """A key of the grid that has no label of its own becomes part of the variant's."""
+    settings, method = job.settings, point.axes.get("method") or short_name(job.method.name)
+    variant = [point.variant] if point.variant else []
+    if "method" in point.axes or not variant:
+        variant.append(method)
+    variant += [
+        name or f"{key}={_text(point.values[key])}"
+        for key, name in point.axes.items()
+        if key not in {*Labels._fields, "method"}
+    ]
+    if not job.split.classes:
+        seen = shots = ""
+    else:
+        seen = f"{len(job.split.seen)} classes" if settings.seen else f"{settings.seen_fraction or 0.5:g}"
+        shots = str(settings.shots)
+    return Labels(
+        data=point.axes.get("data") or short_name(job.source.location or "+".join(job.source.domains)),
+        model=point.axes.get("model") or short_name(settings.model),
+        variant=", ".join(variant),
+        forget=tuple(sorted(job.split.forget)),
+        seen_fraction=seen,
+        shots=shots,
+        seed=settings.seed,
+    )
+
+
+def _text(value: Any) -> str:
+    if isinstance(value, Mapping):
+        return "+".join(f"{key}:{_text(item)}" for key, item in value.items())
+    if isinstance(value, list | tuple):
+        return "+".join(map(_text, value))
+    return short_name(str(value)) if isinstance(value, str | PurePath) else json.dumps(value)
+
+
+def folder_name(labels: Labels, identity: Identity) -> str:
+    """Readable, and safe on any file system. The digest alone keeps two jobs apart."""
+    words = (labels.variant, labels.data, *labels.forget, labels.seen_fraction, labels.shots)
+    slug = "-".join(re.findall(r"[a-z0-9]+(?:\.\d+)?", " ".join(words).lower()))[:_NAME_LENGTH]
+    return f"{slug}-seed{labels.seed}-{content_key(identity)[:10]}".lstrip("-")

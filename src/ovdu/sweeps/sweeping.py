@@ -1,0 +1,95 @@
+"""`sweep`: from a plan to a folder of runs."""
+
+import re
+from collections.abc import Mapping
+from contextlib import nullcontext
+from pathlib import Path
+from typing import Any
+
+from ovdu.errors import OvduError
+from ovdu.models.devices import choose_device
+from ovdu.scoring.metrics import Figures
+from ovdu.sweeps.bases import Bases
+from ovdu.sweeps.checking import Planned, check
+from ovdu.sweeps.cluster import connected, run_on_cluster
+from ovdu.sweeps.folder import enrol, is_finished, reconcile
+from ovdu.sweeps.identity import WEIGHTS
+from ovdu.sweeps.plan import Plan
+from ovdu.sweeps.working import Task, run_here
+
+
+class SweepSummary(Figures):
+    folder: Path
+    jobs: int
+    """Of the plan, or of its shard."""
+    already_finished: int
+    trainings: int
+    """That the other jobs take. A job with `select` takes several."""
+    disk_bytes: int
+    """An estimate, for those other jobs."""
+    finished: int
+    """Those that were finished already included."""
+    failed: dict[str, str]
+    """The reason, by the name of the job's folder."""
+
+
+def sweep(
+    plan: str | Path | Mapping[str, Any],
+    *,
+    out: str | Path,
+    scheduler: str | None = None,
+    shard: str | None = None,
+    dry_run: bool = False,
+    device: str | None = None,
+) -> SweepSummary:
+    """Run those jobs of `plan`, a TOML file or its content, that the folder `out` does not hold yet.
+
+    A job that fails is named in the summary, and stops no other. `scheduler` is the address of a Dask
+    cluster, and `shard` is `I/N`. A `dry_run` checks and counts, and writes nothing to `out`.
+    """
+    if scheduler and shard:
+        raise OvduError("--scheduler and --shard are two ways to share out the jobs. Give only one.")
+    share = _parse_shard(shard)
+    parsed, folder = Plan.of(plan), Path(out).expanduser().absolute()
+    runs_here = not (scheduler or dry_run)
+    if runs_here:
+        choose_device(device)
+    bases = Bases(device if runs_here else "cpu")
+
+    with connected(scheduler) if scheduler else nullcontext() as client:
+        planned = check(parsed, bases)
+        entries = reconcile(folder, planned)[0] if dry_run else enrol(folder, parsed, planned)
+        by_name = {entry.name: job for entry, job in zip(entries, planned, strict=True)}
+        jobs = sorted(by_name.items(), key=lambda item: _turn(item[1]))[share]
+        pending = {name: job for name, job in jobs if not is_finished(folder, name)}
+        tasks = [Task(folder, name, job.values, job.identity) for name, job in pending.items()]
+        if runs_here:
+            failed = run_here(tasks, bases)
+        else:
+            bases.drop()
+            failed = {} if dry_run else run_on_cluster(tasks, client, device)
+    return SweepSummary(
+        folder=folder,
+        jobs=len(jobs),
+        already_finished=len(jobs) - len(pending),
+        trainings=sum(job.trainings for job in pending.values()),
+        disk_bytes=sum(job.disk_bytes for job in pending.values()),
+        finished=len(jobs) - len(pending if dry_run else failed),
+        failed=failed,
+    )
+
+
+def _turn(job: Planned) -> tuple[str, int]:
+    """Each model is loaded once, and the first seed fills the whole table before the second starts."""
+    return job.identity[WEIGHTS], job.labels.seed
+
+
+def _parse_shard(shard: str | None) -> slice:
+    """0/N is N/N, so that an array counted from 0 and one counted from 1 both cover every job."""
+    if shard is None:
+        return slice(None)
+    match = re.fullmatch(r"(\d{1,9})/([1-9]\d{0,8})", shard.strip())
+    if not match or int(match[1]) > int(match[2]):
+        raise OvduError(f"--shard takes I/N with I from 1 to N, as in 2/4, not '{shard}'.")
+    index, count = map(int, match.groups())
+    return slice((index - 1) % count, None, count)
