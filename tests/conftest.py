@@ -5,6 +5,9 @@ import pytest
 
 from ovdu.progress import recorded_warnings
 
+# Before torch is imported: on tiny models its threads spend more time waiting than working.
+os.environ.setdefault("OMP_NUM_THREADS", "1")
+
 
 @pytest.fixture(scope="session", autouse=True)
 def _own_cache(tmp_path_factory):

@@ -3,7 +3,7 @@
 import pytest
 
 import ovdu
-from tests.tiny import KINDS
+from tests.tiny import KINDS, RECIPE
 
 
 @pytest.mark.parametrize("method", ["tms", "gate"])
@@ -18,7 +18,9 @@ def test_a_domain_is_forgotten_and_the_checkpoint_gives_the_same_figures(
         model=model_of(kind),
         method=method,
         shots=4,
-        seen_fraction=0.75,
+        seen_fraction=1,
+        test_per_cell=8,
+        **(RECIPE if method == "tms" else {}),
     )
     assert run.before.forget_accuracy > 95
     assert run.after.forget_accuracy < 55

@@ -16,6 +16,8 @@ DOMAINS = ("ink", "neon", "sand")
 CLASSES = ("bars", "checks", "dots", "rungs")
 KINDS = ("siglip", "clip", "open_clip", "open_clip_siglip")
 SIZE = 32
+RECIPE = {"layers": 1, "steps": 24, "learning_rate": 3e-3, "batch_size": 32, "anchor": 30}
+"""Training settings under which the tiny models forget, whatever the defaults are."""
 
 _COLOURS = {
     "ink": ((20, 20, 20), (235, 235, 235)),
@@ -23,6 +25,7 @@ _COLOURS = {
     "sand": ((110, 70, 20), (230, 200, 90)),
 }
 _WIDTH, _LAYERS, _HEADS, _MLP, _PATCH, _CONTEXT = 32, 3, 2, 512, 8, 32
+_STEPS = 50
 
 
 def draw(domain, label, generator):
@@ -174,14 +177,26 @@ def _prompts():
 
 
 def _teach(model, preprocess, encode_images, encode_prompts):
+    """Give the embeddings a real model's geometry, which training to certainty on the classes would not.
+
+    Pictures and prompts lie in cones of their own, a picture's domain takes more of its embedding than its
+    class does, and the right label wins by a few logits only.
+    """
     generator = np.random.default_rng(1)
-    cells = [(domain, label) for domain in DOMAINS for label in CLASSES] * 2
-    pixels = torch.stack([preprocess(draw(domain, label, generator)) for domain, label in cells])
-    labels = torch.tensor([CLASSES.index(label) for _, label in cells])
-    optimiser = torch.optim.Adam(model.parameters(), 1e-3)
-    for _ in range(50):
-        logits = 20 * F.normalize(encode_images(pixels), dim=-1) @ F.normalize(encode_prompts(), dim=-1).T
+    cells = [(domain, label) for domain in DOMAINS for label in CLASSES]
+    axis = dict(zip(("picture", "prompt", *DOMAINS, *CLASSES), torch.eye(_WIDTH), strict=False))
+    of_pictures = torch.stack(
+        [2 * axis["picture"] + 3 * axis[domain] + 1.5 * axis[label] for domain, label in cells]
+    )
+    of_prompts = torch.stack([axis["prompt"] + axis[label] for label in CLASSES])
+    optimiser = torch.optim.Adam(model.parameters(), 2e-3, fused=True)
+    for _ in range(_STEPS):
+        pixels = torch.stack([preprocess(draw(domain, label, generator)) for domain, label in cells])
+        likeness = (
+            F.cosine_similarity(encode_images(pixels), of_pictures).mean()
+            + F.cosine_similarity(encode_prompts(), of_prompts).mean()
+        )
         optimiser.zero_grad()
-        F.cross_entropy(logits, labels).backward()
+        (-likeness).backward()
         optimiser.step()
-    model.logit_scale.data.fill_(np.log(20))
+    model.logit_scale.data.fill_(np.log(10))
