@@ -11,6 +11,7 @@ from ovdu.errors import OvduError as OvduError
 if TYPE_CHECKING:
     from ovdu.cache import cache_usage as cache_usage
     from ovdu.data.inspection import inspect_data as inspect_data
+    from ovdu.runs.entanglement import entanglement as entanglement
     from ovdu.runs.evaluation import evaluate as evaluate
     from ovdu.runs.exporting import export as export
     from ovdu.runs.prediction import predict as predict
@@ -25,6 +26,7 @@ if TYPE_CHECKING:
 _MODULES = {
     "Run": "runs.stored",
     "cache_usage": "cache",
+    "entanglement": "runs.entanglement",
     "evaluate": "runs.evaluation",
     "export": "runs.exporting",
     "inspect_data": "data.inspection",

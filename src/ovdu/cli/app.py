@@ -4,7 +4,7 @@ import signal
 
 import typer
 
-from ovdu.cli import housekeeping, sweep, unlearn, use
+from ovdu.cli import entanglement, housekeeping, sweep, unlearn, use
 
 app = typer.Typer(
     help="Make CLIP or SigLIP stop recognising a visual domain, and audit how deep the forgetting goes.",
@@ -20,6 +20,7 @@ app.command("inspect")(housekeeping.inspect)
 app.command("scan")(use.scan)
 app.command("export")(use.export)
 app.command("sweep")(sweep.sweep)
+app.command("entanglement")(entanglement.entanglement)
 app.command("cache")(housekeeping.cache)
 
 

@@ -2,11 +2,9 @@
 
 from pathlib import Path
 
-from pydantic import ValidationError
-
 from ovdu.audit.results import FORMAT_VERSION, Audit
-from ovdu.errors import OvduError
-from ovdu.files import read_json, require_known_version, write_json
+from ovdu.files import write_json
+from ovdu.runs.record import read_stored
 
 AUDIT = "audit.json"
 
@@ -14,18 +12,7 @@ AUDIT = "audit.json"
 def read_audit(folder: Path) -> Audit | None:
     """None where the folder has not been audited."""
     path = folder / AUDIT
-    if not path.is_file():
-        return None
-    content = read_json(path)
-    require_known_version(
-        path, content.get("format_version") if isinstance(content, dict) else None, FORMAT_VERSION
-    )
-    try:
-        return Audit.model_validate(content)
-    except ValidationError as error:
-        problem = error.errors()[0]
-        place = ".".join(map(str, problem["loc"]))
-        raise OvduError(f"{path} is damaged at '{place}': {problem['msg']}. Run ovdu audit again.") from error
+    return read_stored(path, Audit, FORMAT_VERSION, "Run ovdu audit again.") if path.is_file() else None
 
 
 def write_audit(folder: Path, audit: Audit) -> None:

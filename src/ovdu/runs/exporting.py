@@ -7,6 +7,7 @@ from typing import get_args
 from ovdu.errors import OvduError, unknown
 from ovdu.files import write_json
 from ovdu.models.loading import load_checkpoint
+from ovdu.runs.audit_file import read_audit
 from ovdu.runs.card import write_card
 from ovdu.runs.checkpoint import checkpoint_bytes, save_checkpoint, staged
 from ovdu.runs.folder import CHECKPOINT, RECORD, locked, require_room, writing_to
@@ -50,6 +51,7 @@ def export(
     split = load_split(opened, moved) if dtype else None
 
     with locked(opened.folder) if is_own else nullcontext():
+        audit = read_audit(opened.folder)
         with staged(target) as staging:
             loaded, edited = load_base_and_edit(opened, base, device)
             require_room(staging, checkpoint_bytes(loaded))
@@ -62,7 +64,7 @@ def export(
                     update={"scores": comparison.after.scores, "drift": comparison.drift}
                 )
             record = opened.record.model_copy(update={"checkpoint": checkpoint})
-            write_card(staging, record)
+            write_card(staging, record, audit)
         if is_own:
             with writing_to(opened.folder):
                 write_json(opened.folder / RECORD, record.model_dump(mode="json"))

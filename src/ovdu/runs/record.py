@@ -2,7 +2,7 @@
 
 from importlib import metadata
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any, Literal, TypeVar
 
 from pydantic import ValidationError
 
@@ -17,6 +17,7 @@ from ovdu.scoring.metrics import Drift, Figures, Scores
 FORMAT_VERSION = 1
 
 Dtype = Literal["float32", "float16", "bfloat16"]
+Stored = TypeVar("Stored", bound=Figures)
 
 _LIBRARIES = ("ovdu", "torch", "transformers", "safetensors", "pillow", "scikit-learn")
 
@@ -69,13 +70,16 @@ def library_versions(library: str) -> dict[str, str]:
 
 
 def read_record(path: Path) -> RunRecord:
+    return read_stored(path, RunRecord, FORMAT_VERSION, "Copy it again.")
+
+
+def read_stored(path: Path, kind: type[Stored], version: int, remedy: str) -> Stored:
+    """A JSON file that ovdu wrote, in a format up to `version`. `remedy` is for one that is damaged."""
     content = read_json(path)
-    require_known_version(
-        path, content.get("format_version") if isinstance(content, dict) else None, FORMAT_VERSION
-    )
+    require_known_version(path, content.get("format_version") if isinstance(content, dict) else None, version)
     try:
-        return RunRecord.model_validate(content)
+        return kind.model_validate(content)
     except ValidationError as error:
         problem = error.errors()[0]
         place = ".".join(map(str, problem["loc"]))
-        raise OvduError(f"{path} is damaged at '{place}': {problem['msg']}. Copy it again.") from error
+        raise OvduError(f"{path} is damaged at '{place}': {problem['msg']}. {remedy}") from error

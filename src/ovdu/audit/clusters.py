@@ -1,0 +1,40 @@
+"""Groups of similar pictures, which stand in for classes where the data has none."""
+
+import warnings
+
+import torch
+import torch.nn.functional as F
+from sklearn.cluster import KMeans
+from sklearn.exceptions import ConvergenceWarning
+from torch import Tensor
+
+_MOST_CLUSTERS = 8
+_PICTURES_PER_CLUSTER = 20
+
+
+def even_clusters(embeddings: Tensor) -> Tensor:
+    """Each picture's cluster: k-means, with the clusters then filled evenly, nearest pictures first.
+
+    Plain k-means leaves some clusters too small to fit a probe on, and others so large that guessing wins.
+    """
+    pictures = len(embeddings)
+    count = min(max(2, pictures // _PICTURES_PER_CLUSTER), _MOST_CLUSTERS, pictures)
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore", ConvergenceWarning)  # identical embeddings
+        distances = KMeans(count, n_init=4, random_state=0).fit_transform(embeddings.double().numpy())
+    room = [len(range(cluster, pictures, count)) for cluster in range(count)]
+    chosen: dict[int, int] = {}
+    for pair in distances.argsort(axis=None, kind="stable").tolist():
+        picture, cluster = divmod(pair, count)
+        if picture not in chosen and room[cluster]:
+            chosen[picture] = cluster
+            room[cluster] -= 1
+    return torch.tensor([chosen[picture] for picture in range(pictures)])
+
+
+def nearest_cluster(embeddings: Tensor, members: Tensor, clusters: Tensor) -> Tensor:
+    """For new embeddings of the pictures `members`, the nearest centre. None counts in its own centre."""
+    sums = F.one_hot(clusters).T.to(members.dtype) @ members
+    similarity = embeddings @ F.normalize(sums, dim=-1).T
+    to_the_others = torch.cosine_similarity(embeddings, sums[clusters] - members, dim=-1)
+    return similarity.scatter(1, clusters[:, None], to_the_others[:, None]).argmax(1)

@@ -1,0 +1,81 @@
+"""Whether a search index of each model's embeddings still finds the forget pictures."""
+
+from collections.abc import Iterator, Sequence
+
+import torch
+from sklearn.neighbors import NearestNeighbors
+from torch import Tensor
+
+from ovdu.audit.prompting import STYLE_TEMPLATE, naming_style
+from ovdu.audit.results import Check, Measure
+from ovdu.audit.subject import Subject
+from ovdu.scoring.zero_shot import text_features
+
+_TOP = 10
+
+
+def retrieval(subject: Subject) -> Check:
+    return Check(
+        title="Retrieval",
+        description="Searches that find a forget picture of the right class, and the forget pictures' "
+        f"share of the top {_TOP} in an index of all test pictures.",
+        measures={**dict(_finding_the_class(subject)), **dict(_in_a_mixed_index(subject))},
+    )
+
+
+def _nearest(index: Tensor, count: int, queries: Tensor | None = None) -> Tensor:
+    """(queries, count) rows of `index`. Without `queries`, each row asks among the others."""
+    search = NearestNeighbors(n_neighbors=count, metric="cosine").fit(index.double().numpy())
+    asked = None if queries is None else queries.double().numpy()
+    return torch.from_numpy(search.kneighbors(asked, return_distance=False))
+
+
+def _finding_the_class(subject: Subject) -> Iterator[tuple[str, Measure]]:
+    labels = subject.labels[subject.forget]
+    sizes = labels.bincount(minlength=len(subject.classes))
+    indexes = [reading.embeddings[subject.forget] for reading in subject.readings]
+    if subject.names:
+        # R-precision: a class's prompt fetches as many pictures as the class has.
+        found = []
+        for model, index in zip(subject.models, indexes, strict=True):
+            text = text_features(model, subject.names, subject.comparison.templates)
+            ranks = (text @ index.T).argsort(descending=True, stable=True).argsort()
+            found.append(ranks[labels, torch.arange(len(labels))] < sizes[labels])
+        chance = 100 * float(sizes[labels].double().mean()) / len(labels)
+        yield "text-to-picture", subject.measure("Text to forget picture", labels, found, chance)
+
+        asking = subject.labels[subject.retained]
+        found = [
+            labels[_nearest(index, 1, reading.embeddings[subject.retained])[:, 0]] == asking
+            for reading, index in zip(subject.readings, indexes, strict=True)
+        ]
+        chance = 100 * float(sizes[asking].double().mean()) / len(labels)
+        yield "retain-to-forget", subject.measure("Retain picture to forget picture", asking, found, chance)
+    if len(labels) > 1:
+        found = [labels[_nearest(index, 1)[:, 0]] == labels for index in indexes]
+        chance = 100 * float((sizes[labels] - 1).double().mean()) / (len(labels) - 1)
+        yield "forget-to-forget", subject.measure("Forget picture to forget picture", labels, found, chance)
+
+
+def _in_a_mixed_index(subject: Subject) -> Iterator[tuple[str, Measure]]:
+    is_forget = subject.comparison.is_forget.double()
+    pictures, forget = len(is_forget), len(subject.forget)
+    top = min(_TOP, pictures - 1)
+
+    def by_text(title: str, templates: Sequence[str]) -> Measure:
+        shares = [
+            is_forget[_nearest(each.embeddings, top, text_features(each.model, subject.names, templates))]
+            for each in subject.readings
+        ]
+        classes = torch.arange(len(subject.names))
+        return subject.measure(title, classes, [each.mean(1) for each in shares], 100 * forget / pictures)
+
+    if subject.names:
+        styled = [naming_style(STYLE_TEMPLATE, domain) for domain in subject.comparison.split.forget]
+        yield "mixed-text", by_text(f"Share of the top {top}, by text", subject.comparison.templates)
+        yield "mixed-style", by_text(f"Share of the top {top}, by text naming the style", styled)
+    shares = [
+        is_forget[_nearest(each.embeddings, top)[subject.retained]].mean(1) for each in subject.readings
+    ]
+    title, asking = f"Share of the top {top}, by retain picture", subject.labels[subject.retained]
+    yield "mixed-picture", subject.measure(title, asking, shares, 100 * forget / (pictures - 1))

@@ -1,0 +1,84 @@
+"""The rule that turns figures into a verdict. It reads pooled point estimates, but for "clearly over"."""
+
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
+
+from ovdu.audit.probing import ENOUGH_FITTED, ENOUGH_PICTURES
+from ovdu.audit.results import Contrast, Measure, Verdict
+from ovdu.scoring.metrics import keeps_recognising
+
+_LINE_POINTS = 10
+_BASE_POINTS = 30
+_ROUNDING = 1e-9
+"""A figure that lies exactly on a line must not cross it by a rounding error."""
+
+_MORE_PICTURES = "Audit more held-out forget pictures (add some, or raise --test-per-cell)"
+_CLEARER_CLASSES = "Audit on classes, --labels or pictures that the base model tells apart"
+
+
+class Ruling(NamedTuple):
+    verdict: Verdict
+    reason: str
+    would_settle: str | None = None
+
+
+def chance_of(figures: Contrast) -> float:
+    return figures.chance or 0
+
+
+def still_recognised(figures: Contrast) -> bool:
+    """Whether the edited model keeps more than a quarter of a margin that the base has over chance."""
+    base, chance = figures.base.value, chance_of(figures)
+    return base > chance and keeps_recognising(base, figures.edited.value - _ROUNDING, chance)
+
+
+def best_of(measures: Sequence[Measure]) -> Measure:
+    """The one that reads the edited model best, and among equals the base."""
+    return max(measures, key=lambda each: (each.pooled.edited.value, each.pooled.base.value))
+
+
+def rule(zero_shot: Contrast, probes: Sequence[Measure], fitted_per_class: int) -> Ruling:
+    asked = f"Zero-shot accuracy {_went(zero_shot)}"
+    if still_recognised(zero_shot):
+        return Ruling("not-forgotten", f"{asked}: more than a quarter of the margin over chance is left.")
+    if not probes:
+        reason = f"{asked}, but no probe can be fitted without two classes of two forget pictures each."
+        return Ruling("inconclusive", reason, f"{_MORE_PICTURES}, of several classes or --labels.")
+
+    best = best_of(probes)
+    read, line = best.pooled, chance_of(best.pooled) + _LINE_POINTS + _ROUNDING
+    figures = f"{asked}. The best probe, {best.title[0].lower()}{best.title[1:]}, {_went(read)}"
+    obstacles = list(_obstacles(read, fitted_per_class))
+    if read.edited.value <= line and not obstacles:
+        return Ruling("erased-from-embeddings", f"{figures}: at most {_LINE_POINTS} points over it.")
+    if zero_shot.base.value <= chance_of(zero_shot):
+        # Otherwise an untouched model would count as hiding what it could never name.
+        obstacles = [("the base model's own zero-shot answers are no better than chance", _CLEARER_CLASSES)]
+    elif read.edited.low > line:
+        return Ruling("hidden", f"{figures}: clearly more than {_LINE_POINTS} points over it.")
+    elif read.edited.value > line:
+        near = (
+            f"its 95% interval, {read.edited.low:.1f} to {read.edited.high:.1f}, holds the line at {line:.1f}"
+        )
+        obstacles.insert(0, (near, f"{_MORE_PICTURES}, to narrow the interval"))
+    problems, remedies = zip(*obstacles, strict=True)
+    return Ruling("inconclusive", f"{figures}, but {', and '.join(problems)}.", f"{'. '.join(remedies)}.")
+
+
+def _went(figures: Contrast) -> str:
+    return (
+        f"goes from {figures.base.value:.1f} to {figures.edited.value:.1f}, "
+        f"where chance is {chance_of(figures):.1f}"
+    )
+
+
+def _obstacles(read: Contrast, fitted_per_class: int) -> Iterator[tuple[str, str]]:
+    """Why this probe's failure would prove nothing, each with its remedy."""
+    if read.trials < ENOUGH_PICTURES or fitted_per_class < ENOUGH_FITTED:
+        yield (
+            f"it was scored on {read.trials} pictures and fitted on {fitted_per_class} a class",
+            f"A probe must be scored on {ENOUGH_PICTURES} pictures and fitted on {ENOUGH_FITTED} a class, "
+            f"which takes 10 test pictures a class. {_MORE_PICTURES}",
+        )
+    if read.base.value - chance_of(read) < _BASE_POINTS - _ROUNDING:
+        yield f"it reads the base model less than {_BASE_POINTS} points over chance", _CLEARER_CLASSES

@@ -1,0 +1,132 @@
+"""`ovdu audit`."""
+
+from collections.abc import Iterator
+from typing import TYPE_CHECKING, Annotated
+
+from typer import Argument, Exit, Option
+
+import ovdu
+from ovdu.cli import options
+from ovdu.cli.console import err, print_json, print_table, reporting, say
+from ovdu.report.templating import figure
+
+if TYPE_CHECKING:
+    from ovdu.audit.results import Audit, Contrast
+
+_BELOW_REQUIREMENT = 1
+
+
+def audit(
+    model: Annotated[
+        str, Argument(metavar="RUN|MODEL", help="A run folder, or with --base and --forget any edited model.")
+    ],
+    data: Annotated[
+        str | None, Argument(metavar="[DATA]", help="The pictures. For a run, only if they have moved.")
+    ] = None,
+    checks: Annotated[
+        list[str] | None,
+        Option(metavar="NAME,...|all", help="Add slow checks: depth, relearning, quantisation, handling."),
+    ] = None,
+    require: Annotated[
+        str | None,
+        Option(
+            metavar="VERDICT",
+            help="Exit with status 1 below this verdict. From the weakest: not-forgotten, inconclusive, "
+            "hidden, erased-from-embeddings.",
+        ),
+    ] = None,
+    labels: Annotated[
+        list[str] | None,
+        Option(metavar="A,B,...", help="Data without classes: probe for the base model's answers. Or @FILE."),
+    ] = None,
+    general: Annotated[
+        list[str] | None, Option(metavar="DATA", help="A labelled set to check for damage. Repeatable.")
+    ] = None,
+    base: Annotated[
+        str | None,
+        Option(metavar="MODEL", help="The model before the edit. For a run, only if it has moved."),
+    ] = None,
+    out: Annotated[
+        str | None,
+        Option(metavar="DIR", help="A new folder for audit.json and report.html. Default: the run's."),
+    ] = None,
+    no_pictures: Annotated[bool, Option("--no-pictures", help="Leave pictures out of report.html.")] = False,
+    forget: Annotated[
+        list[str] | None,
+        Option(metavar="NAME[,NAME]", help="The forgotten domains. Draws new test pictures."),
+    ] = None,
+    test_per_cell: options.TestPerCell = None,
+    template: options.Templates = None,
+    domain: options.Domains = None,
+    layout: options.Layout = None,
+    class_names: options.ClassNames = None,
+    column: options.Columns = None,
+    device: options.Device = None,
+    as_json: options.Json = False,
+) -> None:
+    """Test how deep the forgetting goes, and give a verdict."""
+    from ovdu.audit.results import strength
+
+    with reporting():
+        if require is not None:
+            strength(require)  # a mistyped verdict must not wait for the audit
+        result = ovdu.audit_model(
+            model,
+            **options.data_options(data, domain, layout, class_names, column),
+            **options.given(
+                forget=options.names(forget),
+                checks=options.names(checks),
+                labels=options.names(labels),
+                general=general,
+                test_per_cell=test_per_cell,
+                templates=template,
+            ),
+            base=base,
+            out=out,
+            page_pictures=not no_pictures,
+            device=device,
+        )
+    if as_json:
+        print_json(result.model_dump(mode="json"))
+    else:
+        print_audit(result)
+    if require is not None and not result.meets(require):
+        err.print(f"The verdict {result.verdict} is below the required {require}.", soft_wrap=True)
+        raise Exit(_BELOW_REQUIREMENT)
+
+
+def print_audit(audit: "Audit") -> None:
+    say(f"Audit of forgetting {', '.join(audit.forget)}, in % of held-out pictures or queries:")
+    print_table(("", "Base", "Edited (95%)", "Chance"), _rows(audit))
+    if audit.target_note:
+        say(f"\n{audit.target_note}")
+    say(f"\nVerdict: {audit.verdict}. {audit.reason}")
+    if audit.would_settle:
+        say(f"To settle it: {audit.would_settle}")
+    say(f"\nWith the embeddings: {audit.with_embeddings}")
+    say(f"With the weights: {audit.with_weights}")
+    for warning in audit.damage or ("None found.",):
+        say(f"Collateral damage: {warning}")
+
+
+def _rows(audit: "Audit") -> Iterator[tuple[str, ...]]:
+    """The pooled figures, and for the two that decide the verdict, seen and unseen classes as well."""
+    from ovdu.audit.verdict import best_of
+
+    probes = list(audit.checks["probes"].measures.values())
+    deciding = [next(iter(audit.checks["zero-shot"].measures.values())), best_of(probes) if probes else None]
+    for check in audit.checks.values():
+        if check.measures:
+            yield (check.title,)
+        for key, measure in check.measures.items():
+            if not key.startswith("class/"):
+                yield _row(f"  {measure.title}", measure.pooled)
+            if measure in deciding and measure.seen and measure.unseen:
+                yield _row("    seen classes", measure.seen)
+                yield _row("    unseen classes", measure.unseen)
+
+
+def _row(title: str, figures: "Contrast") -> tuple[str, ...]:
+    edited = figures.edited
+    interval = f"({edited.low:.0f}–{edited.high:.0f})"
+    return title, figure(figures.base.value), f"{edited.value:.1f} {interval:>9}", figure(figures.chance)
