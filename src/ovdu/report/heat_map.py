@@ -6,7 +6,7 @@ from ovdu.data.split import Split
 from ovdu.report.drawing import INK
 
 _SHADES = LinearSegmentedColormap.from_list("accuracy", ["#fbeee6", "#a9cbe8", "#1d4f8a"])
-_DARK_ABOVE = 72
+_DARK_ABOVE = 78
 
 
 def shade(accuracy: float) -> str:

@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from typing import Any
 
 _FOLDERS = re.compile(
-    r"""(?<![\w/\\.])(?:[A-Za-z]:|\\)?[/\\]       # a root
+    r"""(?<![\w/\\.>])(?:[A-Za-z]:|\\)?[/\\]       # a root
     (?:(?!\s)(?:(?![,:]\s)[^/\\\n])+(?<!\s)[/\\])+  # folders, whose names may hold spaces""",
     re.VERBOSE,
 )

@@ -51,7 +51,7 @@ def drift_histogram(comparison: Comparison) -> Markup:
     similarity = cosines(comparison.before.embeddings, comparison.after.embeddings).numpy()
     is_forget = comparison.is_forget.numpy()
     edges = np.linspace(-1, 1, 81)
-    with drawing(4.4, 2) as figure:
+    with drawing(4.8, 1.9) as figure:
         plot = figure.subplots()
         for side, colour in ((~is_forget, RETAIN_COLOURS[0]), (is_forget, FORGET_COLOURS[0])):
             counts, _ = np.histogram(similarity[side], edges)
@@ -62,11 +62,11 @@ def drift_histogram(comparison: Comparison) -> Markup:
         return inline_svg(figure, "A histogram of how far forget and retain pictures moved")
 
 
-def training_curve(name: str, values: Sequence[float | None]) -> Markup:
-    with drawing(2.9, 1.5) as figure:
+def training_curve(values: Sequence[float | None]) -> Markup:
+    with drawing(3.2, 1.6) as figure:
         plot = figure.subplots()
         steps = np.arange(1, len(values) + 1)
         plot.plot(steps, np.array(values, dtype=float), linewidth=1.3, marker="." if len(values) < 16 else "")
         plot.xaxis.set_major_locator(MaxNLocator(4, integer=True))
         plot.yaxis.set_major_locator(MaxNLocator(3))
-        return inline_svg(figure, f"{name} at each of {len(values)} steps")
+        return inline_svg(figure, f"A curve over {len(values)} steps")

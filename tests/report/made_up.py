@@ -1,0 +1,121 @@
+"""Results of any size for the page to show, made without a model."""
+
+import hashlib
+import io
+from html.parser import HTMLParser
+from types import SimpleNamespace
+
+import torch
+import torch.nn.functional as F
+from PIL import Image
+
+from ovdu.audit.results import Audit, Check, Contrast, Estimate, Measure
+from ovdu.data.catalogue import Picture, Sample
+from ovdu.data.split import Split
+from ovdu.report.run_page import Provenance, render_run_page
+from ovdu.scoring.comparison import Comparison, Reading
+from ovdu.scoring.metrics import Scores, score
+from ovdu.scoring.zero_shot import Answers
+
+AWKWARD_NAMES = (
+    "<script>document.title='ran'</script>",
+    '"><img src=x onerror="document.title=1">',
+    "$5 or $10 \\frac{",
+    "{{ 7 * 7 }} &amp; %d",
+    "猫 café 🐈",
+    "W" * 120,
+)
+
+
+def sample(domain, label, number):
+    name = f"{domain}/{label}/secret-{number}.jpg"
+    digest, buffer = hashlib.sha256(name.encode()).digest(), io.BytesIO()
+    Image.new("RGB", (40, 30), tuple(digest[:3])).save(buffer, "JPEG", comment="taken at home")
+    file = SimpleNamespace(read_bytes=buffer.getvalue)
+    return Sample(Picture(name, domain, label, None, file), digest.hex())
+
+
+def comparison(classes=("cat", "dog", "owl", "yak"), domains=("ink", "neon", "sand"), per_cell=4, seed=0):
+    """The first domain is forgotten, and the first half of the classes are seen."""
+    test = tuple(
+        sample(domain, label, n) for domain in domains for label in classes or [None] for n in range(per_cell)
+    )
+    names, seen = {label: label for label in classes}, classes[: len(classes) // 2]
+    split = Split(domains[:1], domains, classes, names, seen, (), (), test, ())
+    generator = torch.Generator().manual_seed(seed)
+    places = torch.tensor([domains.index(each.domain) for each in test])
+    noise = torch.randn(2, len(test), 16, generator=generator)
+    before = 4 * F.one_hot(places, 16) + noise[0]
+    after = torch.where(places[:, None] == 0, noise[1], before)
+
+    def reading(embeddings, wrong_share):
+        if not classes:
+            return Reading(None, F.normalize(embeddings), None, Scores())
+        labels = torch.tensor([classes.index(each.label) for each in test])
+        is_wrong = torch.rand(len(test), generator=generator) < wrong_share
+        answers = Answers((labels + is_wrong) % len(classes), torch.full([len(test)], 0.75))
+        scores = score(test, answers.labels, classes, split.forget, seen)
+        return Reading(None, F.normalize(embeddings), answers, scores)
+
+    return Comparison(split, ("{}",), reading(before, 0.1), reading(after, 0.1 + 0.8 * (places == 0)))
+
+
+def audit(shown, verdict="hidden", name="cat"):
+    def contrast(edited, chance=25):
+        return Contrast(
+            trials=140,
+            base=Estimate(value=97.5, low=93, high=99),
+            edited=Estimate(value=edited, low=edited - 7, high=edited + 6),
+            chance=chance,
+        )
+
+    measures = {
+        "linear": Measure(title="Linear", pooled=contrast(61.2), seen=contrast(44.4), unseen=contrast(77.7)),
+        "worst": Measure(title=name, pooled=contrast(13.1, None)),
+    }
+    return Audit(
+        verdict=verdict,
+        reason="A probe reads 61.2%.",
+        would_settle="More pictures would settle it." if verdict == "inconclusive" else None,
+        with_embeddings="The classes can be read.",
+        with_weights="The edit can be undone.",
+        damage=(f"Accuracy on {name} fell.",),
+        target="classes",
+        target_note=None,
+        forget=shown.split.forget,
+        base="/home/some one/base",
+        edited="/home/some one/edited",
+        edited_fingerprint="0",
+        checks={
+            "probes": Check(title="Probes", description="Fitted.", measures=measures, labels={name: 9}),
+            "relearning": Check(title="Relearning", description="Trained.", notes=("Too few pictures.",)),
+        },
+        drift=shown.drift,
+        warnings=(),
+    )
+
+
+def page(shown, found=None, with_pictures=True, **provenance):
+    made = Provenance(**{"base": "base", "method": "tms"} | provenance)
+    return render_run_page(shown, made, found, with_pictures=with_pictures)
+
+
+def text_of(html, element_id):
+    """The words inside one element, or None if the page has no such element."""
+    words, open_tags = [], []
+
+    class Reader(HTMLParser):
+        def handle_starttag(self, tag, attributes):
+            if open_tags[:1] == [tag] or ("id", element_id) in attributes:
+                open_tags.append(tag)
+
+        def handle_endtag(self, tag):
+            if open_tags[:1] == [tag]:
+                open_tags.pop()
+
+        def handle_data(self, data):
+            if open_tags:
+                words.extend(data.split())
+
+    Reader().feed(html)
+    return " ".join(words) or None
