@@ -75,7 +75,7 @@ def _from_file(path: Path, name: str) -> Method:
     module.__file__ = str(path)
     try:
         exec(compile(source, path, "exec"), vars(module))
-    except Exception as error:
+    except (Exception, SystemExit) as error:
         raise OvduError(f"Cannot import {path}: {type(error).__name__}: {error}. Fix the file.") from error
     functions = [
         key
@@ -88,10 +88,17 @@ def _from_file(path: Path, name: str) -> Method:
 
 
 def _describe(name: str, function: MethodFunction, sha256: str | None = None) -> Method:
-    parameters = list(inspect.signature(function, eval_str=True).parameters.values())
-    if len(parameters) != 4:
-        raise OvduError(f"The method {name} must take four arguments: (model, train, validation, settings).")
-    annotation = parameters[3].annotation
+    try:
+        signature = inspect.signature(function, eval_str=True)
+    except Exception as error:  # an annotation in quotes may hold any expression
+        raise OvduError(f"Cannot read the signature of {name}: {error}. Fix the function.") from error
+    try:
+        *_, last = signature.bind("model", "train", "validation", "settings").arguments
+    except TypeError as error:
+        raise OvduError(
+            f"The method {name} must take four arguments: (model, train, validation, settings)."
+        ) from error
+    annotation = signature.parameters[last].annotation
     if annotation is inspect.Parameter.empty:
         annotation = MethodSettings
     if not (isinstance(annotation, type) and issubclass(annotation, MethodSettings)):

@@ -1,12 +1,12 @@
 """`--select`: choosing settings on validation pictures of seen classes."""
 
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from dataclasses import dataclass, replace
 from itertools import product
 from typing import Any
 
 from ovdu.config import MethodSettings
-from ovdu.errors import OvduError
+from ovdu.errors import OvduError, unknown
 from ovdu.methods.examples import Examples
 from ovdu.methods.masks import MaskSettings
 from ovdu.methods.registry import Method
@@ -28,6 +28,11 @@ def count_trainings(settings: MethodSettings, forget_domains: int) -> int:
 def require_selectable(method: Method, validation: Examples) -> None:
     if not method.settings.grid:
         raise OvduError(f"The method {method.name} has no grid to search. Leave out --select.")
+    for key, values in method.settings.grid.items():
+        if key not in method.settings.model_fields:
+            raise unknown(f"setting in the grid of {method.name}", key, method.settings.model_fields)
+        if isinstance(values, str) or not isinstance(values, Collection) or not len(values):
+            raise OvduError(f"The grid of {method.name} must list values for '{key}', not {values!r}.")
     domains = {sample.domain for sample in validation.samples}
     if not validation.classes or not domains > set(validation.forget):
         raise OvduError(

@@ -1,0 +1,141 @@
+from typing import ClassVar
+
+import pytest
+import torch
+
+import ovdu
+from ovdu.methods import Edit, MethodSettings
+from ovdu.methods.masks import MaskSettings
+from ovdu.methods.registry import find_method
+from ovdu.methods.selection import TAU_GRID, count_trainings, select, validate
+from ovdu.runs.job import prepare_job
+from ovdu.scoring import embedding
+from tests.tiny import RECIPE
+
+
+@pytest.fixture(scope="module")
+def good(model, job):
+    """An edit that beats leaving the model as it is."""
+    method = find_method("neggrad")
+    edit = method(model, job.train, job.validation, method.settings(**RECIPE, forget_weight=0.5))
+    assert validate(model, edit, job.validation).hm > 30
+    return edit
+
+
+class Choice(MethodSettings):
+    grid: ClassVar = {"outcome": ("refuse", "nothing", "good", "diverge", "as good")}
+    outcome: str = "nothing"
+    untouched: int = 0
+
+
+def test_the_first_best_candidate_wins_and_a_failure_rules_out_only_itself(model, job, good):
+    def method(model, train, validation, settings: Choice):
+        if settings.outcome == "refuse":
+            raise ovdu.OvduError("No.")
+        if settings.outcome == "diverge":
+            return Edit({name: torch.full_like(tensor, torch.nan) for name, tensor in good.tensors.items()})
+        return good if "good" in settings.outcome else Edit()
+
+    settings, edit = select(find_method(method), model, job.train, job.validation, Choice(untouched=7))
+    assert settings == Choice(outcome="good", untouched=7)
+    assert edit.tensors is good.tensors
+    assert edit.diagnostics["curves"] == good.diagnostics["curves"]
+    refused, nothing, best, diverged, tied = edit.diagnostics["selection"]
+    assert refused == {"forget": ["ink"], "settings": {"outcome": "refuse"}, "error": "No."}
+    assert "non-finite" in diverged["error"]
+    assert nothing["hm"] < best["hm"] == tied["hm"]
+
+
+@pytest.mark.parametrize(
+    ("error", "message"), [(ovdu.OvduError, "Every candidate .* The last: as good"), (KeyError, "refuse")]
+)
+def test_when_all_fail_the_cause_is_named_and_a_bug_is_not_swallowed(error, message, model, job):
+    def method(model, train, validation, settings: Choice):
+        raise error(settings.outcome)
+
+    with pytest.raises(error, match=message):
+        select(find_method(method), model, job.train, job.validation, Choice())
+
+
+def test_tau_is_chosen_for_each_domain_without_the_other_forget_domains(model, data):
+    class Masked(MaskSettings):
+        grid: ClassVar = {"anchor": (0, 1)}
+
+    calls = []
+
+    def method(model, train, validation, settings: Masked):
+        calls.append(
+            (train.forget, {sample.domain for sample in train.samples + validation.samples}, settings.tau)
+        )
+        if len(train.forget) == 1 and settings.tau != {"ink": 0.5, "neon": 0.7}[train.forget[0]]:
+            raise ovdu.OvduError("The mask is empty.")
+        return Edit()
+
+    job = prepare_job(
+        {"data": data, "forget": "ink,neon", "shots": 2, "test_per_cell": 2, "select": True}, method
+    )
+    settings, _ = select(job.method, model, job.train, job.validation, job.method_settings)
+    assert settings.tau == {"ink": 0.5, "neon": 0.7}
+    assert calls == [
+        *(((domain,), {domain, "sand"}, tau) for domain in ("ink", "neon") for tau in TAU_GRID),
+        *[(("ink", "neon"), {"ink", "neon", "sand"}, settings.tau)] * 2,
+    ]
+    assert count_trainings(Masked(), 2) == len(calls)
+
+
+def test_no_test_picture_and_no_unseen_name_is_read(model, job, empty_cache, monkeypatch):
+    pictures, texts = set(), set()
+    load, tokenize = embedding.load, model.library.tokenize
+    monkeypatch.setattr(embedding, "load", lambda picture: pictures.add(picture) or load(picture))
+    monkeypatch.setattr(model.library, "tokenize", lambda prompts: texts.update(prompts) or tokenize(prompts))
+    method = find_method("tms")
+    select(method, model, job.train, job.validation, method.settings(**RECIPE | {"steps": 1}))
+    assert pictures == {sample.picture for sample in job.split.train + job.split.validation}
+    assert texts == {f"a photo of a {label}." for label in job.split.seen}
+
+
+@pytest.mark.parametrize("name", ["tms", "neggrad", "neggrad-fisher", "semu", "sam", "adu"])
+def test_every_trained_method_has_twelve_valid_candidates(name):
+    settings = find_method(name).settings
+    assert count_trainings(settings(), forget_domains=0) == 12
+    for key, values in settings.grid.items():
+        preset = settings.parse(settings.paper_preset)
+        assert [getattr(preset.replace(**{key: value}), key) for value in values] == list(values)
+
+
+def test_a_run_records_the_trials_and_the_settings_that_give_its_edit(model, data, tmp_path):
+    options = {"forget": "ink", "model": model, "method": "sam", "shots": 2, "test_per_cell": 2}
+    run = ovdu.unlearn(data, out=tmp_path / "chosen", select=True, **options, **RECIPE | {"steps": 6})
+    best = max(run.diagnostics["selection"], key=lambda trial: trial["hm"])
+    assert best["settings"].items() <= run.method_settings.items()
+    again = ovdu.unlearn(data, out=tmp_path / "again", **options, **run.method_settings)
+    assert again.checkpoint.sha256 == run.checkpoint.sha256
+
+
+@pytest.mark.parametrize(
+    ("values", "message"),
+    [({"method": "gate"}, "has no grid"), ({"validation_per_cell": 0}, "needs validation pictures")],
+)
+def test_what_cannot_be_selected_is_refused_before_any_training(values, message, data):
+    with pytest.raises(ovdu.OvduError, match=message):
+        prepare_job({"data": data, "forget": "ink", "shots": 2, "test_per_cell": 2, "select": True, **values})
+
+
+@pytest.mark.parametrize(
+    ("given", "message"),
+    [
+        ({"outcom": ("a",)}, "Did you mean 'outcome'"),
+        ({"outcome": ()}, "must list values"),
+        ({"outcome": "good"}, "must list values"),
+        ({"untouched": 3}, "must list values"),
+    ],
+)
+def test_a_faulty_grid_is_refused_before_any_training(given, message, data):
+    class Faulty(Choice):
+        grid: ClassVar = given
+
+    def method(model, train, validation, settings: Faulty):
+        return Edit()
+
+    with pytest.raises(ovdu.OvduError, match=message):
+        prepare_job({"data": data, "forget": "ink", "shots": 2, "test_per_cell": 2, "select": True}, method)
