@@ -1,0 +1,106 @@
+"""From jobs to means: first over forget sets, then over seeds."""
+
+from collections import defaultdict
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from statistics import fmean, stdev
+from typing import NamedTuple
+
+from ovdu.report.results import Labels, Outcome, Published
+from ovdu.scoring.metrics import harmonic_mean
+
+ForgetSet = tuple[str, ...]
+
+
+class Place(NamedTuple):
+    """Labels without the seed. The variant is last, so that those to be compared stand together."""
+
+    data: str
+    model: str
+    seen_fraction: str
+    shots: str
+    forget: str
+    variant: str
+
+
+class Estimate(NamedTuple):
+    mean: float
+    spread: float | None
+    """The sample standard deviation over seeds. None for one seed."""
+
+
+@dataclass(frozen=True)
+class Mean:
+    place: Place
+    figures: Mapping[str, Estimate]
+    printed: Mapping[str, float]
+    seeds: int
+    planned_seeds: int
+
+
+def means(outcomes: Sequence[Outcome], published: Iterable[Published], *, over_forget: bool) -> list[Mean]:
+    """With `over_forget`, forget sets of one size are averaged too."""
+    printed = {entry.labels: entry.figures for entry in published}
+    groups: dict[Labels, list[Outcome]] = defaultdict(list)
+    known_sets: dict[tuple[str, int], set[ForgetSet]] = defaultdict(set)
+    for outcome in outcomes:
+        labels = outcome.labels
+        groups[labels.pooled(over_forget=over_forget)].append(outcome)
+        known_sets[labels.data, len(labels.forget)].add(labels.forget)
+
+    found = []
+    for labels, members in groups.items():
+        sets = sorted({member.labels.forget for member in members})
+        is_whole = len(sets) == len(known_sets[labels.data, len(labels.forget)])
+        forget = _name(sets, is_whole=is_whole)
+        place = Place(labels.data, labels.model, labels.seen_fraction, labels.shots, forget, labels.variant)
+        beside = printed.get(labels._replace(forget=sets[0]) if len(sets) == 1 else labels, {})
+        by_seed = _complete_seeds(members, len(sets))
+        planned = len({member.labels.seed for member in members})
+        shown = beside if is_whole or len(sets) == 1 else {}
+        found.append(Mean(place, _estimates(by_seed), shown, len(by_seed), planned))
+    return found
+
+
+def _name(sets: Sequence[ForgetSet], *, is_whole: bool) -> str:
+    """Means over different forget sets get different names, and so are never compared."""
+    names = ", ".join("+".join(each) for each in sets)
+    if len(sets) == 1:
+        return names
+    if not is_whole:
+        return f"mean of {names}"
+    return f"mean of {len(sets)}" + {1: "", 2: " pairs", 3: " triples"}.get(
+        len(sets[0]), f" sets of {len(sets[0])}"
+    )
+
+
+def _complete_seeds(members: Sequence[Outcome], sets: int) -> list[dict[str, float]]:
+    """A seed that lacks a forget set is left out whole, or the easy domains would tilt the mean."""
+    by_seed: dict[int, list[Mapping[str, float]]] = defaultdict(list)
+    for labels, figures in members:
+        if figures is not None:
+            by_seed[labels.seed].append(figures)
+    return [_average(jobs) for jobs in by_seed.values() if len(jobs) == sets]
+
+
+def _estimates(by_seed: Sequence[Mapping[str, float]]) -> dict[str, Estimate]:
+    if not by_seed:
+        return {}
+    return {
+        key: Estimate(mean, stdev(seed[key] for seed in by_seed) if len(by_seed) > 1 else None)
+        for key, mean in _average(by_seed).items()
+    }
+
+
+def _average(several: Sequence[Mapping[str, float]]) -> dict[str, float]:
+    """The mean of each figure that all of them have. An HM is that of the means."""
+    found = {
+        key: fmean(figures[key] for figures in several)
+        for key in several[0]
+        if all(key in figures for figures in several)
+    }
+    for classes in [key.removesuffix("hm") for key in found if key in ("hm", "seen_hm", "unseen_hm")]:
+        found[f"{classes}hm"] = harmonic_mean(
+            found[f"{classes}forget_accuracy"], found[f"{classes}retain_accuracy"]
+        )
+    return found

@@ -1,0 +1,101 @@
+import csv
+import io
+from statistics import stdev
+
+import pytest
+
+from ovdu.report.means import means
+from ovdu.report.results import BASE_MODEL, Labels, Outcome, Published
+from ovdu.report.sweep_report import report_files
+from ovdu.report.table_formats import jobs_csv, latex_text
+from ovdu.report.table_layout import lay_out
+from ovdu.report.tables import sweep_tables
+
+
+def hm(f, r):
+    return 2 * (100 - f) * r / (100 - f + r)
+
+
+def job(f=None, r=90, variant="A", forget="ink", seed=0, seen="0.5"):
+    figures = None if f is None else {"forget_accuracy": f, "retain_accuracy": r, "hm": hm(f, r)}
+    return Outcome(Labels("data", "model", variant, tuple(forget.split("+")), seen, "8", seed), figures)
+
+
+def summary(outcomes, published=()):
+    return lay_out(sweep_tables(outcomes, published)[0])
+
+
+def test_means_go_over_forget_sets_and_the_spread_over_seeds():
+    outcomes = [
+        job(10, 90),
+        job(70, 50, forget="neon"),
+        job(20, 80, seed=1),
+        job(40, 40, forget="neon", seed=1),
+    ]
+    (mean,) = means(outcomes, [], over_forget=True)
+    assert mean.figures["forget_accuracy"] == pytest.approx((35, stdev([40, 30])))
+    assert mean.figures["hm"] == pytest.approx((hm(35, 65), stdev([hm(40, 70), hm(30, 60)])))
+
+
+def test_a_seed_that_lacks_a_forget_set_is_left_out_and_marked():
+    outcomes = [job(10), job(70, forget="neon"), job(0, seed=1), job(forget="neon", seed=1), job(variant="B")]
+    first, second = summary(outcomes).rows
+    assert [cell.text for cell in first.cells] == ["40.00", "90.00", "72.00", "1/2"]
+    assert [cell.text for cell in second.cells] == ["–", "–", "–", "0/1"]
+
+
+def test_the_best_edit_is_bold_but_never_the_base_model_or_a_printed_figure():
+    outcomes = [job(99, 99, BASE_MODEL), job(10, 80), job(20, 90, "B"), job(10, 70, "C")]
+    published = [Published(outcomes[1].labels, {"hm": 99.125})]
+    rows = summary(outcomes, published).rows
+    assert [(row.labels[-1], [cell.is_best for cell in row.cells[:3]]) for row in rows] == [
+        (BASE_MODEL, [False, False, False]),
+        ("A", [True, False, True]),
+        ("A (printed)", [False, False, False]),
+        ("B", [False, True, True]),
+        ("C", [True, False, False]),
+    ]
+    assert rows[2].cells[2].text == "99.125"
+
+
+def test_means_over_different_forget_sets_are_not_compared():
+    outcomes = [job(10, forget=name) for name in ("ink", "neon", "sand", "ink+neon", "ink+sand")]
+    outcomes += [job(5, variant="B", forget=name) for name in ("ink", "neon")]
+    rows = summary(outcomes).rows
+    assert [row.labels[0] for row in rows] == ["mean of 3", "mean of 2 pairs", "mean of ink, neon"]
+    assert not any(cell.is_best for row in rows for cell in row.cells)
+
+
+def test_a_printed_mean_stands_only_beside_the_mean_of_its_own_forget_sets():
+    outcomes = [job(10, forget=name) for name in ("ink", "neon", "ink+neon", "ink+sand")]
+    published = [Published(outcomes[0].labels._replace(forget=("",)), {"hm": 50})]
+    assert [mean.printed for mean in means(outcomes, published, over_forget=True)] == [{"hm": 50}, {}]
+
+
+@pytest.mark.parametrize("name", ["=1+1", "+x", "-x", "@x", "\t=x", "007", "1-2", "TRUE", "Sep-2"])
+def test_names_stay_text_in_a_spreadsheet(name):
+    (row,) = csv.DictReader(io.StringIO(jobs_csv([job(10, variant=name, forget=name.replace("+", ""))])))
+    assert (row["variant"], row["forget"][0], row["shots"], row["forget_accuracy"]) == (
+        f"'{name}",
+        "'",
+        "8",
+        "10",
+    )
+
+
+def test_names_stay_text_in_latex():
+    assert latex_text("[a]_b & 5% \\input{x}\né λ 猫") == (
+        r"{[}a{]}\_b \& 5\% \textbackslash{}input\{x\} é $\lambda$ (U+732B)"
+    )
+
+
+def test_names_stay_text_in_the_page_its_plots_and_markdown():
+    name = "<script>|$\\x$"
+    outcomes = [job(10, variant=name, seen=seen) for seen in ("1", "0.25")]
+    files = report_files(name, outcomes, [], [name])
+    assert "<script>" not in files["report.html"]
+    assert "<svg" in files["report.html"]
+    assert files["seen-fraction-1.png"].startswith(b"\x89PNG")
+    header, _, row = (line for line in files["tables.md"].splitlines() if line.startswith("|"))
+    assert header.index("fraction 0.25") < header.index("fraction 1")
+    assert row.replace("\\|", "").count("|") == header.count("|")
