@@ -20,6 +20,8 @@ if TYPE_CHECKING:
     from ovdu.runs.stored import load_model as load_model
     from ovdu.runs.stored import open_run as open_run
     from ovdu.runs.unlearning import unlearn as unlearn
+    from ovdu.sweeps.reporting import write_report as write_report
+    from ovdu.sweeps.shipped import plan as plan
     from ovdu.sweeps.sweeping import sweep as sweep
 
 # Imported on first use: torch takes seconds, and `ovdu --help` must not wait for it.
@@ -32,10 +34,12 @@ _MODULES = {
     "inspect_data": "data.inspection",
     "load_model": "runs.stored",
     "open_run": "runs.stored",
+    "plan": "sweeps.shipped",
     "predict": "runs.prediction",
     "scan": "runs.scanning",
     "sweep": "sweeps.sweeping",
     "unlearn": "runs.unlearning",
+    "write_report": "sweeps.reporting",
 }
 
 __all__ = ["OvduError", *_MODULES]

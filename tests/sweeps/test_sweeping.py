@@ -50,7 +50,9 @@ def test_a_setting_that_a_later_release_adds_redoes_nothing(plan_of, tmp_path):
     assert ovdu.sweep(plan_of(), out=tmp_path).already_finished == 1
 
 
-def test_other_settings_data_or_weights_are_refused_with_the_difference(plan_of, data, checkpoint_of, tmp_path):
+def test_other_settings_data_or_weights_are_refused_with_the_difference(
+    plan_of, data, checkpoint_of, tmp_path
+):
     sweep = tmp_path / "sweep"
     ovdu.sweep(plan_of({"seed": [0, 1]}), out=sweep)
     before = (sweep / "sweep.json").read_text(), stamps(sweep)

@@ -2,7 +2,7 @@
 
 from typing import Annotated
 
-from typer import Argument, Exit, Option
+from typer import Argument, Exit, Option, echo
 
 import ovdu
 from ovdu.cli import options
@@ -45,3 +45,39 @@ def sweep(
         say(f"For tables and plots: ovdu report {done.folder}")
     if done.failed:
         raise Exit(_A_JOB_FAILED)
+
+
+def plan(
+    name: Annotated[
+        str | None, Argument(metavar="[NAME]", help="Such as table1. Leave it out for a list.")
+    ] = None,
+) -> None:
+    """Print the plan for one of the paper's tables or figures, to save and edit."""
+    from ovdu.sweeps.shipped import plan_titles
+
+    with reporting():
+        if name is None:
+            for each, title in plan_titles().items():
+                say(f"{each:<8} {title}")
+        else:
+            echo(ovdu.plan(name), nl=False)
+
+
+def report(
+    folders: Annotated[list[str], Argument(metavar="RUN|SWEEP...", help="Sweeps to merge, or runs.")],
+    out: Annotated[
+        str | None,
+        Option(metavar="DIR", help="For sweeps. Default: SWEEP/report for one, and ./report for several."),
+    ] = None,
+    base: options.Base = None,
+    device: options.Device = None,
+    as_json: options.Json = False,
+) -> None:
+    """Write the tables, plots and page of sweeps, or a run's page again."""
+    with reporting():
+        pages = list(map(str, ovdu.write_report(*folders, out=out, base=base, device=device)))
+    if as_json:
+        print_json({"pages": pages})
+    else:
+        for page in pages:
+            say(f"Page: {page}")

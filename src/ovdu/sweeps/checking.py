@@ -11,8 +11,8 @@ from ovdu.errors import OvduError
 from ovdu.methods.registry import find_method
 from ovdu.methods.selection import count_trainings
 from ovdu.models.model import Model
-from ovdu.progress import track
-from ovdu.report.results import Labels
+from ovdu.progress import track, warn
+from ovdu.report.results import BASE_MODEL, Labels
 from ovdu.runs.job import Job, prepare_job
 from ovdu.runs.settings import RunSettings, run_settings_of, source_of, source_values
 from ovdu.sweeps.bases import Bases
@@ -65,7 +65,9 @@ def check(plan: Plan, bases: Bases) -> list[Planned]:
     for place, point in track(by_model, "Checking jobs"):
         job = _explained(point, lambda values: prepare_job({**values, "device": "cpu"}, read=read))
         planned[place] = _resolve(point, job, bases.load(job.settings.model))
-    return _distinct(planned[place] for place in sorted(planned))
+    jobs = _distinct(planned[place] for place in sorted(planned))
+    _warn_of_stray_figures(plan, jobs)
+    return jobs
 
 
 def _without_foreign_settings(points: list[Combination]) -> list[Combination]:
@@ -148,3 +150,12 @@ def _distinct(jobs: Iterable[Planned]) -> list[Planned]:
                 'values in the grid, as in: data = { First = "a/pictures", Second = "b/pictures" }'
             )
     return list(by_labels.values())
+
+
+def _warn_of_stray_figures(plan: Plan, jobs: Sequence[Planned]) -> None:
+    rows = {
+        job.labels._replace(variant=name, seed=0) for job in jobs for name in (job.labels.variant, BASE_MODEL)
+    }
+    if stray := [printed for printed in plan.printed if not any(map(printed.matches, rows))]:
+        example = stray[0].model_dump_json(exclude_defaults=True)
+        warn(f"{len(stray)} of the printed figures match no job, and will not be shown. The first: {example}")

@@ -21,6 +21,7 @@ WEIGHTS = "base_weights"
 SOURCE = "method_source"
 
 _NO_PART_OF_IDENTITY = {"model", "general", "keep", "device", "page_pictures"}
+_LABELLED = {"data", "model", "method", "forget", "seen_fraction", "shots", "seed"}
 _NAME_LENGTH = 80
 
 
@@ -77,7 +78,7 @@ def label(point: Combination, job: Job) -> Labels:
     variant += [
         name or f"{key}={_text(point.values[key])}"
         for key, name in point.axes.items()
-        if key not in {*Labels._fields, "method"}
+        if key not in _LABELLED
     ]
     if not job.split.classes:
         seen = shots = ""

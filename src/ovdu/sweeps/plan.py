@@ -8,11 +8,11 @@ from typing import Any, Self
 
 from pydantic import field_validator
 
-from ovdu.config import Settings
+from ovdu.config import Names, Settings
 from ovdu.errors import OvduError, unknown
 from ovdu.files import read_toml
 from ovdu.names import name_key
-from ovdu.report.results import BASE_MODEL
+from ovdu.report.results import BASE_MODEL, Labels
 from ovdu.runs.settings import normalise_keys
 
 MAX_JOBS = 10_000
@@ -26,7 +26,7 @@ class Printed(Settings):
     data: str | None = None
     model: str | None = None
     variant: str | None = None
-    forget: str | None = None
+    forget: Names = ()
     """Unset: the figures are a mean over the forget sets."""
     seen_fraction: float | None = None
     shots: int | None = None
@@ -35,6 +35,21 @@ class Printed(Settings):
     hm: float | None = None
     general: tuple[float, ...] = ()
     """In the order of the `general` setting."""
+
+    def matches(self, labels: Labels) -> bool:
+        """A label that it leaves out matches any job."""
+        given = {
+            "data": self.data,
+            "model": self.model,
+            "variant": self.variant,
+            "seen_fraction": self.seen_fraction and f"{self.seen_fraction:g}",
+            "shots": self.shots,
+        }
+        if self.forget and set(map(name_key, self.forget)) != set(map(name_key, labels.forget)):
+            return False
+        return all(
+            name_key(str(value)) == name_key(getattr(labels, key)) for key, value in given.items() if value
+        )
 
 
 class Plan(Settings):

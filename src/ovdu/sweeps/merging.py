@@ -1,0 +1,131 @@
+"""Reading sweep folders into plain results."""
+
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import NamedTuple
+
+from ovdu.data.catalogue import SIDE_WORDS
+from ovdu.data.messages import a_few
+from ovdu.names import name_key
+from ovdu.progress import track, warn
+from ovdu.report.results import BASE_MODEL, GENERAL, Labels, Outcome, Published
+from ovdu.report.templating import short_name
+from ovdu.runs.folder import RECORD
+from ovdu.runs.record import RunRecord, read_record
+from ovdu.scoring.metrics import Scores
+from ovdu.sweeps.folder import JOBS, Entry, Manifest, failure_file, is_finished, read_manifest
+from ovdu.sweeps.identity import PICTURES, describe_differences, differences
+from ovdu.sweeps.plan import Printed
+
+
+class Merged(NamedTuple):
+    title: str
+    outcomes: list[Outcome]
+    published: list[Published]
+
+
+def merge(sweeps: Sequence[Path]) -> Merged:
+    """A job that several sweeps hold counts once."""
+    manifests = {sweep: read_manifest(sweep) for sweep in sweeps}
+    rivalled = _rivalled_variants(manifests)
+    outcomes: dict[Labels, Outcome] = {}
+    published, failed = [], []
+    for number, (sweep, manifest) in enumerate(manifests.items(), 1):
+        for entry in track(manifest.jobs, "Reading jobs"):
+            record = (
+                read_record(sweep / JOBS / entry.name / RECORD) if is_finished(sweep, entry.name) else None
+            )
+            if record is None and failure_file(sweep, entry.name).exists():
+                failed.append(entry.name)
+            suffix = f" ({number}: {sweep.name})" if entry.labels.variant in rivalled else ""
+            for variant, is_before in ((BASE_MODEL, True), (entry.labels.variant, False)):
+                labels = entry.labels._replace(variant=variant if is_before else variant + suffix)
+                earlier = outcomes.get(labels, Outcome(labels, None)).figures or {}
+                figures = {**(_figures(record, is_before=is_before) if record else {}), **earlier}
+                outcomes[labels] = Outcome(labels, figures or None)
+                published += [
+                    _publish(printed, labels, record)
+                    for printed in manifest.printed
+                    if printed.matches(entry.labels._replace(variant=variant))
+                ]
+    if failed:
+        warn(f"Jobs that failed: {a_few(failed)}. The sweep's failures/ folder says why.")
+    title = "; ".join(dict.fromkeys(manifest.title or sweep.name for sweep, manifest in manifests.items()))
+    return Merged(title, list(outcomes.values()), _joined(published))
+
+
+def _rivalled_variants(manifests: dict[Path, Manifest]) -> set[str]:
+    """Variants whose name means different things in different sweeps, and must not be averaged."""
+    places: dict[Labels, dict[Path, list[Entry]]] = defaultdict(lambda: defaultdict(list))
+    for sweep, manifest in manifests.items():
+        for entry in manifest.jobs:
+            places[entry.labels.pooled(over_forget=True)][sweep].append(entry)
+    rivalled: dict[str, str] = {}
+    for labels, by_sweep in places.items():
+        for old, new in _pairs(list(by_sweep.values())):
+            free = () if old.labels == new.labels else ("forget", "seed", PICTURES)
+            settings = {key: value for key, value in old.identity.items() if key not in free}
+            if differences(settings, new.identity):
+                rivalled.setdefault(labels.variant, describe_differences(settings, new.identity))
+    for variant, difference in rivalled.items():
+        warn(f"'{variant}' has a row for each sweep, since they disagree: {difference}.")
+    return set(rivalled)
+
+
+def _pairs(by_sweep: Sequence[Sequence[Entry]]) -> Iterator[tuple[Entry, Entry]]:
+    """Each job, and the one with its labels in an earlier sweep, or else the first of all."""
+    earlier: dict[Labels, Entry] = {}
+    for entries in by_sweep:
+        if earlier:
+            yield from ((earlier.get(entry.labels, by_sweep[0][0]), entry) for entry in entries)
+        earlier |= {entry.labels: entry for entry in entries}
+
+
+def _figures(record: RunRecord, *, is_before: bool) -> dict[str, float]:
+    general = (each.before if is_before else each.after for each in record.general)
+    figures = _trade_offs(record.before if is_before else record.after)
+    figures |= zip(_general_keys(record), general, strict=True)
+    if not is_before:
+        figures |= record.drift.model_dump(include={"misses", "false_alarms"})
+        figures |= {"edit_seconds": record.seconds["edit"], "changed_weights": record.changed_weights}
+    return figures
+
+
+def _trade_offs(scores: Scores) -> dict[str, float]:
+    return {
+        prefix + key: value
+        for prefix, part in (("", scores), ("seen_", scores.seen), ("unseen_", scores.unseen))
+        for key in ("forget_accuracy", "retain_accuracy", "hm")
+        if (value := getattr(part, key)) is not None
+    }
+
+
+def _general_keys(record: RunRecord) -> list[str]:
+    """`imagenet/val` and `places/val` are told apart by their folders."""
+    names = [short_name(each.data) for each in record.general]
+    return [
+        GENERAL
+        + (
+            "/".join(Path(each.data).parts[-2:])
+            if names.count(name) > 1 or name_key(name) in SIDE_WORDS
+            else name
+        )
+        for name, each in zip(names, record.general, strict=True)
+    ]
+
+
+def _publish(printed: Printed, labels: Labels, record: RunRecord | None) -> Published:
+    figures = {"forget_accuracy": printed.f, "retain_accuracy": printed.r, "hm": printed.hm}
+    figures |= zip(_general_keys(record) if record else (), printed.general, strict=False)
+    return Published(
+        labels.pooled(over_forget=not printed.forget),
+        {key: value for key, value in figures.items() if value is not None},
+    )
+
+
+def _joined(published: Sequence[Published]) -> list[Published]:
+    figures: dict[Labels, dict[str, float]] = defaultdict(dict)
+    for labels, quoted in published:
+        figures[labels] |= quoted
+    return [Published(*pair) for pair in figures.items()]

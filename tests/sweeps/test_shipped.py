@@ -1,0 +1,87 @@
+import csv
+import tomllib
+
+import pytest
+
+import ovdu
+from ovdu.report import sweep_report
+from ovdu.report.results import Labels
+from ovdu.runs.settings import run_settings_of
+from ovdu.sweeps.plan import Plan, expand
+from ovdu.sweeps.shipped import plan_titles
+from tests.tiny import CLASSES, write_data
+
+DOMAINS = {
+    "pacs": ("art_painting", "cartoon", "photo", "sketch"),
+    "office-home": ("Art", "Clipart", "Product", "Real World"),
+    "mini-domainnet": ("clipart", "painting", "real", "sketch"),
+}
+JOBS = {"table1": 576, "table2": 72, "table3": 192, "table4": 36, "table5": 24, "table6": 24, "table7": 48}
+JOBS |= {"figure3": 288, "figure4": 18}
+
+
+@pytest.fixture(scope="module")
+def home(tmp_path_factory):
+    """A working directory in which the benchmarks' names are small folders, of 8 classes each."""
+    home = tmp_path_factory.mktemp("benchmarks")
+    for name, domains in DOMAINS.items():
+        for seed, domain in enumerate(domains):
+            (home / name / domain).mkdir(parents=True)
+            for copy in (0, 1):
+                drawn = write_data(home / "drawn", per_cell=3, seed=[len(name), seed, copy], domains=["ink"])
+                for label in CLASSES:
+                    (drawn / "ink" / label).rename(home / name / domain / f"{label}{'_too' * copy}")
+    for seed, name in enumerate(("imagenet/val", "cifar-100")):
+        (home / name).parent.mkdir(exist_ok=True)
+        (write_data(home / "drawn", per_cell=1, seed=seed, domains=["ink"]) / "ink").rename(home / name)
+    return home
+
+
+def test_there_is_a_plan_for_every_table_and_figure():
+    assert plan_titles().keys() == JOBS.keys()
+
+
+@pytest.mark.parametrize("name", JOBS)
+def test_every_printed_figure_stands_beside_a_job(name):
+    plan = Plan.of(tomllib.loads(ovdu.plan(name)))
+    points = expand(plan, lambda values: DOMAINS[values["data"]])
+    assert len(points) == JOBS[name]
+    rows = {
+        Labels(
+            point.axes["data"],
+            "",
+            variant,
+            tuple(run_settings_of(point.values).forget),
+            f"{point.values['seen_fraction']:g}",
+            str(point.values["shots"]),
+            0,
+        )
+        for point in points
+        for variant in (point.variant, "Base model")
+    }
+    assert all(any(map(printed.matches, rows)) for printed in plan.printed)
+
+
+@pytest.mark.parametrize("name", JOBS)
+def test_a_shipped_plan_runs_to_its_tables(name, home, checkpoint_of, tmp_path, monkeypatch):
+    """With one step, and the first seed, seen fraction and number of shots."""
+    monkeypatch.chdir(home)
+    monkeypatch.setattr(sweep_report, "sweep_plots", lambda means: [])
+    plan = tomllib.loads(ovdu.plan(name))
+    plan["settings"] |= {"model": str(checkpoint_of("open_clip")), "steps": 1, "fisher_batches": 1}
+    if "shots" in plan["settings"]:
+        plan["settings"]["shots"] = 1
+    for grid in plan["grid"] if isinstance(plan["grid"], list) else [plan["grid"]]:
+        grid |= {key: grid[key][:1] for key in ("seed", "seen_fraction", "shots") if key in grid}
+    for variant in plan["variants"].values():
+        variant.pop("select", None)
+
+    summary = ovdu.sweep(plan, out=tmp_path)
+    assert (summary.failed, summary.finished) == ({}, summary.jobs)
+    ovdu.write_report(tmp_path)
+    with (tmp_path / "report/summary.csv").open(encoding="utf-8-sig") as file:
+        rows = list(csv.DictReader(file))
+    assert {row["variant"] for row in rows} == {"Base model", *plan["variants"]}
+    assert all(0 <= float(row["hm"]) <= 100 for row in rows)
+    # Figure 3 prints no figure for one shot, and Figure 4 none at all.
+    assert ("(printed)" in (tmp_path / "report/tables.md").read_text()) == name.startswith("table")
