@@ -11,6 +11,8 @@ from ovdu.errors import OvduError as OvduError
 if TYPE_CHECKING:
     from ovdu.cache import cache_usage as cache_usage
     from ovdu.data.inspection import inspect_data as inspect_data
+    from ovdu.runs.auditing import audit_model as audit_model
+    from ovdu.runs.demo import demo as demo
     from ovdu.runs.entanglement import entanglement as entanglement
     from ovdu.runs.evaluation import evaluate as evaluate
     from ovdu.runs.exporting import export as export
@@ -27,7 +29,9 @@ if TYPE_CHECKING:
 # Imported on first use: torch takes seconds, and `ovdu --help` must not wait for it.
 _MODULES = {
     "Run": "runs.stored",
+    "audit_model": "runs.auditing",
     "cache_usage": "cache",
+    "demo": "runs.demo",
     "entanglement": "runs.entanglement",
     "evaluate": "runs.evaluation",
     "export": "runs.exporting",

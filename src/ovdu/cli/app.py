@@ -4,7 +4,7 @@ import signal
 
 import typer
 
-from ovdu.cli import entanglement, housekeeping, sweep, unlearn, use
+from ovdu.cli import audit, demo, entanglement, housekeeping, sweep, unlearn, use
 
 app = typer.Typer(
     help="Make CLIP or SigLIP stop recognising a visual domain, and audit how deep the forgetting goes.",
@@ -13,10 +13,12 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     context_settings={"help_option_names": ["-h", "--help"]},
 )
+app.command("demo")(demo.demo)
 app.command("unlearn")(unlearn.unlearn)
 app.command("eval")(use.evaluate)
 app.command("predict")(use.predict)
 app.command("inspect")(housekeeping.inspect)
+app.command("audit")(audit.audit)
 app.command("scan")(use.scan)
 app.command("export")(use.export)
 app.command("plan")(sweep.plan)
