@@ -127,7 +127,7 @@ def _points(
         raise OvduError(f"The grid of the variant '{name}' must be a table, as in: grid.shots = [1, 4, 8]")
     own_axes = _axes(own, own_grid)
     axes = _axes(settings, grid) | own_axes
-    spanned = {*own_axes, *(normalise_keys(grid).keys() - own.keys())}
+    spanned = {*normalise_keys(own_grid), *(normalise_keys(grid).keys() - own.keys())}
     for choice in product(*axes.values()):
         chosen = dict(zip(axes, choice, strict=True))
         yield Combination(
