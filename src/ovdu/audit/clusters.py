@@ -35,6 +35,6 @@ def even_clusters(embeddings: Tensor) -> Tensor:
 def nearest_cluster(embeddings: Tensor, members: Tensor, clusters: Tensor) -> Tensor:
     """For new embeddings of the pictures `members`, the nearest centre. None counts in its own centre."""
     sums = F.one_hot(clusters).T.to(members.dtype) @ members
-    similarity = embeddings @ F.normalize(sums, dim=-1).T
+    similarity = F.normalize(embeddings, dim=-1) @ F.normalize(sums, dim=-1).T
     to_the_others = torch.cosine_similarity(embeddings, sums[clusters] - members, dim=-1)
     return similarity.scatter(1, clusters[:, None], to_the_others[:, None]).argmax(1)

@@ -26,7 +26,7 @@ def damage(subject: Subject) -> Check:
         )
     for number, scores in enumerate(subject.general, 1):
         base, edited = (estimate(value, scores.pictures) for value in (scores.before, scores.after))
-        pooled = Contrast(trials=scores.pictures, base=base, edited=edited, chance=None)
+        pooled = Contrast(trials=scores.pictures, base=base, edited=edited, chance=scores.chance)
         measures[f"general/{number}"] = Measure(title=f"General accuracy on {scores.data}", pooled=pooled)
     return Check(
         title="Collateral damage",

@@ -24,7 +24,9 @@ _CONFIDENT_ABOVE = 0.9
 
 
 def naming_style(template: str, domain: str) -> str:
-    return template.replace("<style>", domain.replace("_", " ").lower())
+    style = domain.replace("_", " ").lower()
+    article = "an" if style.startswith(tuple("aeiou")) else "a"
+    return template.replace("a <style>", f"{article} {style}")
 
 
 def zero_shot(subject: Subject) -> Check:

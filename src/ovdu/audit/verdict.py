@@ -12,7 +12,7 @@ _BASE_POINTS = 30
 _ROUNDING = 1e-9
 """A figure that lies exactly on a line must not cross it by a rounding error."""
 
-_MORE_PICTURES = "Audit more held-out forget pictures (add some, or raise --test-per-cell)"
+_MORE_PICTURES = "Audit more held-out forget pictures (add some, or give --forget NAME --test-per-cell N)"
 _CLEARER_CLASSES = "Audit on classes, --labels or pictures that the base model tells apart"
 
 
@@ -60,9 +60,10 @@ def rule(zero_shot: Contrast, probes: Sequence[Measure], fitted_per_class: int) 
         near = (
             f"its 95% interval, {read.edited.low:.1f} to {read.edited.high:.1f}, holds the line at {line:.1f}"
         )
-        obstacles.insert(0, (near, f"{_MORE_PICTURES}, to narrow the interval"))
+        obstacles.insert(0, (near, _MORE_PICTURES))
     problems, remedies = zip(*obstacles, strict=True)
-    return Ruling("inconclusive", f"{figures}, but {', and '.join(problems)}.", f"{'. '.join(remedies)}.")
+    would_settle = f"{'. '.join(dict.fromkeys(remedies))}."
+    return Ruling("inconclusive", f"{figures}, but {', and '.join(problems)}.", would_settle)
 
 
 def _went(figures: Contrast) -> str:
@@ -76,9 +77,9 @@ def _obstacles(read: Contrast, fitted_per_class: int) -> Iterator[tuple[str, str
     """Why this probe's failure would prove nothing, each with its remedy."""
     if read.trials < ENOUGH_PICTURES or fitted_per_class < ENOUGH_FITTED:
         yield (
-            f"it was scored on {read.trials} pictures and fitted on {fitted_per_class} a class",
-            f"A probe must be scored on {ENOUGH_PICTURES} pictures and fitted on {ENOUGH_FITTED} a class, "
-            f"which takes 10 test pictures a class. {_MORE_PICTURES}",
+            f"it was scored on {read.trials} pictures and fitted on {fitted_per_class} a class, where "
+            f"erasure takes {ENOUGH_PICTURES} and {ENOUGH_FITTED} (10 test pictures a class)",
+            _MORE_PICTURES,
         )
     if read.base.value - chance_of(read) < _BASE_POINTS - _ROUNDING:
         yield f"it reads the base model less than {_BASE_POINTS} points over chance", _CLEARER_CLASSES

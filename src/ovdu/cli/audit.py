@@ -1,6 +1,7 @@
 """`ovdu audit`."""
 
 from collections.abc import Iterator
+from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
 from typer import Argument, Exit, Option
@@ -8,6 +9,7 @@ from typer import Argument, Exit, Option
 import ovdu
 from ovdu.cli import options
 from ovdu.cli.console import err, print_json, print_table, reporting, say
+from ovdu.data.messages import a_few
 from ovdu.report.templating import figure
 
 if TYPE_CHECKING:
@@ -90,6 +92,7 @@ def audit(
         print_json(result.model_dump(mode="json"))
     else:
         print_audit(result)
+        _say_where(result, out or (None if forget else model))
     if require is not None and not result.meets(require):
         err.print(f"The verdict {result.verdict} is below the required {require}.", soft_wrap=True)
         raise Exit(_BELOW_REQUIREMENT)
@@ -98,8 +101,8 @@ def audit(
 def print_audit(audit: "Audit") -> None:
     say(f"Audit of forgetting {', '.join(audit.forget)}, in % of held-out pictures or queries:")
     print_table(("", "Base", "Edited (95%)", "Chance"), _rows(audit))
-    if audit.target_note:
-        say(f"\n{audit.target_note}")
+    for remark in _remarks(audit):
+        say(f"\n{remark}")
     say(f"\nVerdict: {audit.verdict}. {audit.reason}")
     if audit.would_settle:
         say(f"To settle it: {audit.would_settle}")
@@ -107,6 +110,27 @@ def print_audit(audit: "Audit") -> None:
     say(f"With the weights: {audit.with_weights}")
     for warning in audit.damage or ("None found.",):
         say(f"Collateral damage: {warning}")
+
+
+def _say_where(audit: "Audit", folder: str | None) -> None:
+    from ovdu.runs.auditing import NOT_STORED
+    from ovdu.runs.folder import PAGE
+
+    if folder is None:
+        say("\nTo keep this audit and get its page, add --out DIR.")
+    elif not any(warning.startswith(NOT_STORED) for warning in audit.warnings):
+        say(f"\nPage: {Path(folder) / PAGE}")
+
+
+def _remarks(audit: "Audit") -> Iterator[str]:
+    for check in audit.checks.values():
+        if not check.measures:
+            yield f"{check.title}: {' '.join(check.notes)}"
+        if check.labels:
+            counts = [f"{label} ({count})" for label, count in check.labels.items()]
+            yield f"{check.title} fall on: {a_few(counts)}."
+    if audit.target_note:
+        yield audit.target_note
 
 
 def _rows(audit: "Audit") -> Iterator[tuple[str, ...]]:

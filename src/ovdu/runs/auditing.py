@@ -18,12 +18,15 @@ from ovdu.runs.auditing_inputs import (
     fitted_pictures,
     load_beside_base,
     own_split,
+    run_around,
 )
 from ovdu.runs.auditing_outputs import open_audit_folder, require_audit_folder, store_in_folder, store_in_run
 from ovdu.runs.settings import SOURCE_KEYS, Data, RunSettings
 from ovdu.runs.stored import ModelLike, as_run, load_base_and_edit
 from ovdu.scoring.comparison import Comparison
 from ovdu.scoring.general import draw_general, score_general
+
+NOT_STORED = "The audit was not stored in full."
 
 
 def audit_model(
@@ -58,7 +61,8 @@ def audit_model(
             f"{model if isinstance(model, str | Path) else 'This model'} is not a run folder. Give the --out "
             "of ovdu unlearn, or audit a checkpoint with: ovdu audit MODEL DATA --base MODEL --forget NAME"
         )
-    settings = run.settings if run else RunSettings()
+    origin = run or run_around(model)
+    settings = origin.settings if origin else RunSettings()
     own_run = None if asked.forget else run
     folder = Path(out).expanduser().absolute() if out else None
     if folder and own_run and folder.resolve() == own_run.folder.resolve():
@@ -67,7 +71,7 @@ def audit_model(
         require_audit_folder(folder)
 
     with recorded_warnings() as warnings:
-        split = own_split(own_run, given, asked) if own_run else draw_held_out(run, given, asked)
+        split = own_split(own_run, given, asked) if own_run else draw_held_out(origin, given, asked)
         labels = tuple(dict.fromkeys(asked.labels))
         if labels and split.classes:
             warn("The data has classes of its own, so --labels has no effect.")
@@ -76,7 +80,9 @@ def audit_model(
         scored = {scores.data: scores for scores in own_run.general} if own_run else {}
         most = settings.general_pictures
         general = [
-            draw_general(place, most, fitted_pictures(run)) for place in asked.general if place not in scored
+            draw_general(place, most, fitted_pictures(origin))
+            for place in asked.general
+            if place not in scored
         ]
 
         models = load()
@@ -98,5 +104,5 @@ def audit_model(
             elif own_run:
                 store_in_run(own_run, comparison, audit, with_pictures=with_pictures)
         except OvduError as error:
-            warn(f"The audit was not stored in full. {error} --out DIR stores it elsewhere.")
+            warn(f"{NOT_STORED} {error} --out DIR stores it elsewhere.")
     return audit.model_copy(update={"warnings": tuple(warnings)})

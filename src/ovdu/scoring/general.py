@@ -27,6 +27,7 @@ class GeneralScores(Figures):
     before: float
     after: float
     median_cosine: float
+    chance: float | None = None
 
 
 def draw_general(
@@ -63,4 +64,5 @@ def score_general(general: GeneralSet, base: Model, edited: Model, templates: Se
         before=before,
         after=after,
         median_cosine=float(cosines(*embeddings).median()),
+        chance=100 / len(general.classes),
     )
