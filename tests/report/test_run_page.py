@@ -39,7 +39,9 @@ def test_an_audit_adds_its_verdict_damage_and_checks(shown, verdict):
         assert words in text_of(html, "verdict")
     assert text_of(html, "warnings") == found.damage[0]
     checks = text_of(html, "checks")
-    assert "Linear 97.5 93–99 61.2 54–67 25.0 140 97.5 → 44.4 37–50 97.5 → 77.7 71–84" in checks
+    assert (
+        "Linear 97.5 93–99 61.2 54–67 25.0 140 97.5 → 44.4 93–99 → 37–50 97.5 → 77.7 93–99 → 71–84" in checks
+    )
     assert "Too few pictures." in checks
 
 
