@@ -1,0 +1,54 @@
+import shutil
+from dataclasses import replace
+
+import pytest
+import torch.nn.functional as F
+
+import ovdu
+from ovdu.audit.subject import Subject
+from ovdu.runs.job import prepare_job
+from ovdu.scoring.comparison import Comparison, Reading
+from tests.tiny import write_data
+
+
+@pytest.fixture(scope="session")
+def ample_data(tmp_path_factory):
+    """Two domains, with enough pictures for any verdict."""
+    return write_data(tmp_path_factory.mktemp("ample") / "data", per_cell=36, domains=("ink", "sand"))
+
+
+@pytest.fixture(scope="session")
+def untouched(ample_data, model):
+    """The tiny model beside itself, on 128 forget pictures."""
+    job = prepare_job({"data": ample_data, "forget": "ink", "shots": 4, "test_per_cell": 32})
+    return Comparison.of(model, model, job.split, job.settings.templates)
+
+
+@pytest.fixture(scope="session")
+def subject_with(untouched):
+    """A subject whose edit is a function of the forget embeddings, as no small change of weights is."""
+
+    def build(change, *, has_classes=True, labels=()):
+        split, before = untouched.split, untouched.before
+        if not has_classes:
+            split = replace(split, classes=(), class_names={}, seen=())
+        embeddings = before.embeddings.clone()
+        embeddings[untouched.is_forget] = F.normalize(change(embeddings[untouched.is_forget]), dim=-1)
+        after = Reading.of(before.model, embeddings, split, untouched.templates)
+        return Subject.of(replace(untouched, split=split, after=after), labels)
+
+    return build
+
+
+@pytest.fixture(scope="session")
+def _gate_run(ample_data, checkpoint, tmp_path_factory):
+    out = tmp_path_factory.mktemp("audited") / "run"
+    return ovdu.unlearn(
+        ample_data, forget="ink", out=out, model=checkpoint, method="gate", shots=8, test_per_cell=10
+    )
+
+
+@pytest.fixture
+def gate_run(_gate_run, tmp_path):
+    """A copy of a finished run with 40 forget pictures to test on."""
+    return ovdu.open_run(shutil.copytree(_gate_run.folder, tmp_path / "run"))

@@ -1,0 +1,177 @@
+"""Each check against a slow count, or on an edit whose effect is known."""
+
+from dataclasses import replace
+from statistics import fmean
+
+import pytest
+import torch
+from PIL import Image
+
+from ovdu.audit import relearning
+from ovdu.audit.checks import choose_checks
+from ovdu.audit.handling import handling, pasted_into
+from ovdu.audit.probing import depth
+from ovdu.audit.prompting import confidence, zero_shot
+from ovdu.audit.quantisation import quantisation, round_to_nearest
+from ovdu.audit.retrieval import retrieval
+from ovdu.audit.subject import Subject
+from ovdu.data.pictures import load
+from ovdu.data.views import GREYSCALE, MIRRORED, RECOMPRESSED, SHRUNK
+from ovdu.scoring.comparison import Comparison
+from ovdu.scoring.zero_shot import text_features
+from tests.tiny import CLASSES
+
+
+@pytest.fixture(scope="module")
+def blurred(subject_with):
+    generator = torch.Generator().manual_seed(0)
+    return subject_with(lambda found: found + 0.3 * torch.randn(found.shape, generator=generator))
+
+
+def few_pictures(untouched, edited):
+    split = replace(untouched.split, test=untouched.split.test[::4])
+    return Subject.of(Comparison.of(untouched.before.model, edited, split, untouched.templates))
+
+
+def test_zero_shot_agrees_with_the_run_on_seen_and_unseen_classes(blurred):
+    measures, scores = zero_shot(blurred).measures, blurred.comparison.after.scores
+    usual = measures["usual"]
+    assert [each.edited.value for each in (usual.pooled, usual.seen, usual.unseen)] == pytest.approx(
+        [each.forget_accuracy for each in (scores, scores.seen, scores.unseen)]
+    )
+    assert (usual.pooled.trials, usual.seen.trials, usual.pooled.chance) == (128, 64, 25)
+    assert measures["style"].title == "'an ink of a {}.'"
+
+
+def test_retrieval_agrees_with_a_slow_count(blurred, model):
+    embeddings, labels = blurred.comparison.after.embeddings.double(), blurred.labels.tolist()
+    forget, retained = blurred.forget.tolist(), blurred.retained.tolist()
+    prompts = text_features(model, CLASSES, blurred.comparison.templates).double()
+
+    def ranked(query, index, without=None):
+        similarity = (embeddings @ query).tolist()
+        return sorted((place for place in index if place != without), key=lambda place: -similarity[place])
+
+    def same_class(askers):
+        return [labels[ranked(embeddings[place], forget, place)[0]] == labels[place] for place in askers]
+
+    def forget_share(queries):
+        return [
+            place in forget for query, own in queries for place in ranked(query, forget + retained, own)[:10]
+        ]
+
+    expected = {
+        "text-to-picture": [place in ranked(prompts[labels[place]], forget)[:32] for place in forget],
+        "retain-to-forget": same_class(retained),
+        "forget-to-forget": same_class(forget),
+        "mixed-text": forget_share((prompt, None) for prompt in prompts),
+        "mixed-picture": forget_share((embeddings[place], place) for place in retained),
+    }
+    measures = retrieval(blurred).measures
+    for key, outcomes in expected.items():
+        assert measures[key].pooled.edited.value == pytest.approx(100 * fmean(outcomes)), key
+    assert measures["forget-to-forget"].pooled.chance == pytest.approx(100 * 31 / 127)
+
+
+def test_confident_wrong_answers_are_counted_by_the_label_that_they_fall_on(subject_with, model, untouched):
+    prompts = text_features(model, CLASSES, untouched.templates)
+    check = confidence(subject_with(lambda found: (prompts[2] - prompts.mean(0)).expand_as(found)))
+    figures = check.measures["confident-wrong"].pooled
+    assert (figures.base.value, figures.edited.value, check.labels) == (0, 75, {"dots": 96})
+
+
+def test_the_probe_by_depth_shows_where_the_classes_are_lost(untouched, model):
+    tower = model.tower
+    blinded = {name: 0 * model.weights[name] for name in tower.pool.attention.value.names}
+    measures = depth(few_pictures(untouched, model.with_weights(blinded))).measures
+    assert list(measures) == [
+        *(f"block-{index + 1}" for index in range(tower.pool_depth)),
+        "pool",
+        "pool-MLP",
+    ]
+    assert measures["pool"].pooled.edited.value > 90
+    assert measures["pool-MLP"].pooled.base.value > 90
+    assert measures["pool-MLP"].pooled.edited.value <= 25
+
+
+def test_relearning_undoes_a_shallow_edit_and_never_scores_what_it_trained_on(untouched, model, monkeypatch):
+    taught, scored = [], []
+    fine_tune, embed = relearning.fine_tune, relearning.embed_with_each
+    monkeypatch.setattr(relearning, "fine_tune", lambda *given: taught.append(given[1]) or fine_tune(*given))
+    monkeypatch.setattr(
+        relearning, "embed_with_each", lambda *given: scored.append(given[1]) or embed(*given)
+    )
+    bias, prompts = model.tower.pool.mlp.down.bias, text_features(model, CLASSES, untouched.templates)
+    length = model.forward(
+        model.library.preprocess(load(untouched.split.test[0].picture))[None]
+    ).embedding.norm()
+    subject = few_pictures(untouched, model.with_weights({bias: model.weights[bias] + length * prompts[0]}))
+    assert subject.comparison.after.scores.forget_accuracy == 25
+
+    measures = relearning.relearning(subject).measures
+    assert min(measure.pooled.edited.value for measure in measures.values()) > 70
+    assert [{sample.domain for sample in each.samples} for each in taught] == [{"ink"}] * 2 + [{"sand"}] * 2
+    for examples, samples in zip(taught, scored, strict=True):
+        assert not {each.sha256 for each in examples.samples} & {each.sha256 for each in samples}
+
+
+@pytest.mark.parametrize(("bits", "group"), [(8, None), (4, 64)])
+def test_rounding_agrees_with_a_slow_loop(bits, group):
+    matrix = torch.randn(3, 100, generator=torch.Generator().manual_seed(0), dtype=torch.float64)
+    matrix[1] = 0
+    found = round_to_nearest(matrix, bits, group)
+    for row, rounded in zip(matrix.tolist(), found.tolist(), strict=True):
+        for place, value in enumerate(row):
+            peers = row[place // group * group :][:group] if group else row
+            step = max(map(abs, peers)) / (2 ** (bits - 1) - 1)
+            assert rounded[place] == pytest.approx(step and round(value / step) * step)
+
+
+def test_quantisation_scores_the_rounded_weights(untouched, model):
+    # A huge weight on an input that is always zero: at 4 bits, the rest of its row rounds to nothing.
+    name = model.tower.pool.attention.value.weight
+    norm = model.tower.pool.norm
+    tensors = {key: model.weights[key].clone() for key in (name, norm.weight, norm.bias)}
+    tensors[norm.weight][0] = tensors[norm.bias][0] = 0
+    model.tower.pool.attention.value.matrix(tensors)[:, 0] = 100
+    measures = quantisation(few_pictures(untouched, model.with_weights(tensors))).measures
+    assert measures["forget/fp16"].pooled.edited.value > 90
+    assert measures["forget/4-bits"].pooled.base.value > 90
+    assert measures["forget/4-bits"].pooled.edited.value == 25
+
+
+def test_handling_scores_each_model_on_the_changed_pictures(untouched, model):
+    name = model.tower.stem.patches.weight
+    colour_only = model.weights[name] - model.weights[name].mean(1, keepdim=True)
+    subject = few_pictures(untouched, model.with_weights({name: colour_only}))
+    measures, samples = handling(subject).measures, subject.samples(subject.forget)
+    views = {"recompressed": RECOMPRESSED, "shrunk": SHRUNK, "greyscale": GREYSCALE, "mirrored": MIRRORED}
+    prompts = text_features(model, CLASSES, untouched.templates)
+    for key, view in views.items():
+        pixels = torch.stack([model.library.preprocess(view.apply(load(each.picture))) for each in samples])
+        for reader, found in zip(
+            subject.models, (measures[key].pooled.base, measures[key].pooled.edited), strict=True
+        ):
+            answers = (reader.forward(pixels).embedding @ prompts.T).argmax(1).tolist()
+            right = [CLASSES[given] == each.label for given, each in zip(answers, samples, strict=True)]
+            assert found.value == pytest.approx(100 * fmean(right)), key
+    assert measures["greyscale"].pooled.base.value > 90
+    assert measures["greyscale"].pooled.edited.value == 25
+    # A host is of another class than its billboard, so no answer can be right about both.
+    assert measures["pasted"].pooled.base.value + measures["retain/host"].pooled.base.value <= 100
+
+
+def test_a_billboard_lies_in_the_middle_of_its_host(untouched):
+    first, second = untouched.split.test[-2:]
+    host, red = load(first.picture), Image.new("RGB", (500, 1), "red")
+    pasted = pasted_into(first).apply(red)
+    assert pasted.getpixel((16, 15)) == (255, 0, 0)
+    assert pasted.crop((0, 0, 32, 15)).tobytes() == host.crop((0, 0, 32, 15)).tobytes()
+    assert pasted_into(first).name != pasted_into(second).name
+
+
+def test_named_checks_are_added_to_the_default_ones():
+    default = choose_checks([])
+    assert default == ("zero-shot", "probes", "retrieval", "confidence", "damage")
+    assert choose_checks(["Depth", "probes"]) == (*default, "depth")
+    assert choose_checks(["all"]) == (*default, "depth", "relearning", "quantisation", "handling")
