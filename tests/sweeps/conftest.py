@@ -1,5 +1,7 @@
 import pytest
 
+from ovdu.runs import execution
+
 OWN_METHODS = '''
 import os
 import sys
@@ -47,13 +49,20 @@ def own(tmp_path):
     return path
 
 
+@pytest.fixture
+def no_pages(monkeypatch):
+    """Drawing its page takes most of a tiny job's time."""
+    monkeypatch.setattr(execution, "write_page", lambda *arguments: None)
+
+
 @pytest.fixture(scope="session")
 def plan_of(data, checkpoint):
     """A plan of quick jobs. A key of the grid takes the place of the setting."""
 
     def build(grid=None, settings=None, **parts):
         quick = {"data": str(data), "model": str(checkpoint), "forget": "ink", "method": "neggrad"}
-        quick |= {"shots": 2, "test_per_cell": 3, "validation_per_cell": 1, "steps": 2} | (settings or {})
+        quick |= {"shots": 2, "test_per_cell": 3, "validation_per_cell": 1, "layers": 1, "steps": 2}
+        quick |= settings or {}
         fixed = {key: value for key, value in quick.items() if key not in (grid or {}) and value is not None}
         return {"settings": fixed, "grid": grid or {}, **parts}
 

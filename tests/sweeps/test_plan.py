@@ -48,7 +48,10 @@ def test_several_grids_add_up(plan_of):
         ({"method": ["neggrad", "tsm"]}, {}, "Did you mean 'tms'"),
         ({"method": [3]}, {}, "Invalid value 3 for 'method'"),
         ({"seen_fraction": [1, 0.1]}, {}, "Raise --seen-fraction"),
-        ({"layers": [1, 99]}, {}, "layers is 99"),
+        ({"layers": [1, 99]}, {}, "layers = 99: layers is 99"),
+        ({"method": ["sam", "adu"], "prompt_tokens": [2, 500]}, {}, "prompt_tokens = 500: "),
+        ({"method": "semu", "patience": 2, "validation_per_cell": 0}, {}, "patience needs validation"),
+        ({}, {"variants": {"A": {"seed": [0, 1]}}}, "Move the list to a grid"),
         ({"device": ["cpu"]}, {}, "Give --device"),
         ({"data": ["/no/such", "/nor/this"], "model": "/no/model"}, {}, "(?s)/no/such.*/nor/this.*/no/model"),
         ({}, {"variants": {"A": {"beta": 1}, "B": {"method": "tms"}}}, "with A: Unknown neggrad setting"),
@@ -63,6 +66,11 @@ def test_a_bad_plan_is_refused_before_anything_is_written(plan_of, tmp_path, gri
     with pytest.raises(OvduError, match=message):
         ovdu.sweep(plan_of(grid, **parts), out=tmp_path / "sweep")
     assert not (tmp_path / "sweep").exists()
+
+
+def test_a_plan_without_data_says_where_to_name_it(plan_of):
+    with pytest.raises(OvduError, match=r"names no data.*\[settings\]"):
+        checked(plan_of(settings={"data": None}))
 
 
 def test_different_jobs_may_not_share_a_place_in_the_tables(plan_of, tmp_path):

@@ -18,11 +18,12 @@ from ovdu.sweeps.merging import merge
 
 @pytest.fixture
 def plan(plan_of, own, tmp_path):
-    return plan_of({"seed": [0, 1, 2, 3]}, {"method": f"{own}:shrink", "gate": str(tmp_path), "steps": None})
+    settings = {"method": f"{own}:shrink", "gate": str(tmp_path), "layers": None, "steps": None}
+    return plan_of({"seed": [0, 1, 2, 3]}, settings)
 
 
 @pytest.fixture
-def undisturbed(plan, tmp_path):
+def undisturbed(plan, tmp_path, no_pages):
     ovdu.sweep(plan, out=tmp_path / "undisturbed")
     (tmp_path / "closed-1").touch()
     return results(tmp_path / "undisturbed")

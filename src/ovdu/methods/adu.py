@@ -111,12 +111,18 @@ def learning_rates(peak: float, steps: int, warm_up: float) -> list[float]:
     return [min(peak, _WARM_UP_RATE)] * early + cosine
 
 
-def adu(model: Model, train: Examples, validation: Examples, settings: AduSettings) -> Edit:
+def require_promptable(model: Model, settings: AduSettings) -> None:
     if model.add_ons:
         raise OvduError(
             f"'{model.name}' already has learned prompts, and new ones would undo what they forget. "
             "Start from its base model, with all the domains in --forget."
         )
+    if settings.text_prompts == "learned":
+        prompts.require_room_in_text(model.library, settings.prompt_tokens)
+
+
+def adu(model: Model, train: Examples, validation: Examples, settings: AduSettings) -> Edit:
+    require_promptable(model, settings)
     if train.keep:
         warn("adu has no anchor, so --keep has no effect.")
     generator = torch.Generator().manual_seed(train.seed)
@@ -191,7 +197,6 @@ def _new_prompts(model: Model, settings: AduSettings, generator: torch.Generator
     if settings.instance_prompts:
         tensors |= prompts.new_generator(width, generator)
     if settings.text_prompts == "learned":
-        prompts.require_room_in_text(library, settings.prompt_tokens)
         tensors[prompts.TEXT] = draw(len(library.text_blocks), library.text_width)
     return {name: tensor.to(model.device) for name, tensor in tensors.items()}
 

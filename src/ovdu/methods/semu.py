@@ -76,11 +76,15 @@ def wrong_labels(labels: Tensor, classes: int, generator: torch.Generator) -> Te
     return (drawn + (drawn == labels)) % classes
 
 
-def semu(model: Model, train: Examples, validation: Examples, settings: SemuSettings) -> Edit:
+def require_validation(validation: Examples, settings: SemuSettings) -> None:
     if settings.patience and len(set(validation.is_forget.tolist())) < 2:
         raise OvduError(
             "patience needs validation pictures to forget and to retain. Add some, or --set patience=none."
         )
+
+
+def semu(model: Model, train: Examples, validation: Examples, settings: SemuSettings) -> Edit:
+    require_validation(validation, settings)
     trainer = Trainer(model, train, settings)
     subspaces = _subspaces(trainer, settings)
     optimiser = torch.optim.SGD(

@@ -1,15 +1,19 @@
 """Checking a plan whole, and resolving each of its jobs down to the pictures and the weights."""
 
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from functools import cache, partial
-from typing import Any, TypeVar
+from typing import Any
 
 from ovdu.data.catalogue import Catalogue
 from ovdu.data.source import Source, read_catalogue
 from ovdu.errors import OvduError
+from ovdu.methods.adu import AduSettings, require_promptable
 from ovdu.methods.registry import find_method
 from ovdu.methods.selection import count_trainings
+from ovdu.methods.semu import SemuSettings, require_validation
+from ovdu.methods.training import TrainSettings
 from ovdu.models.model import Model
 from ovdu.progress import track, warn
 from ovdu.report.results import BASE_MODEL, Labels
@@ -18,8 +22,6 @@ from ovdu.runs.settings import RunSettings, run_settings_of, source_of, source_v
 from ovdu.sweeps.bases import Bases
 from ovdu.sweeps.identity import Identity, identify, label
 from ovdu.sweeps.plan import Combination, Plan, expand
-
-T = TypeVar("T")
 
 _RECORD_BYTES_PER_PICTURE = 200
 _ANY = "*"
@@ -57,14 +59,18 @@ def check(plan: Plan, bases: Bases) -> list[Planned]:
     points = _without_foreign_settings(
         expand(plan, lambda values: read(source_of(values), forget=[_ANY]).domains)
     )
-    settings = [_explained(point, run_settings_of) for point in points]
+    settings = []
+    for point in points:
+        with _naming(point):
+            settings.append(run_settings_of(point.values))
     _require_at_hand(points, settings, read, bases)
 
     planned: dict[int, Planned] = {}
     by_model = sorted(enumerate(points), key=lambda pair: settings[pair[0]].model)
     for place, point in track(by_model, "Checking jobs"):
-        job = _explained(point, lambda values: prepare_job({**values, "device": "cpu"}, read=read))
-        planned[place] = _resolve(point, job, bases.load(job.settings.model))
+        with _naming(point):
+            job = prepare_job({**point.values, "device": "cpu"}, read=read)
+            planned[place] = _resolve(point, job, bases.load(job.settings.model))
     jobs = _distinct(planned[place] for place in sorted(planned))
     _warn_of_stray_figures(plan, jobs)
     return jobs
@@ -89,9 +95,10 @@ def _without_foreign_settings(points: list[Combination]) -> list[Combination]:
     ]
 
 
-def _explained(point: Combination, step: Callable[[Mapping[str, Any]], T]) -> T:
+@contextmanager
+def _naming(point: Combination) -> Iterator[None]:
     try:
-        return step(point.values)
+        yield
     except OvduError as error:
         where = [point.variant, *(f"{key} = {point.values[key]}" for key in point.axes)]
         if not any(where):
@@ -120,6 +127,7 @@ def _require_at_hand(
 
 
 def _resolve(point: Combination, job: Job, base: Model) -> Planned:
+    _require_runnable(job, base)
     values = {
         **point.values,
         **source_values(job.source),
@@ -128,6 +136,17 @@ def _resolve(point: Combination, job: Job, base: Model) -> Planned:
     selected = count_trainings(job.method_settings, len(job.split.forget)) if job.settings.select else 1
     identity = identify(job, base)
     return Planned(label(point, job), identity, values, selected, _disk_bytes(job, base))
+
+
+def _require_runnable(job: Job, base: Model) -> None:
+    """What the built-in methods would refuse only once their job had its turn."""
+    settings, most = job.method_settings, len(base.tower.layers(0))
+    if isinstance(settings, TrainSettings) and settings.layers != "all" and settings.layers > most:
+        raise OvduError(f'layers is {settings.layers}, and {base.name} has {most}. Lower it, or give "all".')
+    if isinstance(settings, AduSettings):
+        require_promptable(base, settings)
+    if isinstance(settings, SemuSettings):
+        require_validation(job.validation, settings)
 
 
 def _disk_bytes(job: Job, base: Model) -> int:

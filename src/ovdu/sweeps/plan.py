@@ -18,6 +18,7 @@ from ovdu.runs.settings import normalise_keys
 MAX_JOBS = 10_000
 
 _FORGET_SET_SIZES = {"eachdomain": 1, "everypair": 2, "everytriple": 3}
+_NEVER_LISTS = ("data", "model", "method", "seen_fraction", "shots", "seed")
 
 
 class Printed(Settings):
@@ -127,6 +128,8 @@ def _points(
         raise OvduError(f"The grid of the variant '{name}' must be a table, as in: grid.shots = [1, 4, 8]")
     own_axes = _axes(own, own_grid)
     axes = _axes(settings, grid) | own_axes
+    if "data" not in axes:
+        raise OvduError('The plan names no data. Add it under [settings], as in: data = "pictures"')
     spanned = {*normalise_keys(own_grid), *(normalise_keys(grid).keys() - own.keys())}
     for choice in product(*axes.values()):
         chosen = dict(zip(axes, choice, strict=True))
@@ -143,6 +146,9 @@ def _axes(fixed: Mapping[str, Any], grid: Mapping[str, Any]) -> dict[str, list[t
     axes: dict[str, list[tuple[str | None, Any]]] = {
         key: [(None, value)] for key, value in normalise_keys(fixed).items()
     }
+    for key, value in normalise_keys(fixed).items():
+        if key in _NEVER_LISTS and isinstance(value, list):
+            raise OvduError(f"The setting '{key}' takes one value. Move the list to a grid, for a job each.")
     if "device" in axes.keys() | normalise_keys(grid):
         raise OvduError("A plan names no device, so that it runs anywhere. Give --device to ovdu sweep.")
     for key, values in normalise_keys(grid).items():
