@@ -5,8 +5,10 @@ import pytest
 
 import ovdu
 from ovdu import OvduError
-from ovdu.sweeps import bases
+from ovdu.sweeps import bases, sweeping
 from ovdu.sweeps.folder import read_manifest
+
+pytestmark = pytest.mark.usefixtures("no_pages")
 
 
 def runs(sweep):
@@ -100,6 +102,19 @@ def test_shards_cover_every_job_once(plan_of, tmp_path, shards):
     summaries = [ovdu.sweep(plan_of({"seed": [0, 1, 2]}), out=tmp_path, shard=shard) for shard in shards]
     assert sorted((each.jobs, each.already_finished) for each in summaries) == [(1, 0), (2, 0)]
     assert len(runs(tmp_path)) == 3
+
+
+def test_a_job_that_a_rival_plan_displaced_fails_and_leaves_no_stray_run(plan_of, tmp_path, monkeypatch):
+    def after_a_rival(*arguments):
+        monkeypatch.setattr(sweeping, "run_here", run_here)
+        ovdu.sweep(plan_of({"seed": [1]}), out=tmp_path)
+        return run_here(*arguments)
+
+    run_here = sweeping.run_here
+    monkeypatch.setattr(sweeping, "run_here", after_a_rival)
+    (reason,) = ovdu.sweep(plan_of(), out=tmp_path).failed.values()
+    assert "a plan without this job" in reason
+    assert list(stamps(tmp_path)) == [entry.name for entry in read_manifest(tmp_path).jobs]
 
 
 def test_a_folder_with_other_files_is_refused(plan_of, tmp_path):

@@ -90,6 +90,16 @@ def enrol(sweep: Path, plan: Plan, jobs: Sequence[Planned]) -> list[Entry]:
     return entries
 
 
+def require_enrolled(sweep: Path, name: str) -> None:
+    """For a job just begun. Another plan may have displaced it until now, and from now on cannot."""
+    with FileLock(sweep / LOCKS / MANIFEST):
+        if all(entry.name != name for entry in read_manifest(sweep).jobs):
+            raise OvduError(
+                f"Another process has given {sweep} a plan without this job. "
+                "Give all processes the same plan, or each plan its own --out."
+            )
+
+
 def reconcile(sweep: Path, jobs: Sequence[Planned]) -> tuple[list[Entry], list[str]]:
     """An entry for each job, and the folders that a method's new source supersedes. Writes nothing.
 

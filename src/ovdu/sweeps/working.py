@@ -15,7 +15,7 @@ from ovdu.runs.execution import execute, save
 from ovdu.runs.folder import claimed, writing_to
 from ovdu.runs.job import prepare_job
 from ovdu.sweeps.bases import Bases, require_unchanged
-from ovdu.sweeps.folder import JOBS, LOCKS, failure_file, is_finished
+from ovdu.sweeps.folder import JOBS, LOCKS, failure_file, is_finished, require_enrolled
 from ovdu.sweeps.identity import WEIGHTS, Identity, describe_differences, identify
 
 
@@ -75,6 +75,7 @@ def record_failure(task: Task, error: BaseException) -> str:
 def _run(task: Task, bases: Bases) -> None:
     folder = task.sweep / JOBS / task.name
     with claimed(folder):
+        require_enrolled(task.sweep, task.name)
         job = prepare_job({**task.values, "device": bases.device})
         base = bases.load(job.settings.model)
         if base.fingerprint != task.identity[WEIGHTS]:  # a worker outlives a sweep, and a model may not
