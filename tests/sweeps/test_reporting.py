@@ -65,7 +65,7 @@ def test_the_commands_run_a_plan_and_report_it_after_it_has_moved(cli, plan_of, 
 
 
 def test_merging_pools_seeds_counts_a_job_once_and_keeps_other_settings_apart(
-    plan_of, tmp_path, warned, no_plots
+    plan_of, tmp_path, warned, no_plots, no_pages
 ):
     for name, seeds, steps in (("a", [0], 2), ("b", [0, 1], 2), ("c", [2], 3)):
         ovdu.sweep(plan_of({"seed": seeds}, {"steps": steps}), out=tmp_path / name)
@@ -74,6 +74,17 @@ def test_merging_pools_seeds_counts_a_job_once_and_keeps_other_settings_apart(
     ovdu.write_report(tmp_path / "a", tmp_path / "c", out=tmp_path / "out")
     assert list(rows_of(tmp_path / "out/summary.csv")) == ["Base model", "neggrad (1: a)", "neggrad (2: c)"]
     assert any("steps was 2 and is now 3" in message for message in warned)
+
+
+@pytest.mark.parametrize("same_names", [True, False])
+def test_a_variant_that_scores_the_base_model_differently_is_named(
+    same_names, plan_of, tmp_path, warned, no_plots, no_pages
+):
+    (tmp_path / "names.txt").write_text("bars,dots\ndots,bars\n")
+    other = {"steps": 3} if same_names else {"class_names": str(tmp_path / "names.txt")}
+    ovdu.sweep(plan_of(variants={"First": {}, "Other": other}), out=tmp_path / "sweep")
+    ovdu.write_report(tmp_path / "sweep")
+    assert any("'Base model' does not hold for Other" in message for message in warned) != same_names
 
 
 def test_data_without_classes_is_reported_by_its_drift(data, checkpoint, tmp_path):

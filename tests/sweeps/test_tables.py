@@ -1,5 +1,7 @@
 import csv
 import io
+import shutil
+import subprocess
 from statistics import stdev
 
 import pytest
@@ -7,7 +9,7 @@ import pytest
 from ovdu.report.means import means
 from ovdu.report.results import BASE_MODEL, Labels, Outcome, Published
 from ovdu.report.sweep_report import report_files
-from ovdu.report.table_formats import jobs_csv, latex_text
+from ovdu.report.table_formats import jobs_csv, latex, latex_text
 from ovdu.report.table_layout import lay_out
 from ovdu.report.tables import sweep_tables
 
@@ -62,7 +64,7 @@ def test_means_over_different_forget_sets_are_not_compared():
     outcomes = [job(10, forget=name) for name in ("ink", "neon", "sand", "ink+neon", "ink+sand")]
     outcomes += [job(5, variant="B", forget=name) for name in ("ink", "neon")]
     rows = summary(outcomes).rows
-    assert [row.labels[0] for row in rows] == ["mean of 3", "mean of 2 pairs", "mean of ink, neon"]
+    assert [row.labels[0] for row in rows] == ["mean of 3 domains", "mean of 2 pairs", "mean of ink, neon"]
     assert not any(cell.is_best for row in rows for cell in row.cells)
 
 
@@ -74,7 +76,7 @@ def test_a_printed_mean_stands_only_beside_the_mean_of_its_own_forget_sets():
 
 @pytest.mark.parametrize("name", ["=1+1", "+x", "-x", "@x", "\t=x", "007", "1-2", "TRUE", "Sep-2"])
 def test_names_stay_text_in_a_spreadsheet(name):
-    (row,) = csv.DictReader(io.StringIO(jobs_csv([job(10, variant=name, forget=name.replace("+", ""))])))
+    (row,) = csv.DictReader(io.StringIO(jobs_csv([job(10, variant=name, forget=name.replace("+", "-"))])))
     assert (row["variant"], row["forget"][0], row["shots"], row["forget_accuracy"]) == (
         f"'{name}",
         "'",
@@ -87,6 +89,17 @@ def test_names_stay_text_in_latex():
     assert latex_text("[a]_b & 5% \\input{x}\né λ 猫") == (
         r"{[}a{]}\_b \& 5\% \textbackslash{}input\{x\} é $\lambda$ (U+732B)"
     )
+
+
+@pytest.mark.skipif(not shutil.which("pdflatex"), reason="needs pdfLaTeX with booktabs")
+def test_the_latex_compiles_whatever_the_names_and_however_long_the_table(tmp_path):
+    names = [f"{chr(code)}x{chr(code)}" for code in (*range(33, 256), *map(ord, "λ–猫"))]
+    outcomes = [job(10, variant=name, seen=seen) for name in names for seen in ("0.5", "1")]
+    (tmp_path / "tables.tex").write_text(latex("50% & $_", [summary(outcomes)]), encoding="utf-8")
+    command = ["pdflatex", "-interaction=nonstopmode", "-halt-on-error", "tables.tex"]
+    log = subprocess.run(command, cwd=tmp_path, capture_output=True, check=False).stdout
+    assert b"Output written on tables.pdf" in log
+    assert b"Overfull" not in log
 
 
 def test_names_stay_text_in_the_page_its_plots_and_markdown():

@@ -69,9 +69,9 @@ def _name(sets: Sequence[ForgetSet], *, is_whole: bool) -> str:
         return names
     if not is_whole:
         return f"mean of {names}"
-    return f"mean of {len(sets)}" + {1: "", 2: " pairs", 3: " triples"}.get(
-        len(sets[0]), f" sets of {len(sets[0])}"
-    )
+    size = len(sets[0])
+    kind = {1: "domains", 2: "pairs", 3: "triples"}.get(size, f"sets of {size}")
+    return f"mean of {len(sets)} {kind}"
 
 
 def _complete_seeds(members: Sequence[Outcome], sets: int) -> list[dict[str, float]]:

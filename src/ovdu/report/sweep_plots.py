@@ -19,7 +19,7 @@ from ovdu.report.results import BASE_MODEL
 from ovdu.report.table_layout import AXIS_TITLES, axis_values, describe
 from ovdu.report.tables import TRADE_OFF
 
-_TITLES = ("Forget accuracy (%), lower is better", "Retain accuracy (%)", "HM (%)")
+_TITLES = ("Forget accuracy (%) ↓", "Retain accuracy (%) ↑", "HM (%) ↑")
 _COLOURS = [colour for pair in zip(RETAIN_COLOURS, FORGET_COLOURS, strict=False) for colour in pair]
 _MARKERS = "osD^vP*"
 _NAME_WIDTH = 32

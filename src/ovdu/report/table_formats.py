@@ -147,7 +147,7 @@ def jobs_csv(outcomes: Sequence[Outcome]) -> str:
 
 
 def _names(labels: dict[str, object]) -> list[object]:
-    """A spreadsheet takes `=1+1` for a formula, `007` for a number and `1-2` for a date, but not after a `'`."""
+    """A leading `'` stops a spreadsheet from reading `=1+1` as a formula, or `1-2` as a date."""
     return [
         f"'{value}"
         if axis in ("data", "model", "variant", "forget") and _NOT_TEXT.match(str(value))

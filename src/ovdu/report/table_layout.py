@@ -18,9 +18,9 @@ AXIS_TITLES = {
     "variant": "Method",
 }
 LEGEND = (
-    "Figures are the mean ± standard deviation over seeds, and HM is that of the means. The best edit in each "
-    "block is bold. Seeds given as 2/3 mark a missing one: a seed counts once all its forget sets have finished. "
-    'A row marked "printed" quotes the plan, and was not measured here.'
+    "Figures are the mean ± standard deviation over seeds, and HM is that of the means. The best edit in "
+    "each block is bold. Seeds given as 2/3 mark a missing one: a seed counts once all its forget sets have "
+    'finished. A row marked "printed" quotes the plan, and was not measured here.'
 )
 
 _MISSING = "–"

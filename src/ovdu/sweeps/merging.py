@@ -1,7 +1,7 @@
 """Reading sweep folders into plain results."""
 
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
@@ -18,6 +18,9 @@ from ovdu.sweeps.folder import JOBS, Entry, Manifest, failure_file, is_finished,
 from ovdu.sweeps.identity import PICTURES, describe_differences, differences
 from ovdu.sweeps.plan import Printed
 
+_ROUNDING_POINTS = 0.5
+"""Two devices may disagree about a few pictures."""
+
 
 class Merged(NamedTuple):
     title: str
@@ -30,7 +33,7 @@ def merge(sweeps: Sequence[Path]) -> Merged:
     manifests = {sweep: read_manifest(sweep) for sweep in sweeps}
     rivalled = _rivalled_variants(manifests)
     outcomes: dict[Labels, Outcome] = {}
-    published, failed = [], []
+    published, failed, other_bases = [], [], []
     for number, (sweep, manifest) in enumerate(manifests.items(), 1):
         for entry in track(manifest.jobs, "Reading jobs"):
             record = (
@@ -42,8 +45,10 @@ def merge(sweeps: Sequence[Path]) -> Merged:
             for variant, is_before in ((BASE_MODEL, True), (entry.labels.variant, False)):
                 labels = entry.labels._replace(variant=variant if is_before else variant + suffix)
                 earlier = outcomes.get(labels, Outcome(labels, None)).figures or {}
-                figures = {**(_figures(record, is_before=is_before) if record else {}), **earlier}
-                outcomes[labels] = Outcome(labels, figures or None)
+                own = _figures(record, is_before=is_before) if record else {}
+                if is_before and _disagree(own, earlier):
+                    other_bases.append(entry.labels.variant)
+                outcomes[labels] = Outcome(labels, {**own, **earlier} or None)
                 published += [
                     _publish(printed, labels, record)
                     for printed in manifest.printed
@@ -51,8 +56,17 @@ def merge(sweeps: Sequence[Path]) -> Merged:
                 ]
     if failed:
         warn(f"Jobs that failed: {a_few(failed)}. The sweep's failures/ folder says why.")
+    if other_bases:
+        warn(
+            f"The row '{BASE_MODEL}' does not hold for {a_few(sorted(set(other_bases)))}, whose jobs score "
+            "the base model differently, as other templates or pictures do. See each job's own page."
+        )
     title = "; ".join(dict.fromkeys(manifest.title or sweep.name for sweep, manifest in manifests.items()))
     return Merged(title, list(outcomes.values()), _joined(published))
+
+
+def _disagree(first: Mapping[str, float], second: Mapping[str, float]) -> bool:
+    return any(abs(first[key] - second[key]) > _ROUNDING_POINTS for key in first.keys() & second.keys())
 
 
 def _rivalled_variants(manifests: dict[Path, Manifest]) -> set[str]:
