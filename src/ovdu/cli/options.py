@@ -1,5 +1,6 @@
 """Arguments that several commands share."""
 
+import contextlib
 import tomllib
 from typing import Annotated, Any
 
@@ -107,15 +108,9 @@ def settings(items: list[str] | None) -> dict[str, Any]:
     from ovdu.config import setting_key
 
     def parse(value: str) -> Any:
-        try:
-            return (
-                None
-                if value.lower() == "none"
-                else tomllib.loads(f"x = {value}")["x"]
-                if value[0] in "[{"
-                else value
-            )
-        except tomllib.TOMLDecodeError:
-            return value
+        if value[0] in "[{":
+            with contextlib.suppress(tomllib.TOMLDecodeError):
+                return tomllib.loads(f"x = {value}")["x"]
+        return None if value.lower() == "none" else value
 
     return {setting_key(key): parse(value) for key, value in pairs("--set", items).items()}

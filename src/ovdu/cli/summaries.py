@@ -1,7 +1,7 @@
 """The short tables that commands end with."""
 
-from collections.abc import Iterator, Mapping
-from typing import TYPE_CHECKING
+from collections.abc import Iterable, Iterator, Mapping
+from typing import TYPE_CHECKING, Any
 
 from ovdu.cli.console import print_table, say
 from ovdu.report.templating import figure
@@ -14,9 +14,13 @@ _TITLES = {"forget_accuracy": "Forget accuracy (F)", "retain_accuracy": "Retain 
 
 
 def print_scores(columns: Mapping[str, "Scores"]) -> None:
+    print_table(("", *columns), score_rows(columns.values()))
+
+
+def score_rows(columns: Iterable["Scores"]) -> Iterator[tuple[str, ...]]:
     """A column for each model. All were scored on the same pictures, so they have the same rows."""
-    rows = zip(*map(_rows, columns.values()), strict=True)
-    print_table(("", *columns), ((row[0][0], *(figure(value) for _, value in row)) for row in rows))
+    for row in zip(*map(_rows, columns), strict=True):
+        yield row[0][0], *(figure(value) for _, value in row)
 
 
 def _rows(scores: "Scores") -> Iterator[tuple[str, float | None]]:
@@ -39,6 +43,11 @@ def print_drift(drift: "Drift") -> None:
         f"(at most {drift.false_alarms_upper_bound:.1f}%, at 95% confidence)."
     )
     say(f"Drift: retained embeddings keep a median cosine of {drift.retain_median_cosine:.4f} to the base.")
+
+
+def run_json(run: "Run") -> dict[str, Any]:
+    """Without the lists of pictures, which `run.json` keeps."""
+    return run.model_dump(mode="json", exclude={"split", "kept_pictures"})
 
 
 def print_run(run: "Run") -> None:

@@ -7,7 +7,7 @@ from typer import Option
 import ovdu
 from ovdu.cli import options
 from ovdu.cli.console import print_json, reporting
-from ovdu.cli.summaries import print_run
+from ovdu.cli.summaries import print_run, run_json
 from ovdu.errors import OvduError
 
 _SPLIT = "Split"
@@ -99,6 +99,6 @@ def unlearn(
             raise OvduError(f"'{twice[0]}' is given both by its flag and by --set. Keep one.")
         run = ovdu.unlearn(**flags, **settings)
     if as_json:
-        print_json(run.model_dump(mode="json", exclude={"split", "kept_pictures"}))
+        print_json(run_json(run))
     else:
         print_run(run)

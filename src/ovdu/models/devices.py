@@ -8,6 +8,8 @@ from torch import Tensor
 
 from ovdu.errors import OvduError
 
+SMALLER_MODEL = "Use a smaller model, or --device cpu."
+
 
 def choose_device(name: str | None) -> torch.device:
     """The device that `name` gives, or the best one present."""

@@ -1,5 +1,6 @@
 """What an adapter to transformers or open_clip provides, and the helpers that both use."""
 
+import pickle
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
@@ -86,14 +87,34 @@ def quietly() -> Iterator[None]:
 
 
 @contextmanager
+def _refusing_code() -> Iterator[None]:
+    """open_clip passes no `trust_remote_code` on, so transformers would offer to run a tokenizer's code."""
+    from transformers import dynamic_module_utils
+
+    seconds_to_answer = dynamic_module_utils.TIME_OUT_REMOTE_CODE
+    dynamic_module_utils.TIME_OUT_REMOTE_CODE = 0
+    try:
+        yield
+    finally:
+        dynamic_module_utils.TIME_OUT_REMOTE_CODE = seconds_to_answer
+
+
+@contextmanager
 def loading(name: str) -> Iterator[None]:
     """Load quietly, without touching the global generator, and explain a failure."""
     try:
-        with quietly(), torch.random.fork_rng(devices=[]):
+        with quietly(), _refusing_code(), torch.random.fork_rng(devices=[]):
             yield
     except OvduError:
         raise
+    except pickle.UnpicklingError as error:
+        raise OvduError(
+            f"The weights file of '{name}' is damaged or holds more than tensors, and ovdu runs no code from "
+            "a model. Use the same weights as a .safetensors file."
+        ) from error
     except Exception as error:  # the hub, safetensors and both libraries each raise their own types
+        if "trust_remote_code" in str(error):
+            raise unsupported(name, "it needs code of its own, which ovdu never runs") from error
         cause = str(error).strip().partition("\n")[0] or type(error).__name__
         raise OvduError(
             f"Cannot load the model '{name}': {cause}\nCheck the name or the folder. A hub model needs the "

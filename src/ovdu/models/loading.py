@@ -9,7 +9,7 @@ from typing import Any
 from torch import nn
 
 from ovdu.errors import OvduError, import_extra
-from ovdu.models.devices import choose_device, explaining_memory
+from ovdu.models.devices import SMALLER_MODEL, choose_device, explaining_memory
 from ovdu.models.library import Library, loading, unsupported
 from ovdu.models.model import Model
 from ovdu.progress import working
@@ -45,6 +45,11 @@ def load_checkpoint(name: str | Path, *, device: str | None = None, revision: st
             library = _open_clip_library().load(name.removeprefix(_OPEN_CLIP))
         elif Path(name, "open_clip_config.json").is_file() and not Path(name, "config.json").is_file():
             library = _open_clip_library().load(f"local-dir:{name}")
+        elif Path(name).is_dir() and not Path(name, "config.json").is_file():
+            raise OvduError(
+                f"The folder {name} holds no model: it has neither config.json nor open_clip_config.json. "
+                "Give a checkpoint folder, a run folder or a hub id."
+            )
         else:
             from ovdu.models import transformers_library
 
@@ -93,7 +98,7 @@ def _wrap(library: Library, name: str, revision: str | None, device: str | None)
     for key, tensor in native.named_parameters():
         if id(tensor) in vision and key not in known:
             raise unsupported(name, f"its vision tower has a tensor that CLIP and SigLIP lack ({key})")
-    with explaining_memory("Use a smaller model, or --device cpu."):
+    with explaining_memory(SMALLER_MODEL):
         native.eval().requires_grad_(False).to(choose_device(device))
     model = Model(name, revision, library, {key: native.get_parameter(key).detach() for key in known})
     return replace(model, known_digests=model.digests)

@@ -35,6 +35,8 @@ def staged(target: Path) -> Iterator[Path]:
                 target.rename(replaced)
             staging.rename(target)
     finally:
+        if replaced.exists() and not target.exists():
+            replaced.rename(target)
         for folder in (staging, replaced):
             shutil.rmtree(folder, ignore_errors=True)
 

@@ -6,7 +6,8 @@ from typing import Any
 
 from ovdu.errors import OvduError
 from ovdu.files import read_toml
-from ovdu.methods.registry import is_built_in
+from ovdu.methods.registry import find_method, is_built_in
+from ovdu.models.loading import IN_MEMORY
 from ovdu.runs.folder import RECORD
 from ovdu.runs.record import read_record
 from ovdu.runs.settings import normalise_keys, source_values
@@ -31,14 +32,18 @@ def _replayed(path: Path, given: Mapping[str, Any]) -> dict[str, Any]:
             f"{path} names the method {method}, and a stored run never makes ovdu run code. "
             "If you trust that file, give it yourself with --method."
         )
-    is_same_method = (
-        (not is_built_in(method)
-        and not is_built_in(str(given["method"])))
-        or given.get("method", method) == method
-    )
+    if settings.model == IN_MEMORY and "model" not in given:
+        raise OvduError(f"The run of {path} started from a model in memory. Give that model with --model.")
+    is_same_method = _built_in_name(str(given.get("method", method))) == _built_in_name(method)
     is_same_recipe = is_same_method and given.get("preset", settings.preset) == settings.preset
     return {
+        # First, so that a stray key among them cannot replace the method that was checked above.
+        **(record.method_settings if is_same_recipe else {}),
         **source_values(record.data),
         **settings.model_dump(exclude={"device"}),
-        **(record.method_settings if is_same_recipe else {}),
     }
+
+
+def _built_in_name(method: str) -> str | None:
+    """None for a user's own method, which keeps its settings wherever its file is now."""
+    return find_method(method).name if is_built_in(method) else None

@@ -13,7 +13,7 @@ from ovdu.data.split import Split, draw_test, holds_split, restore_split
 from ovdu.errors import OvduError
 from ovdu.names import match_name, name_key
 from ovdu.progress import recorded_warnings
-from ovdu.runs.settings import SOURCE_KEYS, Data, source_of
+from ovdu.runs.settings import SOURCE_KEYS, Data, source_of, source_values
 from ovdu.runs.stored import ModelLike, Run, as_run, load_base_and_edit, load_model, load_split
 from ovdu.scoring.comparison import Comparison, Reading
 from ovdu.scoring.embedding import embed
@@ -54,11 +54,12 @@ def evaluate(
     own = {key: value for key, value in options.items() if key not in SOURCE_KEYS}
     asked = _Options.parse(defaults | own | {"forget": forget})
     with recorded_warnings() as warnings:
-        split = (
-            load_split(run)
-            if run and data is None
-            else _draw(source_of({"data": data, **options}), run, asked)
-        )
+        if run and data is None:
+            split = load_split(run)
+            if options.get("class_names"):
+                split = _draw(source_of(source_values(run.data) | options), run, asked)
+        else:
+            split = _draw(source_of({"data": data, **options}), run, asked)
         if asked.forget:
             split = replace(
                 split, forget=tuple(match_name("domain", name, split.domains) for name in asked.forget)

@@ -38,9 +38,8 @@ def writing_to(folder: Path) -> Iterator[None]:
         yield
     except (OSError, SafetensorError) as error:
         cause = getattr(error, "strerror", None) or error
-        raise OvduError(
-            f"Cannot write to {folder}: {cause}. Free some space, or choose another folder."
-        ) from error
+        remedy = "Check its permissions" if isinstance(error, PermissionError) else "Free some space"
+        raise OvduError(f"Cannot write to {folder}: {cause}. {remedy}, or choose another folder.") from error
 
 
 @contextlib.contextmanager
@@ -97,11 +96,15 @@ def require_free(folder: Path) -> None:
         raise OvduError(
             f"{folder} already holds a finished run. Choose another --out, or remove that folder."
         )
+    is_unfinished = (folder / UNFINISHED).exists()
+    own = {UNFINISHED, *(path.name for path in _own_files(folder))} if is_unfinished else set()
+    refuse_other_files(folder, own)
+
+
+def refuse_other_files(folder: Path, own: set[str]) -> None:
     if folder.exists() and not folder.is_dir():
         raise OvduError(f"{folder} is a file. Give a new or empty folder as --out.")
-    allowed = {_LOCK, *_DESKTOP_LITTER}
-    if (folder / UNFINISHED).exists():
-        allowed |= {UNFINISHED, *(path.name for path in _own_files(folder))}
+    allowed = {*own, _LOCK, *_DESKTOP_LITTER}
     if others := sorted(path.name for path in folder.glob("*") if path.name not in allowed):
         raise OvduError(
             f"{folder} holds other files, such as {others[0]}. Give a new or empty folder as --out."

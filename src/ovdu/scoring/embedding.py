@@ -15,7 +15,7 @@ from ovdu.data.catalogue import Sample
 from ovdu.data.pictures import load
 from ovdu.data.views import ORIGINAL, View
 from ovdu.errors import OvduError
-from ovdu.models.devices import explaining_memory, send
+from ovdu.models.devices import SMALLER_MODEL, explaining_memory, send
 from ovdu.models.model import Model
 from ovdu.models.tower import PIXELS
 from ovdu.progress import track
@@ -61,7 +61,7 @@ def embed_with_each(
         first, [samples[index] for index in missing], shared[-1], view, keep=len(models) > 1
     )
     work = track(zip(missing, prefixes, strict=True), "Embedding pictures", len(missing))
-    with explaining_memory("Use a smaller model, or --device cpu."):
+    with explaining_memory(SMALLER_MODEL):
         for batch in batched(work, batch_size(first)):
             inputs = torch.stack([prefix for _, prefix in batch])
             for model, row in zip(models, keys, strict=True):
@@ -101,7 +101,7 @@ def activations(
         for start in {item.depth for item in batch}:
             places = [place for place, item in enumerate(batch) if item.depth == start]
             inputs = send(torch.stack([batch[place].tensor for place in places]), model.device)
-            with torch.no_grad():
+            with torch.no_grad(), explaining_memory(SMALLER_MODEL):
                 results.update(zip(places, model.advance(inputs, start, depth), strict=True))
         for place, item in enumerate(batch):
             if keep and item.depth < depth and cache.has_room_for(len(samples) * results[place].nbytes):
