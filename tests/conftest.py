@@ -71,9 +71,11 @@ def job(data):
 def run(data, model, tmp_path_factory):
     """A finished run of that job. Copy its folder before changing it."""
     import ovdu
+    from tests.tiny import RECIPE
 
     out = tmp_path_factory.mktemp("runs") / "run"
-    return ovdu.unlearn(data, forget="ink", out=out, model=model, shots=4, test_per_cell=8)
+    recipe = RECIPE | {"steps": 64, "learning_rate": 1e-3}
+    return ovdu.unlearn(data, forget="ink", out=out, model=model, shots=4, test_per_cell=8, **recipe)
 
 
 @pytest.fixture

@@ -46,12 +46,12 @@ def write_data(folder, per_cell=16, seed=0, domains=DOMAINS, classes=CLASSES):
     return folder
 
 
-def write_model(kind, folder):
+def write_model(kind, folder, mlp=_MLP):
     """Save a trained tiny model of `kind` in its library's own format."""
     folder.mkdir(parents=True, exist_ok=True)
     with torch.random.fork_rng(devices=[]):
         torch.manual_seed(0)
-        (_write_open_clip if kind.startswith("open_clip") else _write_transformers)(kind, folder)
+        (_write_open_clip if kind.startswith("open_clip") else _write_transformers)(kind, folder, mlp)
     return folder
 
 
@@ -79,14 +79,14 @@ def _tokenizer(with_start):
     )
 
 
-def _write_transformers(kind, folder):
+def _write_transformers(kind, folder, mlp):
     import transformers
 
     tokenizer = _tokenizer(with_start=kind == "clip")
     shared = {"hidden_size": _WIDTH, "num_attention_heads": _HEADS}
     vision = shared | {
         "num_hidden_layers": _LAYERS,
-        "intermediate_size": _MLP,
+        "intermediate_size": mlp,
         "image_size": SIZE,
         "patch_size": _PATCH,
     }
@@ -116,7 +116,7 @@ def _write_transformers(kind, folder):
     processor.save_pretrained(folder)
 
 
-def _write_open_clip(kind, folder):
+def _write_open_clip(kind, folder, mlp):
     import open_clip
     import safetensors.torch
 
@@ -136,11 +136,11 @@ def _write_open_clip(kind, folder):
             "width": _WIDTH,
             "head_width": _WIDTH // _HEADS,
             "patch_size": _PATCH,
-            "mlp_ratio": _MLP / _WIDTH,
+            "mlp_ratio": mlp / _WIDTH,
         }
         config = {"quick_gelu": True}
     else:
-        vision = {"timm_model_name": _register_timm_siglip(), "timm_pool": "map", "timm_proj": "none"}
+        vision = {"timm_model_name": _register_timm_siglip(mlp), "timm_pool": "map", "timm_proj": "none"}
         text |= {"no_causal_mask": True, "proj_bias": True, "pool_type": "last"}
         config = {"custom_text": True, "init_logit_bias": -10}
     config |= {"embed_dim": _WIDTH, "vision_cfg": vision | {"image_size": SIZE}, "text_cfg": text}
@@ -154,7 +154,7 @@ def _write_open_clip(kind, folder):
     safetensors.torch.save_file(model.state_dict(), folder / "open_clip_model.safetensors")
 
 
-def _register_timm_siglip():
+def _register_timm_siglip(mlp):
     """timm has no SigLIP this small. The registered one exists in this process only."""
     from timm.models import register_model
     from timm.models.vision_transformer import vit_base_patch16_siglip_224
@@ -167,7 +167,7 @@ def _register_timm_siglip():
             "depth": _LAYERS,
             "num_heads": _HEADS,
         }
-        return vit_base_patch16_siglip_224(False, **options | sizes | {"mlp_ratio": _MLP / _WIDTH})
+        return vit_base_patch16_siglip_224(False, **options | sizes | {"mlp_ratio": mlp / _WIDTH})
 
     return register_model(vit_small_test_siglip).__name__
 

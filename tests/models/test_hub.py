@@ -1,0 +1,104 @@
+"""Models by their hub id, from a stand-in for the hub that answers inside this process."""
+
+import hashlib
+import socket
+import time
+
+import httpx2
+import huggingface_hub
+import pytest
+from huggingface_hub import constants
+from huggingface_hub.utils._http import default_client_factory, hf_request_event_hook
+
+import ovdu
+
+NAME = "someone/tiny"
+
+
+class Hub:
+    """`fault` is None, `no network`, or `broken download`, which stops halfway through the weights."""
+
+    def __init__(self, folder):
+        self.commits, self.fault = {"1" * 40: folder}, None
+
+    def __call__(self, request):
+        if self.fault == "no network":
+            raise httpx2.ConnectError("Network is unreachable")
+        _, _, wanted = request.url.path.partition(f"/{NAME}/resolve/")
+        revision, _, name = wanted.partition("/")
+        commit = revision if revision in self.commits else max(self.commits)
+        file, headers = self.commits[commit] / name, {"X-Repo-Commit": commit}
+        if "/api/" in request.url.path and "/tree/" in request.url.path:
+            return httpx2.Response(200, json=[])
+        if not file.is_file():
+            return httpx2.Response(404, headers=headers | {"X-Error-Code": "EntryNotFound"})
+        content = file.read_bytes()
+        headers |= {"ETag": hashlib.sha256(content).hexdigest(), "Content-Length": str(len(content))}
+        if request.method == "HEAD":
+            return httpx2.Response(200, headers=headers)
+        if self.fault == "broken download" and name.endswith(".safetensors"):
+            self.fault = "no network"
+            return httpx2.Response(200, headers=headers, content=_cut_short(content))
+        return httpx2.Response(200, headers=headers, content=content)
+
+
+def _cut_short(content):
+    yield content[: len(content) // 2]
+    raise httpx2.ReadError("Connection reset by peer")
+
+
+@pytest.fixture
+def hub(checkpoint, tmp_path, monkeypatch):
+    hub = Hub(checkpoint)
+    monkeypatch.setattr(constants, "HF_HUB_CACHE", str(tmp_path / "hub"))
+    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", False)
+    monkeypatch.setattr(time, "sleep", lambda seconds: None)  # between retries
+    monkeypatch.setattr(socket, "getaddrinfo", lambda *arguments, **_: pytest.fail(f"asked for {arguments}"))
+    huggingface_hub.set_client_factory(
+        lambda: httpx2.Client(
+            transport=httpx2.MockTransport(hub), event_hooks={"request": [hf_request_event_hook]}
+        )
+    )
+    yield hub
+    huggingface_hub.set_client_factory(default_client_factory)
+
+
+@pytest.mark.parametrize("fault", ["no network", "broken download"])
+def test_a_failed_download_is_explained_and_the_same_command_then_finishes(
+    fault, hub, cli, data, model, tmp_path
+):
+    command = ["unlearn", data, "--forget", "ink", "--model", NAME, "--out", tmp_path / "run"]
+    command += ["--shots", 1, "--test-per-cell", 1, "--set", "steps=1"]
+    hub.fault = fault
+    failed = cli(*command)
+    assert failed.exit_code == 2
+    assert "run the command again" in failed.stderr
+    assert not (tmp_path / "run").exists()
+
+    hub.fault = None
+    assert cli(*command).exit_code == 0
+    base = ovdu.open_run(tmp_path / "run").base
+    assert (base.name, base.revision, base.fingerprint) == (NAME, "1" * 40, model.fingerprint)
+
+
+@pytest.mark.parametrize("declared", [False, True], ids=["no network", "HF_HUB_OFFLINE"])
+def test_a_model_that_was_downloaded_once_needs_no_network(declared, hub, model, monkeypatch):
+    ovdu.load_model(NAME)
+    hub.fault = "no network"
+    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", declared)
+    assert ovdu.load_model(NAME).fingerprint == model.fingerprint
+
+
+def test_a_model_that_was_never_downloaded_is_explained_offline(hub, monkeypatch):
+    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
+    with pytest.raises(ovdu.OvduError, match="needs the network once"):
+        ovdu.load_model(NAME)
+
+
+def test_a_run_keeps_its_base_when_the_hub_moves_on(hub, data, checkpoint_of, tmp_path):
+    run = ovdu.unlearn(
+        data, forget="ink", model=NAME, out=tmp_path / "run", shots=1, test_per_cell=1, steps=1
+    )
+    hub.commits["2" * 40] = checkpoint_of("clip")
+    assert ovdu.load_model(NAME).fingerprint != run.base.fingerprint
+    assert ovdu.export(run).sha256 == run.checkpoint.sha256
