@@ -84,8 +84,9 @@ def test_different_jobs_may_not_share_a_place_in_the_tables(plan_of, tmp_path):
 
 
 def test_printed_figures_that_match_no_job_are_named(plan_of, warned):
-    checked(plan_of(printed=[{"variant": "NegGrad", "hm": 1}, {"variant": "typo", "hm": 2}]))
-    assert any("1 of the printed" in message and "typo" in message for message in warned)
+    printed = [{"variant": name, "forget": "ink", "hm": 1} for name in ("NegGrad", "typo")]
+    checked(plan_of(printed=[*printed, {"variant": "neggrad", "hm": 2}]))
+    assert any("2 of the printed" in message and "typo" in message for message in warned)
 
 
 def test_a_dry_run_counts_and_writes_nothing(plan_of, tmp_path):

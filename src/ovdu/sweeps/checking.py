@@ -21,7 +21,7 @@ from ovdu.runs.job import Job, prepare_job
 from ovdu.runs.settings import RunSettings, run_settings_of, source_of, source_values
 from ovdu.sweeps.bases import Bases
 from ovdu.sweeps.identity import Identity, identify, label
-from ovdu.sweeps.plan import Combination, Plan, expand
+from ovdu.sweeps.plan import Combination, Plan, Printed, expand
 
 _RECORD_BYTES_PER_PICTURE = 200
 _ANY = "*"
@@ -175,6 +175,14 @@ def _warn_of_stray_figures(plan: Plan, jobs: Sequence[Planned]) -> None:
     rows = {
         job.labels._replace(variant=name, seed=0) for job in jobs for name in (job.labels.variant, BASE_MODEL)
     }
-    if stray := [printed for printed in plan.printed if not any(map(printed.matches, rows))]:
+
+    def has_a_row(printed: Printed) -> bool:
+        forget_sets = {row.forget for row in rows if printed.matches(row)}
+        return len(forget_sets) >= (1 if printed.forget else 2)
+
+    if stray := [printed for printed in plan.printed if not has_a_row(printed)]:
         example = stray[0].model_dump_json(exclude_defaults=True)
-        warn(f"{len(stray)} of the printed figures match no job, and will not be shown. The first: {example}")
+        warn(
+            f"{len(stray)} of the printed figures match no row, and will not be shown. The first: {example}. "
+            "One without 'forget' is a mean over several forget sets."
+        )
