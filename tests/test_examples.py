@@ -28,11 +28,15 @@ def test_unlearning_from_python_prints_the_runs_figures(script, data, checkpoint
     assert (tmp_path / "model/config.json").is_file()
 
 
-@pytest.mark.parametrize("picture", ["ink/bars/000.png", "sand/dots/000.png"])
-def test_a_plain_pipeline_ranks_the_labels_as_ovdu_does(picture, script, data, run):
-    printed = script("use_export.py", run.folder / "model", data / picture, *CLASSES)
-    scores = ovdu.predict(run, data / picture, labels=CLASSES)[0].scores
-    assert [line.partition(":")[0] for line in printed.splitlines()] == sorted(CLASSES, key=scores.get)[::-1]
+def test_a_plain_pipeline_scores_the_labels_as_ovdu_does(script, data, model_of, tmp_path):
+    """On CLIP: the pipeline pads SigLIP's prompts to 64 tokens, more than the tiny one takes."""
+    run = ovdu.unlearn(
+        data, forget="ink", out=tmp_path, model=model_of("clip"), shots=4, test_per_cell=2, **RECIPE
+    )
+    for picture in (data / "ink/bars/000.png", data / "sand/dots/000.png"):
+        lines = script("use_export.py", run.folder / "model", picture, *CLASSES).splitlines()
+        printed = {label: float(score) for label, score in (line.split(": ") for line in lines)}
+        assert printed == pytest.approx(ovdu.predict(run, picture, labels=CLASSES)[0].scores, abs=1e-3)
 
 
 def test_the_example_method_forgets_with_a_setting_of_its_own(cli, data, checkpoint, tmp_path):

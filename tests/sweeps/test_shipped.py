@@ -4,7 +4,7 @@ import tomllib
 import pytest
 
 import ovdu
-from ovdu.report import sweep_report
+from ovdu.methods.semu import SemuSettings
 from ovdu.report.results import Labels
 from ovdu.runs.settings import run_settings_of
 from ovdu.sweeps.plan import Plan, expand
@@ -63,18 +63,18 @@ def test_every_printed_figure_stands_beside_a_job(name):
 
 
 @pytest.mark.parametrize("name", JOBS)
-def test_a_shipped_plan_runs_to_its_tables(name, home, checkpoint_of, tmp_path, monkeypatch):
-    """With one step, and the first seed, seen fraction and number of shots."""
+def test_a_shipped_plan_runs_to_its_tables(name, home, checkpoint_of, tmp_path, monkeypatch, no_pages):
+    """With one step, few shots, and the first seed and seen fraction. Figure 3 forgets one domain."""
     monkeypatch.chdir(home)
-    monkeypatch.setattr(sweep_report, "sweep_plots", lambda means: [])
     plan = tomllib.loads(ovdu.plan(name))
     plan["settings"] |= {"model": str(checkpoint_of("open_clip")), "steps": 1, "fisher_batches": 1}
     if "shots" in plan["settings"]:
         plan["settings"]["shots"] = 1
     for grid in plan["grid"] if isinstance(plan["grid"], list) else [plan["grid"]]:
-        grid |= {key: grid[key][:1] for key in ("seed", "seen_fraction", "shots") if key in grid}
-    for variant in plan["variants"].values():
-        variant.pop("select", None)
+        grid |= {key: grid[key][:1] for key in ("seed", "seen_fraction") if key in grid}
+        if "shots" in grid:
+            grid |= {"shots": [1, 2], "forget": "sketch"}
+    monkeypatch.setattr(SemuSettings, "grid", {"explained_variance": (0.8, 0.95)})
 
     summary = ovdu.sweep(plan, out=tmp_path)
     assert (summary.failed, summary.finished) == ({}, summary.jobs)
@@ -83,5 +83,6 @@ def test_a_shipped_plan_runs_to_its_tables(name, home, checkpoint_of, tmp_path, 
         rows = list(csv.DictReader(file))
     assert {row["variant"] for row in rows} == {"Base model", *plan["variants"]}
     assert all(0 <= float(row["hm"]) <= 100 for row in rows)
-    # Figure 3 prints no figure for one shot, and Figure 4 none at all.
+    assert (tmp_path / "report" / ("shots-1.png" if name == "figure3" else "methods-1.png")).is_file()
+    # Figure 3 prints no figure for so few shots, and Figure 4 none at all.
     assert ("(printed)" in (tmp_path / "report/tables.md").read_text()) == name.startswith("table")
