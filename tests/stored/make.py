@@ -1,0 +1,43 @@
+"""Write an audited run and a sweep in today's formats: `python -m tests.stored.make tests/stored/v2`.
+
+Make a new folder when a format's version rises. Never make an old one again: later releases must open it.
+"""
+
+import contextlib
+import os
+import shutil
+import sys
+from pathlib import Path
+
+import torch
+from transformers import AutoModel
+
+import ovdu
+from tests.tiny import RECIPE, write_data, write_model
+
+SETTINGS = {"data": "data", "model": "base", "forget": "ink", "shots": 2, "test_per_cell": 2}
+SETTINGS |= RECIPE | {"validation_per_cell": 0}
+
+
+def write(folder):
+    folder.mkdir()
+    with contextlib.chdir(folder):
+        write_data(Path("data"), per_cell=4, domains=("ink", "sand"), classes=("bars", "dots"))
+        # Narrow and in half precision, to keep the repository small.
+        base = write_model("siglip", Path("base"), mlp=32)
+        AutoModel.from_pretrained(base, dtype=torch.float16).save_pretrained(base)
+        run = ovdu.unlearn(out="run", **SETTINGS)
+        ovdu.export(run, dtype="float16")
+        ovdu.audit_model(run)
+        ovdu.sweep({"settings": SETTINGS, "grid": {"method": ["tms", "neggrad"]}}, out="sweep")
+
+    shutil.rmtree(folder / "sweep" / ".locks")
+    for page in folder.rglob("report.html"):  # ovdu never reads one
+        page.unlink()
+    for file in (*folder.rglob("*.json"), *folder.rglob("*.md")):
+        file.write_text(file.read_text().replace(f"{folder}/", ""))
+
+
+if __name__ == "__main__":
+    os.environ["OVDU_CACHE"] = "off"
+    write(Path(sys.argv[1]).resolve())
