@@ -161,6 +161,5 @@ def _edited(base: Weights, subspaces: Mapping[Linear, Subspace]) -> dict[str, Te
 def _matrices(layer: Linear, weights: Weights) -> Tensor:
     """A view (stack, outputs, inputs): one matrix, or one for each input channel of a convolution."""
     stored = weights[layer.weight]
-    return (
-        layer.matrix(weights).unflatten(1, (stored.shape[1] if stored.ndim == 4 else 1, -1)).transpose(0, 1)
-    )
+    channels = stored.shape[1] if stored.ndim == 4 else 1
+    return torch.unflatten(layer.matrix(weights), 1, (channels, -1)).transpose(0, 1)

@@ -66,7 +66,7 @@ def lay_out(table: Table) -> Layout:
     ):
         block = tuple(getattr(mean.place, axis) for axis in down)
         blocks[block][mean.place.variant][getattr(mean.place, across) if across else ""] = mean
-    arrows = {min: "↓", max: "↑", None: ""}
+    arrows: dict[object, str] = {min: "↓", max: "↑", None: ""}
     return Layout(
         title=table.title,
         fixed=describe({axis: values[axis][0] for axis in Place._fields[:-1] if axis not in varied}),

@@ -3,7 +3,7 @@
 import os
 import tempfile
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import ExitStack
 from dataclasses import replace
 from pathlib import Path
@@ -24,7 +24,7 @@ from ovdu.runs.folder import writing_to
 from ovdu.runs.settings import SOURCE_KEYS, Data, source_of
 from ovdu.runs.stored import ModelLike, load_model
 
-_FILES = {
+_FILES: dict[str, Callable[[Entanglement], str | bytes]] = {
     "principal-angles.svg": plot_angles,
     "singular-vectors.svg": plot_vectors,
     "entanglement.json": lambda result: result.model_dump_json(indent=1) + "\n",
