@@ -102,7 +102,7 @@ def test_each_command_ends_with_a_summary(cli, run, checkpoint, other, tmp_path,
 @pytest.mark.parametrize(
     ("command", "message"),
     [
-        ("eval {model}", "DATA"),
+        ("eval {model}", "No pictures were given"),
         ("eval {model} {data} --forget inc", "Did you mean 'ink'"),
         ("eval {model} --domain a={data}/ink --domain b={data}/sand", "no classes"),
         ("eval {data} {data}", "holds no model"),

@@ -20,7 +20,7 @@ def test_a_source_keeps_absolute_paths_and_survives_json(tree, monkeypatch):
 @pytest.mark.parametrize(
     ("data", "options", "message"),
     [
-        (None, {}, "either DATA or --domain"),
+        (None, {}, "No pictures were given. Give DATA"),
         ("data", {"domains": {"a": "data"}}, "either DATA or --domain"),
         ({"Art": "data/photo", "art": "data/sketch"}, {}, "a name of its own"),
         ({"art": "absent"}, {}, "no folder at"),

@@ -35,6 +35,27 @@ def test_the_checkpoint_is_rebuilt_from_the_edit(run, copied):
     assert ovdu.export(copied).sha256 == weights_sha256(copied / "model") == run.checkpoint.sha256
 
 
+def test_an_export_elsewhere_follows_a_link_and_leaves_the_run_alone(run, copied, tmp_path):
+    (tmp_path / "disk").mkdir()
+    (tmp_path / "link").symlink_to(tmp_path / "disk")
+    export = ovdu.export(copied, dtype="float16", out=tmp_path / "link")
+    assert weights_sha256(tmp_path / "disk") == export.sha256 != run.checkpoint.sha256
+    assert (tmp_path / "disk" / "README.md").exists()
+    assert ovdu.open_run(copied).record == run.record
+
+
+def test_an_export_finds_a_base_and_data_that_have_moved(data, checkpoint, tmp_path):
+    old = tmp_path / "old"
+    given = {"data": shutil.copytree(data, old / "data"), "model": shutil.copytree(checkpoint, old / "base")}
+    run = ovdu.unlearn(**given, forget="ink", out=tmp_path / "run", shots=1, test_per_cell=1, steps=1)
+    new = old.rename(tmp_path / "new")
+    with pytest.raises(ovdu.OvduError, match="--base"):
+        ovdu.export(run)
+    with pytest.raises(ovdu.OvduError, match="give its new place as DATA"):
+        ovdu.export(run, dtype="float32", base=new / "base")
+    assert ovdu.export(run, new / "data", dtype="float32", base=new / "base").sha256 == run.checkpoint.sha256
+
+
 @pytest.mark.parametrize("dtype", ["float16", "bfloat16"])
 @pytest.mark.parametrize("kind", ["siglip", "open_clip"])
 def test_an_export_in_half_precision_scores_the_file_that_it_wrote(kind, dtype, data, model_of, tmp_path):

@@ -42,7 +42,9 @@ class Source(Settings):
 
     @model_validator(mode="after")
     def _check(self) -> Self:
-        if bool(self.location) == bool(self.domains):
+        if not (self.location or self.domains):
+            raise OvduError("No pictures were given. Give DATA, or --domain NAME=FOLDER for each domain.")
+        if self.location and self.domains:
             raise OvduError("Give either DATA or --domain NAME=FOLDER for each domain, but not both.")
         keys = {name_key(domain) for domain in self.domains} - {""}
         if len(keys) < len(self.domains):

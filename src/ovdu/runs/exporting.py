@@ -43,7 +43,7 @@ def export(
             f"The edit in {opened.folder} is learned prompts, which fit in no ordinary checkpoint. "
             "Give ovdu the run folder as MODEL, or use a method that edits weights."
         )
-    target = opened.folder / CHECKPOINT if out is None else Path(out).expanduser().absolute()
+    target = opened.folder / CHECKPOINT if out is None else Path(out).expanduser().resolve()
     is_own = target.resolve() == (opened.folder / CHECKPOINT).resolve()
     if not is_own and target.exists() and (not target.is_dir() or any(target.iterdir())):
         raise OvduError(f"{target} already holds something. Give a new or empty folder as --out.")
