@@ -29,7 +29,7 @@ _JITTER_MARGIN = 4.0
 def least_used_neurons(model: Model, gathered: Tensor, count: int) -> Tensor:
     """The neurons whose output varies least over these pictures."""
     mlp = model.tower.pool.mlp
-    use = _hidden(model, gathered).std(0) * mlp.down.matrix(model.weights).norm(dim=0)
+    use: Tensor = _hidden(model, gathered).std(0) * mlp.down.matrix(model.weights).norm(dim=0)
     return use.argsort(stable=True)[:count].sort().values
 
 

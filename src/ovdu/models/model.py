@@ -81,7 +81,7 @@ class Model:
         """(names, templates, length)."""
         templates = prompts.placeholder_templates(self.add_ons, templates)
         texts = [template.replace("{}", name) for name in names for template in templates]
-        return self.library.tokenize(texts).unflatten(0, (len(names), len(templates)))
+        return self.library.tokenize(texts).reshape(len(names), len(templates), -1)
 
     def encode_text(self, tokens: Tensor) -> Tensor:
         """Unit vectors for rows of tokens, with a gradient for learned text prompts."""

@@ -30,7 +30,7 @@ _MLP_RATIO = 4
 
 def new_generator(width: int, generator: torch.Generator) -> dict[str, Tensor]:
     """Initial weights of the instance-wise prompt generator."""
-    tensors = {}
+    tensors: dict[str, Tensor] = {}
     for norm in _NORMS.values():
         tensors |= {norm.weight: torch.ones(width), norm.bias: torch.zeros(width)}
     shapes = {"up": (_MLP_RATIO * width, width), "down": (width, _MLP_RATIO * width)}

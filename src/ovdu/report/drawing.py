@@ -9,8 +9,8 @@ from contextlib import contextmanager
 
 import matplotlib.style
 from markupsafe import Markup
-from matplotlib import cycler
 from matplotlib.figure import Figure
+from matplotlib.rcsetup import cycler
 
 INK, MUTED, RULE = "#1c2330", "#5b6577", "#dfe3ea"
 FORGET_COLOURS = ("#d9482b", "#e69f00", "#b5367f", "#8c4a1f")
