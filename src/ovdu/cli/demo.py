@@ -1,0 +1,56 @@
+"""`ovdu demo`."""
+
+from collections.abc import Iterator
+from typing import TYPE_CHECKING, Annotated
+
+from typer import Option
+
+import ovdu
+from ovdu.cli import options
+from ovdu.cli.console import print_json, print_table, reporting, say
+from ovdu.cli.summaries import run_json, score_rows
+from ovdu.report.templating import figure
+
+if TYPE_CHECKING:
+    from ovdu.runs.demo import Outcome
+
+
+def demo(
+    out: Annotated[
+        str | None, Option(metavar="DIR", help="For the pictures and both runs. Default: ovdu-demo.")
+    ] = None,
+    model: options.ModelOption = None,
+    device: options.Device = None,
+    as_json: options.Json = False,
+) -> None:
+    """Watch a real model forget line drawings, by the paper's method and by the gate."""
+    from ovdu.data.demo import CREDIT
+
+    with reporting():
+        outcomes = ovdu.demo(**options.given(out=out, model=model, device=device))
+    if as_json:
+        print_json(
+            {
+                method: {**run_json(each.run), "audit": each.audit.model_dump(mode="json")}
+                for method, each in outcomes.items()
+            }
+        )
+        return
+    split = next(iter(outcomes.values())).run.split
+    say(f"Forgetting line drawings, having seen {len(split.seen)} of {len(split.classes)} classes:")
+    print_table(("", "Base", *outcomes), _rows(outcomes))
+    for method, each in outcomes.items():
+        say(f"{method}: open {each.run.folder / 'report.html'}. The checkpoint is model/, beside it.")
+    say(CREDIT)
+
+
+def _rows(outcomes: dict[str, "Outcome"]) -> Iterator[tuple[str, ...]]:
+    from ovdu.audit.verdict import best_of
+
+    runs, audits = [each.run for each in outcomes.values()], [each.audit for each in outcomes.values()]
+    yield from score_rows([runs[0].before, *(run.after for run in runs)])
+    probes = [list(audit.checks["probes"].measures.values()) for audit in audits]
+    base = max(measure.pooled.base.value for measure in probes[0])
+    edited = (best_of(measures).pooled.edited.value for measures in probes)
+    yield "Best probe on line drawings", *map(figure, (base, *edited))
+    yield "Verdict", "", *(audit.verdict for audit in audits)
