@@ -58,6 +58,9 @@ class TrainSettings(MethodSettings):
     precision: Literal["auto", "float32", "bfloat16"] = "auto"
     """Of the forward pass in training, over fp32 weights. `auto` is bfloat16 on CUDA alone."""
 
+    def steps_for(self, train: Examples) -> int:
+        return self.epochs * math.ceil(len(train) / self.batch_size) if self.epochs else self.steps
+
 
 @dataclass(frozen=True)
 class Outputs:
@@ -85,10 +88,7 @@ class Trainer:
         self.text = train.text_features(model)
         self._samples = (*train.samples, *train.keep)
         self.prefixes = Prefixes(model, self._samples, self.depth)
-        per_epoch = math.ceil(len(train) / settings.batch_size)
-        self.batches = draw_batches(
-            train, settings.batch_size, settings.epochs * per_epoch if settings.epochs else settings.steps
-        )
+        self.batches = draw_batches(train, settings.batch_size, settings.steps_for(train))
         if settings.anchor and train.keep:
             count = min(len(train.keep), settings.batch_size // 4)
             for step, batch in enumerate(self.batches):
