@@ -87,6 +87,13 @@ def test_neggrad_is_equation_1(batch):
         assert_same(neggrad_loss(*batch, weight)["total"], slow_neggrad(*batch, weight), batch[0])
 
 
+def test_a_forget_picture_at_the_cap_is_pushed_no_further():
+    logits = torch.tensor([[0.0, 9], [0, 1], [0, 9]], requires_grad=True)
+    labels, is_forget = torch.zeros(3, dtype=torch.long), torch.tensor([True, True, False])
+    neggrad_loss(logits, labels, is_forget, 0.5, cap=5)["total"].backward()
+    assert logits.grad[:, 0].sign().tolist() == [0, 1, -1]
+
+
 def test_the_anchor_holds_retained_pictures_only(batch):
     features, _, is_forget = batch
     base = features.detach().flip(1)

@@ -14,11 +14,15 @@ def masked_mean(values: Tensor, mask: Tensor) -> Tensor:
 
 
 def neggrad_loss(
-    logits: Tensor, labels: Tensor, is_forget: Tensor, forget_weight: float | None
+    logits: Tensor, labels: Tensor, is_forget: Tensor, forget_weight: float | None, cap: float | None = None
 ) -> dict[str, Tensor]:
-    """Equation 1, as equation 8 weights it. With no `forget_weight`, section 4.1's n_f / (n_r + n_f)."""
+    """Equation 1, as equation 8 weights it. With no `forget_weight`, section 4.1's n_f / (n_r + n_f).
+
+    Not in the paper: a forget picture whose cross-entropy has reached `cap` is pushed no further.
+    """
     losses = F.cross_entropy(logits, labels, reduction="none")
-    retain, forget = masked_mean(losses, ~is_forget), masked_mean(losses, is_forget)
+    retain = masked_mean(losses, ~is_forget)
+    forget = masked_mean(losses if cap is None else losses.clamp(max=cap), is_forget)
     weight = is_forget.float().mean() if forget_weight is None else forget_weight
     return {"retain_ce": retain, "forget_ce": forget, "total": (1 - weight) * retain - weight * forget}
 

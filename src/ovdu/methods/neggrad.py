@@ -13,7 +13,14 @@ from ovdu.models.edit import Edit
 from ovdu.models.model import Model
 
 
-class NegGradSettings(TrainSettings):
+class AscentSettings(TrainSettings):
+    paper_preset: ClassVar[Mapping[str, Any]] = {**TrainSettings.paper_preset, "forget_cap": None}
+
+    forget_cap: float | None = Field(15, gt=0)
+    """The cross-entropy at which a forget picture's ascent ends. Going on only drags retained ones along."""
+
+
+class NegGradSettings(AscentSettings):
     grid: ClassVar[Mapping[str, Sequence[Any]]] = {
         "forget_weight": (0.1, 0.25, 0.5, 0.75),
         "anchor": (0, 30, 300),
@@ -23,11 +30,13 @@ class NegGradSettings(TrainSettings):
     """λ_ce of equation 8. Unset: the forget pictures' share of each batch."""
 
     def loss(self, outputs: Outputs) -> Terms:
-        return neggrad_loss(outputs.logits, outputs.labels, outputs.is_forget, self.forget_weight)
+        return neggrad_loss(
+            outputs.logits, outputs.labels, outputs.is_forget, self.forget_weight, self.forget_cap
+        )
 
 
 class NegGradFisherSettings(MaskSettings, NegGradSettings):
-    pass
+    paper_preset: ClassVar[Mapping[str, Any]] = {**MaskSettings.paper_preset, **AscentSettings.paper_preset}
 
 
 def neggrad(model: Model, train: Examples, validation: Examples, settings: NegGradSettings) -> Edit:

@@ -12,7 +12,8 @@ from ovdu.methods.examples import Examples
 from ovdu.methods.gradients import forget_gradient, gradient
 from ovdu.methods.losses import neggrad_loss
 from ovdu.methods.masks import describe_mask, top_mask
-from ovdu.methods.training import Terms, Trainer, TrainSettings
+from ovdu.methods.neggrad import AscentSettings
+from ovdu.methods.training import Terms, Trainer
 from ovdu.models.edit import Edit
 from ovdu.models.model import Model
 from ovdu.models.tower import Weights
@@ -20,12 +21,11 @@ from ovdu.models.tower import Weights
 _SGD_MOMENTUM = 0.9
 
 
-class SamSettings(TrainSettings):
+class SamSettings(AscentSettings):
     grid: ClassVar[Mapping[str, Sequence[Any]]] = {"alpha": (0.5, 0.75, 0.9, 0.99), "rho": (0.01, 0.1, 1)}
 
     variant: Literal["neggrad", "minmax"] = "neggrad"
     optimiser: Literal["adamw", "sgd"] = "adamw"
-    learning_rate: float = Field(1e-4, gt=0)
     weight_decay: float = Field(5e-4, ge=0)
     alpha: float = Field(0.99, ge=0, le=1)
     """The weight of the retain cross-entropy. The forget cross-entropy has the rest."""
@@ -136,7 +136,9 @@ class _Descent:
 
         def loss(weights: Weights) -> Terms:
             outputs = trainer.forward(trainer.model.with_weights(weights), batch)
-            terms = neggrad_loss(outputs.logits, outputs.labels, outputs.is_forget, 1 - settings.alpha)
+            terms = neggrad_loss(
+                outputs.logits, outputs.labels, outputs.is_forget, 1 - settings.alpha, settings.forget_cap
+            )
             return terms | {"anchor": outputs.anchor, "total": terms["total"] + outputs.anchor}
 
         return sharpness_gradients(loss, self._weights, settings.rho, adaptive=settings.adaptive)

@@ -45,10 +45,10 @@ class TrainSettings(MethodSettings):
 
     layers: PositiveInt | Literal["all"] = 1
     """How many of the last layers train. The last is SigLIP's pooling head, or CLIP's last block."""
-    learning_rate: float = Field(1e-3, gt=0)
+    learning_rate: float = Field(2e-3, gt=0)
     weight_decay: float = Field(1e-2, ge=0)
-    batch_size: int = Field(32, ge=6)
-    steps: PositiveInt = 64
+    batch_size: int = Field(24, ge=6)
+    steps: PositiveInt = 48
     epochs: PositiveInt | None = None
     """If set, it decides the number of steps."""
     anchor: float = Field(30, ge=0)
