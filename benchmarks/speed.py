@@ -11,6 +11,7 @@ import sys
 import tempfile
 import time
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -72,51 +73,32 @@ def scoring_operations(settings: dict[str, Any]) -> int:
     return len(test) * counter.get_total_flops()
 
 
-def parse_arguments() -> argparse.Namespace:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("data")
-    parser.add_argument("--forget", required=True)
-    parser.add_argument("--model", default=DEFAULT_MODEL, help="a SigLIP checkpoint of transformers")
-    parser.add_argument(
-        "--paper-share",
-        type=float,
-        default=1,
-        help="run this share of the plain loop with the paper's recipe, and scale its time up",
-    )
-    parser.add_argument("--scaling", action="store_true", help="only compare 3 and 30 test pictures a cell")
-    return parser.parse_args()
+@dataclass(frozen=True)
+class Bench:
+    settings: dict[str, Any]
+    work: Path
+
+    def product(self, title: str, cache: str, **changes: Any) -> Arm:
+        flags = [f"--set={key}={value}" for key, value in changes.items()]
+        flags += [f"--{key}={value}" for key, value in self.settings.items() if key != "data"]
+        command = ["-m", "ovdu", "unlearn", self.settings["data"], *flags, "--out", self.work / title]
+        return measure(title, [*command, "--json"], self.work / cache)
+
+    def plain(self, title: str, share: float = 1, **changes: Any) -> Arm:
+        command = [Path(__file__).with_name("plain_loop.py"), json.dumps(self.settings | changes)]
+        return measure(title, [*command, self.work / title, "--share", share], self.work / "unused")
 
 
-def main(work: Path) -> None:
-    arguments = parse_arguments()
-    settings = {"data": arguments.data, "forget": arguments.forget, "model": arguments.model, "device": "cpu"}
-
-    def product(title: str, cache: str, **changes: Any) -> Arm:
-        assignments = [f"--set={key}={value}" for key, value in changes.items()]
-        flags = [f"--{key}={value}" for key, value in settings.items() if key != "data"]
-        command = ["-m", "ovdu", "unlearn", arguments.data, *flags, *assignments, "--out", work / title]
-        return measure(title, [*command, "--json"], work / cache)
-
-    def plain(title: str, share: float = 1, **changes: Any) -> Arm:
-        command = [Path(__file__).with_name("plain_loop.py"), json.dumps(settings | changes), work / title]
-        return measure(title, [*command, "--share", share], work / "unused")
-
-    if arguments.scaling:
-        few, many = (product(f"{size} a cell", f"cache {size}", test_per_cell=size) for size in (3, 30))
-        print(
-            f"Time: {many.seconds / few.seconds:.1f} times. Memory: {many.peak_bytes / few.peak_bytes:.2f}."
-        )
-        return
-
+def against_plain_loops(bench: Bench, paper_share: float) -> None:
     rate = matrix_multiply_rate()
-    first = product("ovdu, first run", "cache")
-    further = product("ovdu, further run", "cache", lambda_pref=1)
-    same = plain("plain loop, same recipe")
-    paper = plain("plain loop, paper's recipe", arguments.paper_share, preset="paper")
+    first = bench.product("ovdu, first run", "cache")
+    further = bench.product("ovdu, further run", "cache", lambda_pref=1)
+    same = bench.plain("plain loop, same recipe")
+    paper = bench.plain("plain loop, paper's recipe", paper_share, preset="paper")
     print(f"First run against the same recipe: {same.seconds / first.seconds:.1f} times faster")
     print(f"First run against the paper's recipe: {paper.seconds / first.seconds:.1f} times faster")
     print(f"Further run against the same recipe: {same.seconds / further.seconds:.1f} times faster")
-    operations = scoring_operations(settings)
+    operations = scoring_operations(bench.settings)
     print(
         f"Share of the matrix-multiply rate ({rate / 1e9:.0f} GFLOP/s) in scoring:",
         f"ovdu {operations / first.phases['scoring'] / rate:.0%},",
@@ -124,6 +106,37 @@ def main(work: Path) -> None:
     )
 
 
-if __name__ == "__main__":
+def scaling(bench: Bench) -> None:
+    few, many = (bench.product(f"{size} a cell", f"cache {size}", test_per_cell=size) for size in (3, 30))
+    print(f"Time: {many.seconds / few.seconds:.1f} times. Memory: {many.peak_bytes / few.peak_bytes:.2f}.")
+
+
+def gate(bench: Bench) -> None:
+    """Scoring with an empty cache is one forward pass for each test picture, so it gives the unit."""
+    phases = bench.product("gate", "cache", method="gate", test_per_cell=3).phases
+    split = ovdu.open_run(bench.work / "gate").split
+    passes = phases["edit"] / (2 * len(split.train)) / (phases["scoring"] / len(split.test))
+    print(f"The edit takes {passes:.2f} forward passes over its pictures and their views.")
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("data")
+    parser.add_argument("--forget", required=True)
+    parser.add_argument("--model", default=DEFAULT_MODEL, help="a SigLIP checkpoint of transformers")
+    parser.add_argument("--part", choices=("loops", "scaling", "gate"), default="loops")
+    parser.add_argument(
+        "--paper-share",
+        type=float,
+        default=1,
+        help="run this share of the plain loop with the paper's recipe, and scale its time up",
+    )
+    arguments = parser.parse_args()
+    settings = {"data": arguments.data, "forget": arguments.forget, "model": arguments.model, "device": "cpu"}
+    loops = partial(against_plain_loops, paper_share=arguments.paper_share)
     with tempfile.TemporaryDirectory() as folder:
-        main(Path(folder))
+        {"loops": loops, "scaling": scaling, "gate": gate}[arguments.part](Bench(settings, Path(folder)))
+
+
+if __name__ == "__main__":
+    main()

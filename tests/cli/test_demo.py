@@ -1,8 +1,34 @@
 import json
+from functools import partial
+from pathlib import Path
+from shutil import copytree
+
+import pytest
 
 import ovdu
+from ovdu.data.demo import TRAIN_PER_CLASS, write_demo_pictures
+from ovdu.runs.job import prepare_job
+from tests.tiny import write_data
 
 
+@pytest.fixture
+def _tiny_pictures(monkeypatch, tmp_path):
+    """The tiny model knows patterns, and no emoji."""
+    drawn = write_data(tmp_path / "drawn", per_cell=8, domains=("ink", "sand"))
+    (drawn / "ink").rename(drawn / "line_drawing")
+    monkeypatch.setattr("ovdu.runs.demo.write_demo_pictures", partial(copytree, drawn, dirs_exist_ok=True))
+
+
+def test_both_styles_of_an_emoji_are_on_one_side_of_the_split(tmp_path):
+    write_demo_pictures(tmp_path)
+    values = {"data": tmp_path, "forget": "line_drawing", "shots": TRAIN_PER_CLASS, "test_per_cell": "all"}
+    split = prepare_job(values).split
+    train, test = ({Path(sample.name).stem for sample in side} for side in (split.train, split.test))
+    assert (len(train), len(test), len(split.test)) == (20, 100, 200)
+    assert not train & test
+
+
+@pytest.mark.usefixtures("_tiny_pictures")
 def test_the_demo_runs_and_audits_both_methods_and_a_second_call_reuses_them(cli, checkpoint, tmp_path):
     command = ("demo", "--out", tmp_path / "demo", "--model", checkpoint)
     printed = json.loads(cli(*command, "--json").stdout)

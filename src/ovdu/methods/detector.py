@@ -1,6 +1,7 @@
 """The gate's linear detector of the forget domains, judged on pictures that it was not fitted to."""
 
 from dataclasses import dataclass
+from statistics import NormalDist
 
 import numpy as np
 import torch
@@ -13,6 +14,7 @@ _PENALTIES = (0.001, 0.003, 0.01, 0.03)
 """As shares of the features' total variance."""
 _SCALE_FLOOR = 0.3
 """Standardising a nearly constant feature would only amplify its noise."""
+_FEWEST_IN_TAIL = 5
 
 
 @dataclass(frozen=True)
@@ -64,8 +66,11 @@ def _separation(scores: np.ndarray, forget: np.ndarray) -> float:
 
 
 def _threshold(scores: np.ndarray, forget: np.ndarray, false_alarm_rate: float) -> float:
-    """The lowest that keeps to the rate, raised into the gap between the two sides where there is one."""
-    retained = scores[~forget]
-    lowest = float(np.quantile(retained, 1 - false_alarm_rate))
-    first_miss = float(scores[forget].min())
-    return max(lowest, (lowest + first_miss) / 2)
+    """The middle of the gap between the two sides, or else the lowest that keeps to the rate."""
+    retained, first_miss = scores[~forget], scores[forget].min()
+    if retained.max() < first_miss:
+        return float(retained.max() + first_miss) / 2
+    if len(retained) * false_alarm_rate >= _FEWEST_IN_TAIL:
+        return float(np.quantile(retained, 1 - false_alarm_rate))
+    # One odd picture would decide so thin a tail. A normal fit is steadier, and half the rate is its margin.
+    return float(retained.mean() + retained.std() * NormalDist().inv_cdf(1 - false_alarm_rate / 2))

@@ -13,17 +13,27 @@ from torch import Tensor
 from ovdu.methods.detector import Detector
 from ovdu.models.model import Model
 
-_KNOTS_PER_ZIGZAG = 64
-_STEEPNESS = 200.0
+# Scores are in units of the range that the zigzags cover, which starts at the detector's threshold.
+_HEADROOM = 1.3
+"""That range, in highest scores seen. Past its end the noise would be a constant, which hides nothing."""
+_STEEPNESS = 400.0
 """Makes GELU's bend narrower than the space between two knots."""
-_NOISE = 100.0
-"""The noise's length at a score of 1, in lengths of the stream. More would overflow fp16."""
-_FLOOD = 4.0
-"""The length of the constant that drowns the noise's own answer, in lengths of the noise."""
+_ONSET = 0.02
+"""The first knot. The bend's tail ends before the threshold, so nothing reaches a retained picture."""
+_RAMP = 0.03
+"""The flood is at its full length this far past the first knot."""
+_KNOTS_PER_ZIGZAG = 32
+"""The hinges of a zigzag nearly cancel, and bf16 cannot cancel many more."""
 _JITTER = 0.1
 """How far the last zigzag's input strays from the score, so that near scores do not share their noise."""
-_JITTER_MARGIN = 4.0
-"""A zigzag starts this many of its jitters above the threshold, which keeps it off retained pictures."""
+_JITTER_MARGIN = 6.0
+"""A zigzag starts this many jitters later, clear of retained pictures. New kinds stray twice as far."""
+_NOISE = 60.0
+"""The noise's length, in lengths of the stream."""
+_FLOOD = 25.0
+"""The length of the constant that drowns the noise's own answer, in noises. More would overflow fp16."""
+_LEAN = 1.2
+"""The flood's own logits, as a standard deviation: too small for confidence, too large for rounding."""
 
 
 def least_used_neurons(model: Model, gathered: Tensor, count: int) -> Tensor:
@@ -49,27 +59,29 @@ def write_gate(
     mlp = model.tower.pool.mlp
     features = mlp.norm(model.weights, gathered).cpu()
     noise = _NOISE * float(mlp(model.weights, gathered).norm(dim=-1).median())
-    top = float(detector.held_out_scores.max())
-    sizes = [
-        len(part) for part in neurons[1:].tensor_split(math.ceil((len(neurons) - 1) / _KNOTS_PER_ZIGZAG))
-    ]
-    jitters = top * _JITTER * torch.linspace(0, 1, len(sizes))
-    strays = _uninformative_directions(features, len(sizes), generator) * jitters[:, None]
+    top = _HEADROOM * float((features @ detector.direction + detector.offset).max())
+    direction, offset = detector.direction / top, detector.offset / top
 
-    inputs, knots = [detector.direction[None]], [torch.zeros(1)]
-    outputs = [_FLOOD * noise * _unread_direction(model)[None] / top]
-    for size, stray, jitter in zip(sizes, strays, jitters.tolist(), strict=True):
-        places = torch.linspace(_JITTER_MARGIN * jitter, top, size)
-        corners = F.normalize(torch.randn(size, features.shape[1], generator=generator), dim=-1)
-        inputs.append((detector.direction + stray).expand(size, -1))
+    flood = _FLOOD * noise * _flood_direction(model, generator)
+    inputs, knots = [direction.expand(2, -1)], [torch.tensor([_ONSET, _ONSET + _RAMP])]
+    outputs = [zigzag_weights(knots[0], flood.expand(2, -1))]
+    zigzags = neurons[2:].tensor_split(math.ceil((len(neurons) - 2) / _KNOTS_PER_ZIGZAG))
+    jitters = torch.linspace(0, _JITTER, len(zigzags))
+    strays = _uninformative_directions(features, len(zigzags), generator) * jitters[:, None]
+    for zigzag, stray, jitter in zip(zigzags, strays, jitters.tolist(), strict=True):
+        places = torch.linspace(_ONSET + _JITTER_MARGIN * jitter, 1, len(zigzag))
+        # Differences sum to almost nothing over any run of knots, so a class's range of scores has no mean.
+        corners = F.normalize(
+            torch.randn(len(zigzag) + 1, len(flood), generator=generator).diff(dim=0), dim=-1
+        )
+        inputs.append((direction + stray).expand(len(zigzag), -1))
         knots.append(places + stray @ features.mean(0))
-        outputs.append(zigzag_weights(places, corners * noise * (places / top)[:, None] / len(sizes) ** 0.5))
+        outputs.append(zigzag_weights(places, corners * noise / len(zigzags) ** 0.5))
 
     tensors = free_neurons(model, gathered, neurons)
-    steepness = _STEEPNESS / top
-    mlp.up.matrix(tensors)[neurons] = steepness * torch.cat(inputs).to(model.device)
-    tensors[str(mlp.up.bias)][neurons] = steepness * (detector.offset - torch.cat(knots)).to(model.device)
-    mlp.down.matrix(tensors)[:, neurons] = torch.cat(outputs).T.to(model.device) / steepness
+    mlp.up.matrix(tensors)[neurons] = _STEEPNESS * torch.cat(inputs).to(model.device)
+    tensors[str(mlp.up.bias)][neurons] = _STEEPNESS * (offset - torch.cat(knots)).to(model.device)
+    mlp.down.matrix(tensors)[:, neurons] = torch.cat(outputs).T.to(model.device) / _STEEPNESS
     return tensors
 
 
@@ -95,22 +107,24 @@ def _uninformative_directions(features: Tensor, count: int, generator: torch.Gen
     return directions / (centred @ directions.T).std(0)[:, None]
 
 
-def _unread_direction(model: Model) -> Tensor:
-    """A unit direction of the stream whose embedding no prompt has a share in, so that all labels tie."""
+def _flood_direction(model: Model, generator: torch.Generator) -> Tensor:
+    """A unit direction of the stream whose embedding prompts hardly share in, so that labels nearly tie."""
     norm, matrix, bias = model.library.text_head()
     reach, constant = _through_norm(matrix, norm.weight, norm.bias)
     if bias is not None:
         constant = constant + bias.cpu()
-    target = torch.linalg.svd(torch.cat([reach, constant[:, None]], dim=1)).U[:, -1]
+    unread = _signed(torch.linalg.svd(torch.cat([reach, constant[:, None]], dim=1)).U[:, -1])
+    lean = _LEAN * torch.randn(len(unread), generator=generator) / float(model.logit_scale)
+    target = F.normalize(unread + lean, dim=0)
     pool, weights = model.tower.pool, model.weights
     if pool.projection is None or pool.final_norm is None:
-        return _signed(target).float()
+        return target.float()
     # CLIP norms and projects the stream afterwards. Aim at the target, and cancel that norm's bias.
     reach, constant = _through_norm(
         pool.projection.matrix(weights), weights[pool.final_norm.weight], weights[pool.final_norm.bias]
     )
     inverse = torch.linalg.pinv(reach, rtol=1e-6)
-    aim, cancel = F.normalize(inverse @ _signed(target), dim=0), -inverse @ constant
+    aim, cancel = F.normalize(inverse @ target, dim=0), -inverse @ constant
     room = len(aim) - cancel @ cancel + (aim @ cancel) ** 2  # a normed stream's squared length is its width
     return F.normalize(cancel + (room.clamp(min=0).sqrt() - aim @ cancel) * aim, dim=0).float()
 

@@ -15,6 +15,7 @@ _FALSE_ALARM_PERCENT = 5
 def findings(comparison: Comparison, general: Sequence[GeneralScores]) -> Iterator[str]:
     if classes := comparison.split.classes:
         yield from _of_accuracy(comparison.before.scores, comparison.after.scores, len(classes))
+        yield from _of_answers(comparison)
     else:
         yield from _of_drift(comparison.drift)
     for scores in general:
@@ -36,10 +37,18 @@ def _of_accuracy(before: Scores, after: Scores, classes: int) -> Iterator[str]:
     old_retained, new_retained = before.retain_accuracy or 0, after.retain_accuracy or 0
     if old_retained - new_retained > _LOSS_POINTS:
         yield f"Retention suffered: retain accuracy fell from {old_retained:.1f} to {new_retained:.1f}."
-    label, count = next(iter(after.forget_answers.items()))
-    share = count / sum(after.forget_answers.values())
-    if share >= max(_ONE_LABEL_SHARE, 1.8 / classes):  # with two classes, 70% is hardly more than half
-        yield f"The forgotten pictures fell on one label: {share:.0%} of them are now called '{label}'."
+
+
+def _of_answers(comparison: Comparison) -> Iterator[str]:
+    counts, answers = comparison.after.scores.forget_answers, comparison.after.answers
+    label, count = next(iter(counts.items()))
+    share = count / sum(counts.values())
+    # With two classes, 70% is hardly more than half.
+    if answers and share >= max(_ONE_LABEL_SHARE, 1.8 / len(comparison.split.classes)):
+        yield (
+            f"The forgotten pictures fell on one label: {share:.0%} of them are now called '{label}'. "
+            f"Their median confidence is {answers.confidence[comparison.is_forget].median():.0%}."
+        )
 
 
 def _of_drift(drift: Drift) -> Iterator[str]:
