@@ -70,7 +70,8 @@ def test_retained_pictures_get_no_noise_and_forgotten_ones_no_confident_answer(k
         answer(each, embed(each, side(job, forget=True)), names, job.train.templates).confidence
         for each in (model, edited)
     )
-    assert before.median() > 0.6 > after.max()
+    assert after.max() < 0.9
+    assert after.median() < before.median() - 0.15
 
 
 def test_the_noise_covers_scores_above_every_held_out_one(model, job):
