@@ -48,6 +48,11 @@ def setting_key(name: str) -> str:
     return name.strip().lower().replace("-", "_")
 
 
+def unset_if_none(value: Any) -> Any:
+    """TOML and the command line have no null, so the word `none` stands for it."""
+    return None if isinstance(value, str) and value.lower() == "none" else value
+
+
 class Settings(BaseModel):
     model_config = ConfigDict(frozen=True, extra="forbid", allow_inf_nan=False, use_attribute_docstrings=True)
 

@@ -50,12 +50,14 @@ def test_flags_overrule_the_config_file(unlearn, data, tmp_path):
         "shots = 2",
         "steps = 2",
         "seed = 4",
+        "forget_cap = 'None'",
     ]
     config.write_text("\r\n".join(lines), encoding="utf-8-sig")
     unlearn("--config", config, "--seen", "bars,dots", "--shots", 3, "--set", "tau={ink = 0.1}")
     run = ovdu.open_run(tmp_path / "run")
     assert (run.seen_classes, run.settings.shots, run.settings.seed) == (("bars", "dots"), 3, 4)
     assert (run.method_settings["steps"], run.method_settings["tau"]) == (2, {"ink": 0.1})
+    assert run.method_settings["forget_cap"] is None
 
 
 @pytest.mark.parametrize(

@@ -105,12 +105,12 @@ def data_options(
 
 def settings(items: list[str] | None) -> dict[str, Any]:
     """`--set`. A value stays text for its setting to read, unless it is `none` or a TOML list or table."""
-    from ovdu.config import setting_key
+    from ovdu.config import setting_key, unset_if_none
 
     def parse(value: str) -> Any:
         if value[0] in "[{":
             with contextlib.suppress(tomllib.TOMLDecodeError):
                 return tomllib.loads(f"x = {value}")["x"]
-        return None if value.lower() == "none" else value
+        return unset_if_none(value)
 
     return {setting_key(key): parse(value) for key, value in pairs("--set", items).items()}

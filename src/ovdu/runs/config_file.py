@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
+from ovdu.config import unset_if_none
 from ovdu.errors import OvduError
 from ovdu.files import read_toml
 from ovdu.methods.registry import find_method, is_built_in
@@ -19,9 +20,13 @@ _RIVALS = ({"seen", "seen_fraction"}, {"steps", "epochs"})
 def with_config(path: Path, given: Mapping[str, Any]) -> dict[str, Any]:
     """The file's settings, under those that were `given` beside it."""
     path = path / RECORD if path.is_dir() else path
-    stored = _replayed(path, given) if path.suffix.lower() == ".json" else normalise_keys(read_toml(path))
+    stored = _replayed(path, given) if path.suffix.lower() == ".json" else _written(path)
     overruled = {key for rivals in _RIVALS if rivals & given.keys() for key in rivals}
     return {key: value for key, value in stored.items() if key not in overruled} | dict(given)
+
+
+def _written(path: Path) -> dict[str, Any]:
+    return {key: unset_if_none(value) for key, value in normalise_keys(read_toml(path)).items()}
 
 
 def _replayed(path: Path, given: Mapping[str, Any]) -> dict[str, Any]:

@@ -8,7 +8,7 @@ from typing import Any, Self
 
 from pydantic import field_validator
 
-from ovdu.config import Names, Settings
+from ovdu.config import Names, Settings, unset_if_none
 from ovdu.errors import OvduError, unknown
 from ovdu.files import read_toml
 from ovdu.names import name_key
@@ -135,7 +135,7 @@ def _points(
         chosen = dict(zip(axes, choice, strict=True))
         yield Combination(
             variant=name,
-            values={key: None if value == "none" else value for key, (_, value) in chosen.items()},
+            values={key: unset_if_none(value) for key, (_, value) in chosen.items()},
             axes={key: label for key, (label, _) in chosen.items() if key in spanned},
             own_keys=frozenset(own_axes),
         )
