@@ -18,3 +18,9 @@ def match_name(kind: str, name: str, choices: Iterable[str]) -> str:
     if name_key(name) not in by_key:
         raise unknown(kind, name, by_key.values())
     return by_key[name_key(name)]
+
+
+def spelt_by(names: Iterable[str], choices: Iterable[str]) -> tuple[str, ...]:
+    """The choices that any of `names` spells, in their own order."""
+    keys = set(map(name_key, names))
+    return tuple(choice for choice in choices if name_key(choice) in keys)

@@ -1,9 +1,9 @@
 """Drawing the pictures that a run trains, validates and tests on."""
 
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
-from typing import Literal
+from typing import Literal, Self
 
 from ovdu.config import SplitSettings
 from ovdu.data.catalogue import Catalogue, Sample, Skipped
@@ -11,11 +11,10 @@ from ovdu.data.cells import Cell, missing_cells, shuffled_cells
 from ovdu.data.choices import choose_forget, choose_seen
 from ovdu.data.dealing import Dealer, deal_by_class, deal_by_domain, deal_test
 from ovdu.data.messages import a_few, describe_skipped, warn_of, warn_of_skipped
-from ovdu.data.split_record import RecordedPicture, SplitRecord, find_recorded, holds_split
+from ovdu.data.split_record import RecordedPicture, SplitRecord, find_recorded
 from ovdu.errors import OvduError
+from ovdu.names import spelt_by
 from ovdu.progress import warn
-
-__all__ = ["Split", "SplitRecord", "draw_split", "draw_test", "holds_split", "restore_split"]
 
 
 @dataclass(frozen=True)
@@ -31,6 +30,29 @@ class Split:
     validation: tuple[Sample, ...]
     test: tuple[Sample, ...]
     skipped: tuple[Skipped, ...]
+
+    @classmethod
+    def for_scoring(
+        cls,
+        catalogue: Catalogue,
+        test: Iterable[Sample],
+        skipped: Iterable[Skipped],
+        *,
+        forget: tuple[str, ...],
+        seen: Iterable[str],
+    ) -> Self:
+        """Test pictures alone. `seen` may be the classes of a run on other data."""
+        return cls(
+            forget=forget,
+            domains=catalogue.domains,
+            classes=catalogue.classes,
+            class_names=catalogue.class_names,
+            seen=spelt_by(seen, catalogue.classes),
+            train=(),
+            validation=(),
+            test=tuple(test),
+            skipped=tuple(skipped),
+        )
 
     def record(self) -> SplitRecord:
         return SplitRecord(

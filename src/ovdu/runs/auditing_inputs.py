@@ -18,7 +18,6 @@ from ovdu.data.source import Source, read_catalogue
 from ovdu.data.split import Split, draw_test
 from ovdu.errors import OvduError
 from ovdu.models.model import Model
-from ovdu.names import name_key
 from ovdu.progress import warn
 from ovdu.runs.folder import CHECKPOINT
 from ovdu.runs.settings import Locations, source_of, source_values
@@ -70,7 +69,7 @@ def draw_held_out(run: Run | None, given: Mapping[str, Any], asked: AuditOptions
     source = _changed_source(run, given) if run and not given["data"] else source_of(given)
     catalogue = read_catalogue(source, forget=asked.forget)
     forget = choose_forget(catalogue.domains, asked.forget)
-    fitted, seen = fitted_pictures(run), set(map(name_key, run.split.seen if run else ()))
+    fitted = fitted_pictures(run)
     if run:
         # By name first, so that the draw is not spent on them, and by content below, for renamed copies.
         names = {picture.name for picture in (*run.split.train, *run.split.validation)}
@@ -89,17 +88,7 @@ def draw_held_out(run: Run | None, given: Mapping[str, Any], asked: AuditOptions
     for domains in (*([domain] for domain in forget), retained):
         if not any(sample.domain in domains for sample in test):
             raise OvduError(f"Too few pictures: {a_few(domains)} has no held-out one. Add readable pictures.")
-    return Split(
-        forget=forget,
-        domains=catalogue.domains,
-        classes=catalogue.classes,
-        class_names=catalogue.class_names,
-        seen=tuple(label for label in catalogue.classes if name_key(label) in seen),
-        train=(),
-        validation=(),
-        test=test,
-        skipped=tuple(skipped),
-    )
+    return Split.for_scoring(catalogue, test, skipped, forget=forget, seen=run.split.seen if run else ())
 
 
 def _changed_source(run: Run, given: Mapping[str, Any]) -> Source:

@@ -7,11 +7,12 @@ from typing import Any, Literal
 from pydantic import Field, PositiveInt
 
 from ovdu.config import DEFAULT_TEMPLATE, Names, Settings, Templates
-from ovdu.data.catalogue import Catalogue, Skipped
+from ovdu.data.catalogue import Skipped
 from ovdu.data.source import Source, read_catalogue
-from ovdu.data.split import Split, draw_test, holds_split, restore_split
+from ovdu.data.split import Split, draw_test, restore_split
+from ovdu.data.split_record import holds_split
 from ovdu.errors import OvduError
-from ovdu.names import match_name, name_key
+from ovdu.names import match_name, spelt_by
 from ovdu.progress import recorded_warnings
 from ovdu.runs.settings import SOURCE_KEYS, Data, source_of, source_values
 from ovdu.runs.stored import ModelLike, Run, as_run, load_base_and_edit, load_model, load_split
@@ -87,7 +88,7 @@ def evaluate(
 
 def _draw(source: Source, run: Run | None, asked: _Options) -> Split:
     catalogue = read_catalogue(source, forget=asked.forget, class_folders=not asked.forget)
-    if run and not run.split.classes and _among(run.split.forget, catalogue.classes):
+    if run and not run.split.classes and spelt_by(run.split.forget, catalogue.classes):
         catalogue = read_catalogue(source, forget=run.split.forget)  # those folders were domains
     if run and holds_split(run.split, catalogue):
         split = restore_split(run.split, catalogue)
@@ -96,26 +97,6 @@ def _draw(source: Source, run: Run | None, asked: _Options) -> Split:
             if source.class_names
             else split
         )
-    return _test_only(catalogue, run, asked)
-
-
-def _test_only(catalogue: Catalogue, run: Run | None, asked: _Options) -> Split:
     samples, skipped = draw_test(catalogue, per_cell=asked.test_per_cell, seed=asked.seed)
-    forget = _among(run.split.forget, catalogue.domains) if run else ()
-    seen = _among(run.split.seen, catalogue.classes) if run else ()
-    return Split(
-        forget,
-        catalogue.domains,
-        catalogue.classes,
-        catalogue.class_names,
-        seen,
-        (),
-        (),
-        tuple(samples),
-        tuple(skipped),
-    )
-
-
-def _among(names: Sequence[str], choices: Sequence[str]) -> tuple[str, ...]:
-    keys = set(map(name_key, names))
-    return tuple(choice for choice in choices if name_key(choice) in keys)
+    forget, seen = (spelt_by(run.split.forget, catalogue.domains), run.split.seen) if run else ((), ())
+    return Split.for_scoring(catalogue, samples, skipped, forget=forget, seen=seen)
