@@ -39,6 +39,16 @@ def test_eval_scores_all_of_other_data(printed, run, checkpoint, other):
     assert printed("eval", checkpoint, other / "ink")["accuracy"] == scores["by_domain"]["ink"]
 
 
+def test_eval_warns_of_pictures_that_the_edit_was_fitted_to(printed, run, data, other):
+    fitted = (*run.split.train, *run.split.validation)
+    (warning,) = printed("eval", run.folder / "model", data)["warnings"]
+    assert f"fitted to, which flatter these figures ({len(fitted)})" in warning
+    (warning,) = printed("eval", run.folder, data / "ink")["warnings"]
+    assert f"({sum(picture.domain == 'ink' for picture in fitted)})" in warning
+    assert printed("eval", run.folder, data)["warnings"] == []
+    assert printed("eval", run.folder, other)["warnings"] == []
+
+
 def test_eval_of_a_run_reads_other_class_names(printed, run, data, tmp_path):
     (tmp_path / "names.csv").write_text("class,name\nbars,dots\ndots,bars\n")
     for place in ([], [data]):

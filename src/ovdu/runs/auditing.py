@@ -12,17 +12,10 @@ from ovdu.errors import OvduError
 from ovdu.models.devices import choose_device
 from ovdu.progress import recorded_warnings, warn
 from ovdu.report.templating import short_name
-from ovdu.runs.auditing_inputs import (
-    AuditOptions,
-    draw_held_out,
-    fitted_pictures,
-    load_beside_base,
-    own_split,
-    run_around,
-)
+from ovdu.runs.auditing_inputs import AuditOptions, draw_held_out, load_beside_base, own_split
 from ovdu.runs.auditing_outputs import open_audit_folder, require_audit_folder, store_in_folder, store_in_run
 from ovdu.runs.settings import SOURCE_KEYS, Data, RunSettings
-from ovdu.runs.stored import ModelLike, as_run, load_base_and_edit
+from ovdu.runs.stored import ModelLike, as_run, fitted_pictures, load_base_and_edit, run_around
 from ovdu.scoring.comparison import Comparison
 from ovdu.scoring.general import draw_general, score_general
 

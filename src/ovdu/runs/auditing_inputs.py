@@ -2,9 +2,7 @@
 
 import math
 from collections.abc import Mapping
-from contextlib import suppress
 from dataclasses import replace
-from pathlib import Path
 from statistics import median
 from typing import Any, Literal
 
@@ -19,9 +17,8 @@ from ovdu.data.split import Split, draw_test
 from ovdu.errors import OvduError
 from ovdu.models.model import Model
 from ovdu.progress import warn
-from ovdu.runs.folder import CHECKPOINT
 from ovdu.runs.settings import Locations, source_of, source_values
-from ovdu.runs.stored import ModelLike, Run, load_model, load_split, open_run
+from ovdu.runs.stored import ModelLike, Run, fitted_pictures, load_model, load_split
 
 _PICTURES_PER_DOMAIN = 120
 """The fewest that are asked for by default, which leaves a margin over the 100 that a verdict needs."""
@@ -37,22 +34,6 @@ class AuditOptions(Settings):
     page_pictures: bool = True
     templates: Templates | None = None
     test_per_cell: PositiveInt | Literal["all"] | None = None
-
-
-def run_around(model: ModelLike) -> Run | None:
-    """The run whose `model/` this checkpoint is. Its record says which pictures the edit has seen."""
-    if isinstance(model, str | Path):
-        folder = Path(model).expanduser().resolve()
-        with suppress(OvduError):  # the checkpoint can be audited without it
-            return open_run(folder.parent) if folder.name == CHECKPOINT else None
-    return None
-
-
-def fitted_pictures(run: Run | None) -> set[str]:
-    """The hashes of the pictures that an edit is known to have seen."""
-    if run is None:
-        return set()
-    return {picture.sha256 for picture in (*run.split.train, *run.split.validation)} | set(run.kept_pictures)
 
 
 def own_split(run: Run, given: Mapping[str, Any], asked: AuditOptions) -> Split:

@@ -8,6 +8,7 @@ from pydantic import Field, PositiveInt
 
 from ovdu.config import DEFAULT_TEMPLATE, Names, Settings, Templates
 from ovdu.data.catalogue import Skipped
+from ovdu.data.messages import warn_of
 from ovdu.data.source import Source, read_catalogue
 from ovdu.data.split import Split, draw_test, restore_split
 from ovdu.data.split_record import holds_split
@@ -15,7 +16,16 @@ from ovdu.errors import OvduError
 from ovdu.names import match_name, spelt_by
 from ovdu.progress import recorded_warnings
 from ovdu.runs.settings import SOURCE_KEYS, Data, source_of, source_values
-from ovdu.runs.stored import ModelLike, Run, as_run, load_base_and_edit, load_model, load_split
+from ovdu.runs.stored import (
+    ModelLike,
+    Run,
+    as_run,
+    fitted_pictures,
+    load_base_and_edit,
+    load_model,
+    load_split,
+    run_around,
+)
 from ovdu.scoring.comparison import Comparison, Reading
 from ovdu.scoring.embedding import embed
 from ovdu.scoring.metrics import Drift, Scores
@@ -61,6 +71,11 @@ def evaluate(
                 split = _draw(source_of(source_values(run.data) | options), run, asked)
         else:
             split = _draw(source_of({"data": data, **options}), run, asked)
+        fitted = fitted_pictures(run or run_around(model))
+        warn_of(
+            "Pictures that the edit was fitted to, which flatter these figures",
+            [sample.name for sample in split.test if sample.sha256 in fitted],
+        )
         if asked.forget:
             split = replace(
                 split, forget=tuple(match_name("domain", name, split.domains) for name in asked.forget)

@@ -1,5 +1,6 @@
 """Opening a finished run, and any other thing that can stand for a model."""
 
+from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -47,6 +48,22 @@ def as_run(model: ModelLike) -> Run | None:
     if isinstance(model, Run) or (isinstance(model, str | Path) and is_run(Path(model).expanduser())):
         return open_run(model)
     return None
+
+
+def run_around(model: ModelLike) -> Run | None:
+    """The run whose `model/` this checkpoint is. Its record says which pictures the edit has seen."""
+    if isinstance(model, str | Path):
+        folder = Path(model).expanduser().resolve()
+        with suppress(OvduError):  # the checkpoint can be used without it
+            return open_run(folder.parent) if folder.name == CHECKPOINT else None
+    return None
+
+
+def fitted_pictures(run: Run | None) -> set[str]:
+    """The hashes of the pictures that an edit is known to have seen."""
+    if run is None:
+        return set()
+    return {picture.sha256 for picture in (*run.split.train, *run.split.validation)} | set(run.kept_pictures)
 
 
 def load_model(
