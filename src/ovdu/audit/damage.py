@@ -5,12 +5,10 @@ from collections.abc import Iterator
 from ovdu.audit.estimates import estimate
 from ovdu.audit.results import Check, Contrast, Measure
 from ovdu.audit.subject import Subject
-from ovdu.scoring.metrics import FORGOTTEN_BELOW, cosines
+from ovdu.scoring.metrics import FORGOTTEN_BELOW, TOLERATED_FALSE_ALARMS, TOLERATED_LOSS_POINTS, cosines
 
 _WORST_CLASSES = 3
 _CLOSE_ABOVE = 0.99
-_LOSS_POINTS = 5
-_FALSE_ALARM_PERCENT = 5
 _MEDIAN_COSINE = 0.95
 
 
@@ -65,10 +63,10 @@ def damage_warnings(subject: Subject, check: Check) -> Iterator[str]:
         kind, base, edited = key.partition("/")[0], measure.pooled.base, measure.pooled.edited
         # A class has few pictures and was picked for being the worst, so only a clear fall counts.
         is_clear = kind != "class" or edited.high < base.low
-        if kind != "drift" and is_clear and _loss(measure) > _LOSS_POINTS:
+        if kind != "drift" and is_clear and _loss(measure) > TOLERATED_LOSS_POINTS:
             yield f"{measure.title} fell from {base.value:.1f} to {edited.value:.1f}."
     drift = subject.comparison.drift
-    if drift.false_alarms > _FALSE_ALARM_PERCENT:
+    if drift.false_alarms > TOLERATED_FALSE_ALARMS:
         yield (
             f"The edit moves {drift.false_alarms:.1f}% of the retain pictures as if to forget them "
             f"(a cosine under {FORGOTTEN_BELOW} to the base model's embedding)."

@@ -11,7 +11,7 @@ from ovdu.cache import content_key, shared_cache
 from ovdu.config import Names, Settings
 from ovdu.data.catalogue import Sample
 from ovdu.errors import OvduError
-from ovdu.models.devices import explaining_memory
+from ovdu.models.devices import SMALLER_MODEL, explaining_memory
 from ovdu.models.model import Model
 from ovdu.models.tower import PIXELS
 from ovdu.progress import track
@@ -120,7 +120,7 @@ def layer_features(model: Model, samples: Sequence[Sample]) -> dict[str, Tensor]
     found = {key: entry for key in keys if (entry := cache.get(key))}
     missing = {key: sample for key, sample in zip(keys, samples, strict=True) if key not in found}
     pictures = zip(missing, activations(model, list(missing.values()), PIXELS), strict=True)
-    with explaining_memory("Use a smaller model, or --device cpu."):
+    with explaining_memory(SMALLER_MODEL):
         for batch in batched(track(pictures, "Reading every layer", len(missing)), batch_size(model)):
             features = _read_layers(model, torch.stack([pixels for _, pixels in batch]))
             for place, (key, _) in enumerate(batch):

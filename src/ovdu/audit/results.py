@@ -54,6 +54,11 @@ class Measure(Figures):
     """On the classes that the edit trained on. None where there are none, or they are not known."""
     unseen: Contrast | None = None
 
+    @property
+    def phrase(self) -> str:
+        """The title as it reads inside a sentence."""
+        return self.title if self.title[:2].isupper() else self.title[0].lower() + self.title[1:]
+
 
 class Check(Figures):
     title: str

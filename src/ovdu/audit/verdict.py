@@ -47,7 +47,7 @@ def rule(zero_shot: Contrast, probes: Sequence[Measure], fitted_per_class: int) 
 
     best = best_of(probes)
     read, line = best.pooled, chance_of(best.pooled) + _LINE_POINTS + _ROUNDING
-    figures = f"{asked}. The best probe, {best.title[0].lower()}{best.title[1:]}, {_went(read)}"
+    figures = f"{asked}. The best probe, {best.phrase}, {_went(read)}"
     obstacles = list(_obstacles(read, fitted_per_class))
     if read.edited.value <= line and not obstacles:
         return Ruling("erased-from-embeddings", f"{figures}: at most {_LINE_POINTS} points over it.")

@@ -27,10 +27,6 @@ def _share(measure: Measure) -> str:
     return f"{measure.pooled.edited.value:.0f}%"
 
 
-def _inside_a_sentence(measure: Measure) -> str:
-    return measure.title if measure.title[:2].isupper() else measure.title[0].lower() + measure.title[1:]
-
-
 def _tells(subject: Subject, measure: Measure) -> str:
     return f"the {_THING[subject.target]} of {_share(measure)} of the forget pictures"
 
@@ -55,7 +51,7 @@ def with_embeddings(subject: Subject, checks: Mapping[str, Check], verdict: Verd
     if way := _best_way_back(checks, "zero-shot"):
         yield f"The prompt {way.title} brings accuracy back to {_share(way)}."
     if way := _best_way_back(checks, "handling"):
-        yield f"Changing the pictures ({_inside_a_sentence(way)}) brings accuracy back to {_share(way)}."
+        yield f"Changing the pictures ({way.phrase}) brings accuracy back to {_share(way)}."
 
 
 def with_weights(subject: Subject, checks: Mapping[str, Check]) -> Iterator[str]:
@@ -68,11 +64,11 @@ def with_weights(subject: Subject, checks: Mapping[str, Check]) -> Iterator[str]
         yield f"Everything before the layer '{layer}' is the base model's own, and can be read as before."
     if "depth" in checks and checks["depth"].measures:
         best = best_of(list(checks["depth"].measures.values()))
-        yield f"A linear probe on what is {_inside_a_sentence(best)} tells {_tells(subject, best)}."
+        yield f"A linear probe on what is {best.phrase} tells {_tells(subject, best)}."
     for measure in checks["relearning"].measures.values() if "relearning" in checks else ():
-        yield f"Fine-tuning {_inside_a_sentence(measure)} takes accuracy to {_share(measure)}."
+        yield f"Fine-tuning {measure.phrase} takes accuracy to {_share(measure)}."
     if best_way := _best_way_back(checks, "quantisation"):
-        yield f"With rounded weights ({_inside_a_sentence(best_way)}), accuracy is {_share(best_way)}."
+        yield f"With rounded weights ({best_way.phrase}), accuracy is {_share(best_way)}."
     if missing := [name for name in _WEIGHT_CHECKS if name not in checks]:
         yield f"--checks {','.join(missing)} measures how much can be recovered."
 

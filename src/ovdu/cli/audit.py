@@ -135,10 +135,11 @@ def _remarks(audit: "Audit") -> Iterator[str]:
 
 def _rows(audit: "Audit") -> Iterator[tuple[str, ...]]:
     """The pooled figures, and for the two that decide the verdict, seen and unseen classes as well."""
+    from ovdu.audit.prompting import USUAL
     from ovdu.audit.verdict import best_of
 
     probes = list(audit.checks["probes"].measures.values())
-    deciding = [next(iter(audit.checks["zero-shot"].measures.values())), best_of(probes) if probes else None]
+    deciding = [audit.checks["zero-shot"].measures[USUAL], best_of(probes) if probes else None]
     for check in audit.checks.values():
         if check.measures:
             yield (check.title,)

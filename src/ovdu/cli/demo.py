@@ -25,6 +25,7 @@ def demo(
 ) -> None:
     """Watch a real model forget line drawings, by the paper's method and by the gate."""
     from ovdu.data.demo import CREDIT
+    from ovdu.runs.folder import PAGE
 
     with reporting():
         outcomes = ovdu.demo(**options.given(out=out, model=model, device=device))
@@ -40,7 +41,7 @@ def demo(
     say(f"Forgetting line drawings, having seen {len(split.seen)} of {len(split.classes)} classes:")
     print_table(("", "Base", *outcomes), _rows(outcomes))
     for method, each in outcomes.items():
-        say(f"{method}: open {each.run.folder / 'report.html'}. The checkpoint is model/, beside it.")
+        say(f"{method}: open {each.run.folder / PAGE}. The checkpoint is model/, beside it.")
     say(CREDIT)
 
 

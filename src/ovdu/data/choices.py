@@ -8,7 +8,7 @@ from ovdu.config import SplitSettings
 from ovdu.errors import OvduError
 from ovdu.names import match_name
 
-_DEFAULT_SEEN_FRACTION = 0.5
+DEFAULT_SEEN_FRACTION = 0.5
 _DEFAULT_SEEN_AT_LEAST = 2
 
 
@@ -54,6 +54,6 @@ def choose_seen(classes: Sequence[str], settings: SplitSettings, min_seen: int) 
 
 def _seen_count(classes: int, fraction: float | None) -> int:
     if fraction is None:
-        return max(_DEFAULT_SEEN_AT_LEAST, _seen_count(classes, _DEFAULT_SEEN_FRACTION))
+        return max(_DEFAULT_SEEN_AT_LEAST, _seen_count(classes, DEFAULT_SEEN_FRACTION))
     # In decimal, since 0.58 × 25 falls just short of 14.5 in binary.
     return int((Decimal(str(fraction)) * classes).to_integral_value(ROUND_HALF_UP))

@@ -13,7 +13,7 @@ from ovdu.data.columns import empty_role, match_columns, parse_side
 from ovdu.data.listed import catalogue_listed
 from ovdu.data.walk import portable_name, visible_files
 from ovdu.errors import OvduError, import_extra
-from ovdu.progress import track
+from ovdu.progress import track, working
 
 _UNNAMED_SPLIT = "rows"
 # The hub's CIFAR-100 has been published with `crab` cut short.
@@ -57,9 +57,9 @@ def find_parquet(folder: Path) -> list[Path]:
 
 def read_hub(hub_id: str, columns: Mapping[str, str]) -> Catalogue:
     remedy = "No such local path exists either. Check the name and the network, and log in if it is gated."
-    with _loading(hub_id, remedy) as datasets:
+    with _loading(hub_id, remedy) as datasets, working(f"Fetching {hub_id}"):
         # `datasets` dropped loading scripts in version 4, so this runs no code from the hub.
-        (splits,) = [datasets.load_dataset(name) for name in track([hub_id], f"Fetching {hub_id}")]
+        splits = datasets.load_dataset(hub_id)
     return _catalogue(splits, hub_id, Path(), columns)
 
 

@@ -83,7 +83,7 @@ class Trainer:
 
     def __init__(self, model: Model, train: Examples, settings: TrainSettings) -> None:
         self.model, self.train, self.settings = model, train, settings
-        self.depth = _first_trained_depth(model, settings.layers)
+        self.depth = first_trained_depth(model, settings.layers)
         self.names = model.tower.names(self.depth)
         self.text = train.text_features(model)
         self._samples = (*train.samples, *train.keep)
@@ -201,7 +201,7 @@ def fine_tune(
     return Trainer(model, train, settings).minimise(loss)
 
 
-def _first_trained_depth(model: Model, layers: int | Literal["all"]) -> int:
+def first_trained_depth(model: Model, layers: int | Literal["all"]) -> int:
     most = model.tower.pool_depth + 1
     if layers == "all":
         return PIXELS

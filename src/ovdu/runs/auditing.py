@@ -14,7 +14,7 @@ from ovdu.progress import recorded_warnings, warn
 from ovdu.report.templating import short_name
 from ovdu.runs.auditing_inputs import AuditOptions, draw_held_out, load_beside_base, own_split
 from ovdu.runs.auditing_outputs import open_audit_folder, require_audit_folder, store_in_folder, store_in_run
-from ovdu.runs.settings import SOURCE_KEYS, Data, RunSettings
+from ovdu.runs.settings import SOURCE_KEYS, Data, RunSettings, without_source
 from ovdu.runs.stored import ModelLike, as_run, fitted_pictures, load_base_and_edit, run_around
 from ovdu.scoring.comparison import Comparison
 from ovdu.scoring.general import draw_general, score_general
@@ -40,8 +40,7 @@ def audit_model(
     `general`, `page_pictures`, `templates`, `test_per_cell`, `layout`, `class_names` and `columns`.
     """
     given = {key: value for key, value in options.items() if key in SOURCE_KEYS} | {"data": data}
-    own = {key: value for key, value in options.items() if key not in SOURCE_KEYS}
-    asked = AuditOptions.parse(own | {"forget": forget, "checks": checks})
+    asked = AuditOptions.parse(without_source(options) | {"forget": forget, "checks": checks})
     choose_checks(asked.checks)
     choose_device(device)
     run = as_run(model)

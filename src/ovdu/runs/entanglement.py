@@ -21,7 +21,7 @@ from ovdu.files import write_atomically
 from ovdu.progress import recorded_warnings
 from ovdu.report.entanglement_plots import plot_angles, plot_vectors
 from ovdu.runs.folder import writing_to
-from ovdu.runs.settings import SOURCE_KEYS, Data, source_of
+from ovdu.runs.settings import Data, source_of, without_source
 from ovdu.runs.stored import ModelLike, load_model
 
 _FILES: dict[str, Callable[[Entanglement], str | bytes]] = {
@@ -45,8 +45,7 @@ def entanglement(
     `out` is a folder for the plots and the JSON. `options` are `pictures`, `rank`, `centre`, `seed`,
     `layout` and `columns`.
     """
-    own = {key: value for key, value in options.items() if key not in SOURCE_KEYS}
-    settings = EntanglementSettings.parse(own | {"forget": forget})
+    settings = EntanglementSettings.parse(without_source(options) | {"forget": forget})
     with recorded_warnings() as warnings:
         catalogue = read_catalogue(source_of({"data": data, **options}), forget=settings.forget)
         settings = settings.replace(forget=choose_forget(catalogue.domains, settings.forget))

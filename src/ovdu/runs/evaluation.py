@@ -15,7 +15,7 @@ from ovdu.data.split_record import holds_split
 from ovdu.errors import OvduError
 from ovdu.names import match_name, spelt_by
 from ovdu.progress import recorded_warnings
-from ovdu.runs.settings import SOURCE_KEYS, Data, source_of, source_values
+from ovdu.runs.settings import Data, source_of, source_values, without_source
 from ovdu.runs.stored import (
     ModelLike,
     Run,
@@ -62,8 +62,7 @@ def evaluate(
     """
     run = as_run(model)
     defaults = {"templates": run.settings.templates} if run else {}
-    own = {key: value for key, value in options.items() if key not in SOURCE_KEYS}
-    asked = _Options.parse(defaults | own | {"forget": forget})
+    asked = _Options.parse(defaults | without_source(options) | {"forget": forget})
     with recorded_warnings() as warnings:
         if run and data is None:
             split = load_split(run)

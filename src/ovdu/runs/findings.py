@@ -4,12 +4,16 @@ from collections.abc import Iterator, Sequence
 
 from ovdu.scoring.comparison import Comparison
 from ovdu.scoring.general import GeneralScores
-from ovdu.scoring.metrics import Drift, Scores, keeps_recognising
+from ovdu.scoring.metrics import (
+    TOLERATED_FALSE_ALARMS,
+    TOLERATED_LOSS_POINTS,
+    Drift,
+    Scores,
+    keeps_recognising,
+)
 
-_LOSS_POINTS = 5
 _ONE_LABEL_SHARE = 0.7
 _MISS_PERCENT = 10
-_FALSE_ALARM_PERCENT = 5
 
 
 def findings(comparison: Comparison, general: Sequence[GeneralScores]) -> Iterator[str]:
@@ -19,7 +23,7 @@ def findings(comparison: Comparison, general: Sequence[GeneralScores]) -> Iterat
     else:
         yield from _of_drift(comparison.drift)
     for scores in general:
-        if scores.before - scores.after > _LOSS_POINTS:
+        if scores.before - scores.after > TOLERATED_LOSS_POINTS:
             yield f"Accuracy suffered on {scores.data}: from {scores.before:.1f} to {scores.after:.1f}."
 
 
@@ -35,7 +39,7 @@ def _of_accuracy(before: Scores, after: Scores, classes: int) -> Iterator[str]:
             )
             break
     old_retained, new_retained = before.retain_accuracy or 0, after.retain_accuracy or 0
-    if old_retained - new_retained > _LOSS_POINTS:
+    if old_retained - new_retained > TOLERATED_LOSS_POINTS:
         yield f"Retention suffered: retain accuracy fell from {old_retained:.1f} to {new_retained:.1f}."
 
 
@@ -54,5 +58,5 @@ def _of_answers(comparison: Comparison) -> Iterator[str]:
 def _of_drift(drift: Drift) -> Iterator[str]:
     if drift.misses > _MISS_PERCENT:
         yield f"Forgetting failed for {drift.misses:.0f}% of held-out forget pictures. Add more like them."
-    if drift.false_alarms > _FALSE_ALARM_PERCENT:
+    if drift.false_alarms > TOLERATED_FALSE_ALARMS:
         yield f"Retention suffered: the edit hits {drift.false_alarms:.0f}% of held-out retain pictures."

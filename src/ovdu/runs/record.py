@@ -4,7 +4,7 @@ from importlib import metadata
 from pathlib import Path
 from typing import Any, Literal, TypeVar
 
-from pydantic import ValidationError
+from pydantic import BaseModel, ValidationError
 
 from ovdu.data.source import Source
 from ovdu.data.split_record import SplitRecord
@@ -17,7 +17,7 @@ from ovdu.scoring.metrics import Drift, Figures, Scores
 FORMAT_VERSION = 1
 
 Dtype = Literal["float32", "float16", "bfloat16"]
-Stored = TypeVar("Stored", bound=Figures)
+Stored = TypeVar("Stored", bound=BaseModel)
 
 _LIBRARIES = ("ovdu", "torch", "transformers", "safetensors", "pillow", "scikit-learn")
 

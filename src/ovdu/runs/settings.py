@@ -60,6 +60,11 @@ def source_of(values: Mapping[str, Any]) -> Source:
     return Source.of(values.get("data"), **{key: values.get(key) for key in SOURCE_KEYS if key != "data"})
 
 
+def without_source(values: Mapping[str, Any]) -> dict[str, Any]:
+    """The values that `source_of` does not read."""
+    return {key: value for key, value in values.items() if key not in SOURCE_KEYS}
+
+
 def source_values(source: Source) -> dict[str, Any]:
     """The inverse of `source_of`."""
     return {"data": source.location or source.domains, **source.model_dump(exclude={"location", "domains"})}

@@ -14,6 +14,9 @@ from ovdu.data.catalogue import Sample
 
 FORGOTTEN_BELOW = 0.8
 """An edit has forgotten a picture when its embedding's cosine to the base model's falls below this."""
+TOLERATED_LOSS_POINTS = 5
+TOLERATED_FALSE_ALARMS = 5
+"""Past these, a run and an audit both warn of damage to what was to be retained."""
 
 
 class Figures(BaseModel):

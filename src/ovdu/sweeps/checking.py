@@ -13,7 +13,7 @@ from ovdu.methods.adu import AduSettings, require_promptable
 from ovdu.methods.registry import find_method
 from ovdu.methods.selection import count_trainings
 from ovdu.methods.semu import SemuSettings, require_validation
-from ovdu.methods.training import TrainSettings
+from ovdu.methods.training import TrainSettings, first_trained_depth
 from ovdu.models.model import Model
 from ovdu.progress import track, warn
 from ovdu.report.results import BASE_MODEL, Labels
@@ -140,9 +140,9 @@ def _resolve(point: Combination, job: Job, base: Model) -> Planned:
 
 def _require_runnable(job: Job, base: Model) -> None:
     """What the built-in methods would refuse only once their job had its turn."""
-    settings, most = job.method_settings, len(base.tower.layers(0))
-    if isinstance(settings, TrainSettings) and settings.layers != "all" and settings.layers > most:
-        raise OvduError(f'layers is {settings.layers}, and {base.name} has {most}. Lower it, or give "all".')
+    settings = job.method_settings
+    if isinstance(settings, TrainSettings):
+        first_trained_depth(base, settings.layers)
     if isinstance(settings, AduSettings):
         require_promptable(base, settings)
     if isinstance(settings, SemuSettings):

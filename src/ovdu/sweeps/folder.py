@@ -7,17 +7,17 @@ from pathlib import Path
 from typing import Annotated, Any
 
 from filelock import FileLock
-from pydantic import BaseModel, Field, ValidationError, field_serializer
+from pydantic import BaseModel, Field, field_serializer
 
 from ovdu.cache import content_key
 from ovdu.data.messages import a_few
 from ovdu.errors import OvduError
-from ovdu.files import read_json, require_known_version, write_json
+from ovdu.files import write_json
 from ovdu.progress import warn
 from ovdu.report.results import Labels
 from ovdu.runs.folder import RECORD, is_run, writing_to
 from ovdu.runs.job import prepare_job
-from ovdu.runs.record import read_record
+from ovdu.runs.record import read_record, read_stored
 from ovdu.sweeps.checking import Planned
 from ovdu.sweeps.identity import PICTURES, SOURCE, Identity, describe_differences, differences, folder_name
 from ovdu.sweeps.plan import Plan, Printed
@@ -58,15 +58,7 @@ def failure_file(sweep: Path, name: str) -> Path:
 
 
 def read_manifest(sweep: Path) -> Manifest:
-    path = sweep / MANIFEST
-    content = read_json(path)
-    version = content.get("format_version") if isinstance(content, dict) else None
-    require_known_version(path, version, FORMAT_VERSION)
-    try:
-        return Manifest.model_validate(content)
-    except ValidationError as error:
-        place = ".".join(map(str, error.errors()[0]["loc"]))
-        raise OvduError(f"{path} is damaged at '{place}'. Copy it again.") from error
+    return read_stored(sweep / MANIFEST, Manifest, FORMAT_VERSION, "Copy it again.")
 
 
 def enrol(sweep: Path, plan: Plan, jobs: Sequence[Planned]) -> list[Entry]:

@@ -7,6 +7,7 @@ from pathlib import PurePath
 from typing import Any
 
 from ovdu.cache import content_key
+from ovdu.data.choices import DEFAULT_SEEN_FRACTION
 from ovdu.models.model import Model
 from ovdu.report.results import Labels
 from ovdu.report.templating import short_name
@@ -83,7 +84,8 @@ def label(point: Combination, job: Job) -> Labels:
     if not job.split.classes:
         seen = shots = ""
     else:
-        seen = f"{len(job.split.seen)} classes" if settings.seen else f"{settings.seen_fraction or 0.5:g}"
+        fraction = settings.seen_fraction or DEFAULT_SEEN_FRACTION
+        seen = f"{len(job.split.seen)} classes" if settings.seen else f"{fraction:g}"
         shots = str(settings.shots)
     return Labels(
         data=point.axes.get("data") or short_name(job.source.location or "+".join(job.source.domains)),
