@@ -36,11 +36,10 @@ class Inspection(BaseModel):
     warnings: tuple[str, ...]
 
 
-def inspect_data(data: Source | str | Path | Mapping[str, str | Path] | None, **options: Any) -> Inspection:
-    """`options` are the other fields of `Source`: `layout`, `class_names` and `columns`."""
-    source = data if isinstance(data, Source) else Source.of(data, **options)
+def inspect_data(data: str | Path | Mapping[str, str | Path] | None, **options: Any) -> Inspection:
+    """`options` are `layout`, `class_names` and `columns`."""
     with recorded_warnings() as warnings:
-        catalogue = read_catalogue(source)
+        catalogue = read_catalogue(Source.of(data, **options))
         samples, unreadable = verify(catalogue.pictures)
     cells = Counter((sample.domain, sample.label) for sample in samples)
     domains = Counter(sample.domain for sample in samples)

@@ -1,1 +1,1 @@
-"""One run from start to finish, its folder, and sweeps of many."""
+"""One command from start to finish, and the run folder."""
