@@ -71,6 +71,10 @@ class Subject:
     def retained(self) -> Tensor:
         return (~self.comparison.is_forget).nonzero()[:, 0]
 
+    @cached_property
+    def _is_seen_class(self) -> Tensor:
+        return torch.tensor([label in self.comparison.split.seen for label in self.classes])
+
     def samples(self, places: Tensor) -> list[Sample]:
         return [self.comparison.split.test[place] for place in places.tolist()]
 
@@ -98,12 +102,12 @@ class Subject:
     ) -> Measure:
         """From the base and the edited model's outcomes in trials that concern the classes `labels`."""
         base, edited = outcomes
-        pooled, seen = contrast(base, edited, chance), self.comparison.split.seen
-        if not seen:
+        pooled = contrast(base, edited, chance)
+        if not self.comparison.split.seen:
             return Measure(title=title, pooled=pooled)
 
         def among(trials: Tensor) -> Contrast | None:
             return contrast(base[trials], edited[trials], chance) if trials.any() else None
 
-        is_seen = torch.tensor([label in seen for label in self.classes])[labels]
+        is_seen = self._is_seen_class[labels]
         return Measure(title=title, pooled=pooled, seen=among(is_seen), unseen=among(~is_seen))
