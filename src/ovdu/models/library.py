@@ -1,8 +1,6 @@
-"""What an adapter to transformers or open_clip provides, and the helpers that both use."""
+"""What an adapter to transformers or open_clip provides, and how it describes a tower."""
 
-import pickle
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, Protocol
 
@@ -68,55 +66,3 @@ def unsupported(architecture: str, reason: str) -> OvduError:
         f"Cannot edit the architecture '{architecture}': {reason}. Use a CLIP, SigLIP or fixed-resolution "
         "SigLIP 2 model whose vision tower is a plain transformer."
     )
-
-
-@contextmanager
-def quietly() -> Iterator[None]:
-    """Hold back transformers' own notes and progress bars."""
-    from transformers.utils import logging
-
-    verbosity, had_bars = logging.get_verbosity(), logging.is_progress_bar_enabled()
-    logging.set_verbosity_error()
-    logging.disable_progress_bar()
-    try:
-        yield
-    finally:
-        logging.set_verbosity(verbosity)
-        if had_bars:
-            logging.enable_progress_bar()
-
-
-@contextmanager
-def _refusing_code() -> Iterator[None]:
-    """open_clip passes no `trust_remote_code` on, so transformers would offer to run a tokenizer's code."""
-    from transformers import dynamic_module_utils
-
-    seconds_to_answer = dynamic_module_utils.TIME_OUT_REMOTE_CODE
-    dynamic_module_utils.TIME_OUT_REMOTE_CODE = 0
-    try:
-        yield
-    finally:
-        dynamic_module_utils.TIME_OUT_REMOTE_CODE = seconds_to_answer
-
-
-@contextmanager
-def loading(name: str) -> Iterator[None]:
-    """Load quietly, without touching the global generator, and explain a failure."""
-    try:
-        with quietly(), _refusing_code(), torch.random.fork_rng(devices=[]):
-            yield
-    except OvduError:
-        raise
-    except pickle.UnpicklingError as error:
-        raise OvduError(
-            f"The weights file of '{name}' is damaged or holds more than tensors, and ovdu runs no code from "
-            "a model. Use the same weights as a .safetensors file."
-        ) from error
-    except Exception as error:  # the hub, safetensors and both libraries each raise their own types
-        if "trust_remote_code" in str(error):
-            raise unsupported(name, "it needs code of its own, which ovdu never runs") from error
-        cause = str(error).strip().partition("\n")[0] or type(error).__name__
-        raise OvduError(
-            f"Cannot load the model '{name}': {cause}\nCheck the name or the folder. A hub model needs the "
-            "network once: after a broken download, run the command again."
-        ) from error

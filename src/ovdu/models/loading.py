@@ -10,7 +10,8 @@ from torch import nn
 
 from ovdu.errors import OvduError, import_extra
 from ovdu.models.devices import SMALLER_MODEL, choose_device, explaining_memory
-from ovdu.models.library import Library, loading, unsupported
+from ovdu.models.guards import loading
+from ovdu.models.library import Library, unsupported
 from ovdu.models.model import Model
 from ovdu.progress import working
 

@@ -10,7 +10,7 @@ from pathlib import Path
 import torch
 
 from ovdu.errors import OvduError
-from ovdu.models.library import quietly
+from ovdu.models.guards import quietly
 from ovdu.models.model import Model
 from ovdu.progress import working
 from ovdu.runs.folder import writing_to
