@@ -3,7 +3,8 @@ import torch
 
 from ovdu.errors import OvduError
 from ovdu.methods.fisher import diagonal_fisher
-from ovdu.methods.masks import MaskSettings, rank_matched_mask, sensitivity_ratio, threshold_mask
+from ovdu.methods.masked_training import MaskSettings
+from ovdu.methods.masks import rank_matched_mask, sensitivity_ratio, threshold_mask
 from ovdu.methods.tms import TmsSettings, tms
 from ovdu.runs.job import prepare_job
 from ovdu.scoring.embedding import activations

@@ -5,7 +5,7 @@ import torch
 
 import ovdu
 from ovdu.methods import Edit, MethodSettings
-from ovdu.methods.masks import MaskSettings
+from ovdu.methods.masked_training import MaskSettings
 from ovdu.methods.registry import find_method
 from ovdu.methods.selection import TAU_GRID, count_trainings, select, validate
 from ovdu.runs.job import prepare_job

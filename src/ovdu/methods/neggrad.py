@@ -7,7 +7,7 @@ from pydantic import Field
 
 from ovdu.methods.examples import Examples
 from ovdu.methods.losses import neggrad_loss
-from ovdu.methods.masks import MaskSettings, fine_tune_masked
+from ovdu.methods.masked_training import MaskSettings, fine_tune_masked
 from ovdu.methods.training import Outputs, Terms, TrainSettings, fine_tune
 from ovdu.models.edit import Edit
 from ovdu.models.model import Model

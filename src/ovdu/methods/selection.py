@@ -8,7 +8,7 @@ from typing import Any
 from ovdu.config import MethodSettings
 from ovdu.errors import OvduError, unknown
 from ovdu.methods.examples import Examples
-from ovdu.methods.masks import MaskSettings
+from ovdu.methods.masked_training import MaskSettings
 from ovdu.methods.registry import Method
 from ovdu.models.edit import Edit
 from ovdu.models.model import Model

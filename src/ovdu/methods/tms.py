@@ -7,7 +7,7 @@ from pydantic import Field
 
 from ovdu.methods.examples import Examples
 from ovdu.methods.losses import confusion_loss, retention_loss
-from ovdu.methods.masks import fine_tune_masked
+from ovdu.methods.masked_training import fine_tune_masked
 from ovdu.methods.neggrad import NegGradFisherSettings
 from ovdu.methods.training import Outputs, Terms
 from ovdu.models.edit import Edit

@@ -14,7 +14,7 @@ from ovdu.data.source import Source, read_catalogue
 from ovdu.data.split import Split, draw_split
 from ovdu.errors import OvduError
 from ovdu.methods.examples import Examples
-from ovdu.methods.masks import MaskSettings
+from ovdu.methods.masked_training import MaskSettings
 from ovdu.methods.registry import Method, MethodFunction, find_method
 from ovdu.methods.selection import require_selectable
 from ovdu.models.devices import choose_device
