@@ -1,8 +1,9 @@
-"""Matching the names of domains and classes as people spell them."""
+"""Matching names as people spell them, and shortening those that are paths."""
 
 import re
 import unicodedata
 from collections.abc import Iterable
+from pathlib import PurePath
 
 from ovdu.errors import unknown
 
@@ -24,3 +25,12 @@ def spelt_by(names: Iterable[str], choices: Iterable[str]) -> tuple[str, ...]:
     """The choices that any of `names` spells, in their own order."""
     keys = set(map(name_key, names))
     return tuple(choice for choice in choices if name_key(choice) in keys)
+
+
+def short_name(name: str) -> str:
+    """A model, method or data set without its folders, which a file that is passed on should not reveal."""
+    path = PurePath(name)
+    architecture, has_weights_file, _ = name.partition("//")  # open_clip:ViT-B-16//folder/weights.pt
+    if has_weights_file:
+        return f"{architecture}/{path.name}"
+    return path.name if path.is_absolute() else name

@@ -4,9 +4,9 @@ import numpy as np
 import pytest
 import torch
 
-from ovdu.audit import probes
+from ovdu.audit import classifiers
+from ovdu.audit.classifiers import PROBES, fitted_on, probe
 from ovdu.audit.clusters import even_clusters, nearest_cluster
-from ovdu.audit.probes import PROBES, fitted_on, probe
 from ovdu.audit.probing import Probed
 
 
@@ -49,7 +49,7 @@ def test_each_picture_is_answered_once_by_a_probe_fitted_on_the_promised_number(
         answered.extend(asked.argmax(1))
         return np.zeros(len(asked))
 
-    monkeypatch.setattr(probes, "PROBES", {"spy": spy})
+    monkeypatch.setattr(classifiers, "PROBES", {"spy": spy})
     probe(torch.eye(len(labels)), labels, ["spy"])
     assert sorted(answered) == list(range(len(labels)))
     assert np.min(fitted_counts, axis=0).tolist() == list(map(fitted_on, sizes))

@@ -7,8 +7,8 @@ from typing import Self
 import torch
 from torch import Tensor
 
+from ovdu.audit.classifiers import FOLDS, fitted_on, probe
 from ovdu.audit.estimates import commonest_share
-from ovdu.audit.probes import FOLDS, fitted_on, probe
 from ovdu.audit.results import Check, Measure
 from ovdu.audit.subject import Subject
 from ovdu.data.catalogue import Sample

@@ -1,10 +1,11 @@
 """The packaged templates. A user's text passes through an escape that suits the format."""
 
 import re
-from pathlib import PurePath
 from typing import Any
 
 from jinja2 import Environment, PackageLoader, StrictUndefined, select_autoescape
+
+from ovdu.names import short_name
 
 
 def figure(value: float | None, digits: int = 1) -> str:
@@ -13,18 +14,6 @@ def figure(value: float | None, digits: int = 1) -> str:
 
 def markdown_text(text: object) -> str:
     return re.sub(r"([\\`*_\[\]<>|#&~$])", r"\\\1", " ".join(str(text).split()))
-
-
-def short_name(name: str) -> str:
-    """A model, method or data set without its folders, which a file that is passed on should not reveal."""
-    prefix, separator, _ = name.partition("//")
-    return (
-        f"{prefix}/{PurePath(name).name}"
-        if separator
-        else PurePath(name).name
-        if PurePath(name).is_absolute()
-        else name
-    )
 
 
 _environment = Environment(

@@ -10,8 +10,8 @@ from ovdu.audit.results import Audit
 from ovdu.audit.subject import Subject
 from ovdu.errors import OvduError
 from ovdu.models.devices import choose_device
+from ovdu.names import short_name
 from ovdu.progress import recorded_warnings, warn
-from ovdu.report.templating import short_name
 from ovdu.runs.auditing_inputs import AuditOptions, draw_held_out, load_beside_base, own_split
 from ovdu.runs.auditing_outputs import open_audit_folder, require_audit_folder, store_in_folder, store_in_run
 from ovdu.runs.settings import SOURCE_KEYS, Data, RunSettings, without_source

@@ -4,9 +4,9 @@ from pathlib import Path
 
 from ovdu.audit.results import Audit
 from ovdu.files import write_atomically
+from ovdu.names import short_name
 from ovdu.progress import working
 from ovdu.report.run_page import Provenance, render_run_page
-from ovdu.report.templating import short_name
 from ovdu.runs.audit_file import read_audit
 from ovdu.runs.folder import PAGE, locked, writing_to
 from ovdu.runs.record import RunRecord

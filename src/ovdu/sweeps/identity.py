@@ -9,8 +9,8 @@ from typing import Any
 from ovdu.cache import content_key
 from ovdu.data.choices import DEFAULT_SEEN_FRACTION
 from ovdu.models.model import Model
+from ovdu.names import short_name
 from ovdu.report.results import Labels
-from ovdu.report.templating import short_name
 from ovdu.runs.job import Job
 from ovdu.sweeps.plan import Combination
 

@@ -7,10 +7,9 @@ from typing import NamedTuple
 
 from ovdu.data.catalogue import SIDE_WORDS
 from ovdu.data.messages import a_few
-from ovdu.names import name_key
+from ovdu.names import name_key, short_name
 from ovdu.progress import track, warn
 from ovdu.report.results import BASE_MODEL, GENERAL, Labels, Outcome, Published
-from ovdu.report.templating import short_name
 from ovdu.runs.folder import RECORD
 from ovdu.runs.record import RunRecord, read_record
 from ovdu.scoring.metrics import Scores
