@@ -22,8 +22,7 @@ from transformers import AutoModel, AutoProcessor
 from ovdu.data.catalogue import Sample
 from ovdu.data.pictures import load
 from ovdu.methods.batches import draw_batches
-from ovdu.methods.fisher import log_odds_against
-from ovdu.methods.losses import anchor_loss
+from ovdu.methods.losses import anchor_loss, log_odds_against
 from ovdu.methods.masks import sensitivity_ratio, threshold_mask
 from ovdu.methods.training import Outputs
 from ovdu.runs.job import Job, prepare_job

@@ -87,11 +87,11 @@ def test_neggrad_is_equation_1(batch):
         assert_same(neggrad_loss(*batch, weight)["total"], slow_neggrad(*batch, weight), batch[0])
 
 
-def test_a_forget_picture_at_the_cap_is_pushed_no_further():
-    logits = torch.tensor([[0.0, 9], [0, 1], [0, 9]], requires_grad=True)
-    labels, is_forget = torch.zeros(3, dtype=torch.long), torch.tensor([True, True, False])
-    neggrad_loss(logits, labels, is_forget, 0.5, cap=5)["total"].backward()
-    assert logits.grad[:, 0].sign().tolist() == [0, 1, -1]
+@pytest.mark.parametrize(("wrong_by", "push"), [(-40, 1), (-15, 1), (4, 0.982), (9, 0)])
+def test_paced_ascent_starts_however_sure_the_model_is_and_ends_at_the_cap(wrong_by, push):
+    logits = torch.tensor([[0.0, wrong_by]], requires_grad=True)
+    neggrad_loss(logits, torch.tensor([0]), torch.tensor([True]), 1, cap=5)["total"].backward()
+    assert logits.grad[0].tolist() == pytest.approx([push, -push], abs=1e-3)
 
 
 def test_the_anchor_holds_retained_pictures_only(batch):
@@ -104,7 +104,7 @@ def test_the_anchor_holds_retained_pictures_only(batch):
 def test_the_total_is_equation_8(batch):
     features, labels, is_forget = batch
     weights = {"lambda_pref": 3, "w_retain": 0.5, "w_confuse": 2, "forget_weight": 0.3}
-    settings = TmsSettings(beta=BETA, m_retain=MARGIN, m_confuse=MARGIN, **weights)
+    settings = TmsSettings(forget_cap=None, beta=BETA, m_retain=MARGIN, m_confuse=MARGIN, **weights)
     outputs = Outputs(
         features, F.normalize(features.flip(1)), 2 * features, labels, is_forget, torch.zeros(())
     )

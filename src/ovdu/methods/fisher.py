@@ -7,14 +7,9 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
+from ovdu.methods.losses import log_odds_against
 from ovdu.models.model import Model
 from ovdu.models.tower import Weights
-
-
-def log_odds_against(logits: Tensor, labels: Tensor) -> Tensor:
-    """log(p(wrong) / p(right)). Cross-entropy is its softplus, but rounds to zero for a sure model."""
-    is_right = labels[..., None] == torch.arange(logits.shape[-1], device=logits.device)
-    return logits.masked_fill(is_right, -torch.inf).logsumexp(-1) - (logits * is_right).sum(-1)
 
 
 def diagonal_fisher(

@@ -4,7 +4,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from ovdu.methods.fisher import log_odds_against
+from ovdu.methods.losses import log_odds_against
 from ovdu.methods.training import MEMORY_REMEDY, Trainer
 from ovdu.models.devices import explaining_memory, send
 from ovdu.models.tower import Weights

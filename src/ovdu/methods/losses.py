@@ -13,18 +13,30 @@ def masked_mean(values: Tensor, mask: Tensor) -> Tensor:
     return torch.where(mask, values, 0).sum() / mask.sum().clamp(min=1)
 
 
+def log_odds_against(logits: Tensor, labels: Tensor) -> Tensor:
+    """log(p(wrong) / p(right)). Cross-entropy is its softplus, but rounds to zero for a sure model."""
+    is_right = labels[..., None] == torch.arange(logits.shape[-1], device=logits.device)
+    return logits.masked_fill(is_right, -torch.inf).logsumexp(-1) - (logits * is_right).sum(-1)
+
+
 def neggrad_loss(
     logits: Tensor, labels: Tensor, is_forget: Tensor, forget_weight: float | None, cap: float | None = None
 ) -> dict[str, Tensor]:
     """Equation 1, as equation 8 weights it. With no `forget_weight`, section 4.1's n_f / (n_r + n_f).
 
-    Not in the paper: a forget picture whose cross-entropy has reached `cap` is pushed no further.
+    With a `cap`, which is not in the paper, the ascent is paced.
     """
-    losses = F.cross_entropy(logits, labels, reduction="none")
+    losses = F.softplus(log_odds_against(logits, labels))
     retain = masked_mean(losses, ~is_forget)
-    forget = masked_mean(losses if cap is None else losses.clamp(max=cap), is_forget)
+    forget = masked_mean(losses, is_forget)
+    ascent = forget if cap is None else _paced(forget, cap)
     weight = is_forget.float().mean() if forget_weight is None else forget_weight
-    return {"retain_ce": retain, "forget_ce": forget, "total": (1 - weight) * retain - weight * forget}
+    return {"retain_ce": retain, "forget_ce": forget, "total": (1 - weight) * retain - weight * ascent}
+
+
+def _paced(cross_entropy: Tensor, cap: float) -> Tensor:
+    """Below 1 the gradient is the logarithm's, since a sure model's own is nearly zero. Past `cap`, none."""
+    return (cross_entropy / cross_entropy.detach().clamp(1e-20, 1)).clamp(max=cap)
 
 
 def retention_loss(

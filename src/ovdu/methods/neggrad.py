@@ -16,8 +16,8 @@ from ovdu.models.model import Model
 class AscentSettings(TrainSettings):
     paper_preset: ClassVar[Mapping[str, Any]] = {**TrainSettings.paper_preset, "forget_cap": None}
 
-    forget_cap: float | None = Field(15, gt=0)
-    """The cross-entropy at which a forget picture's ascent ends. Going on only drags retained ones along."""
+    forget_cap: float | None = Field(30, ge=1)
+    """The mean forget cross-entropy at which ascent ends. Unset: equation 1 as written, with no pacing."""
 
 
 class NegGradSettings(AscentSettings):
