@@ -24,6 +24,7 @@ from ovdu.sweeps.identity import Identity, identify, label
 from ovdu.sweeps.plan import Combination, Plan, Printed, expand
 
 _RECORD_BYTES_PER_PICTURE = 200
+_PAGE_BYTES = 150_000
 _ANY = "*"
 """Stands for a forget domain, so that `<x>/<pictures>` folders are read as domains."""
 
@@ -150,13 +151,12 @@ def _require_runnable(job: Job, base: Model) -> None:
 
 
 def _disk_bytes(job: Job, base: Model) -> int:
-    """As if every weight of the trained layers changed. A method that names no layers counts as two."""
+    """As if every weight of the trained layers changed. A method that names no layers counts as one."""
     sizes = [sum(base.weights[name].nbytes for name in layer.names) for layer in base.tower.layers().values()]
     layers = getattr(job.method_settings, "layers", 1)
-    # One more, since CLIP's projection trains with its last block.
-    trained = sizes[-layers - 1 :] if isinstance(layers, int) else sizes
+    trained = sizes[-layers:] if isinstance(layers, int) else sizes
     pictures = len(job.split.train) + len(job.split.validation) + len(job.split.test)
-    return sum(trained) + pictures * _RECORD_BYTES_PER_PICTURE
+    return sum(trained) + pictures * _RECORD_BYTES_PER_PICTURE + _PAGE_BYTES
 
 
 def _distinct(jobs: Iterable[Planned]) -> list[Planned]:
