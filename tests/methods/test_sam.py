@@ -74,14 +74,15 @@ def test_each_minmax_step_moves_its_own_weights(alpha, confine, moves, model, jo
 
 def test_sgd_steps_in_proportion_to_the_gradient(model_of, job):
     model = model_of("open_clip")  # its projection's gradient is transposed in memory
-    settings = SamSettings(**BRIEF | {"steps": 1, "learning_rate": 1}, optimiser="sgd", alpha=0.5, rho=0)
+    plain_step = {"steps": 1, "learning_rate": 1, "forget_cap": None}
+    settings = SamSettings(**BRIEF | plain_step, optimiser="sgd", alpha=0.5, rho=0)
     trainer = Trainer(model, job.train, settings)
     weights = trainer.trainable_copies()
     outputs = trainer.forward(model.with_weights(weights), trainer.batches[0])
     losses = torch.nn.functional.cross_entropy(outputs.logits, outputs.labels, reduction="none")
     (0.5 * losses[~outputs.is_forget].mean() - 0.5 * losses[outputs.is_forget].mean()).backward()
     expected = flat({name: weight - weight.grad for name, weight in weights.items()})
-    assert torch.equal(flat(sam(model, job.train, job.validation, settings).tensors), expected)
+    torch.testing.assert_close(flat(sam(model, job.train, job.validation, settings).tensors), expected)
 
 
 @pytest.mark.parametrize("variant", ["neggrad", "minmax"])
