@@ -99,6 +99,17 @@ def test_the_gate_holds_in_half_precision_arithmetic(kind, dtype, model_of, job)
     assert F.cosine_similarity(halved, embed(edited, job.split.test)).quantile(0.05) > 0.98
 
 
+def test_bfloat16_holds_the_noise_exactly(model, job):
+    """Rounded hinges no longer cancel, and what they leave follows the score, which follows the class."""
+    gathered, mlp = gather(model, job.train.samples), model.tower.pool.mlp
+    detector = fit_detector(mlp.norm(model.weights, gathered), job.train.is_forget, job.train.labels, 0.01)
+    neurons = least_used_neurons(model, gathered, 128)
+    tensors = write_gate(model, gathered, neurons, detector, torch.Generator().manual_seed(0))
+    for written in (tensors[mlp.up.bias][neurons[2:]], mlp.down.matrix(tensors)[:, neurons[2:]]):
+        assert written.any()
+        assert torch.equal(written.bfloat16().float(), written)
+
+
 def test_several_domains_are_forgotten_at_once(model, data):
     job = prepare_job({"data": data, "forget": "ink,neon", "shots": 6, "seen_fraction": 1})
     edited = gated(model, job)

@@ -5,6 +5,7 @@ detector's score draws a zigzag through random vectors, which is exactly zero be
 """
 
 import math
+from typing import NamedTuple
 
 import torch
 import torch.nn.functional as F
@@ -17,14 +18,15 @@ from ovdu.models.model import Model
 _HEADROOM = 1.3
 """That range, in highest scores seen. Past its end the noise would be a constant, which hides nothing."""
 _STEEPNESS = 400.0
-"""Makes GELU's bend narrower than the space between two knots."""
+"""The least. It makes GELU's bend narrower than the space between two knots."""
 _ONSET = 0.02
 """The first knot. The bend's tail ends before the threshold, so nothing reaches a retained picture."""
 _RAMP = 0.03
 """The flood is at its full length this far past the first knot."""
-_KNOTS_PER_ZIGZAG = 32
-"""The hinges of a zigzag nearly cancel, and bf16 cannot cancel many more."""
-_JITTER = 0.1
+_KNOTS_PER_ZIGZAG = 128
+"""With fewer, classmates' near scores give like noise. With more, the biases no longer fit in bf16."""
+_BIAS_GRID = 4
+_JITTER = 0.02
 """How far the last zigzag's input strays from the score, so that near scores do not share their noise."""
 _JITTER_MARGIN = 6.0
 """A zigzag starts this many jitters later, clear of retained pictures. New kinds stray twice as far."""
@@ -34,6 +36,14 @@ _FLOOD = 25.0
 """The length of the constant that drowns the noise's own answer, in noises. More would overflow fp16."""
 _LEAN = 1.2
 """The flood's own logits, as a standard deviation: too small for confidence, too large for rounding."""
+
+
+class _Hinges(NamedTuple):
+    """A row for each neuron."""
+
+    inputs: Tensor
+    biases: Tensor
+    outputs: Tensor
 
 
 def least_used_neurons(model: Model, gathered: Tensor, count: int) -> Tensor:
@@ -63,26 +73,53 @@ def write_gate(
     direction, offset = detector.direction / top, detector.offset / top
 
     flood = _FLOOD * noise * _flood_direction(model, generator)
-    inputs, knots = [direction.expand(2, -1)], [torch.tensor([_ONSET, _ONSET + _RAMP])]
-    outputs = [zigzag_weights(knots[0], flood.expand(2, -1))]
+    ramp = _STEEPNESS * torch.tensor([_ONSET, _ONSET + _RAMP])
+    rows = [
+        _Hinges(
+            _STEEPNESS * direction.expand(2, -1),
+            _STEEPNESS * offset - ramp,
+            zigzag_weights(ramp, flood.expand(2, -1)),
+        )
+    ]
     zigzags = neurons[2:].tensor_split(math.ceil((len(neurons) - 2) / _KNOTS_PER_ZIGZAG))
     jitters = torch.linspace(0, _JITTER, len(zigzags))
     strays = _uninformative_directions(features, len(zigzags), generator) * jitters[:, None]
     for zigzag, stray, jitter in zip(zigzags, strays, jitters.tolist(), strict=True):
-        places = torch.linspace(_ONSET + _JITTER_MARGIN * jitter, 1, len(zigzag))
-        # Differences sum to almost nothing over any run of knots, so a class's range of scores has no mean.
-        corners = F.normalize(
-            torch.randn(len(zigzag) + 1, len(flood), generator=generator).diff(dim=0), dim=-1
+        start = _ONSET + _JITTER_MARGIN * jitter
+        # The zigzag's own score runs from 0 at its start to 1 at the end of the range.
+        own_direction = (direction + stray) / (1 - start)
+        own_offset = (offset - float(stray @ features.mean(0)) - start) / (1 - start)
+        rows.append(
+            _random_zigzag(own_direction, own_offset, len(zigzag), noise / len(zigzags) ** 0.5, generator)
         )
-        inputs.append((direction + stray).expand(len(zigzag), -1))
-        knots.append(places + stray @ features.mean(0))
-        outputs.append(zigzag_weights(places, corners * noise / len(zigzags) ** 0.5))
 
+    inputs, biases, outputs = (torch.cat(part).to(model.device) for part in zip(*rows, strict=True))
     tensors = free_neurons(model, gathered, neurons)
-    mlp.up.matrix(tensors)[neurons] = _STEEPNESS * torch.cat(inputs).to(model.device)
-    tensors[str(mlp.up.bias)][neurons] = _STEEPNESS * (offset - torch.cat(knots)).to(model.device)
-    mlp.down.matrix(tensors)[:, neurons] = torch.cat(outputs).T.to(model.device) / _STEEPNESS
+    mlp.up.matrix(tensors)[neurons] = inputs
+    tensors[str(mlp.up.bias)][neurons] = biases
+    mlp.down.matrix(tensors)[:, neurons] = outputs.T
     return tensors
+
+
+def _random_zigzag(
+    direction: Tensor, offset: float, count: int, length: float, generator: torch.Generator
+) -> _Hinges:
+    """`count` hinges over scores from 0 to 1, through random corners of about `length`.
+
+    The hinges nearly cancel, so any rounding would leave a large, smooth trace of the score. Biases and
+    outputs are therefore small integers times a power of two, which fp16 and bf16 hold exactly.
+    """
+    spacing = _BIAS_GRID * math.ceil(_STEEPNESS / _BIAS_GRID / (count - 1))
+    steepness, knots = spacing * (count - 1), torch.arange(float(count))
+    first_bias = _BIAS_GRID * math.floor(steepness * offset / _BIAS_GRID)
+    # Differences sum to almost nothing over any run of knots, so a class's range of scores has no mean.
+    corners = torch.randint(2, (count + 1, len(direction)), generator=generator).float().diff(dim=0)
+    scale = 2.0 ** round(math.log2(length / spacing / float(corners.norm(dim=-1).mean())))
+    return _Hinges(
+        steepness * direction.expand(count, -1),
+        first_bias - spacing * knots,
+        scale * zigzag_weights(knots, corners),
+    )
 
 
 def zigzag_weights(knots: Tensor, corners: Tensor) -> Tensor:
