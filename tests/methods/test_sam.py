@@ -3,6 +3,7 @@ import torch
 
 import ovdu
 from ovdu.methods.gradients import forget_gradient
+from ovdu.methods.losses import log_odds_against
 from ovdu.methods.neggrad import NegGradSettings, neggrad
 from ovdu.methods.sam import SamSettings, forget_mask, perturbation, sam, sharpening, sharpness_gradients
 from ovdu.methods.training import Trainer
@@ -79,10 +80,10 @@ def test_sgd_steps_in_proportion_to_the_gradient(model_of, job):
     trainer = Trainer(model, job.train, settings)
     weights = trainer.trainable_copies()
     outputs = trainer.forward(model.with_weights(weights), trainer.batches[0])
-    losses = torch.nn.functional.cross_entropy(outputs.logits, outputs.labels, reduction="none")
+    losses = torch.nn.functional.softplus(log_odds_against(outputs.logits, outputs.labels))
     (0.5 * losses[~outputs.is_forget].mean() - 0.5 * losses[outputs.is_forget].mean()).backward()
     expected = flat({name: weight - weight.grad for name, weight in weights.items()})
-    torch.testing.assert_close(flat(sam(model, job.train, job.validation, settings).tensors), expected)
+    assert torch.equal(flat(sam(model, job.train, job.validation, settings).tensors), expected)
 
 
 @pytest.mark.parametrize("variant", ["neggrad", "minmax"])

@@ -100,7 +100,7 @@ def test_a_dry_run_counts_and_writes_nothing(plan_of, tmp_path):
 def test_the_estimate_of_disk_is_close(plan_of, tmp_path, layers):
     summary = ovdu.sweep(plan_of(settings={"layers": layers}), out=tmp_path)
     used = sum(path.stat().st_size for path in tmp_path.glob("jobs/*/*"))
-    assert 0.7 * used < summary.disk_bytes < 1.4 * used
+    assert 0.8 * used < summary.disk_bytes < 1.4 * used
 
 
 @pytest.mark.parametrize("shard", ["3/2", "1/0", "2", "-1/2", "a/b"])
