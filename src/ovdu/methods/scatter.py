@@ -107,7 +107,7 @@ def _random_zigzag(
     """`count` hinges over scores from 0 to 1, through random corners of about `length`.
 
     The hinges nearly cancel, so any rounding would leave a large, smooth trace of the score. Biases and
-    outputs are therefore small integers times a power of two, which fp16 and bf16 hold exactly.
+    outputs are therefore integers times a power of two, which bf16 holds exactly for integers up to 256.
     """
     spacing = _BIAS_GRID * math.ceil(_STEEPNESS / _BIAS_GRID / (count - 1))
     steepness, knots = spacing * (count - 1), torch.arange(float(count))
