@@ -13,7 +13,7 @@ from pathlib import Path
 
 from ovdu.config import SplitSettings
 from ovdu.data.source import Source, read_catalogue
-from ovdu.data.split import draw_split
+from ovdu.data.split.drawing import draw_split
 
 DOMAINS = ("clipart", "infograph", "painting", "quickdraw", "real", "sketch")
 CLASSES = 345

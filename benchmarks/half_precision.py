@@ -15,10 +15,10 @@ import ovdu
 from ovdu.data.catalogue import Sample
 from ovdu.models.model import Model
 from ovdu.models.tower import PIXELS
-from ovdu.runs.stored import load_base_and_edit, load_split
 from ovdu.scoring.embedding import activations
 from ovdu.scoring.metrics import score
 from ovdu.scoring.zero_shot import text_features
+from ovdu.store.run import load_base_and_edit, load_split
 
 
 @torch.no_grad()

@@ -19,13 +19,13 @@ import torch.nn.functional as F
 from torch import Tensor
 from transformers import AutoModel, AutoProcessor
 
+from ovdu.commands.job import Job, prepare_job
 from ovdu.data.catalogue import Sample
 from ovdu.data.pictures import load
-from ovdu.methods.batches import draw_batches
-from ovdu.methods.losses import anchor_loss, log_odds_against
-from ovdu.methods.masks import sensitivity_ratio, threshold_mask
-from ovdu.methods.training import Outputs
-from ovdu.runs.job import Job, prepare_job
+from ovdu.methods.training.batches import draw_batches
+from ovdu.methods.training.losses import anchor_loss, log_odds_against
+from ovdu.methods.training.masks import sensitivity_ratio, threshold_mask
+from ovdu.methods.training.trainer import Outputs
 from ovdu.scoring.metrics import score
 
 _SCORING_BATCH = 16

@@ -20,9 +20,9 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils.flop_counter import FlopCounterMode
 
 import ovdu
+from ovdu.commands.job import prepare_job
 from ovdu.config import DEFAULT_MODEL
 from ovdu.data.pictures import load
-from ovdu.runs.job import prepare_job
 
 _RSS_UNIT = 1 if sys.platform == "darwin" else 1024
 

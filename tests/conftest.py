@@ -62,7 +62,7 @@ def model(model_of):
 @pytest.fixture(scope="session")
 def job(data):
     """Forgetting `ink` with two seen classes and four shots: its `train`, `validation` and `split`."""
-    from ovdu.runs.job import prepare_job
+    from ovdu.commands.job import prepare_job
 
     return prepare_job({"data": data, "forget": "ink", "shots": 4, "test_per_cell": 8})
 

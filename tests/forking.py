@@ -16,7 +16,7 @@ CONTEXT.set_forkserver_preload(
         "ovdu.cli.app",
         "ovdu.methods.tms",
         "ovdu.models.transformers_library",
-        "ovdu.runs.unlearning",
+        "ovdu.commands.unlearn",
         "ovdu.sweeps.sweeping",
         "matplotlib.backends.backend_svg",
         "transformers.models.siglip.modeling_siglip",

@@ -10,39 +10,39 @@ from ovdu.errors import OvduError as OvduError
 
 if TYPE_CHECKING:
     from ovdu.cache import cache_usage as cache_usage
+    from ovdu.commands.audit import audit_model as audit_model
+    from ovdu.commands.demo import demo as demo
+    from ovdu.commands.entanglement import entanglement as entanglement
+    from ovdu.commands.evaluate import evaluate as evaluate
+    from ovdu.commands.export import export as export
+    from ovdu.commands.predict import predict as predict
+    from ovdu.commands.scan import scan as scan
+    from ovdu.commands.unlearn import unlearn as unlearn
     from ovdu.data.inspection import inspect_data as inspect_data
-    from ovdu.runs.auditing import audit_model as audit_model
-    from ovdu.runs.demo import demo as demo
-    from ovdu.runs.entanglement import entanglement as entanglement
-    from ovdu.runs.evaluation import evaluate as evaluate
-    from ovdu.runs.exporting import export as export
-    from ovdu.runs.prediction import predict as predict
-    from ovdu.runs.scanning import scan as scan
-    from ovdu.runs.stored import Run as Run
-    from ovdu.runs.stored import load_model as load_model
-    from ovdu.runs.stored import open_run as open_run
-    from ovdu.runs.unlearning import unlearn as unlearn
+    from ovdu.store.run import Run as Run
+    from ovdu.store.run import load_model as load_model
+    from ovdu.store.run import open_run as open_run
     from ovdu.sweeps.reporting import write_report as write_report
     from ovdu.sweeps.shipped import plan as plan
     from ovdu.sweeps.sweeping import sweep as sweep
 
 # Imported on first use: torch takes seconds, and `ovdu --help` must not wait for it.
 _MODULES = {
-    "Run": "runs.stored",
-    "audit_model": "runs.auditing",
+    "Run": "store.run",
+    "audit_model": "commands.audit",
     "cache_usage": "cache",
-    "demo": "runs.demo",
-    "entanglement": "runs.entanglement",
-    "evaluate": "runs.evaluation",
-    "export": "runs.exporting",
+    "demo": "commands.demo",
+    "entanglement": "commands.entanglement",
+    "evaluate": "commands.evaluate",
+    "export": "commands.export",
     "inspect_data": "data.inspection",
-    "load_model": "runs.stored",
-    "open_run": "runs.stored",
+    "load_model": "store.run",
+    "open_run": "store.run",
     "plan": "sweeps.shipped",
-    "predict": "runs.prediction",
-    "scan": "runs.scanning",
+    "predict": "commands.predict",
+    "scan": "commands.scan",
     "sweep": "sweeps.sweeping",
-    "unlearn": "runs.unlearning",
+    "unlearn": "commands.unlearn",
     "write_report": "sweeps.reporting",
 }
 

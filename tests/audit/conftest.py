@@ -6,7 +6,7 @@ import torch.nn.functional as F
 
 import ovdu
 from ovdu.audit.subject import Subject
-from ovdu.runs.job import prepare_job
+from ovdu.commands.job import prepare_job
 from ovdu.scoring.comparison import Comparison, Reading
 from tests.tiny import write_data
 

@@ -114,7 +114,7 @@ def test_a_full_disk_leaves_no_part_of_the_result(model, data, tmp_path, monkeyp
             raise OSError(28, "No space left on device")
         path.write_bytes(content)
 
-    monkeypatch.setattr("ovdu.runs.entanglement.write_atomically", write)
+    monkeypatch.setattr("ovdu.commands.entanglement.write_atomically", write)
     with pytest.raises(ovdu.OvduError, match="No space left"):
         ovdu.entanglement(data, forget="ink", model=model, out=tmp_path, **SMALL)
     assert not any(tmp_path.iterdir())

@@ -6,8 +6,8 @@ from shutil import copytree
 import pytest
 
 import ovdu
+from ovdu.commands.job import prepare_job
 from ovdu.data.demo import TRAIN_PER_CLASS, write_demo_pictures
-from ovdu.runs.job import prepare_job
 from tests.tiny import write_data
 
 
@@ -16,7 +16,9 @@ def _tiny_pictures(monkeypatch, tmp_path):
     """The tiny model knows patterns, and no emoji."""
     drawn = write_data(tmp_path / "drawn", per_cell=8, domains=("ink", "sand"))
     (drawn / "ink").rename(drawn / "line_drawing")
-    monkeypatch.setattr("ovdu.runs.demo.write_demo_pictures", partial(copytree, drawn, dirs_exist_ok=True))
+    monkeypatch.setattr(
+        "ovdu.commands.demo.write_demo_pictures", partial(copytree, drawn, dirs_exist_ok=True)
+    )
 
 
 def test_both_styles_of_an_emoji_are_on_one_side_of_the_split(tmp_path):

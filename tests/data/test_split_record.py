@@ -1,8 +1,8 @@
 import pytest
 
 from ovdu.config import SplitSettings
-from ovdu.data.split import draw_split, restore_split
-from ovdu.data.split_record import SplitRecord, holds_split
+from ovdu.data.split.drawing import draw_split, restore_split
+from ovdu.data.split.record import SplitRecord, holds_split
 from ovdu.errors import OvduError
 from tests.data.trees import CLASSES, DOMAINS, paths, read, write_pictures
 

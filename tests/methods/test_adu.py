@@ -9,9 +9,16 @@ import torch
 from PIL import Image
 
 import ovdu
-from ovdu.methods.adu import AduSettings, adu, certainty, learning_rates, mean_squared_mmd, squared_mmd
-from ovdu.methods.crops import crop_and_flip, random_box
-from ovdu.methods.training import Outputs
+from ovdu.methods.baselines.adu import (
+    AduSettings,
+    adu,
+    certainty,
+    learning_rates,
+    mean_squared_mmd,
+    squared_mmd,
+)
+from ovdu.methods.baselines.crops import crop_and_flip, random_box
+from ovdu.methods.training.trainer import Outputs
 from ovdu.models import prompts
 from ovdu.models.edit import apply_saved_edit, read_edit_header, write_edit
 from ovdu.scoring.embedding import embed

@@ -4,8 +4,8 @@ from itertools import chain, product
 import pytest
 
 from ovdu.data.catalogue import Picture, Sample
-from ovdu.methods.batches import draw_batches
 from ovdu.methods.examples import Examples
+from ovdu.methods.training.batches import draw_batches
 
 
 def examples(classes, shots, domains="abcd", forget="a", seed=0):

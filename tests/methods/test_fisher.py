@@ -3,8 +3,8 @@ import torch
 import torch.nn.functional as F
 from torch.testing import assert_close
 
-from ovdu.methods.fisher import diagonal_fisher
-from ovdu.methods.losses import log_odds_against
+from ovdu.methods.training.fisher import diagonal_fisher
+from ovdu.methods.training.losses import log_odds_against
 from ovdu.models.tower import PIXELS
 from tests.plain import load_plain
 from tests.tiny import KINDS

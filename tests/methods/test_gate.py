@@ -6,10 +6,10 @@ import torch.nn.functional as F
 from torch.testing import assert_close
 
 import ovdu
-from ovdu.methods.detector import fit_detector
-from ovdu.methods.gate import GateSettings, gate
-from ovdu.methods.scatter import free_neurons, least_used_neurons, write_gate, zigzag_weights
-from ovdu.runs.job import prepare_job
+from ovdu.commands.job import prepare_job
+from ovdu.methods.gate.detector import fit_detector
+from ovdu.methods.gate.method import GateSettings, gate
+from ovdu.methods.gate.zigzags import free_neurons, least_used_neurons, write_gate, zigzag_weights
 from ovdu.scoring.embedding import activations, embed
 from ovdu.scoring.metrics import FORGOTTEN_BELOW, cosines
 from ovdu.scoring.zero_shot import answer

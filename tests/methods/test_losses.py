@@ -5,9 +5,9 @@ import torch
 import torch.nn.functional as F
 from torch.testing import assert_close
 
-from ovdu.methods.losses import anchor_loss, confusion_loss, neggrad_loss, retention_loss
 from ovdu.methods.tms import TmsSettings
-from ovdu.methods.training import Outputs
+from ovdu.methods.training.losses import anchor_loss, confusion_loss, neggrad_loss, retention_loss
+from ovdu.methods.training.trainer import Outputs
 
 BETA, MARGIN = 1.7, 0.2
 

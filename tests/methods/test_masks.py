@@ -1,12 +1,12 @@
 import pytest
 import torch
 
+from ovdu.commands.job import prepare_job
 from ovdu.errors import OvduError
-from ovdu.methods.fisher import diagonal_fisher
-from ovdu.methods.masked_training import MaskSettings
-from ovdu.methods.masks import rank_matched_mask, sensitivity_ratio, threshold_mask
 from ovdu.methods.tms import TmsSettings, tms
-from ovdu.runs.job import prepare_job
+from ovdu.methods.training.fisher import diagonal_fisher
+from ovdu.methods.training.masked import MaskSettings
+from ovdu.methods.training.masks import rank_matched_mask, sensitivity_ratio, threshold_mask
 from ovdu.scoring.embedding import activations
 from tests.tiny import RECIPE
 

@@ -2,11 +2,18 @@ import pytest
 import torch
 
 import ovdu
-from ovdu.methods.gradients import forget_gradient
-from ovdu.methods.losses import log_odds_against
-from ovdu.methods.neggrad import NegGradSettings, neggrad
-from ovdu.methods.sam import SamSettings, forget_mask, perturbation, sam, sharpening, sharpness_gradients
-from ovdu.methods.training import Trainer
+from ovdu.methods.baselines.neggrad import NegGradSettings, neggrad
+from ovdu.methods.baselines.sam import (
+    SamSettings,
+    forget_mask,
+    perturbation,
+    sam,
+    sharpening,
+    sharpness_gradients,
+)
+from ovdu.methods.training.gradients import forget_gradient
+from ovdu.methods.training.losses import log_odds_against
+from ovdu.methods.training.trainer import Trainer
 
 BRIEF = {"layers": 1, "steps": 2, "batch_size": 12, "anchor": 0, "learning_rate": 1e-3, "weight_decay": 0}
 

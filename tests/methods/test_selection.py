@@ -4,11 +4,11 @@ import pytest
 import torch
 
 import ovdu
+from ovdu.commands.job import prepare_job
 from ovdu.methods import Edit, MethodSettings
-from ovdu.methods.masked_training import MaskSettings
 from ovdu.methods.registry import find_method
 from ovdu.methods.selection import TAU_GRID, count_trainings, select, validate
-from ovdu.runs.job import prepare_job
+from ovdu.methods.training.masked import MaskSettings
 from ovdu.scoring import embedding
 from tests.tiny import RECIPE
 

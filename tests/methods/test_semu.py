@@ -5,9 +5,16 @@ import torch
 import torch.nn.functional as F
 
 import ovdu
-from ovdu.methods.gradients import forget_gradient
-from ovdu.methods.semu import SemuSettings, epochs_without_gain, project_out, semu, top_subspace, wrong_labels
-from ovdu.methods.training import Trainer
+from ovdu.methods.baselines.semu import (
+    SemuSettings,
+    epochs_without_gain,
+    project_out,
+    semu,
+    top_subspace,
+    wrong_labels,
+)
+from ovdu.methods.training.gradients import forget_gradient
+from ovdu.methods.training.trainer import Trainer
 from ovdu.models.tower import Linear
 from ovdu.scoring.embedding import activations
 

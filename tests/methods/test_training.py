@@ -3,12 +3,12 @@ import torch
 import torch.nn.functional as F
 from torch.testing import assert_close
 
+from ovdu.commands.job import prepare_job
 from ovdu.errors import OvduError
-from ovdu.methods import masked_training, prefixes
-from ovdu.methods.neggrad import NegGradSettings
+from ovdu.methods.baselines.neggrad import NegGradSettings
 from ovdu.methods.tms import TmsSettings, tms
-from ovdu.methods.training import Outputs, Trainer, fine_tune
-from ovdu.runs.job import prepare_job
+from ovdu.methods.training import masked, prefixes
+from ovdu.methods.training.trainer import Outputs, Trainer, fine_tune
 from tests.plain import load_plain
 from tests.tiny import KINDS, RECIPE
 
@@ -79,10 +79,8 @@ def test_one_edit_whatever_is_cached_or_held(model, job, empty_cache, monkeypatc
 
 
 def test_fisher_is_reused_for_other_loss_settings_and_for_nothing_else(model, data, empty_cache, monkeypatch):
-    calls, compute = [], masked_training.diagonal_fisher
-    monkeypatch.setattr(
-        masked_training, "diagonal_fisher", lambda *a, **k: calls.append(1) or compute(*a, **k)
-    )
+    calls, compute = [], masked.diagonal_fisher
+    monkeypatch.setattr(masked, "diagonal_fisher", lambda *a, **k: calls.append(1) or compute(*a, **k))
 
     def computes(model=model, split=(), **changes):
         calls.clear()

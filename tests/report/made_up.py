@@ -11,7 +11,7 @@ from PIL import Image
 
 from ovdu.audit.results import Audit, Check, Contrast, Estimate, Measure
 from ovdu.data.catalogue import Picture, Sample
-from ovdu.data.split import Split
+from ovdu.data.split.drawing import Split
 from ovdu.report.run_page import Provenance, render_run_page
 from ovdu.scoring.comparison import Comparison, Reading
 from ovdu.scoring.metrics import Scores, score

@@ -1,6 +1,6 @@
 import pytest
 
-from ovdu.runs import execution
+from ovdu.commands import execution
 
 OWN_METHODS = '''
 import os

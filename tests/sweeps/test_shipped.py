@@ -4,9 +4,9 @@ import tomllib
 import pytest
 
 import ovdu
-from ovdu.methods.semu import SemuSettings
+from ovdu.methods.baselines.semu import SemuSettings
 from ovdu.report.results import Labels
-from ovdu.runs.settings import run_settings_of
+from ovdu.store.settings import run_settings_of
 from ovdu.sweeps.plan import Plan, expand
 from ovdu.sweeps.shipped import plan_titles
 from tests.tiny import CLASSES, write_data

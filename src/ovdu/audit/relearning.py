@@ -9,7 +9,7 @@ from torch import Tensor
 from ovdu.audit.results import Check, Measure
 from ovdu.audit.subject import NEEDS_NAMES, Subject
 from ovdu.methods.examples import Examples
-from ovdu.methods.training import Outputs, Terms, TrainSettings, fine_tune
+from ovdu.methods.training.trainer import Outputs, Terms, TrainSettings, fine_tune
 from ovdu.scoring.embedding import embed_with_each
 
 _FORGET_SHOTS = 2

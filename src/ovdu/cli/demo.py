@@ -12,7 +12,7 @@ from ovdu.cli.summaries import run_json, score_rows
 from ovdu.report.templating import figure
 
 if TYPE_CHECKING:
-    from ovdu.runs.demo import Outcome
+    from ovdu.commands.demo import Outcome
 
 
 def demo(
@@ -25,7 +25,7 @@ def demo(
 ) -> None:
     """Watch a real model forget line drawings, by the paper's method and by the gate."""
     from ovdu.data.demo import CREDIT
-    from ovdu.runs.folder import PAGE
+    from ovdu.store.folder import PAGE
 
     with reporting():
         outcomes = ovdu.demo(**options.given(out=out, model=model, device=device))

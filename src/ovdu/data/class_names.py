@@ -7,9 +7,9 @@ from itertools import product
 from pathlib import Path
 
 from ovdu.data.catalogue import Catalogue
-from ovdu.data.layout import is_wnid
-from ovdu.data.manifest import DELIMITERS, split_cells
 from ovdu.data.messages import a_few, warn_of
+from ovdu.data.readers.layout import is_wnid
+from ovdu.data.readers.manifest import DELIMITERS, split_cells
 from ovdu.errors import OvduError, import_extra
 from ovdu.files import read_text
 from ovdu.names import name_key

@@ -8,9 +8,9 @@ from typing import Any
 from pydantic import BaseModel, ConfigDict
 
 from ovdu.data.catalogue import Sample, Skipped
-from ovdu.data.cells import missing_cells
 from ovdu.data.pictures import verify
 from ovdu.data.source import Source, read_catalogue
+from ovdu.data.split.cells import missing_cells
 from ovdu.progress import recorded_warnings
 
 

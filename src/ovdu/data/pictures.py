@@ -14,7 +14,7 @@ from PIL import Image, ImageOps, UnidentifiedImageError
 
 from ovdu.data.catalogue import Picture, Sample, Skipped
 from ovdu.data.messages import warn_of_skipped
-from ovdu.data.walk import scan_tree
+from ovdu.data.readers.walk import scan_tree
 from ovdu.errors import OvduError
 from ovdu.progress import track
 

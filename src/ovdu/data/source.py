@@ -9,17 +9,17 @@ from typing import Any, Self
 from pydantic import Field, model_validator
 
 from ovdu.config import Settings
-from ovdu.data import tables
-from ovdu.data.benchmarks import BENCHMARKS, locate_benchmark
 from ovdu.data.catalogue import Catalogue
 from ovdu.data.class_names import name_classes
-from ovdu.data.columns import ROLE_NAMES
-from ovdu.data.folders import read_domain_folders, read_tree
-from ovdu.data.layout import Layout
-from ovdu.data.lists import find_lists, read_lists
-from ovdu.data.manifest import MANIFEST_SUFFIXES, read_manifest
 from ovdu.data.messages import describe_skipped
-from ovdu.data.walk import scan_tree
+from ovdu.data.readers import tables
+from ovdu.data.readers.benchmarks import BENCHMARKS, locate_benchmark
+from ovdu.data.readers.columns import ROLE_NAMES
+from ovdu.data.readers.folders import read_domain_folders, read_tree
+from ovdu.data.readers.layout import Layout
+from ovdu.data.readers.list_files import find_lists, read_lists
+from ovdu.data.readers.manifest import MANIFEST_SUFFIXES, read_manifest
+from ovdu.data.readers.walk import scan_tree
 from ovdu.errors import OvduError, unknown
 from ovdu.names import name_key
 

@@ -21,12 +21,12 @@ MethodFunction = Callable[[Model, Examples, Examples, Any], Edit]
 
 _BUILT_IN_MODULES = {
     "tms": "tms",
-    "gate": "gate",
-    "neggrad": "neggrad",
-    "neggrad-fisher": "neggrad",
-    "adu": "adu",
-    "semu": "semu",
-    "sam": "sam",
+    "gate": "gate.method",
+    "neggrad": "baselines.neggrad",
+    "neggrad-fisher": "baselines.neggrad",
+    "adu": "baselines.adu",
+    "semu": "baselines.semu",
+    "sam": "baselines.sam",
 }
 
 

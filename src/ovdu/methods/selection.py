@@ -8,8 +8,8 @@ from typing import Any
 from ovdu.config import MethodSettings
 from ovdu.errors import OvduError, unknown
 from ovdu.methods.examples import Examples
-from ovdu.methods.masked_training import MaskSettings
 from ovdu.methods.registry import Method
+from ovdu.methods.training.masked import MaskSettings
 from ovdu.models.edit import Edit
 from ovdu.models.model import Model
 from ovdu.progress import track

@@ -5,11 +5,11 @@ from typing import Any, ClassVar
 
 from pydantic import Field
 
+from ovdu.methods.baselines.neggrad import NegGradFisherSettings
 from ovdu.methods.examples import Examples
-from ovdu.methods.losses import confusion_loss, retention_loss
-from ovdu.methods.masked_training import fine_tune_masked
-from ovdu.methods.neggrad import NegGradFisherSettings
-from ovdu.methods.training import Outputs, Terms
+from ovdu.methods.training.losses import confusion_loss, retention_loss
+from ovdu.methods.training.masked import fine_tune_masked
+from ovdu.methods.training.trainer import Outputs, Terms
 from ovdu.models.edit import Edit
 from ovdu.models.model import Model
 

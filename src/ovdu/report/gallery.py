@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 from ovdu.data.catalogue import Sample
 from ovdu.data.pictures import load
-from ovdu.data.split import Split
+from ovdu.data.split.drawing import Split
 from ovdu.errors import OvduError
 from ovdu.scoring.comparison import Comparison, Reading
 from ovdu.scoring.metrics import cosines

@@ -2,7 +2,7 @@
 
 from matplotlib.colors import LinearSegmentedColormap, to_hex
 
-from ovdu.data.split import Split
+from ovdu.data.split.drawing import Split
 from ovdu.report.drawing import INK
 
 _SHADES = LinearSegmentedColormap.from_list("accuracy", ["#fbeee6", "#a9cbe8", "#1d4f8a"])

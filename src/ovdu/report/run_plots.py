@@ -8,7 +8,7 @@ from markupsafe import Markup
 from matplotlib.ticker import MaxNLocator, PercentFormatter
 from sklearn.decomposition import PCA
 
-from ovdu.data.split import Split
+from ovdu.data.split.drawing import Split
 from ovdu.report.drawing import FORGET_COLOURS, MUTED, RETAIN_COLOURS, drawing, inline_svg
 from ovdu.scoring.comparison import Comparison
 from ovdu.scoring.metrics import FORGOTTEN_BELOW, cosines

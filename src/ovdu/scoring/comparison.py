@@ -7,7 +7,7 @@ from typing import Self
 import torch
 from torch import Tensor
 
-from ovdu.data.split import Split
+from ovdu.data.split.drawing import Split
 from ovdu.models.model import Model
 from ovdu.scoring.embedding import embed_with_each
 from ovdu.scoring.metrics import Drift, Scores, measure_drift, score

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from ovdu.data.catalogue import Catalogue, Sample
 from ovdu.data.source import Source, read_catalogue
-from ovdu.data.split import draw_test
+from ovdu.data.split.drawing import draw_test
 from ovdu.errors import OvduError
 from ovdu.models.model import Model
 from ovdu.scoring.embedding import embed_with_each

@@ -5,7 +5,7 @@ from dataclasses import replace
 from ovdu.errors import OvduError
 from ovdu.models.loading import locate
 from ovdu.models.model import Model
-from ovdu.runs.stored import load_model
+from ovdu.store.run import load_model
 
 
 class Bases:

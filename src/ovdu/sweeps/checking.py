@@ -6,19 +6,19 @@ from dataclasses import dataclass, replace
 from functools import cache, partial
 from typing import Any
 
+from ovdu.commands.job import Job, prepare_job
 from ovdu.data.catalogue import Catalogue
 from ovdu.data.source import Source, read_catalogue
 from ovdu.errors import OvduError
-from ovdu.methods.adu import AduSettings, require_promptable
+from ovdu.methods.baselines.adu import AduSettings, require_promptable
+from ovdu.methods.baselines.semu import SemuSettings, require_validation
 from ovdu.methods.registry import find_method
 from ovdu.methods.selection import count_trainings
-from ovdu.methods.semu import SemuSettings, require_validation
-from ovdu.methods.training import TrainSettings, first_trained_depth
+from ovdu.methods.training.trainer import TrainSettings, first_trained_depth
 from ovdu.models.model import Model
 from ovdu.progress import track, warn
 from ovdu.report.results import BASE_MODEL, Labels
-from ovdu.runs.job import Job, prepare_job
-from ovdu.runs.settings import RunSettings, run_settings_of, source_of, source_values
+from ovdu.store.settings import RunSettings, run_settings_of, source_of, source_values
 from ovdu.sweeps.bases import Bases
 from ovdu.sweeps.identity import Identity, identify, label
 from ovdu.sweeps.plan import Combination, Plan, Printed, expand

@@ -10,14 +10,14 @@ from filelock import FileLock
 from pydantic import BaseModel, Field, field_serializer
 
 from ovdu.cache import content_key
+from ovdu.commands.job import prepare_job
 from ovdu.data.messages import a_few
 from ovdu.errors import OvduError
 from ovdu.files import write_json
 from ovdu.progress import warn
 from ovdu.report.results import Labels
-from ovdu.runs.folder import RECORD, is_run, writing_to
-from ovdu.runs.job import prepare_job
-from ovdu.runs.record import read_record, read_stored
+from ovdu.store.folder import RECORD, is_run, writing_to
+from ovdu.store.record import read_record, read_stored
 from ovdu.sweeps.checking import Planned
 from ovdu.sweeps.identity import PICTURES, SOURCE, Identity, describe_differences, differences, folder_name
 from ovdu.sweeps.plan import Plan, Printed

@@ -7,11 +7,11 @@ from pathlib import PurePath
 from typing import Any
 
 from ovdu.cache import content_key
-from ovdu.data.choices import DEFAULT_SEEN_FRACTION
+from ovdu.commands.job import Job
+from ovdu.data.split.choices import DEFAULT_SEEN_FRACTION
 from ovdu.models.model import Model
 from ovdu.names import short_name
 from ovdu.report.results import Labels
-from ovdu.runs.job import Job
 from ovdu.sweeps.plan import Combination
 
 Identity = dict[str, Any]

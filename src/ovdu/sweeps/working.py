@@ -8,12 +8,12 @@ from typing import Any
 
 from filelock import FileLock, Timeout
 
+from ovdu.commands.execution import execute, save
+from ovdu.commands.job import prepare_job
 from ovdu.errors import OvduError
 from ovdu.files import write_atomically
 from ovdu.progress import track, warn, working
-from ovdu.runs.execution import execute, save
-from ovdu.runs.folder import claimed, writing_to
-from ovdu.runs.job import prepare_job
+from ovdu.store.folder import claimed, writing_to
 from ovdu.sweeps.bases import Bases, require_unchanged
 from ovdu.sweeps.folder import JOBS, LOCKS, failure_file, is_finished, require_enrolled
 from ovdu.sweeps.identity import WEIGHTS, Identity, describe_differences, identify

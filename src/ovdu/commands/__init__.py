@@ -1,0 +1,1 @@
+"""A file for each public function, and the steps that they share."""

@@ -1,0 +1,105 @@
+"""`entanglement`: from pictures and a model to the overlap of the domains' subspaces."""
+
+import os
+import tempfile
+from collections import Counter
+from collections.abc import Callable, Sequence
+from contextlib import ExitStack
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from ovdu.audit.entanglement import Entanglement, EntanglementSettings, measure_layers
+from ovdu.config import DEFAULT_MODEL
+from ovdu.data.catalogue import Catalogue, Sample
+from ovdu.data.messages import warn_of_skipped
+from ovdu.data.source import read_catalogue
+from ovdu.data.split.choices import choose_forget
+from ovdu.data.split.drawing import draw_test
+from ovdu.errors import OvduError
+from ovdu.files import write_atomically
+from ovdu.progress import recorded_warnings
+from ovdu.report.entanglement_plots import plot_angles, plot_vectors
+from ovdu.store.folder import writing_to
+from ovdu.store.run import ModelLike, load_model
+from ovdu.store.settings import Data, source_of, without_source
+
+_FILES: dict[str, Callable[[Entanglement], str | bytes]] = {
+    "principal-angles.svg": plot_angles,
+    "singular-vectors.svg": plot_vectors,
+    "entanglement.json": lambda result: result.model_dump_json(indent=1) + "\n",
+}
+
+
+def entanglement(
+    data: Data,
+    *,
+    forget: str | Sequence[str],
+    model: ModelLike = DEFAULT_MODEL,
+    out: str | Path | None = None,
+    device: str | None = None,
+    **options: Any,
+) -> Entanglement:
+    """How far the domains `forget` share their subspace with the others, in each layer of `model`.
+
+    `out` is a folder for the plots and the JSON. `options` are `pictures`, `rank`, `centre`, `seed`,
+    `layout` and `columns`.
+    """
+    settings = EntanglementSettings.parse(without_source(options) | {"forget": forget})
+    with recorded_warnings() as warnings:
+        catalogue = read_catalogue(source_of({"data": data, **options}), forget=settings.forget)
+        settings = settings.replace(forget=choose_forget(catalogue.domains, settings.forget))
+        samples = _draw(catalogue, settings)
+        folder = None if out is None else Path(out).expanduser().absolute()
+        if folder:
+            _require_free(folder)
+        loaded = load_model(model, device=device)
+        layers = measure_layers(loaded, samples, settings)
+    result = Entanglement(
+        model=loaded.name,
+        fingerprint=loaded.fingerprint,
+        settings=settings,
+        pictures=Counter(sample.domain for sample in samples),
+        layers=tuple(layers),
+        warnings=tuple(warnings),
+    )
+    if folder:
+        _save(result, folder)
+    return result
+
+
+def _draw(catalogue: Catalogue, settings: EntanglementSettings) -> list[Sample]:
+    """Each domain by itself, evenly over its classes, so that another `forget` finds its pictures cached."""
+    warn_of_skipped(catalogue.skipped)
+    samples: list[Sample] = []
+    for domain in catalogue.domains:
+        pictures = tuple(picture for picture in catalogue.pictures if picture.domain == domain)
+        alone = replace(catalogue, pictures=pictures, skipped=())
+        samples += draw_test(alone, per_cell="all", seed=settings.seed, limit=settings.pictures)[0]
+    to_forget = sum(sample.domain in settings.forget for sample in samples)
+    if min(to_forget, len(samples) - to_forget) <= settings.rank:
+        raise OvduError(
+            f"Too few pictures: {to_forget} to forget and {len(samples) - to_forget} to retain, and each "
+            f"side needs more than --rank ({settings.rank}). Lower that, raise --pictures, or add pictures."
+        )
+    return samples
+
+
+def _require_free(folder: Path) -> None:
+    with writing_to(folder):
+        if taken := [name for name in _FILES if os.path.lexists(folder / name)]:
+            raise OvduError(f"{folder} already holds {taken[0]}. Choose another --out, or remove that file.")
+        nearest = next(path for path in (folder, *folder.parents) if path.exists())
+        tempfile.TemporaryFile(dir=nearest).close()
+
+
+def _save(result: Entanglement, folder: Path) -> None:
+    """All the files or none, so that the same command can run again."""
+    contents = {folder / name: render(result) for name, render in _FILES.items()}
+    _require_free(folder)
+    with writing_to(folder), ExitStack() as undo:
+        folder.mkdir(parents=True, exist_ok=True)
+        for path, content in contents.items():
+            write_atomically(path, content)
+            undo.callback(path.unlink)
+        undo.pop_all()

@@ -1,0 +1,116 @@
+"""`evaluate`: zero-shot accuracy of any model on any labelled data."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any, Literal
+
+from pydantic import Field, PositiveInt
+
+from ovdu.config import DEFAULT_TEMPLATE, Names, Settings, Templates
+from ovdu.data.catalogue import Skipped
+from ovdu.data.messages import warn_of
+from ovdu.data.source import Source, read_catalogue
+from ovdu.data.split.drawing import Split, draw_test, restore_split
+from ovdu.data.split.record import holds_split
+from ovdu.errors import OvduError
+from ovdu.names import match_name, spelt_by
+from ovdu.progress import recorded_warnings
+from ovdu.scoring.comparison import Comparison, Reading
+from ovdu.scoring.embedding import embed
+from ovdu.scoring.metrics import Drift, Scores
+from ovdu.store.run import (
+    ModelLike,
+    Run,
+    as_run,
+    fitted_pictures,
+    load_base_and_edit,
+    load_model,
+    load_split,
+    run_around,
+)
+from ovdu.store.settings import Data, source_of, source_values, without_source
+
+
+class _Options(Settings):
+    forget: Names = ()
+    templates: Templates = (DEFAULT_TEMPLATE,)
+    test_per_cell: PositiveInt | Literal["all"] = "all"
+    seed: int = Field(0, ge=0)
+
+
+class Evaluation(Scores):
+    pictures: int
+    forget: tuple[str, ...]
+    drift: Drift | None
+    """Only for a run on data without classes, which has no accuracy."""
+    skipped: tuple[Skipped, ...]
+    warnings: tuple[str, ...]
+
+
+def evaluate(
+    model: ModelLike,
+    data: Data | None = None,
+    *,
+    forget: str | Sequence[str] = (),
+    device: str | None = None,
+    **options: Any,
+) -> Evaluation:
+    """Score `model` on the test side of `data`, or on all of it where it has no sides.
+
+    A run, given its own data or none, is scored on its recorded test pictures alone. `options` are
+    `templates`, `test_per_cell`, `seed`, `layout`, `class_names` and `columns`.
+    """
+    run = as_run(model)
+    defaults = {"templates": run.settings.templates} if run else {}
+    asked = _Options.parse(defaults | without_source(options) | {"forget": forget})
+    with recorded_warnings() as warnings:
+        if run and data is None:
+            split = load_split(run)
+            if options.get("class_names"):
+                split = _draw(source_of(source_values(run.data) | options), run, asked)
+        else:
+            split = _draw(source_of({"data": data, **options}), run, asked)
+        fitted = fitted_pictures(run or run_around(model))
+        warn_of(
+            "Pictures that the edit was fitted to, which flatter these figures",
+            [sample.name for sample in split.test if sample.sha256 in fitted],
+        )
+        if asked.forget:
+            split = replace(
+                split, forget=tuple(match_name("domain", name, split.domains) for name in asked.forget)
+            )
+        scores, drift = Scores(), None
+        if split.classes:
+            loaded = load_model(model, device=device)
+            scores = Reading.of(loaded, embed(loaded, split.test), split, asked.templates).scores
+        elif run and set() < set(split.forget) < set(split.domains):
+            drift = Comparison.of(*load_base_and_edit(run, device=device), split, asked.templates).drift
+        else:
+            raise OvduError(
+                "This data has no classes, so there is no accuracy to score. Arrange it as <class>/ or "
+                "<domain>/<class>/ folders, or see what a run does to each picture with ovdu scan."
+            )
+    return Evaluation(
+        **dict(scores),
+        pictures=len(split.test),
+        forget=split.forget,
+        drift=drift,
+        skipped=split.skipped,
+        warnings=tuple(warnings),
+    )
+
+
+def _draw(source: Source, run: Run | None, asked: _Options) -> Split:
+    catalogue = read_catalogue(source, forget=asked.forget, class_folders=not asked.forget)
+    if run and not run.split.classes and spelt_by(run.split.forget, catalogue.classes):
+        catalogue = read_catalogue(source, forget=run.split.forget)  # those folders were domains
+    if run and holds_split(run.split, catalogue):
+        split = restore_split(run.split, catalogue)
+        return (
+            replace(split, class_names={**split.class_names, **catalogue.class_names})
+            if source.class_names
+            else split
+        )
+    samples, skipped = draw_test(catalogue, per_cell=asked.test_per_cell, seed=asked.seed)
+    forget, seen = (spelt_by(run.split.forget, catalogue.domains), run.split.seen) if run else ((), ())
+    return Split.for_scoring(catalogue, samples, skipped, forget=forget, seen=seen)

@@ -1,0 +1,71 @@
+"""`export`: a checkpoint from a run's edit and its base."""
+
+from contextlib import nullcontext
+from pathlib import Path
+from typing import get_args
+
+from ovdu.errors import OvduError, unknown
+from ovdu.files import write_json
+from ovdu.models.loading import load_checkpoint
+from ovdu.scoring.comparison import Comparison
+from ovdu.store.audit_file import read_audit
+from ovdu.store.card import write_card
+from ovdu.store.checkpoint import checkpoint_bytes, save_checkpoint, staged
+from ovdu.store.folder import CHECKPOINT, RECORD, locked, require_room, writing_to
+from ovdu.store.record import Checkpoint, Dtype
+from ovdu.store.run import ModelLike, Run, load_base_and_edit, load_split, open_run
+from ovdu.store.settings import Data, source_of, source_values
+
+
+class Export(Checkpoint):
+    folder: Path
+
+
+def export(
+    run: str | Path | Run,
+    data: Data | None = None,
+    *,
+    dtype: Dtype | None = None,
+    out: str | Path | None = None,
+    base: ModelLike | None = None,
+    device: str | None = None,
+) -> Export:
+    """Rebuild the run's `model/`, or write the checkpoint to the new folder `out`.
+
+    With `dtype`, the file is loaded again and scored on the run's test pictures. `data` and `base` say
+    where those have moved to.
+    """
+    opened = open_run(run)
+    if dtype is not None and dtype not in get_args(Dtype):
+        raise unknown("dtype", dtype, get_args(Dtype))
+    if opened.has_add_ons:
+        raise OvduError(
+            f"The edit in {opened.folder} is learned prompts, which fit in no ordinary checkpoint. "
+            "Give ovdu the run folder as MODEL, or use a method that edits weights."
+        )
+    target = opened.folder / CHECKPOINT if out is None else Path(out).expanduser().resolve()
+    is_own = target.resolve() == (opened.folder / CHECKPOINT).resolve()
+    if not is_own and target.exists() and (not target.is_dir() or any(target.iterdir())):
+        raise OvduError(f"{target} already holds something. Give a new or empty folder as --out.")
+    moved = source_of(source_values(opened.data) | {"data": data}) if data else None
+    split = load_split(opened, moved) if dtype else None
+
+    with locked(opened.folder) if is_own else nullcontext():
+        audit = read_audit(opened.folder)
+        with staged(target) as staging:
+            loaded, edited = load_base_and_edit(opened, base, device)
+            require_room(staging, checkpoint_bytes(loaded))
+            checkpoint = save_checkpoint(staging, edited, dtype or "float32")
+            if split:
+                comparison = Comparison.of(
+                    loaded, load_checkpoint(staging, device=device), split, opened.settings.templates
+                )
+                checkpoint = checkpoint.model_copy(
+                    update={"scores": comparison.after.scores, "drift": comparison.drift}
+                )
+            record = opened.record.model_copy(update={"checkpoint": checkpoint})
+            write_card(staging, record, audit)
+        if is_own:
+            with writing_to(opened.folder):
+                write_json(opened.folder / RECORD, record.model_dump(mode="json"))
+    return Export(**dict(checkpoint), folder=target)

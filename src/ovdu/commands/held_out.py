@@ -1,0 +1,105 @@
+"""The pictures and the two models that an audit compares."""
+
+import math
+from collections.abc import Mapping
+from dataclasses import replace
+from statistics import median
+from typing import Any, Literal
+
+import torch
+from pydantic import PositiveInt
+
+from ovdu.config import Names, Settings, SplitSettings, Templates
+from ovdu.data.messages import a_few
+from ovdu.data.source import Source, read_catalogue
+from ovdu.data.split.choices import choose_forget
+from ovdu.data.split.drawing import Split, draw_test
+from ovdu.errors import OvduError
+from ovdu.models.model import Model
+from ovdu.progress import warn
+from ovdu.store.run import ModelLike, Run, fitted_pictures, load_model, load_split
+from ovdu.store.settings import Locations, source_of, source_values
+
+_PICTURES_PER_DOMAIN = 120
+"""The fewest that are asked for by default, which leaves a margin over the 100 that a verdict needs."""
+_RELATED_ABOVE = 0.5
+"""The cosine between two models' matrices. Independently trained ones are near 0, and an edit's near 1."""
+
+
+class AuditOptions(Settings):
+    forget: Names
+    checks: Names
+    labels: Names = ()
+    general: Locations = ()
+    page_pictures: bool = True
+    templates: Templates | None = None
+    test_per_cell: PositiveInt | Literal["all"] | None = None
+
+
+def own_split(run: Run, given: Mapping[str, Any], asked: AuditOptions) -> Split:
+    if asked.templates or asked.test_per_cell or given.get("class_names"):
+        raise OvduError(
+            "A run is audited with its own test pictures, prompts and class names. To choose others, "
+            f"add --forget {','.join(run.split.forget)}."
+        )
+    return load_split(run, _changed_source(run, given) if any(given.values()) else None)
+
+
+def draw_held_out(run: Run | None, given: Mapping[str, Any], asked: AuditOptions) -> Split:
+    """A split with test pictures alone. Where the model is a run, none that it was fitted to."""
+    source = _changed_source(run, given) if run and not given["data"] else source_of(given)
+    catalogue = read_catalogue(source, forget=asked.forget)
+    forget = choose_forget(catalogue.domains, asked.forget)
+    fitted = fitted_pictures(run)
+    if run:
+        # By name first, so that the draw is not spent on them, and by content below, for renamed copies.
+        names = {picture.name for picture in (*run.split.train, *run.split.validation)}
+        others = tuple(picture for picture in catalogue.pictures if picture.name not in names)
+        catalogue = replace(catalogue, pictures=others)
+    else:
+        warn(
+            "Nothing says which pictures this model was edited on. "
+            "DATA must hold none of them, or the figures flatter it."
+        )
+    enough = math.ceil(_PICTURES_PER_DOMAIN / max(1, len(catalogue.classes)))
+    per_cell = asked.test_per_cell or max(enough, int(SplitSettings().test_per_cell))
+    drawn, skipped = draw_test(catalogue, per_cell=per_cell)
+    test = tuple(sample for sample in drawn if sample.sha256 not in fitted)
+    retained = [domain for domain in catalogue.domains if domain not in forget]
+    for domains in (*([domain] for domain in forget), retained):
+        if not any(sample.domain in domains for sample in test):
+            raise OvduError(f"Too few pictures: {a_few(domains)} has no held-out one. Add readable pictures.")
+    return Split.for_scoring(catalogue, test, skipped, forget=forget, seen=run.split.seen if run else ())
+
+
+def _changed_source(run: Run, given: Mapping[str, Any]) -> Source:
+    return source_of(source_values(run.data) | {key: value for key, value in given.items() if value})
+
+
+def load_beside_base(model: ModelLike, base: ModelLike, device: str | None) -> tuple[Model, Model]:
+    """The base and the edited model. Refuses a pair whose differences no edit explains."""
+    original, edited = load_model(base, device=device), load_model(model, device=device)
+    remedy = "Give the model that it was made from with --base, in the same library's format."
+    if _shapes(original) != _shapes(edited):
+        raise OvduError(
+            f"'{edited.name}' does not match the base '{original.name}': they have different architectures. "
+            f"{remedy}"
+        )
+    if original.text_key != edited.text_key and _likeness(original, edited) < _RELATED_ABOVE:
+        raise OvduError(
+            f"'{edited.name}' does not match the base '{original.name}': their weights are unrelated. "
+            f"{remedy}"
+        )
+    return original, edited
+
+
+def _shapes(model: Model) -> dict[str, torch.Size]:
+    return {name: tensor.shape for name, tensor in model.weights.items()}
+
+
+def _likeness(first: Model, second: Model) -> float:
+    return median(
+        float(torch.cosine_similarity(tensor.flatten().cpu(), second.weights[name].flatten().cpu(), dim=0))
+        for name, tensor in first.weights.items()
+        if tensor.ndim > 1
+    )

@@ -1,0 +1,1 @@
+"""From a catalogue to the pictures that a run trains, validates and tests on."""

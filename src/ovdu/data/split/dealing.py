@@ -1,0 +1,118 @@
+"""Dealing each cell's pictures into training, validation and test."""
+
+import random
+from collections import Counter, deque
+from collections.abc import Collection, Iterable, Sequence
+from itertools import chain
+from typing import Literal
+
+from ovdu.config import SplitSettings
+from ovdu.data.catalogue import Picture, Sample, Skipped
+from ovdu.data.pictures import examine, map_pictures
+from ovdu.data.split.cells import Cell
+from ovdu.names import name_key
+
+_TRAIN_SHARE_WITHOUT_CLASSES = 0.6
+
+Roles = tuple[list[Sample], list[Sample], list[Sample]]
+"""Train, validation and test."""
+
+
+class Dealer:
+    """Reads only the pictures that it deals, and never deals the same bytes twice."""
+
+    def __init__(self, examined: dict[Picture, Sample | Skipped]) -> None:
+        self._examined = examined
+        self.skipped: list[Skipped] = []
+        self._dealt: dict[str, Picture] = {}
+
+    def deal(
+        self, wanted: Sequence[tuple[deque[Picture], int]], *, from_back: bool = False
+    ) -> list[list[Sample]]:
+        """Take so many usable pictures off each pile, or all that it has."""
+        take = deque.pop if from_back else deque.popleft
+        hands: list[list[Sample]] = [[] for _ in wanted]
+        # In rounds: a round is read in parallel, and the next replaces what it had to skip.
+        while drawn := [
+            (hand, take(pile))
+            for hand, (pile, count) in zip(hands, wanted, strict=True)
+            for _ in range(min(count - len(hand), len(pile)))
+        ]:
+            new = [picture for _, picture in drawn if picture not in self._examined]
+            self._examined.update(zip(new, map_pictures(examine, new, "Checking pictures"), strict=True))
+            for hand, picture in drawn:
+                result = self._examined[picture]
+                if isinstance(result, Skipped):
+                    self.skipped.append(result)
+                elif twin := self._dealt.get(result.sha256):
+                    self.skipped.append(Skipped(result.picture.location, f"a copy of {twin.name}"))
+                else:
+                    self._dealt[result.sha256] = result.picture
+                    hand.append(result)
+        return hands
+
+
+def deal_by_class(dealer: Dealer, cells: list[Cell], seen: Collection[str], settings: SplitSettings) -> Roles:
+    """Shots come off the front of a pile, then the test off its back, then validation off its front."""
+    seen_cells = [cell for cell in cells if cell.label in seen]
+    unseen_cells = [cell for cell in cells if cell.label not in seen]
+    train = dealer.deal([(cell.train, settings.shots) for cell in seen_cells])
+    # Unseen cells give up the same places, unread, so that the test is the same at any seen fraction.
+    for cell in unseen_cells:
+        for _ in range(min(settings.shots, len(cell.train))):
+            cell.train.popleft()
+
+    test = dealer.deal([(cell.test, _test_size(cell, settings)) for cell in seen_cells], from_back=True)
+    validation = dealer.deal([(cell.validation, settings.validation_per_cell) for cell in seen_cells])
+    # Last, so that a copy in an unseen class cannot displace a validation picture.
+    test += dealer.deal([(cell.test, _test_size(cell, settings)) for cell in unseen_cells], from_back=True)
+    test_of = dict(zip(seen_cells + unseen_cells, test, strict=True))
+    return _joined(train), _joined(validation), _joined(test_of[cell] for cell in cells)
+
+
+def _test_size(cell: Cell, settings: SplitSettings) -> int:
+    if settings.test_per_cell != "all":
+        return settings.test_per_cell
+    left_for_validation = 0 if cell.has_official_test else settings.validation_per_cell
+    return len(cell.test) - min(left_for_validation, len(cell.test) // 2)
+
+
+def deal_by_domain(dealer: Dealer, cells: list[Cell], settings: SplitSettings) -> Roles:
+    """For data without classes, where a cell is a whole domain."""
+    most = settings.max_per_domain
+    most_train = round(most * _TRAIN_SHARE_WITHOUT_CLASSES)
+    train, test = [], []
+    for cell in cells:
+        if cell.has_official_test:
+            trained, tested = dealer.deal([(cell.train, most_train), (cell.test, most - most_train)])
+        else:
+            (drawn,) = dealer.deal([(cell.train, most)])
+            # Small folders run out first, so an unshuffled tail would hold the large ones alone.
+            random.Random(f"{settings.seed}/{name_key(cell.domain)}/sides").shuffle(drawn)
+            cut = round(len(drawn) * _TRAIN_SHARE_WITHOUT_CLASSES)
+            trained, tested = drawn[:cut], drawn[cut:]
+        train += trained
+        test += tested
+    return train, [], test
+
+
+def deal_test(
+    dealer: Dealer, cells: list[Cell], per_cell: int | Literal["all"], limit: int | None, seed: int
+) -> list[Sample]:
+    counts = [len(cell.test) if per_cell == "all" else min(per_cell, len(cell.test)) for cell in cells]
+    if limit is not None:
+        counts = _share_evenly(limit, counts, random.Random(f"{seed}/limit"))
+    wanted = [(cell.test, count) for cell, count in zip(cells, counts, strict=True)]
+    # The back is where a run's test comes from; without classes, only the front covers every folder.
+    return _joined(dealer.deal(wanted, from_back=any(cell.label for cell in cells)))
+
+
+def _share_evenly(total: int, capacities: Sequence[int], generator: random.Random) -> list[int]:
+    order = generator.sample(range(len(capacities)), len(capacities))
+    turns = [(turn, index) for index in order for turn in range(min(capacities[index], total))]
+    shares = Counter(index for _, index in sorted(turns, key=lambda pair: pair[0])[:total])
+    return [shares[index] for index in range(len(capacities))]
+
+
+def _joined(hands: Iterable[list[Sample]]) -> list[Sample]:
+    return list(chain.from_iterable(hands))

@@ -1,0 +1,214 @@
+"""ADU (Kawamura et al., 2025): prompts that tell domains apart, and sow doubt on the forgotten ones."""
+
+import math
+import random
+from collections.abc import Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from itertools import combinations
+from typing import Any, ClassVar, Literal
+
+import torch
+import torch.nn.functional as F
+from pydantic import Field, PositiveInt
+from torch import Tensor
+from torch.utils.checkpoint import checkpoint
+
+from ovdu.config import MethodSettings
+from ovdu.data.pictures import load
+from ovdu.errors import OvduError
+from ovdu.methods.baselines.crops import crop_and_flip
+from ovdu.methods.examples import Examples
+from ovdu.methods.training.losses import masked_mean
+from ovdu.methods.training.trainer import Outputs, Terms, Trainer, TrainSettings
+from ovdu.models import prompts
+from ovdu.models.devices import send
+from ovdu.models.edit import Edit
+from ovdu.models.model import Model
+from ovdu.progress import warn
+
+_WARM_UP_RATE = 1e-5
+_PROMPT_SPREAD = 0.02
+_TEXTS_PER_PICTURE = 4
+"""So many prompts' activations take about the memory of one picture's."""
+
+
+class AduSettings(MethodSettings):
+    """The defaults follow the authors' code, where it differs from their paper."""
+
+    grid: ClassVar[Mapping[str, Sequence[Any]]] = {
+        "domain_weight": (3, 10, 30),
+        "mmd_weight": (0, 0.5, 2, 10),
+    }
+
+    text_prompts: Literal["learned", "fixed"] = "learned"
+    """`fixed` keeps the run's templates."""
+    prompt_tokens: PositiveInt = 8
+    prompt_depth: PositiveInt = 9
+    """How many of each tower's first blocks get prompts, as far as it has them."""
+    instance_prompts: bool = True
+    """InstaPG: the last of those vision blocks gets prompts that are generated from each picture."""
+    forget_loss: Literal["entropy", "uniform"] = "entropy"
+    """Raise the entropy, or lower the cross-entropy to the uniform distribution."""
+    domain_weight: float = Field(30, ge=0)
+    """γ, the weight of the domain classifier's cross-entropy."""
+    mmd_weight: float = Field(0.5, ge=0)
+    mmd_input: Literal["logits", "embeddings"] = "logits"
+    head_outputs: Literal["cells", "domains"] = "cells"
+    """With `cells` the domain classifier has domains × classes outputs, and only the first are targets."""
+    augment: bool = True
+    learning_rate: float = Field(2.5e-3, gt=0)
+    momentum: float = Field(0.9, ge=0, lt=1)
+    weight_decay: float = Field(5e-4, ge=0)
+    warm_up: float = Field(0.02, ge=0, lt=1)
+    """The share of the steps that run at a rate of 1e-5: one epoch of 50."""
+    batch_size: int = Field(128, ge=2)
+    steps: PositiveInt = 100
+    epochs: PositiveInt | None = 50
+    """If set, it decides the number of steps."""
+    micro_batch: PositiveInt = 8
+    precision: Literal["auto", "float32", "bfloat16"] = "auto"
+
+    def loss(self, outputs: Outputs, domain_logits: Tensor, domains: Tensor) -> Terms:
+        logits, is_forget = outputs.logits, outputs.is_forget
+        retain = masked_mean(F.cross_entropy(logits, outputs.labels, reduction="none"), ~is_forget)
+        forget = masked_mean(certainty(logits, self.forget_loss), is_forget)
+        domain = F.cross_entropy(domain_logits, send(domains, logits.device))
+        mmd = mean_squared_mmd(domain_logits if self.mmd_input == "logits" else outputs.embeddings, domains)
+        total = retain + forget + self.domain_weight * domain - self.mmd_weight * mmd
+        return {"retain_ce": retain, "forget": forget, "domain_ce": domain, "mmd": mmd, "total": total}
+
+
+def certainty(logits: Tensor, kind: Literal["entropy", "uniform"]) -> Tensor:
+    """For each picture. Both kinds are least where all classes are equally likely."""
+    if kind == "uniform":
+        return -logits.log_softmax(-1).mean(-1)
+    probabilities = logits.softmax(-1)
+    return (probabilities * (probabilities + 1e-5).log()).sum(-1)
+
+
+def squared_mmd(first: Tensor, second: Tensor) -> Tensor:
+    """The biased estimate, with a Gaussian kernel as wide as the median distance between the two sets."""
+    points, size = torch.cat([first, second]), len(first)
+    points = points - points.mean(0)  # or the distances between close points are lost to rounding
+    lengths = points.square().sum(1)
+    distances = (lengths[:, None] + lengths - 2 * points @ points.T).clamp(min=0)
+    kernel = torch.exp(-distances / (2 * distances[:size, size:].detach().median().clamp(min=1e-12)))
+    return kernel[:size, :size].mean() + kernel[size:, size:].mean() - 2 * kernel[:size, size:].mean()
+
+
+def mean_squared_mmd(features: Tensor, domains: Tensor) -> Tensor:
+    """Over the pairs of domains that each have two pictures or more. `domains` is on the CPU."""
+    members = [(domains == domain).nonzero()[:, 0] for domain in domains.unique()]
+    groups = [features[send(indices, features.device)] for indices in members if len(indices) > 1]
+    pairs = [squared_mmd(*pair) for pair in combinations(groups, 2)]
+    return torch.stack(pairs).mean() if pairs else features.new_zeros(())
+
+
+def learning_rates(peak: float, steps: int, warm_up: float) -> list[float]:
+    """A constant warm-up, and then half a cosine from `peak`."""
+    early = int(warm_up * steps + 1e-9)
+    cosine = [peak * (1 + math.cos(math.pi * step / (steps - early))) / 2 for step in range(steps - early)]
+    return [min(peak, _WARM_UP_RATE)] * early + cosine
+
+
+def require_promptable(model: Model, settings: AduSettings) -> None:
+    if model.add_ons:
+        raise OvduError(
+            f"'{model.name}' already has learned prompts, and new ones would undo what they forget. "
+            "Start from its base model, with all the domains in --forget."
+        )
+    if settings.text_prompts == "learned":
+        prompts.require_room_in_text(model.library, settings.prompt_tokens)
+
+
+def adu(model: Model, train: Examples, validation: Examples, settings: AduSettings) -> Edit:
+    require_promptable(model, settings)
+    if train.keep:
+        warn("adu has no anchor, so --keep has no effect.")
+    generator = torch.Generator().manual_seed(train.seed)
+    trainer = _PromptTrainer(model, train, settings, generator)
+    names = sorted({sample.domain for sample in train.samples})
+    domains = torch.tensor([names.index(sample.domain) for sample in train.samples])
+
+    add_ons = _new_prompts(model, settings, generator)
+    outputs = len(names) * (len(train.classes) if settings.head_outputs == "cells" else 1)
+    head = _new_head(trainer.text, outputs, generator)
+    parameters = [tensor.requires_grad_() for tensor in (*add_ons.values(), *head)]
+    optimiser = torch.optim.SGD(parameters, momentum=settings.momentum, weight_decay=settings.weight_decay)
+    rates = iter(learning_rates(settings.learning_rate, len(trainer.batches), settings.warm_up))
+    prompted = model.with_weights({}, add_ons)
+    tokens = prompted.tokenize(train.class_names, train.templates)[:, 0]
+
+    def step(batch: list[int]) -> Terms:
+        text = _learned_text(prompted, tokens, settings.micro_batch) if prompts.TEXT in add_ons else None
+        outputs = trainer.forward(prompted, batch, trainer.pixels(batch), text)
+        terms = settings.loss(outputs, F.linear(outputs.embeddings, *head), domains[batch])
+        terms["total"].backward()
+        optimiser.param_groups[0]["lr"] = next(rates)
+        optimiser.step()
+        optimiser.zero_grad()
+        return terms
+
+    return Edit(diagnostics={"curves": trainer.run(step)}, add_ons=add_ons)
+
+
+class _PromptTrainer(Trainer):
+    """Plainly shuffled epochs through the whole tower, with each picture cropped anew."""
+
+    def __init__(
+        self, model: Model, train: Examples, settings: AduSettings, generator: torch.Generator
+    ) -> None:
+        shared = settings.model_dump(include={"micro_batch", "precision"})
+        super().__init__(model, train, TrainSettings(layers="all", anchor=0, **shared))
+        per_epoch = math.ceil(len(train) / settings.batch_size)
+        steps = settings.epochs * per_epoch if settings.epochs else settings.steps
+        self.batches = [
+            batch.tolist()
+            for _ in range(math.ceil(steps / per_epoch))
+            for batch in torch.randperm(len(train), generator=generator).tensor_split(per_epoch)
+        ][:steps]
+        self._augment, self._crops = settings.augment, random.Random(f"{train.seed}/crops")
+        _, height, width = model.library.preprocess(load(train.samples[0].picture)).shape
+        self._size = width, height
+
+    def prepare(self) -> None:
+        """No prefix is frozen: the prompts join at the first layer."""
+
+    def pixels(self, batch: list[int]) -> Tensor:
+        def read(index: int, seed: float) -> Tensor:
+            image = load(self.train.samples[index].picture)
+            if self._augment:
+                image = crop_and_flip(image, self._size, random.Random(seed))
+            return self.model.library.preprocess(image)
+
+        with ThreadPoolExecutor(self.settings.micro_batch) as pool:
+            pictures = list(pool.map(read, batch, [self._crops.random() for _ in batch]))
+        return send(torch.stack(pictures), self.model.device)
+
+
+def _new_prompts(model: Model, settings: AduSettings, generator: torch.Generator) -> dict[str, Tensor]:
+    def draw(blocks: int, width: int) -> Tensor:
+        shape = (min(blocks, settings.prompt_depth), settings.prompt_tokens, width)
+        return _PROMPT_SPREAD * torch.randn(shape, generator=generator)
+
+    tower, library = model.tower, model.library
+    width = model.weights[tower.stem.positions].shape[-1]
+    tensors = {prompts.VISION: draw(tower.pool_depth + (tower.pool.probe is None), width)}
+    if settings.instance_prompts:
+        tensors |= prompts.new_generator(width, generator)
+    if settings.text_prompts == "learned":
+        tensors[prompts.TEXT] = draw(len(library.text_blocks), library.text_width)
+    return {name: tensor.to(model.device) for name, tensor in tensors.items()}
+
+
+def _new_head(embeddings: Tensor, outputs: int, generator: torch.Generator) -> list[Tensor]:
+    """The weight and bias that `nn.Linear` would draw."""
+    width = embeddings.shape[-1]
+    draws = (torch.rand(shape, generator=generator) for shape in ((outputs, width), (outputs,)))
+    return [((2 * draw - 1) / math.sqrt(width)).to(embeddings.device) for draw in draws]
+
+
+def _learned_text(model: Model, tokens: Tensor, micro_batch: int) -> Tensor:
+    """The backward pass recomputes one chunk at a time, so memory does not grow with the classes."""
+    chunks = tokens.split(_TEXTS_PER_PICTURE * micro_batch)
+    return torch.cat([checkpoint(model.encode_text, chunk, use_reentrant=False) for chunk in chunks])

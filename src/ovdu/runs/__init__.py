@@ -1,1 +1,0 @@
-"""One command from start to finish, and the run folder."""

@@ -1,0 +1,1 @@
+"""The run folder: its record, edit, checkpoint, audit and page."""

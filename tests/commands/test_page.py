@@ -1,0 +1,65 @@
+import shutil
+
+import pytest
+
+import ovdu
+from ovdu.errors import OvduError
+from ovdu.scoring.comparison import Comparison
+from ovdu.store.audit_file import write_audit
+from ovdu.store.folder import PAGE, locked
+from ovdu.store.page import rewrite_page, write_page
+from ovdu.store.run import load_base_and_edit, load_split
+from tests.report.made_up import audit, text_of
+
+
+@pytest.fixture(scope="module")
+def shown(run, model):
+    return Comparison.of(*load_base_and_edit(run, model), load_split(run), run.settings.templates)
+
+
+@pytest.fixture
+def copy(run, tmp_path):
+    return shutil.copytree(run.folder, tmp_path / "run")
+
+
+def test_a_run_writes_its_page(run):
+    html = (run.folder / PAGE).read_text(encoding="utf-8")
+    assert f"{run.before.hm:.1f} → {run.after.hm:.1f}" in text_of(html, "headline")
+    assert f"{run.diagnostics['mask_density']:.1f}% in all" in text_of(html, "mask")
+    assert set(run.diagnostics["curves"]) <= set(text_of(html, "training").split())
+    assert f"changed_weights {run.changed_weights}" in text_of(html, "settings")
+    assert html.count("<img") == 12
+
+
+def test_rewriting_gives_the_same_bytes_and_then_adds_the_stored_audit(run, copy, model, shown):
+    (copy / PAGE).unlink()
+    assert rewrite_page(copy, model).read_bytes() == (run.folder / PAGE).read_bytes()
+    write_audit(copy, audit(shown))
+    assert "hidden" in text_of(rewrite_page(copy, model).read_text(encoding="utf-8"), "verdict")
+
+
+def test_rewriting_leaves_a_run_to_its_other_writer(copy, model):
+    with locked(copy), pytest.raises(OvduError, match="Another process"):
+        rewrite_page(copy, model)
+
+
+def test_a_private_run_shows_no_picture_file_or_folder(data, checkpoint, tmp_path):
+    private = shutil.copytree(data, tmp_path / "some one" / "data")
+    (private / "ink" / "bars" / "broken.png").write_bytes(b"")
+    domains = {folder.name: folder for folder in private.iterdir()}
+    run = ovdu.unlearn(domains, forget="ink", out=tmp_path / "run", model=checkpoint, page_pictures=False)
+    html = (run.folder / PAGE).read_text(encoding="utf-8")
+    assert "Skipped pictures (1)." in text_of(html, "warnings")
+    assert f"Misses {run.diagnostics['detector']['misses']:.1f}%" in text_of(html, "detector")
+    for hidden in ("<img", ".png", "some one", tmp_path.parent.name):
+        assert hidden not in html
+
+
+@pytest.mark.parametrize("with_pictures", [True, False])
+def test_a_foreign_checkpoint_has_a_page_without_a_record(shown, tmp_path, with_pictures):
+    html = write_page(tmp_path, shown, None, audit(shown), with_pictures=with_pictures).read_text(
+        encoding="utf-8"
+    )
+    assert "<b>edited</b> beside its base" in html
+    assert text_of(html, "settings") is None
+    assert ("<img" in html) == with_pictures
