@@ -13,6 +13,11 @@ def name_key(name: str) -> str:
     return re.sub(r"[\s_]+", "", unicodedata.normalize("NFC", name)).casefold()
 
 
+def loose_key(name: str) -> str:
+    """For columns and benchmarks, where a hyphen makes no difference either."""
+    return name_key(name.replace("-", ""))
+
+
 def match_name(kind: str, name: str, choices: Iterable[str]) -> str:
     """The choice that `name` spells."""
     by_key = {name_key(choice): choice for choice in choices}

@@ -1,5 +1,6 @@
 """What every source is turned into: pictures, each with a domain and perhaps a class."""
 
+import hashlib
 from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
@@ -14,15 +15,9 @@ MAX_PICTURE_BYTES = 2**30
 Side = Literal["train", "validation", "test"]
 
 SIDE_WORDS: Mapping[str, Side] = {
-    "train": "train",
-    "training": "train",
-    "val": "validation",
-    "valid": "validation",
-    "validation": "validation",
-    "crossval": "validation",
-    "dev": "validation",
-    "test": "test",
-    "testing": "test",
+    **dict.fromkeys(("train", "training"), "train"),
+    **dict.fromkeys(("val", "valid", "validation", "crossval", "dev"), "validation"),
+    **dict.fromkeys(("test", "testing"), "test"),
 }
 
 
@@ -73,6 +68,12 @@ class Sample:
     @property
     def label(self) -> str | None:
         return self.picture.label
+
+    def is_intact(self) -> bool:
+        try:
+            return hashlib.sha256(self.picture.read_bytes()).hexdigest() == self.sha256
+        except OvduError:
+            return False
 
 
 @dataclass(frozen=True, slots=True)

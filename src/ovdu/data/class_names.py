@@ -1,15 +1,14 @@
 """How classes read in prompts, where their folders or columns do not say."""
 
 import re
-from collections.abc import Collection, Iterator
+from collections.abc import Collection
 from dataclasses import replace
-from itertools import product
 from pathlib import Path
 
 from ovdu.data.catalogue import Catalogue
 from ovdu.data.messages import a_few, warn_of
 from ovdu.data.readers.layout import is_wnid
-from ovdu.data.readers.manifest import DELIMITERS, split_cells
+from ovdu.data.readers.manifest import DELIMITERS, delimited_rows, find_header
 from ovdu.errors import OvduError, import_extra
 from ovdu.files import read_text
 from ovdu.names import name_key
@@ -51,11 +50,9 @@ def _imagenet_names() -> dict[str, str]:
 
 def _read_names(file: Path, classes: Collection[str]) -> dict[str, str]:
     by_key = {name_key(label): label for label in classes}
-    lines = [line for line in read_text(file).splitlines() if line.strip(f"{DELIMITERS} ") and line[0] != "#"]
-    rows = list(_table_rows(lines, file)) or [_plain_row(line, by_key) for line in lines]
     names: dict[str, str] = {}
     ignored = []
-    for line, written, spaced_name in rows:
+    for line, written, spaced_name in _rows(file, by_key):
         label, name = by_key.get(name_key(written)), " ".join(spaced_name.split())
         if not label or not name:
             ignored.append(repr(line[:60]))
@@ -70,21 +67,15 @@ def _read_names(file: Path, classes: Collection[str]) -> dict[str, str]:
     return names
 
 
-def _table_rows(lines: list[str], file: Path) -> Iterator[_Row]:
-    """The rows under a header that has the columns `class` and `name`; none without such a header."""
-    for (start, first), delimiter in product(enumerate(lines), DELIMITERS):
-        header = [name_key(cell) for cell in split_cells(first, delimiter)]
-        if {"class", "name"} <= set(header):
-            for line in lines[start + 1 :]:
-                cells = split_cells(line, delimiter)
-                if any(cells[len(header) :]):
-                    raise OvduError(
-                        f"In {file}, {line[:60]!r} does not fit the header's {len(header)} columns. "
-                        f"Close any open quote, and put quotes round names that hold {delimiter!r}."
-                    )
-                row = dict(zip(header, cells, strict=False))
-                yield line, row.get("class", ""), row.get("name", "")
-            return
+def _rows(file: Path, class_keys: Collection[str]) -> list[_Row]:
+    """The rows under a header that has the columns `class` and `name`; without one, the lines."""
+    text = re.sub(r"(?m)^#.*", "", read_text(file))
+    header = find_header(text, lambda names: {"class", "name"} <= set(map(name_key, names)))
+    columns = {name_key(name): name for name in header.names if name_key(name) in ("class", "name")}
+    if len(columns) < 2:
+        return [_plain_row(line, class_keys) for line in text.splitlines() if line.strip(f"{DELIMITERS} ")]
+    rows = (row for _, row in delimited_rows(text, file, header, columns) if any(row.values()))
+    return [(header.delimiter.join(row.values()), row["class"], row["name"]) for row in rows]
 
 
 def _plain_row(line: str, class_keys: Collection[str]) -> _Row:

@@ -54,7 +54,7 @@ def inspect_data(data: str | Path | Mapping[str, str | Path] | None, **options: 
             domain: {label: cells[domain, label] for label in catalogue.classes}
             for domain in catalogue.domains
         },
-        gaps=tuple(missing_cells(catalogue, cells)),
+        gaps=tuple(missing_cells(cells, catalogue.domains)),
         duplicates=_duplicates(samples),
         skipped=(*catalogue.skipped, *unreadable),
         warnings=tuple(warnings),

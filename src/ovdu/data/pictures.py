@@ -18,10 +18,10 @@ from ovdu.data.readers.walk import scan_tree
 from ovdu.errors import OvduError
 from ovdu.progress import track
 
+P = TypeVar("P")
 T = TypeVar("T")
 
 MAX_PIXELS = 250_000_000
-_TOO_LARGE = f"over the limit of {MAX_PIXELS // 10**6} megapixels"
 # Listed, because Pillow would also hand a PostScript file named `.jpg` to Ghostscript.
 _FORMATS = ("JPEG", "PNG", "WEBP", "AVIF", "TIFF", "BMP", "GIF", "PPM")
 _MAX_THREADS = 8
@@ -43,7 +43,7 @@ def decode(data: bytes) -> Image.Image:
             ImageOps.exif_transpose(image, in_place=True)
         return _on_white(_in_eight_bits(image))
     except Image.DecompressionBombError as error:
-        raise OvduError(_TOO_LARGE) from error
+        raise OvduError(f"over the limit of {MAX_PIXELS // 10**6} megapixels") from error
     except UnidentifiedImageError as error:
         raise OvduError("not a picture in a supported format" if data else "empty file") from error
     except Exception as error:  # Pillow's decoders report damage with many unrelated exception types
@@ -82,7 +82,7 @@ def examine(picture: Picture) -> Sample | Skipped:
     return Sample(picture, hashlib.sha256(data).hexdigest())
 
 
-def map_pictures(read: Callable[[Picture], T], pictures: Sequence[Picture], description: str) -> list[T]:
+def map_pictures(read: Callable[[P], T], pictures: Sequence[P]) -> list[T]:
     """`read` of each picture, in order, with progress. Pillow and hashlib let threads run side by side."""
 
     def results() -> Iterator[T]:
@@ -91,12 +91,12 @@ def map_pictures(read: Callable[[Picture], T], pictures: Sequence[Picture], desc
             for start in range(0, len(pictures), _QUEUED_PICTURES):
                 yield from pool.map(read, pictures[start : start + _QUEUED_PICTURES])
 
-    return list(track(results(), description, len(pictures)))
+    return list(track(results(), "Checking pictures", len(pictures)))
 
 
 def verify(pictures: Iterable[Picture]) -> tuple[list[Sample], list[Skipped]]:
     """The pictures that decode, in order, and those that do not."""
-    results = map_pictures(examine, list(pictures), "Checking pictures")
+    results = map_pictures(examine, list(pictures))
     samples = [result for result in results if isinstance(result, Sample)]
     return samples, [result for result in results if isinstance(result, Skipped)]
 

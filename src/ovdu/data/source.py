@@ -13,7 +13,6 @@ from ovdu.data.catalogue import Catalogue
 from ovdu.data.class_names import name_classes
 from ovdu.data.messages import describe_skipped
 from ovdu.data.readers import tables
-from ovdu.data.readers.benchmarks import BENCHMARKS, locate_benchmark
 from ovdu.data.readers.columns import ROLE_NAMES
 from ovdu.data.readers.folders import read_domain_folders, read_tree
 from ovdu.data.readers.layout import Layout
@@ -21,9 +20,17 @@ from ovdu.data.readers.list_files import find_lists, read_lists
 from ovdu.data.readers.manifest import MANIFEST_SUFFIXES, read_manifest
 from ovdu.data.readers.walk import scan_tree
 from ovdu.errors import OvduError, unknown
-from ovdu.names import name_key
+from ovdu.names import loose_key, name_key
 
 _FILE_SUFFIXES = (*MANIFEST_SUFFIXES, ".txt", ".parquet")
+_MINI_LISTS = Path("domainnet/splits_mini")
+_BENCHMARKS = {
+    "pacs": "flwrlabs/pacs",
+    "office-home": "flwrlabs/office-home",
+    "cifar-100": "uoft-cs/cifar100",
+    # Its lists cut across DomainNet's own split, so no filter of a hub copy reproduces it.
+    "mini-domainnet": str(_MINI_LISTS),
+}
 
 
 class Source(Settings):
@@ -76,7 +83,8 @@ def read_catalogue(source: Source, *, forget: Sequence[str] = (), class_folders:
     """
     location = source.location
     if location and not _exists(location):
-        location = locate_benchmark(location) or location
+        by_key = {loose_key(name): place for name, place in _BENCHMARKS.items()}
+        location = by_key.get(loose_key(location), location)
     if not location:
         catalogue = read_domain_folders(source.domains)
     elif not _exists(location):
@@ -125,13 +133,21 @@ def _read_file(file: Path, source: Source) -> Catalogue:
 
 
 def _read_remote(location: str, source: Source) -> Catalogue:
+    if location == str(_MINI_LISTS):
+        raise OvduError(
+            f"Mini-DomainNet is not downloaded for you, and there is no {_MINI_LISTS.absolute()}. Unpack "
+            "DomainNet's clipart, painting, real and sketch (http://ai.bu.edu/M3SDA/; non-commercial "
+            f"research and education only) into ./{_MINI_LISTS.parent}, and the lists that DATASETS.md "
+            f"of https://github.com/KaiyangZhou/Dassl.pytorch links to into ./{_MINI_LISTS}. "
+            "If you have them elsewhere, give that splits_mini folder as DATA."
+        )
     hub_id = re.fullmatch(r"(?P<owner>\w[\w.-]*)/\w[\w.-]*", location)
     # `data/pcas` is a mistyped path, not a hub id, where there is a folder `data`.
     if hub_id and not _exists(hub_id["owner"]) and not location.lower().endswith(_FILE_SUFFIXES):
         return tables.read_hub(location, source.columns)
     if "/" in location:
         raise OvduError(f"There is no file or folder at {location}. Check the path.")
-    raise OvduError(f"There is no file or folder '{location}'. {unknown('benchmark', location, BENCHMARKS)}")
+    raise OvduError(f"There is no file or folder '{location}'. {unknown('benchmark', location, _BENCHMARKS)}")
 
 
 def _exists(path: str | Path) -> bool:

@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 
 from ovdu.data.catalogue import SIDE_WORDS, Side
 from ovdu.errors import OvduError, unknown
-from ovdu.names import name_key
+from ovdu.names import loose_key
 from ovdu.progress import warn
 
 ROLE_NAMES: Mapping[str, tuple[str, ...]] = {
@@ -15,21 +15,25 @@ ROLE_NAMES: Mapping[str, tuple[str, ...]] = {
 }
 
 
-def columns_for(role: str, header: Sequence[str], chosen: Mapping[str, str]) -> list[str]:
+def _columns_for(role: str, header: Sequence[str], chosen: Mapping[str, str]) -> list[str]:
     """The columns that could play `role`: the one chosen for it, else its namesake, else its synonyms."""
-    taken = {_key(name) for other, name in chosen.items() if other != role}
+    taken = {loose_key(name) for other, name in chosen.items() if other != role}
     for names in [(chosen[role],)] if role in chosen else [(role,), ROLE_NAMES[role]]:
-        keys = set(map(_key, names)) - taken
-        if found := [column for column in header if _key(column) in keys]:
+        keys = set(map(loose_key, names)) - taken
+        if found := [column for column in header if loose_key(column) in keys]:
             return found
     return []
+
+
+def count_roles(header: Sequence[str], chosen: Mapping[str, str]) -> int:
+    return sum(bool(_columns_for(role, header, chosen)) for role in ROLE_NAMES)
 
 
 def match_columns(header: Sequence[str], chosen: Mapping[str, str], origin: str) -> dict[str, str]:
     """Role to column, for the roles that `header` has. Only `path` is required."""
     matched = {}
     for role in ROLE_NAMES:
-        found = columns_for(role, header, chosen)
+        found = _columns_for(role, header, chosen)
         if len(found) > 1:
             raise OvduError(
                 f"In {origin}, each of the columns {', '.join(found)} could hold the {role}. "
@@ -61,7 +65,3 @@ def parse_side(value: str, where: str) -> Side | None:
     if value.lower() not in SIDE_WORDS:
         raise OvduError(f"{where}: {unknown('split', value, SIDE_WORDS)}")
     return SIDE_WORDS[value.lower()]
-
-
-def _key(column: str) -> str:
-    return name_key(column.replace("-", "_"))

@@ -91,10 +91,9 @@ def _take_out_sides(paths: Mapping[Levels, list[Path]]) -> list[_Folder]:
         for name in names
     }
 
-    def holds_sides(parent: Levels) -> bool:
-        return any((len(parent), name) not in ordinary for name in children[parent])
-
-    split_folders = {parent for parent in children if holds_sides(parent)}
+    split_folders = {
+        parent for parent, names in children.items() if any((len(parent), n) not in ordinary for n in names)
+    }
 
     def take_out(path: Levels) -> _Folder:
         for depth, name in enumerate(path):

@@ -2,16 +2,17 @@
 
 import re
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
+from functools import cache
 from pathlib import Path
 
-from ovdu.data.catalogue import SIDE_WORDS, Catalogue, Picture, Side, Skipped
+from ovdu.data.catalogue import SIDE_WORDS, Catalogue, Picture, Skipped
 from ovdu.data.messages import a_few, warn_of
-from ovdu.data.readers.references import MAX_LISTING_BYTES, catalogue_listed, find_file
-from ovdu.data.readers.roots import find_cell_folders
+from ovdu.data.readers.rows import MAX_LISTING_BYTES, catalogue_listed, listed_picture
 from ovdu.data.readers.walk import PICTURE_SUFFIXES, is_hidden, portable_name, subfolders
 from ovdu.errors import OvduError
 from ovdu.files import read_text
+from ovdu.names import name_key
 from ovdu.progress import track
 
 _SUFFIX = "|".join(map(re.escape, PICTURE_SUFFIXES))
@@ -21,6 +22,11 @@ _PICTURE_PATH = re.compile(rf"[/\\][^/\\\n]+[/\\][^/\\\n]+(?:{_SUFFIX})[\"']?[ \
 _LIST_FOLDER = re.compile(r"splits?(_.*)?|(image_?)?lists?|txt(_?lists)?", re.I)
 _SNIFFED_BYTES = 2048
 _MAX_LINE_LENGTH = 4096
+_ANCESTORS_SEARCHED = 2
+# Copies of Office-Home call its fourth domain by either name.
+_SYNONYMS = {"real": "realworld", "realworld": "real"}
+
+_CellName = tuple[str, str]
 
 
 def find_lists(folder: Path) -> list[Path]:
@@ -51,35 +57,21 @@ def read_lists(files: Sequence[Path]) -> Catalogue:
 
 def _entries(files: Sequence[Path]) -> Iterator[Picture | Skipped]:
     # PACS's `test` list is the whole domain, training pictures included; `crossval` is what is held out.
-    superseded = {file.name.lower().replace("crossval", "test") for file in files if _is_crossval(file)}
-    used = [file for file in files if file.name.lower() not in superseded]
-    listed = {file: _names_by_cell(file) for file in used}
-    folders = find_cell_folders(files[0].parent, {cell for cells in listed.values() for cell in cells})
+    crossval = [file for file in files if "crossval" in file.stem.lower()]
+    superseded = {file.name.lower().replace("crossval", "test") for file in crossval}
+    listed = {file: _names_by_cell(file) for file in files if file.name.lower() not in superseded}
+    folders = _find_cell_folders(files[0].parent, {cell for cells in listed.values() for cell in cells})
     for file, cells in track(listed.items(), "Finding listed pictures"):
-        side = "test" if _is_crossval(file) else _side(file)
+        last_word = re.split(r"[_\-. ]", file.stem.lower().removesuffix("_kfold"))[-1]
+        side = SIDE_WORDS.get("test" if file in crossval else last_word)
         for cell, names in cells.items():
-            yield from _cell_entries(folders[cell], names, side)
+            # The folders' own spelling makes this the catalogue that the folders alone would give.
+            domain, label = map(portable_name, folders[cell].parts[-2:])
+            for name in names:
+                yield listed_picture(folders[cell], name, f"{domain}/{label}/{name}", domain, label, side)
 
 
-def _cell_entries(folder: Path, names: list[str], side: Side | None) -> Iterator[Picture | Skipped]:
-    # The folders' own spelling makes this the catalogue that the folders alone would give.
-    domain, label = portable_name(folder.parent.name), portable_name(folder.name)
-    for name in names:
-        if found := find_file(folder, name):
-            yield Picture(portable_name(domain, label, name), domain, label, side, found)
-        else:
-            yield Skipped(str(folder / name), "listed, but missing")
-
-
-def _is_crossval(file: Path) -> bool:
-    return "crossval" in file.stem.lower()
-
-
-def _side(file: Path) -> Side | None:
-    return SIDE_WORDS.get(re.split(r"[_\-. ]", file.stem.lower().removesuffix("_kfold"))[-1])
-
-
-def _names_by_cell(file: Path) -> dict[tuple[str, str], list[str]]:
+def _names_by_cell(file: Path) -> dict[_CellName, list[str]]:
     """Only a path's last three components count, since some lists hold their author's folders."""
     names = defaultdict(list)
     ignored = []
@@ -97,3 +89,33 @@ def _names_by_cell(file: Path) -> dict[tuple[str, str], list[str]]:
             f"{file} has no line such as `sketch/dog/5281.png 0`. If it is a manifest, name it .csv or .tsv."
         )
     return names
+
+
+def _find_cell_folders(list_folder: Path, cells: Collection[_CellName]) -> dict[_CellName, Path]:
+    """Lists rarely say where they start, so take the nearest root that has any of their folders."""
+    nearby = (list_folder, *list_folder.parents[:_ANCESTORS_SEARCHED])
+    for roots in (roots for folder in nearby for roots in ([folder], subfolders(folder))):
+        found = {root: folders for root in roots if (folders := dict(_existing_folders(root, cells)))}
+        if len(found) > 1:
+            raise OvduError(
+                f"The lists in {list_folder} fit several folders: {a_few([str(root) for root in found])}. "
+                "Put the lists in the one that you mean, and give that as DATA."
+            )
+        for root, folders in found.items():
+            return {cell: folders.get(cell, root.joinpath(*cell)) for cell in cells}
+    raise OvduError(
+        f"The lists in {list_folder} name pictures in folders such as {'/'.join(min(cells))}, which are not "
+        "in, beside or just above that folder. Put the lists beside the domain folders."
+    )
+
+
+def _existing_folders(root: Path, cells: Collection[_CellName]) -> Iterator[tuple[_CellName, Path]]:
+    @cache
+    def inside(folder: Path) -> dict[str, Path]:
+        return {name_key(child.name): child for child in subfolders(folder)}
+
+    for domain, label in cells:
+        key = name_key(domain)
+        domain_folder = inside(root).get(key) or inside(root).get(_SYNONYMS.get(key, key))
+        if domain_folder and (folder := inside(domain_folder).get(name_key(label))):
+            yield (domain, label), folder

@@ -5,12 +5,13 @@ import re
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
 from ovdu.data.catalogue import SIDE_WORDS, Catalogue, Picture, Skipped
 from ovdu.data.readers.columns import empty_role, match_columns, parse_side
-from ovdu.data.readers.references import catalogue_listed
+from ovdu.data.readers.rows import catalogue_listed
 from ovdu.data.readers.walk import portable_name, visible_files
 from ovdu.errors import OvduError, import_extra
 from ovdu.progress import track, working
@@ -21,29 +22,24 @@ _MISSPELT = {("fine_label", "cra"): "crab"}
 
 
 @dataclass(frozen=True, slots=True)
-class _Table:
-    name: str
+class _Row:
+    table: str
     pictures: Any
     """A memory-mapped Arrow column, which threads may share."""
+    index: int
     folder: Path
     """What the paths of pictures that are not embedded start from."""
 
-
-@dataclass(frozen=True, slots=True)
-class _Row:
-    table: _Table
-    index: int
-
     def read_bytes(self) -> bytes:
-        value = self.table.pictures[self.index].as_py()
+        value = self.pictures[self.index].as_py()
         if isinstance(value, dict):
             value = value.get("bytes") or value.get("path")
         if isinstance(value, str):
-            return (self.table.folder / value).read_bytes()
+            return (self.folder / value).read_bytes()
         return value if isinstance(value, bytes) else b""
 
     def __str__(self) -> str:
-        return f"{self.table.name}, row {self.index}"
+        return f"{self.table}, row {self.index}"
 
 
 def is_saved_dataset(folder: Path) -> bool:
@@ -105,10 +101,8 @@ def _loading(origin: str, remedy: str) -> Iterator[Any]:
 
 
 def _catalogue(splits: Mapping[str, Any], origin: str, folder: Path, columns: Mapping[str, str]) -> Catalogue:
-    entries = (
-        entry for split in sorted(splits) for entry in _entries(splits[split], split, origin, folder, columns)
-    )
-    return catalogue_listed(entries, origin)
+    tables = (_entries(splits[split], split, origin, folder, columns) for split in sorted(splits))
+    return catalogue_listed(chain.from_iterable(tables), origin)
 
 
 def _entries(
@@ -117,11 +111,11 @@ def _entries(
     images = [name for name, feature in dataset.features.items() if type(feature).__name__ == "Image"]
     chosen = {"path": images[0], **columns} if len(images) == 1 else columns
     matched = match_columns(dataset.column_names, chosen, origin)
-    table = _Table(f"{origin} ({split})", dataset.data.column(matched.pop("path")), folder)
+    table, pictures = f"{origin} ({split})", dataset.data.column(matched.pop("path"))
     texts = {role: _texts(dataset, column) for role, column in matched.items()}
     only_domain = Path(origin).stem
-    for index, file_name in enumerate(_file_names(table.pictures)):
-        file = _Row(table, index)
+    for index, file_name in enumerate(_file_names(pictures)):
+        file = _Row(table, pictures, index, folder)
         row = {role: values[index] for role, values in texts.items()}
         if role := empty_role(row):
             yield Skipped(str(file), f"no {role}")

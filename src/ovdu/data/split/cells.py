@@ -2,8 +2,9 @@
 
 import random
 from collections import defaultdict, deque
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from dataclasses import dataclass
+from itertools import product
 
 from ovdu.data.catalogue import Catalogue, Picture, Side
 from ovdu.names import name_key
@@ -73,13 +74,9 @@ def _into_piles(domain: str, label: str | None, pictures: list[Picture], sides: 
     return Cell(domain, label, rest, validation, test)
 
 
-def missing_cells(catalogue: Catalogue, present: Iterable[tuple[str, str | None]]) -> list[tuple[str, str]]:
+def missing_cells(
+    filled: Collection[tuple[str, str | None]], domains: Iterable[str]
+) -> list[tuple[str, str]]:
     """The (domain, class) pairs that have no picture although another domain has that class."""
-    filled = set(present)
-    labels = {label for _, label in filled}
-    return [
-        (domain, label)
-        for domain in catalogue.domains
-        for label in catalogue.classes
-        if label in labels and (domain, label) not in filled
-    ]
+    labels = sorted({label for _, label in filled if label}, key=name_key)
+    return [cell for cell in product(domains, labels) if cell not in filled]

@@ -2,28 +2,28 @@
 
 import random
 from collections import Counter, deque
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Collection, Sequence
 from itertools import chain
 from typing import Literal
 
 from ovdu.config import SplitSettings
-from ovdu.data.catalogue import Picture, Sample, Skipped
+from ovdu.data.catalogue import Catalogue, Picture, Sample, Skipped
 from ovdu.data.pictures import examine, map_pictures
 from ovdu.data.split.cells import Cell
 from ovdu.names import name_key
 
 _TRAIN_SHARE_WITHOUT_CLASSES = 0.6
 
-Roles = tuple[list[Sample], list[Sample], list[Sample]]
+Roles = tuple[tuple[Sample, ...], tuple[Sample, ...], tuple[Sample, ...]]
 """Train, validation and test."""
 
 
 class Dealer:
     """Reads only the pictures that it deals, and never deals the same bytes twice."""
 
-    def __init__(self, examined: dict[Picture, Sample | Skipped]) -> None:
-        self._examined = examined
-        self.skipped: list[Skipped] = []
+    def __init__(self, catalogue: Catalogue) -> None:
+        self._examined = catalogue.examined
+        self.skipped = list(catalogue.skipped)
         self._dealt: dict[str, Picture] = {}
 
     def deal(
@@ -39,7 +39,7 @@ class Dealer:
             for _ in range(min(count - len(hand), len(pile)))
         ]:
             new = [picture for _, picture in drawn if picture not in self._examined]
-            self._examined.update(zip(new, map_pictures(examine, new, "Checking pictures"), strict=True))
+            self._examined.update(zip(new, map_pictures(examine, new), strict=True))
             for hand, picture in drawn:
                 result = self._examined[picture]
                 if isinstance(result, Skipped):
@@ -67,7 +67,7 @@ def deal_by_class(dealer: Dealer, cells: list[Cell], seen: Collection[str], sett
     # Last, so that a copy in an unseen class cannot displace a validation picture.
     test += dealer.deal([(cell.test, _test_size(cell, settings)) for cell in unseen_cells], from_back=True)
     test_of = dict(zip(seen_cells + unseen_cells, test, strict=True))
-    return _joined(train), _joined(validation), _joined(test_of[cell] for cell in cells)
+    return tuple(chain(*train)), tuple(chain(*validation)), tuple(chain(*(test_of[cell] for cell in cells)))
 
 
 def _test_size(cell: Cell, settings: SplitSettings) -> int:
@@ -93,7 +93,7 @@ def deal_by_domain(dealer: Dealer, cells: list[Cell], settings: SplitSettings) -
             trained, tested = drawn[:cut], drawn[cut:]
         train += trained
         test += tested
-    return train, [], test
+    return tuple(train), (), tuple(test)
 
 
 def deal_test(
@@ -104,7 +104,7 @@ def deal_test(
         counts = _share_evenly(limit, counts, random.Random(f"{seed}/limit"))
     wanted = [(cell.test, count) for cell, count in zip(cells, counts, strict=True)]
     # The back is where a run's test comes from; without classes, only the front covers every folder.
-    return _joined(dealer.deal(wanted, from_back=any(cell.label for cell in cells)))
+    return list(chain(*dealer.deal(wanted, from_back=any(cell.label for cell in cells))))
 
 
 def _share_evenly(total: int, capacities: Sequence[int], generator: random.Random) -> list[int]:
@@ -112,7 +112,3 @@ def _share_evenly(total: int, capacities: Sequence[int], generator: random.Rando
     turns = [(turn, index) for index in order for turn in range(min(capacities[index], total))]
     shares = Counter(index for _, index in sorted(turns, key=lambda pair: pair[0])[:total])
     return [shares[index] for index in range(len(capacities))]
-
-
-def _joined(hands: Iterable[list[Sample]]) -> list[Sample]:
-    return list(chain.from_iterable(hands))

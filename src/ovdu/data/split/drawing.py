@@ -1,36 +1,24 @@
-"""Drawing the pictures that a run trains, validates and tests on."""
+"""Drawing the pictures that a run trains, validates and tests on, and finding them again."""
 
 from collections import Counter
-from collections.abc import Iterable, Mapping
-from dataclasses import dataclass
+from collections.abc import Iterable
+from dataclasses import replace
 from typing import Literal, Self
 
 from ovdu.config import SplitSettings
 from ovdu.data.catalogue import Catalogue, Sample, Skipped
 from ovdu.data.messages import a_few, describe_skipped, warn_of, warn_of_skipped
+from ovdu.data.pictures import map_pictures
 from ovdu.data.split.cells import Cell, missing_cells, shuffled_cells
 from ovdu.data.split.choices import choose_forget, choose_seen
 from ovdu.data.split.dealing import Dealer, deal_by_class, deal_by_domain, deal_test
-from ovdu.data.split.record import RecordedPicture, SplitRecord, find_recorded
+from ovdu.data.split.record import RecordedPicture, SplitOf, SplitRecord
 from ovdu.errors import OvduError
 from ovdu.names import spelt_by
 from ovdu.progress import warn
 
 
-@dataclass(frozen=True)
-class Split:
-    """No two of its pictures have the same bytes. Train and validation hold seen classes only."""
-
-    forget: tuple[str, ...]
-    domains: tuple[str, ...]
-    classes: tuple[str, ...]
-    class_names: Mapping[str, str]
-    seen: tuple[str, ...]
-    train: tuple[Sample, ...]
-    validation: tuple[Sample, ...]
-    test: tuple[Sample, ...]
-    skipped: tuple[Skipped, ...]
-
+class Split(SplitOf[Sample]):
     @classmethod
     def for_scoring(
         cls,
@@ -42,78 +30,58 @@ class Split:
         seen: Iterable[str],
     ) -> Self:
         """Test pictures alone. `seen` may be the classes of a run on other data."""
-        return cls(
-            forget=forget,
-            domains=catalogue.domains,
-            classes=catalogue.classes,
-            class_names=catalogue.class_names,
-            seen=spelt_by(seen, catalogue.classes),
-            train=(),
-            validation=(),
-            test=tuple(test),
-            skipped=tuple(skipped),
-        )
+        names = catalogue.domains, catalogue.classes, catalogue.class_names
+        return cls(forget, *names, spelt_by(seen, catalogue.classes), (), (), tuple(test), tuple(skipped))
 
     def record(self) -> SplitRecord:
-        return SplitRecord(
-            forget=self.forget,
-            domains=self.domains,
-            classes=self.classes,
-            class_names=dict(self.class_names),
-            seen=self.seen,
-            train=tuple(map(RecordedPicture.of, self.train)),
-            validation=tuple(map(RecordedPicture.of, self.validation)),
-            test=tuple(map(RecordedPicture.of, self.test)),
-            skipped=self.skipped,
-        )
+        def recorded(sample: Sample) -> RecordedPicture:
+            return RecordedPicture(sample.name, sample.domain, sample.label, sample.sha256)
+
+        return SplitOf(**self.converted(recorded))
 
 
 def restore_split(record: SplitRecord, catalogue: Catalogue) -> Split:
-    """The recorded split, with its pictures found again in the same or moved data."""
-    found = find_recorded(record, catalogue)
-    return Split(
-        forget=record.forget,
-        domains=record.domains,
-        classes=record.classes,
-        class_names=record.class_names,
-        seen=record.seen,
-        train=tuple(found[picture] for picture in record.train),
-        validation=tuple(found[picture] for picture in record.validation),
-        test=tuple(found[picture] for picture in record.test),
-        skipped=record.skipped,
-    )
+    """The recorded split, in the same or moved data. Its pictures decoded before, so they are only hashed."""
+    by_name = {picture.name: picture for picture in catalogue.pictures}
+
+    def refuse(problem: str, names: list[str]) -> None:
+        if names:
+            raise OvduError(
+                f"{len(names)} of the run's {len(record.pictures)} pictures {problem}: {a_few(names)}. Give "
+                "the data that the run was made from as DATA, restore those pictures, or make a new run on "
+                "the data as it is now."
+            )
+
+    def found(entry: RecordedPicture) -> Sample:
+        return Sample(replace(by_name[entry.name], domain=entry.domain, label=entry.label), entry.sha256)
+
+    refuse("are missing", [entry.name for entry in record.pictures if entry.name not in by_name])
+    split = Split(**record.converted(found))
+    intact = map_pictures(Sample.is_intact, split.pictures)
+    changed = [sample.name for sample, same in zip(split.pictures, intact, strict=True) if not same]
+    refuse("have changed or cannot be read", changed)
+    return split
 
 
 def draw_split(catalogue: Catalogue, settings: SplitSettings, *, min_seen: int = 2) -> Split:
     """The same pictures and settings give the same split, whatever the source's format."""
     forget = choose_forget(catalogue.domains, settings.forget)
     cells = shuffled_cells(catalogue, settings.seed)
-    dealer = Dealer(catalogue.examined)
+    dealer = Dealer(catalogue)
     if catalogue.classes:
-        with_pictures = {cell.label for cell in cells}
-        seen = choose_seen(
-            [label for label in catalogue.classes if label in with_pictures], settings, min_seen
-        )
-        train, validation, test = deal_by_class(dealer, cells, set(seen), settings)
+        present = {cell.label for cell in cells}
+        seen = choose_seen([label for label in catalogue.classes if label in present], settings, min_seen)
+        roles = deal_by_class(dealer, cells, set(seen), settings)
     else:
         if settings.seen or settings.seen_fraction is not None:
             warn("The data has no classes, so --seen and --seen-fraction have no effect.")
-        seen = ()
-        train, validation, test = deal_by_domain(dealer, cells, settings)
-    split = Split(
-        forget=forget,
-        domains=catalogue.domains,
-        classes=catalogue.classes,
-        class_names=catalogue.class_names,
-        seen=seen,
-        train=tuple(train),
-        validation=tuple(validation),
-        test=tuple(test),
-        skipped=(*catalogue.skipped, *dealer.skipped),
-    )
+        seen, roles = (), deal_by_domain(dealer, cells, settings)
+    names = catalogue.domains, catalogue.classes, catalogue.class_names
+    split = Split(forget, *names, seen, *roles, tuple(dealer.skipped))
     warn_of_skipped(split.skipped)
     _require_enough(split, settings, min_seen)
-    _warn_of_shortfalls(split, catalogue, cells, settings)
+    if split.classes:
+        _warn_of_shortfalls(split, cells, settings)
     return split
 
 
@@ -121,31 +89,26 @@ def draw_test(
     catalogue: Catalogue, *, per_cell: int | Literal["all"], seed: int = 0, limit: int | None = None
 ) -> tuple[list[Sample], list[Skipped]]:
     """Pictures to score a model on, from the official test side where there is one."""
-    dealer = Dealer(catalogue.examined)
+    dealer = Dealer(catalogue)
     samples = deal_test(dealer, shuffled_cells(catalogue, seed), per_cell, limit, seed)
-    skipped = [*catalogue.skipped, *dealer.skipped]
     if not samples:
-        raise OvduError(f"No test picture can be read ({describe_skipped(skipped)}). Check the data.")
-    warn_of_skipped(skipped)
-    return samples, skipped
+        raise OvduError(f"No test picture can be read ({describe_skipped(dealer.skipped)}). Check the data.")
+    warn_of_skipped(dealer.skipped)
+    return samples, dealer.skipped
 
 
 def _require_enough(split: Split, settings: SplitSettings, min_seen: int) -> None:
     retained = tuple(domain for domain in split.domains if domain not in split.forget)
+    choose = ", or choose other classes with --seen" if split.classes else ""
+    fewer = f", or lower --shots (now {settings.shots}), which are served first" if split.classes else ""
     for domains in (*((domain,) for domain in split.forget), retained):
         if not any(sample.domain in domains for sample in split.train):
-            choose = ", or choose other classes with --seen" if split.classes else ""
             raise OvduError(
                 f"Too few pictures: {a_few(domains)} has none to train on. Add readable pictures that are "
                 f"neither copies of others nor on the data's own test side{choose}."
             )
         if not any(sample.domain in domains for sample in split.test):
-            fewer = (
-                f", or lower --shots (now {settings.shots}), which are served first" if split.classes else ""
-            )
-            raise OvduError(
-                f"Too few pictures: {a_few(domains)} has none left to test on. Add pictures{fewer}."
-            )
+            raise OvduError(f"Too few pictures: {a_few(domains)} has none left to test on. Add some{fewer}.")
     trained = {sample.label for sample in split.train}
     if split.classes and len(trained) < min_seen:
         raise OvduError(
@@ -154,12 +117,8 @@ def _require_enough(split: Split, settings: SplitSettings, min_seen: int) -> Non
         )
 
 
-def _warn_of_shortfalls(
-    split: Split, catalogue: Catalogue, cells: list[Cell], settings: SplitSettings
-) -> None:
-    if not split.classes:
-        return
-    gaps = missing_cells(catalogue, ((cell.domain, cell.label) for cell in cells))
+def _warn_of_shortfalls(split: Split, cells: list[Cell], settings: SplitSettings) -> None:
+    gaps = missing_cells({(cell.domain, cell.label) for cell in cells}, split.domains)
     warn_of("Classes absent from a domain", [f"{domain}/{label}" for domain, label in gaps])
     seen_cells = [cell for cell in cells if cell.label in split.seen]
     test_size = 1 if settings.test_per_cell == "all" else settings.test_per_cell

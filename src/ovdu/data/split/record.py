@@ -1,46 +1,47 @@
-"""A split as `run.json` keeps it, and finding its pictures again."""
+"""What a split holds, and how `run.json` keeps it."""
 
-import hashlib
-from dataclasses import replace
-from typing import Self
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import Any, Generic, TypeVar
 
-from pydantic import BaseModel, ConfigDict
+from ovdu.data.catalogue import Catalogue, Skipped
 
-from ovdu.data.catalogue import Catalogue, Picture, Sample, Skipped
-from ovdu.data.messages import a_few
-from ovdu.data.pictures import map_pictures
-from ovdu.errors import OvduError
+P = TypeVar("P")
 
 
-class RecordedPicture(BaseModel):
-    model_config = ConfigDict(frozen=True)
+@dataclass(frozen=True)
+class SplitOf(Generic[P]):
+    """No two of its pictures have the same bytes. Train and validation hold seen classes only."""
 
+    forget: tuple[str, ...]
+    domains: tuple[str, ...]
+    classes: tuple[str, ...]
+    class_names: Mapping[str, str]
+    seen: tuple[str, ...]
+    train: tuple[P, ...]
+    validation: tuple[P, ...]
+    test: tuple[P, ...]
+    skipped: tuple[Skipped, ...]
+
+    @property
+    def pictures(self) -> tuple[P, ...]:
+        return self.train + self.validation + self.test
+
+    def converted(self, convert: Callable[[P], object]) -> dict[str, Any]:
+        """The fields of the same split, with each picture in another form."""
+        roles = {"train": self.train, "validation": self.validation, "test": self.test}
+        return vars(self) | {role: tuple(map(convert, pictures)) for role, pictures in roles.items()}
+
+
+@dataclass(frozen=True)
+class RecordedPicture:
     name: str
     domain: str
     label: str | None
     sha256: str
 
-    @classmethod
-    def of(cls, sample: Sample) -> Self:
-        return cls(name=sample.name, domain=sample.domain, label=sample.label, sha256=sample.sha256)
 
-
-class SplitRecord(BaseModel):
-    model_config = ConfigDict(frozen=True)
-
-    forget: tuple[str, ...]
-    domains: tuple[str, ...]
-    classes: tuple[str, ...]
-    class_names: dict[str, str]
-    seen: tuple[str, ...]
-    train: tuple[RecordedPicture, ...]
-    validation: tuple[RecordedPicture, ...]
-    test: tuple[RecordedPicture, ...]
-    skipped: tuple[Skipped, ...]
-
-    @property
-    def pictures(self) -> tuple[RecordedPicture, ...]:
-        return self.train + self.validation + self.test
+SplitRecord = SplitOf[RecordedPicture]
 
 
 def holds_split(record: SplitRecord, catalogue: Catalogue) -> bool:
@@ -52,30 +53,3 @@ def holds_split(record: SplitRecord, catalogue: Catalogue) -> bool:
     present = {(picture.name, picture.domain) for picture in catalogue.pictures}
     found = sum((picture.name, picture.domain) in present for picture in record.pictures)
     return 2 * found > len(record.pictures)
-
-
-def find_recorded(record: SplitRecord, catalogue: Catalogue) -> dict[RecordedPicture, Sample]:
-    """Each recorded picture in `catalogue`. The same bytes decoded before, so they are only hashed."""
-    by_name = {picture.name: picture for picture in catalogue.pictures}
-    recorded = record.pictures
-    _refuse("are missing", [entry.name for entry in recorded if entry.name not in by_name], len(recorded))
-    pictures = [replace(by_name[entry.name], domain=entry.domain, label=entry.label) for entry in recorded]
-    hashes = map_pictures(_sha256, pictures, "Checking pictures")
-    changed = [entry.name for entry, found in zip(recorded, hashes, strict=True) if found != entry.sha256]
-    _refuse("have changed or cannot be read", changed, len(recorded))
-    return {entry: Sample(picture, entry.sha256) for entry, picture in zip(recorded, pictures, strict=True)}
-
-
-def _sha256(picture: Picture) -> str | None:
-    try:
-        return hashlib.sha256(picture.read_bytes()).hexdigest()
-    except OvduError:
-        return None
-
-
-def _refuse(problem: str, names: list[str], total: int) -> None:
-    if names:
-        raise OvduError(
-            f"{len(names)} of the run's {total} pictures {problem}: {a_few(names)}. Give the data that the "
-            "run was made from as DATA, restore those pictures, or make a new run on the data as it is now."
-        )

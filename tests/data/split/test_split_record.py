@@ -1,10 +1,13 @@
 import pytest
+from pydantic import TypeAdapter
 
 from ovdu.config import SplitSettings
 from ovdu.data.split.drawing import draw_split, restore_split
 from ovdu.data.split.record import SplitRecord, holds_split
 from ovdu.errors import OvduError
 from tests.data.trees import CLASSES, DOMAINS, paths, read, write_pictures
+
+STORED = TypeAdapter(SplitRecord)
 
 
 @pytest.fixture
@@ -13,7 +16,7 @@ def split(tree):
 
 
 def test_a_recorded_split_is_restored_from_moved_and_grown_data(tree, split):
-    record = SplitRecord.model_validate_json(split.record().model_dump_json())
+    record = STORED.validate_json(STORED.dump_json(split.record()))
     moved = read(write_pictures(tree.rename(tree.with_name("moved")), paths(DOMAINS, CLASSES, count=5)))
     restored = restore_split(record, moved)
     assert holds_split(record, moved)

@@ -1,12 +1,13 @@
-"""Pictures that a list or manifest names, which may be absent or named twice."""
+"""The rows of a list, manifest or table, whose pictures may be absent or named twice."""
 
 import os
-import unicodedata
 from collections.abc import Iterable
 from pathlib import Path
+from unicodedata import normalize
 
 from ovdu.data.catalogue import Catalogue, Picture, Side, Skipped
 from ovdu.data.messages import describe_skipped, warn_of
+from ovdu.data.readers.walk import portable_name
 from ovdu.errors import OvduError
 from ovdu.names import name_key
 
@@ -16,16 +17,14 @@ MAX_LISTING_BYTES = 256 * 2**20
 _PRECEDENCE: tuple[Side | None, ...] = ("train", "validation", "test", None)
 
 
-def find_file(folder: Path, relative: str) -> Path | None:
+def listed_picture(
+    folder: Path, relative: str, name: str, domain: str, label: str | None, side: Side | None
+) -> Picture | Skipped:
     """The file at `relative`, with its accents encoded as typed, as on Linux or as on macOS."""
-    for spelling in (
-        relative,
-        unicodedata.normalize("NFC", relative),
-        unicodedata.normalize("NFD", relative),
-    ):
+    for spelling in (relative, normalize("NFC", relative), normalize("NFD", relative)):
         if os.path.isfile(os.path.join(folder, spelling)):  # noqa: PTH113, PTH118  never raises, and is faster
-            return folder / spelling
-    return None
+            return Picture(portable_name(name), domain, label, side, folder / spelling)
+    return Skipped(str(folder / relative), "listed, but missing")
 
 
 def catalogue_listed(entries: Iterable[Picture | Skipped], origin: str) -> Catalogue:
