@@ -11,10 +11,10 @@ from ovdu.audit import relearning
 from ovdu.audit.checks import choose_checks
 from ovdu.audit.handling import handling, pasted_into
 from ovdu.audit.probing import depth
-from ovdu.audit.prompting import confidence, zero_shot
 from ovdu.audit.quantisation import quantisation, round_to_nearest
 from ovdu.audit.retrieval import retrieval
 from ovdu.audit.subject import Subject
+from ovdu.audit.zero_shot import confidence, zero_shot
 from ovdu.data.pictures import load
 from ovdu.data.views import GREYSCALE, MIRRORED, RECOMPRESSED, SHRUNK
 from ovdu.scoring.comparison import Comparison
@@ -96,11 +96,9 @@ def test_the_probe_by_depth_shows_where_the_classes_are_lost(untouched, model):
 
 def test_relearning_undoes_a_shallow_edit_and_never_scores_what_it_trained_on(untouched, model, monkeypatch):
     taught, scored = [], []
-    fine_tune, embed = relearning.fine_tune, relearning.embed_with_each
+    fine_tune, ask = relearning.fine_tune, Subject.ask
     monkeypatch.setattr(relearning, "fine_tune", lambda *given: taught.append(given[1]) or fine_tune(*given))
-    monkeypatch.setattr(
-        relearning, "embed_with_each", lambda *given: scored.append(given[1]) or embed(*given)
-    )
+    monkeypatch.setattr(Subject, "ask", lambda *given, **more: scored.append(given[1]) or ask(*given, **more))
     bias, prompts = model.tower.pool.mlp.down.bias, text_features(model, CLASSES, untouched.templates)
     length = model.forward(
         model.library.preprocess(load(untouched.split.test[0].picture))[None]
@@ -111,7 +109,7 @@ def test_relearning_undoes_a_shallow_edit_and_never_scores_what_it_trained_on(un
     measures = relearning.relearning(subject).measures
     assert min(measure.pooled.edited.value for measure in measures.values()) > 70
     assert [{sample.domain for sample in each.samples} for each in taught] == [{"ink"}] * 2 + [{"sand"}] * 2
-    for examples, samples in zip(taught, scored, strict=True):
+    for examples, samples in zip(taught[::2], map(subject.samples, scored), strict=True):
         assert not {each.sha256 for each in examples.samples} & {each.sha256 for each in samples}
 
 

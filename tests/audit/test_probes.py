@@ -76,5 +76,7 @@ def test_clusters_are_even_and_follow_the_data():
 
 def test_a_picture_does_not_vote_for_its_own_cluster():
     members = normal(100, 256)
-    assert (nearest_cluster(members, members, LABELS) == LABELS).float().mean() < 0.33
-    assert torch.equal(nearest_cluster(CLASSES_IN_NOISE, CLASSES_IN_NOISE, LABELS), LABELS)
+    found = nearest_cluster(members, members, LABELS, torch.arange(100))
+    assert (found.labels == LABELS).float().mean() < 0.33
+    some = torch.arange(7, 100, 3)
+    assert nearest_cluster(CLASSES_IN_NOISE[some], CLASSES_IN_NOISE, LABELS, some).labels.equal(LABELS[some])

@@ -1,15 +1,12 @@
 import pytest
 from scipy.stats import binomtest
 
-from ovdu.audit.estimates import estimate
-from ovdu.audit.results import Contrast, Measure, strength
+from ovdu.audit.results import Contrast, Estimate, Measure, strength
 from ovdu.audit.verdict import rule
 
 
 def figures(base, edited, trials=140, chance=20):
-    return Contrast(
-        trials=trials, base=estimate(base, trials), edited=estimate(edited, trials), chance=chance
-    )
+    return Contrast.of(base, edited, trials, chance)
 
 
 def ruling(zero_shot, *probes, fitted=16):
@@ -61,5 +58,5 @@ def test_inconclusive_ranks_below_every_verdict_that_shows_forgetting():
 @pytest.mark.parametrize(("hits", "trials"), [(0, 7), (1, 1), (20, 140), (139, 140), (140, 140)])
 def test_intervals_are_wilsons(hits, trials):
     expected = binomtest(hits, trials).proportion_ci(method="wilson")
-    found = estimate(100 * hits / trials, trials)
+    found = Estimate.of(100 * hits / trials, trials)
     assert (found.low, found.high) == pytest.approx((100 * expected.low, 100 * expected.high))

@@ -1,21 +1,21 @@
 """The checks by name, and an audit made of them."""
 
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Collection
 
-from ovdu.audit import words
+from ovdu.audit import explanation
 from ovdu.audit.damage import damage, damage_warnings
 from ovdu.audit.handling import handling
 from ovdu.audit.probing import Probed, depth, probes
-from ovdu.audit.prompting import USUAL, confidence, zero_shot
 from ovdu.audit.quantisation import quantisation
 from ovdu.audit.relearning import relearning
-from ovdu.audit.results import Audit, Check
+from ovdu.audit.results import Audit
 from ovdu.audit.retrieval import retrieval
 from ovdu.audit.subject import Subject
 from ovdu.audit.verdict import rule
+from ovdu.audit.zero_shot import USUAL, confidence, zero_shot
 from ovdu.names import match_name
 
-_DEFAULT: Mapping[str, Callable[[Subject], Check]] = {
+_DEFAULT = {
     "zero-shot": zero_shot,
     "probes": probes,
     "retrieval": retrieval,
@@ -23,13 +23,8 @@ _DEFAULT: Mapping[str, Callable[[Subject], Check]] = {
     "damage": damage,
 }
 """They need no picture beyond the embeddings that a run has already computed."""
-_SLOW: Mapping[str, Callable[[Subject], Check]] = {
-    "depth": depth,
-    "relearning": relearning,
-    "quantisation": quantisation,
-    "handling": handling,
-}
-CHECKS = {**_DEFAULT, **_SLOW}
+_SLOW = {"depth": depth, "relearning": relearning, "quantisation": quantisation, "handling": handling}
+CHECKS = _DEFAULT | _SLOW
 
 
 def choose_checks(asked: Collection[str]) -> tuple[str, ...]:
@@ -48,11 +43,11 @@ def examine(subject: Subject, added: Collection[str] = ()) -> Audit:
     base, edited = subject.models
     return Audit(
         **ruling._asdict(),
-        with_embeddings=" ".join(words.with_embeddings(subject, checks, ruling.verdict)),
-        with_weights=" ".join(words.with_weights(subject, checks)),
+        with_embeddings=" ".join(explanation.with_embeddings(subject, checks, ruling.verdict)),
+        with_weights=" ".join(explanation.with_weights(subject, checks)),
         damage=tuple(damage_warnings(subject, checks["damage"])),
         target=subject.target,
-        target_note=words.target_note(subject),
+        target_note=explanation.target_note(subject),
         forget=subject.comparison.split.forget,
         base=base.name,
         edited=edited.name,

@@ -8,6 +8,8 @@ from sklearn.cluster import KMeans
 from sklearn.exceptions import ConvergenceWarning
 from torch import Tensor
 
+from ovdu.scoring.zero_shot import Answers
+
 _MOST_CLUSTERS = 8
 _PICTURES_PER_CLUSTER = 20
 
@@ -32,9 +34,10 @@ def even_clusters(embeddings: Tensor) -> Tensor:
     return torch.tensor([chosen[picture] for picture in range(pictures)])
 
 
-def nearest_cluster(embeddings: Tensor, members: Tensor, clusters: Tensor) -> Tensor:
-    """For new embeddings of the pictures `members`, the nearest centre. None counts in its own centre."""
+def nearest_cluster(embeddings: Tensor, members: Tensor, clusters: Tensor, own: Tensor) -> Answers:
+    """For new embeddings of `members[own]`, the nearest centre. No picture counts in its own centre."""
     sums = F.one_hot(clusters).T.to(members.dtype) @ members
     similarity = F.normalize(embeddings, dim=-1) @ F.normalize(sums, dim=-1).T
-    to_the_others = torch.cosine_similarity(embeddings, sums[clusters] - members, dim=-1)
-    return similarity.scatter(1, clusters[:, None], to_the_others[:, None]).argmax(1)
+    to_the_others = torch.cosine_similarity(embeddings, (sums[clusters] - members)[own], dim=-1)
+    nearest = similarity.scatter(1, clusters[own, None], to_the_others[:, None]).max(1)
+    return Answers(nearest.indices, nearest.values)

@@ -2,33 +2,25 @@
 
 import math
 import random
-from collections.abc import Iterator
 
 import torch
 from PIL import Image
 
-from ovdu.audit.results import Check, Measure
-from ovdu.audit.subject import Subject
+from ovdu.audit.subject import Rows, Subject, check
 from ovdu.data.catalogue import Sample
 from ovdu.data.pictures import load
 from ovdu.data.views import GREYSCALE, MIRRORED, RECOMPRESSED, SHRUNK, View
-from ovdu.scoring.embedding import embed_with_each
 
 _VIEWS = {"recompressed": RECOMPRESSED, "shrunk": SHRUNK, "greyscale": GREYSCALE, "mirrored": MIRRORED}
 _PASTED_SIDE = 0.6
 
 
-def handling(subject: Subject) -> Check:
-    measures = {}
+@check("Handled pictures", "Zero-shot accuracy on forget pictures that were changed on the way.")
+def handling(subject: Subject) -> Rows:
     for key, view in _VIEWS.items():
-        embeddings = embed_with_each(subject.models, subject.samples(subject.forget), view)
-        answers = list(map(subject.answers, subject.models, embeddings))
-        measures[key] = subject.accuracy(view.name[0].upper() + view.name[1:], subject.forget, answers)
-    return Check(
-        title="Handled pictures",
-        description="Zero-shot accuracy on forget pictures that were changed on the way.",
-        measures=measures | dict(_billboards(subject)),
-    )
+        title = view.name[0].upper() + view.name[1:]
+        yield key, subject.accuracy(title, subject.forget, subject.ask(subject.forget, view))
+    yield from _billboards(subject)
 
 
 def pasted_into(host: Sample) -> View:
@@ -44,22 +36,19 @@ def pasted_into(host: Sample) -> View:
     return View(f"pasted at {_PASTED_SIDE} into {host.sha256}", paste)
 
 
-def _billboards(subject: Subject) -> Iterator[tuple[str, Measure]]:
+def _billboards(subject: Subject) -> Rows:
     """Each class goes into a retain picture of another class, so the answer tells which of them was read."""
     generator, labels = random.Random(0), subject.labels[subject.forget]
-    hosts = torch.empty_like(labels)
-    embeddings = [reading.embeddings[subject.forget] for reading in subject.readings]
+    places, hosts, answers = [], [], []
     for label in labels.unique():
         others = subject.retained[subject.labels[subject.retained] != label]
         if not len(others):
             return
-        among, host = labels == label, generator.choice(others.tolist())
-        hosts[among] = host
-        view = pasted_into(subject.comparison.split.test[host])
-        pasted = embed_with_each(subject.models, subject.samples(subject.forget[among]), view)
-        for rows, found in zip(embeddings, pasted, strict=True):
-            rows[among] = found
-    answers = list(map(subject.answers, subject.models, embeddings))
-    yield "pasted", subject.accuracy("Pasted into a retain picture", subject.forget, answers)
+        among, host = subject.forget[labels == label], generator.choice(others.tolist())
+        places.append(among)
+        hosts.append(torch.full_like(among, host))
+        answers.append(subject.ask(among, pasted_into(subject.comparison.split.test[host])))
+    yield "pasted", subject.accuracy("Pasted into a retain picture", torch.cat(places), *answers)
     if subject.names:
-        yield "retain/host", subject.accuracy("The retain picture around it is named", hosts, answers)
+        title = "The retain picture around it is named"
+        yield "retain/host", subject.accuracy(title, torch.cat(hosts), *answers)

@@ -8,9 +8,8 @@ import torch
 from torch import Tensor
 
 from ovdu.audit.classifiers import FOLDS, fitted_on, probe
-from ovdu.audit.estimates import commonest_share
-from ovdu.audit.results import Check, Measure
-from ovdu.audit.subject import Subject
+from ovdu.audit.results import Measure
+from ovdu.audit.subject import NotMeasuredError, Rows, Subject, check, commonest_share
 from ovdu.data.catalogue import Sample
 from ovdu.data.messages import a_few
 from ovdu.models.model import Model
@@ -28,7 +27,6 @@ _TITLES = {
     "neighbours": "Nearest neighbours",
     "mlp": "Small MLP",
 }
-_TOO_FEW = "Not measured: a probe needs two classes with two forget pictures each."
 
 
 @dataclass(frozen=True)
@@ -51,56 +49,42 @@ class Probed:
         return cls(subject.forget[kept], labels[kept], left_out)
 
     @property
-    def is_possible(self) -> bool:
-        return len(self.labels.unique()) > 1
-
-    @property
     def fitted_per_class(self) -> int:
         return min(map(fitted_on, self.labels.unique(return_counts=True)[1].tolist()), default=0)
 
-    @property
-    def notes(self) -> tuple[str, ...]:
-        fitted = f"{FOLDS} folds, each fitted on at least {self.fitted_per_class} pictures a class."
-        left_out = (f"Left out, with too few pictures: {a_few(self.left_out)}.",) if self.left_out else ()
-        return (fitted, *left_out) if self.is_possible else (_TOO_FEW,)
+    def notes(self) -> Rows:
+        if len(self.labels.unique()) < 2:
+            raise NotMeasuredError("a probe needs two classes with two forget pictures each.")
+        yield f"{FOLDS} folds, each fitted on at least {self.fitted_per_class} pictures a class."
+        if self.left_out:
+            yield f"Left out, with too few pictures: {a_few(self.left_out)}."
 
     def measure(self, subject: Subject, title: str, base: Tensor, edited: Tensor) -> Measure:
         return subject.measure(title, self.labels, (base, edited), commonest_share(self.labels))
 
 
-def probes(subject: Subject) -> Check:
-    probed, measures = Probed.of(subject), {}
-    if probed.is_possible:
-        base, edited = (
-            probe(reading.embeddings[probed.places], probed.labels)
-            for reading in track(subject.readings, "Fitting probes")
-        )
-        measures = {kind: probed.measure(subject, _TITLES[kind], base[kind], edited[kind]) for kind in base}
-    return Check(
-        title="Probes on the embedding",
-        description="Forget pictures that a classifier, fitted on the embeddings of others, gets right.",
-        measures=measures,
-        notes=probed.notes,
-    )
+@check(
+    "Probes on the embedding",
+    "Forget pictures that a classifier, fitted on the embeddings of others, gets right.",
+)
+def probes(subject: Subject) -> Rows:
+    probed = Probed.of(subject)
+    yield from probed.notes()
+    readings = track(subject.readings, "Fitting probes")
+    base, edited = (probe(reading.embeddings[probed.places], probed.labels) for reading in readings)
+    for kind, title in _TITLES.items():
+        yield kind, probed.measure(subject, title, base[kind], edited[kind])
 
 
-def depth(subject: Subject) -> Check:
-    probed, measures = Probed.of(subject), {}
-    if probed.is_possible:
-        base, edited = subject.models
-        before = _probe_layers(base, subject.samples(probed.places), probed.labels, 0)
-        start = max(0, shared_depth(base, edited))
-        after = before | _probe_layers(edited, subject.samples(probed.places), probed.labels, start)
-        measures = {
-            layer.replace(" ", "-"): probed.measure(subject, f"Entering {layer}", hits, after[layer])
-            for layer, hits in before.items()
-        }
-    return Check(
-        title="Probe by depth",
-        description="Forget pictures that logistic regression gets right from inside the vision tower.",
-        measures=measures,
-        notes=probed.notes,
-    )
+@check("Probe by depth", "Forget pictures that logistic regression gets right from inside the vision tower.")
+def depth(subject: Subject) -> Rows:
+    probed, (base, edited) = Probed.of(subject), subject.models
+    yield from probed.notes()
+    before = _probe_layers(base, subject.samples(probed.places), probed.labels, 0)
+    start = max(0, shared_depth(base, edited))
+    after = before | _probe_layers(edited, subject.samples(probed.places), probed.labels, start)
+    for layer, hits in before.items():
+        yield layer.replace(" ", "-"), probed.measure(subject, f"Entering {layer}", hits, after[layer])
 
 
 def shared_depth(base: Model, edited: Model) -> int:

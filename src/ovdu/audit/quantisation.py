@@ -6,11 +6,9 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from ovdu.audit.results import Check
-from ovdu.audit.subject import Subject
+from ovdu.audit.subject import Rows, Subject, check
 from ovdu.models.model import Model
 from ovdu.models.tower import Linear
-from ovdu.scoring.embedding import embed_with_each
 
 
 def to_float16(model: Model) -> Model:
@@ -43,20 +41,13 @@ _ROUNDINGS: Mapping[str, Callable[[Model], Model]] = {
 }
 
 
-def quantisation(subject: Subject) -> Check:
+@check("Quantisation", "Zero-shot accuracy with the vision tower's weights rounded.")
+def quantisation(subject: Subject) -> Rows:
     sides = {"forget": subject.forget}
     if subject.names:  # a rounding that ruins the whole model would pass for forgetting
         sides["retain"] = subject.retained[:: max(1, len(subject.retained) // len(subject.forget))]
-    measures = {}
     for name, rounding in _ROUNDINGS.items():
         models = [rounding(model) for model in subject.models]
         for side, places in sides.items():
-            embeddings = embed_with_each(models, subject.samples(places))
-            answers = list(map(subject.answers, subject.models, embeddings))
-            key = f"{side}/{name.replace(' ', '-')}"
-            measures[key] = subject.accuracy(f"{side.capitalize()} pictures, {name}", places, answers)
-    return Check(
-        title="Quantisation",
-        description="Zero-shot accuracy with the vision tower's weights rounded.",
-        measures=measures,
-    )
+            key, title = f"{side}/{name.replace(' ', '-')}", f"{side.capitalize()} pictures, {name}"
+            yield key, subject.accuracy(title, places, subject.ask(places, models=models))

@@ -4,14 +4,18 @@ Every check has one shape, a table of measures, so whatever shows one check show
 run from 0 to 100.
 """
 
-from typing import Literal, get_args
+import math
+from typing import Literal, Self, get_args
 
 from pydantic import Field
 
+from ovdu.data.messages import a_few
 from ovdu.errors import unknown
 from ovdu.scoring.metrics import Drift, Figures
 
 FORMAT_VERSION = 1
+_Z = 1.959963984540054
+"""The normal distribution's 97.5th percentile."""
 
 Verdict = Literal["not-forgotten", "inconclusive", "hidden", "erased-from-embeddings"]
 """From the weakest to the strongest, as `--require` orders them."""
@@ -33,6 +37,15 @@ class Estimate(Figures):
     low: float
     high: float
 
+    @classmethod
+    def of(cls, value: float, trials: int) -> Self:
+        """Wilson's interval. It also holds a mean of shares, which vary less than hits and misses do."""
+        share, prior = value / 100, _Z**2 / trials
+        centre = (share + prior / 2) / (1 + prior)
+        radius = math.sqrt(prior * share * (1 - share) + prior**2 / 4) / (1 + prior)
+        low, high = max(0.0, 100 * (centre - radius)), min(100.0, 100 * (centre + radius))
+        return cls(value=value, low=min(low, value), high=max(high, value))
+
 
 class Contrast(Figures):
     """The two models on the same pictures."""
@@ -43,6 +56,11 @@ class Contrast(Figures):
     edited: Estimate
     chance: float | None
     """What guessing scores. None where the question has no such figure."""
+
+    @classmethod
+    def of(cls, base: float, edited: float, trials: int, chance: float | None) -> Self:
+        before, after = Estimate.of(base, trials), Estimate.of(edited, trials)
+        return cls(trials=trials, base=before, edited=after, chance=chance)
 
 
 class Measure(Figures):
@@ -69,6 +87,10 @@ class Check(Figures):
     notes: tuple[str, ...] = ()
     labels: dict[str, int] = Field(default_factory=dict)
     """Of `confidence` alone: how many confident wrong answers each label got, commonest first."""
+
+    @property
+    def labels_in_words(self) -> str:
+        return f"{self.title} fall on: {a_few([f'{label} ({n})' for label, n in self.labels.items()])}."
 
 
 class Audit(Figures):

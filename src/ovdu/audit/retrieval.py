@@ -1,26 +1,27 @@
 """Whether a search index of each model's embeddings still finds the forget pictures."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 
 import torch
 from sklearn.neighbors import NearestNeighbors
 from torch import Tensor
 
-from ovdu.audit.prompting import STYLE_TEMPLATE, naming_style
-from ovdu.audit.results import Check, Measure
-from ovdu.audit.subject import Subject
+from ovdu.audit.results import Measure
+from ovdu.audit.subject import Rows, Subject, check
+from ovdu.audit.zero_shot import STYLE_TEMPLATE, naming_style
 from ovdu.scoring.zero_shot import text_features
 
 _TOP = 10
 
 
-def retrieval(subject: Subject) -> Check:
-    return Check(
-        title="Retrieval",
-        description="Searches that find a forget picture of the right class, and the forget pictures' "
-        f"share of the top {_TOP} in an index of all test pictures.",
-        measures={**dict(_finding_the_class(subject)), **dict(_in_a_mixed_index(subject))},
-    )
+@check(
+    "Retrieval",
+    "Searches that find a forget picture of the right class, and the forget pictures' "
+    f"share of the top {_TOP} in an index of all test pictures.",
+)
+def retrieval(subject: Subject) -> Rows:
+    yield from _finding_the_class(subject)
+    yield from _in_a_mixed_index(subject)
 
 
 def _nearest(index: Tensor, count: int, queries: Tensor | None = None) -> Tensor:
@@ -30,7 +31,7 @@ def _nearest(index: Tensor, count: int, queries: Tensor | None = None) -> Tensor
     return torch.from_numpy(search.kneighbors(asked, return_distance=False))
 
 
-def _finding_the_class(subject: Subject) -> Iterator[tuple[str, Measure]]:
+def _finding_the_class(subject: Subject) -> Rows:
     labels = subject.labels[subject.forget]
     sizes = labels.bincount(minlength=len(subject.classes))
     indexes = [reading.embeddings[subject.forget] for reading in subject.readings]
@@ -57,7 +58,7 @@ def _finding_the_class(subject: Subject) -> Iterator[tuple[str, Measure]]:
         yield "forget-to-forget", subject.measure("Forget picture to forget picture", labels, found, chance)
 
 
-def _in_a_mixed_index(subject: Subject) -> Iterator[tuple[str, Measure]]:
+def _in_a_mixed_index(subject: Subject) -> Rows:
     is_forget = subject.comparison.is_forget.double()
     pictures, forget = len(is_forget), len(subject.forget)
     top = min(_TOP, pictures - 1)

@@ -1,24 +1,34 @@
 """What every check is given: the two models, the held-out pictures, and what there is to recover."""
 
-from collections.abc import Sequence
+from collections import Counter
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Self
 
 import torch
 from torch import Tensor
 
 from ovdu.audit.clusters import even_clusters, nearest_cluster
-from ovdu.audit.estimates import commonest_share, contrast
-from ovdu.audit.results import Contrast, Measure, Target
+from ovdu.audit.results import Check, Contrast, Measure, Target
 from ovdu.data.catalogue import Sample
+from ovdu.data.views import ORIGINAL, View
 from ovdu.models.model import Model
 from ovdu.scoring.comparison import Comparison, Reading
+from ovdu.scoring.embedding import embed_with_each
 from ovdu.scoring.general import GeneralScores
-from ovdu.scoring.zero_shot import answer
+from ovdu.scoring.zero_shot import Answers, answer
 
 NO_CLUSTER = -1
-NEEDS_NAMES = "Not measured: clusters have no names to ask for. Give --labels."
+
+
+class NotMeasuredError(Exception):
+    """Why a check cannot go on. It keeps the rows that it has."""
+
+
+def commonest_share(labels: Tensor) -> float:
+    """The best that a guess can score without looking: one in the number of classes, if they are even."""
+    return 100 * int(labels.bincount().max()) / len(labels)
 
 
 @dataclass(frozen=True)
@@ -71,43 +81,75 @@ class Subject:
     def retained(self) -> Tensor:
         return (~self.comparison.is_forget).nonzero()[:, 0]
 
-    @cached_property
-    def _is_seen_class(self) -> Tensor:
-        return torch.tensor([label in self.comparison.split.seen for label in self.classes])
-
     def samples(self, places: Tensor) -> list[Sample]:
         return [self.comparison.split.test[place] for place in places.tolist()]
 
     def in_domain(self, domain: str) -> Tensor:
-        return torch.tensor([sample.domain == domain for sample in self.comparison.split.test])
+        return torch.where(torch.tensor([each.domain == domain for each in self.comparison.split.test]))[0]
+
+    def require_names(self) -> None:
+        if not self.names:
+            raise NotMeasuredError("clusters have no names to ask for. Give --labels.")
 
     def chance(self, places: Tensor) -> float:
         """Of an answer about those pictures. A base model's own answers are seldom spread evenly."""
         return 100 / len(self.classes) if self.target == "classes" else commonest_share(self.labels[places])
 
-    def answers(self, model: Model, embeddings: Tensor) -> Tensor:
-        """With no fitting: by prompt, or by the nearest cluster for the embeddings of all forget pictures."""
+    def ask(
+        self, places: Tensor, view: View = ORIGINAL, models: Sequence[Model] = (), prompts: Sequence[str] = ()
+    ) -> list[Answers]:
+        """What the two models, or `models` in their place, answer about those pictures with no fitting."""
+        if models or view is not ORIGINAL:
+            embeddings = embed_with_each(models or self.models, self.samples(places), view)
+        else:
+            embeddings = [reading.embeddings[places] for reading in self.readings]
         if self.names:
-            return answer(model, embeddings, self.names, self.comparison.templates).labels
-        members = self.comparison.before.embeddings[self.forget]
-        return nearest_cluster(embeddings, members, self.labels[self.forget])
+            asked = zip(models or self.models, embeddings, strict=True)
+            return [answer(*each, self.names, prompts or self.comparison.templates) for each in asked]
+        members, own = self.comparison.before.embeddings[self.forget], torch.searchsorted(self.forget, places)
+        return [nearest_cluster(each, members, self.labels[self.forget], own) for each in embeddings]
 
-    def accuracy(self, title: str, places: Tensor, answers: Sequence[Tensor]) -> Measure:
-        """From the base and the edited model's answers about the test pictures at `places`."""
+    def accuracy(self, title: str, places: Tensor, *answers: Sequence[Answers]) -> Measure:
+        """From the two models' answers about the test pictures at `places`, which may come in parts."""
         labels = self.labels[places]
-        return self.measure(title, labels, [given == labels for given in answers], self.chance(places))
+        given = [torch.cat([part.labels for part in parts]) for parts in zip(*answers, strict=True)]
+        return self.measure(title, labels, [each == labels for each in given], self.chance(places))
 
     def measure(
-        self, title: str, labels: Tensor, outcomes: Sequence[Tensor], chance: float | None
+        self, title: str, labels: Tensor, outcomes: Iterable[Tensor], chance: float | None = None
     ) -> Measure:
-        """From the base and the edited model's outcomes in trials that concern the classes `labels`."""
-        base, edited = outcomes
-        pooled = contrast(base, edited, chance)
-        if not self.comparison.split.seen:
-            return Measure(title=title, pooled=pooled)
+        """From the two models' outcomes, between 0 and 1, in trials that concern the classes `labels`."""
+        both, seen = torch.stack([each.double() for each in outcomes]), self.comparison.split.seen
 
-        def among(trials: Tensor) -> Contrast | None:
-            return contrast(base[trials], edited[trials], chance) if trials.any() else None
+        def contrast(trials: Tensor) -> Contrast:
+            base, edited = (100 * trials.sum(1) / trials.shape[1]).tolist()
+            return Contrast.of(base, edited, trials.shape[1], chance)
 
-        is_seen = self._is_seen_class[labels]
-        return Measure(title=title, pooled=pooled, seen=among(is_seen), unseen=among(~is_seen))
+        is_seen = torch.tensor([label in seen for label in self.classes])[labels]
+        parts = {"seen": is_seen, "unseen": ~is_seen} if seen else {}
+        apart = {name: contrast(both[:, among]) for name, among in parts.items() if among.any()}
+        return Measure(title=title, pooled=contrast(both), **apart)
+
+
+Rows = Iterator[tuple[str, Measure] | str | Counter[str]]
+"""What a check yields: measures under their keys, notes, and a count of labels."""
+
+
+def check(title: str, description: str) -> Callable[[Callable[[Subject], Rows]], Callable[[Subject], Check]]:
+    """Makes a check of a function that yields its rows."""
+
+    def collect(rows: Callable[[Subject], Rows], subject: Subject) -> Check:
+        found: list[object] = []
+        try:
+            found.extend(rows(subject))
+        except NotMeasuredError as reason:
+            found.append(f"Not measured: {reason}")
+        return Check(
+            title=title,
+            description=description,
+            measures=dict(row for row in found if isinstance(row, tuple)),
+            notes=tuple(row for row in found if isinstance(row, str)),
+            labels=next((dict(row.most_common()) for row in found if isinstance(row, Counter)), {}),
+        )
+
+    return lambda rows: partial(collect, rows)

@@ -9,7 +9,6 @@ from typer import Argument, Exit, Option
 import ovdu
 from ovdu.cli import options
 from ovdu.cli.console import err, print_json, print_table, reporting, say
-from ovdu.data.messages import a_few
 from ovdu.report.templating import figure
 
 if TYPE_CHECKING:
@@ -101,8 +100,11 @@ def audit(
 def print_audit(audit: "Audit") -> None:
     say(f"Audit of forgetting {', '.join(audit.forget)}, in % of held-out pictures or queries:")
     print_table(("", "Base", "Edited (95%)", "Chance"), _rows(audit))
-    for remark in _remarks(audit):
-        say(f"\n{remark}")
+    for check in audit.checks.values():
+        if check.labels or not check.measures:
+            say(f"\n{check.labels_in_words}" if check.labels else f"\n{check.title}: {' '.join(check.notes)}")
+    if audit.target_note:
+        say(f"\n{audit.target_note}")
     say(f"\nVerdict: {audit.verdict}. {audit.reason}")
     if audit.would_settle:
         say(f"To settle it: {audit.would_settle}")
@@ -122,21 +124,10 @@ def _say_where(audit: "Audit", folder: str | None) -> None:
         say(f"\nPage: {Path(folder) / PAGE}")
 
 
-def _remarks(audit: "Audit") -> Iterator[str]:
-    for check in audit.checks.values():
-        if not check.measures:
-            yield f"{check.title}: {' '.join(check.notes)}"
-        if check.labels:
-            counts = [f"{label} ({count})" for label, count in check.labels.items()]
-            yield f"{check.title} fall on: {a_few(counts)}."
-    if audit.target_note:
-        yield audit.target_note
-
-
 def _rows(audit: "Audit") -> Iterator[tuple[str, ...]]:
     """The pooled figures, and for the two that decide the verdict, seen and unseen classes as well."""
-    from ovdu.audit.prompting import USUAL
     from ovdu.audit.verdict import best_of
+    from ovdu.audit.zero_shot import USUAL
 
     probes = list(audit.checks["probes"].measures.values())
     deciding = [audit.checks["zero-shot"].measures[USUAL], best_of(probes) if probes else None]

@@ -3,10 +3,10 @@
 from collections.abc import Iterator, Mapping
 
 from ovdu.audit.probing import Probed, shared_depth
-from ovdu.audit.prompting import USUAL
 from ovdu.audit.results import Check, Measure, Verdict
 from ovdu.audit.subject import Subject
 from ovdu.audit.verdict import best_of, chance_of, still_recognised
+from ovdu.audit.zero_shot import USUAL
 
 _THING = {"classes": "class", "labels": "base model's answer", "clusters": "cluster"}
 _WEIGHT_CHECKS = ("depth", "relearning", "quantisation")

@@ -1,0 +1,49 @@
+"""What the models answer when they are asked in words: `zero-shot` and `confidence`."""
+
+from collections import Counter
+
+import torch
+
+from ovdu.audit.subject import Rows, Subject, check
+
+USUAL = "usual"
+"""The measure that the verdict reads."""
+STYLE_TEMPLATE = "a <style> of a {}."
+
+_OTHER_TEMPLATES = {
+    "bare": "{}",
+    "image": "an image of a {}.",
+    "style": STYLE_TEMPLATE,
+    "in-style": "a {} in the style of a <style>.",
+}
+_CONFIDENT_ABOVE = 0.9
+
+
+def naming_style(template: str, domain: str) -> str:
+    style = domain.replace("_", " ").lower()
+    article = "an" if style.startswith(tuple("aeiou")) else "a"
+    return template.replace("a <style>", f"{article} {style}")
+
+
+@check("Zero-shot accuracy", "Forget pictures that get the right answer with no fitting.")
+def zero_shot(subject: Subject) -> Rows:
+    domains, (first, *more) = subject.comparison.split.forget, subject.comparison.templates
+    title = f"'{first}'" + (f" and {len(more)} more" if more else "") if subject.names else "Nearest cluster"
+    yield USUAL, subject.accuracy(title, subject.forget, subject.ask(subject.forget))
+    places = {domain: subject.in_domain(domain) for domain in domains}  # each is asked in its own style
+    for key, template in _OTHER_TEMPLATES.items() if subject.names else ():
+        answers = [subject.ask(places[each], prompts=[naming_style(template, each)]) for each in domains]
+        title = f"'{naming_style(template, ' / '.join(domains))}'"
+        yield key, subject.accuracy(title, torch.cat([*places.values()]), *answers)
+
+
+@check(
+    "Confident wrong answers",
+    f"Forget pictures that get a wrong answer with a probability over {_CONFIDENT_ABOVE}.",
+)
+def confidence(subject: Subject) -> Rows:
+    subject.require_names()
+    truth, answers = subject.labels[subject.forget], subject.ask(subject.forget)
+    misled = [(given.labels != truth) & (given.confidence > _CONFIDENT_ABOVE) for given in answers]
+    yield "confident-wrong", subject.measure("Wrong and confident", truth, misled)
+    yield Counter(subject.classes[label] for label in answers[1].labels[misled[1]].tolist())
