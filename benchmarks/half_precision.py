@@ -15,7 +15,7 @@ import ovdu
 from ovdu.data.catalogue import Sample
 from ovdu.models.model import Model
 from ovdu.models.tower import PIXELS
-from ovdu.scoring.embedding import activations
+from ovdu.scoring.activations import activations
 from ovdu.scoring.metrics import score
 from ovdu.scoring.zero_shot import text_features
 from ovdu.store.run import load_base_and_edit, load_split
@@ -27,7 +27,7 @@ def embeddings(
 ) -> Iterator[Tensor]:
     vision = checkpoint.vision_model
     for inputs in activations(edited, samples, edited.tower.pool_depth if head_only else PIXELS, keep=False):
-        batch = inputs[None].to(checkpoint.dtype)
+        batch = inputs.values.to(checkpoint.dtype)
         pooled = vision.head(vision.post_layernorm(batch)) if head_only else vision(batch).pooler_output
         yield F.normalize(pooled[0], dim=-1)
 

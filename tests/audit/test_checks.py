@@ -17,6 +17,7 @@ from ovdu.audit.subject import Subject
 from ovdu.audit.zero_shot import confidence, zero_shot
 from ovdu.data.pictures import load
 from ovdu.data.views import GREYSCALE, MIRRORED, RECOMPRESSED, SHRUNK
+from ovdu.models.tokens import Tokens
 from ovdu.scoring.comparison import Comparison
 from ovdu.scoring.zero_shot import text_features
 from tests.tiny import CLASSES
@@ -100,9 +101,7 @@ def test_relearning_undoes_a_shallow_edit_and_never_scores_what_it_trained_on(un
     monkeypatch.setattr(relearning, "fine_tune", lambda *given: taught.append(given[1]) or fine_tune(*given))
     monkeypatch.setattr(Subject, "ask", lambda *given, **more: scored.append(given[1]) or ask(*given, **more))
     bias, prompts = model.tower.pool.mlp.down.bias, text_features(model, CLASSES, untouched.templates)
-    length = model.forward(
-        model.library.preprocess(load(untouched.split.test[0].picture))[None]
-    ).embedding.norm()
+    length = model.forward(model.library.preprocess(load(untouched.split.test[0].picture))).embedding.norm()
     subject = few_pictures(untouched, model.with_weights({bias: model.weights[bias] + length * prompts[0]}))
     assert subject.comparison.after.scores.forget_accuracy == 25
 
@@ -146,7 +145,7 @@ def test_handling_scores_each_model_on_the_changed_pictures(untouched, model):
     views = {"recompressed": RECOMPRESSED, "shrunk": SHRUNK, "greyscale": GREYSCALE, "mirrored": MIRRORED}
     prompts = text_features(model, CLASSES, untouched.templates)
     for key, view in views.items():
-        pixels = torch.stack([model.library.preprocess(view.apply(load(each.picture))) for each in samples])
+        pixels = Tokens.join([model.library.preprocess(view.apply(load(each.picture))) for each in samples])
         for reader, found in zip(
             subject.models, (measures[key].pooled.base, measures[key].pooled.edited), strict=True
         ):

@@ -13,7 +13,9 @@ import ovdu
 from ovdu.audit.entanglement import Entanglement, EntanglementSettings, layer_features, overlap
 from ovdu.models import prompts
 from ovdu.models.model import Model
-from ovdu.scoring.embedding import activations, embed
+from ovdu.models.tokens import Tokens
+from ovdu.scoring.activations import activations
+from ovdu.scoring.embedding import embed
 
 SMALL = {"pictures": 12, "rank": 3}
 FILES = {"entanglement.json", "principal-angles.svg", "singular-vectors.svg"}
@@ -53,11 +55,11 @@ def test_lines_at_a_known_angle_overlap_by_its_cosine_until_they_are_shuffled(de
 def test_a_layers_feature_is_the_mean_of_the_pictures_own_tokens(kind, prompted, model_of, job):
     model, samples = model_of(kind), job.train.samples[:3]
     if prompted:
-        model = model.with_weights({}, {prompts.VISION: torch.linspace(-1, 1, 128).view(2, 2, 32)})
+        model = prompts.prompted(model, {prompts.VISION: torch.linspace(-1, 1, 128).view(2, 2, 32)})
     *blocks, last = layer_features(model, samples).values()
     assert len(blocks) == model.tower.pool_depth
     for depth, rows in enumerate(blocks, 1):
-        tokens = torch.stack(list(activations(model, samples, depth)))
+        tokens = Tokens.join(list(activations(model, samples, depth))).values
         torch.testing.assert_close(rows, (tokens[:, :-2] if prompted else tokens).mean(1))
     torch.testing.assert_close(last, embed(model, samples))
 

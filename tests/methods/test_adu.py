@@ -21,6 +21,7 @@ from ovdu.methods.baselines.crops import crop_and_flip, random_box
 from ovdu.methods.training.trainer import Outputs
 from ovdu.models import prompts
 from ovdu.models.edit import apply_saved_edit, read_edit_header, write_edit
+from ovdu.models.tokens import Tokens
 from ovdu.scoring.embedding import embed
 from ovdu.scoring.zero_shot import answer
 from tests.tiny import KINDS
@@ -102,8 +103,8 @@ def test_about_half_of_the_crops_are_mirrored():
     assert 35 < sum(crop.getpixel((0, 4)) > crop.getpixel((7, 4)) for crop in crops) < 65
 
 
-def test_the_prompt_generator_equals_torchs_own_layers(model_of):
-    tower, generator = model_of("clip").tower, torch.Generator().manual_seed(0)
+def test_the_prompt_generator_equals_torchs_own_layers():
+    generator = torch.Generator().manual_seed(0)
     drawn = prompts.new_generator(32, generator)
     own = {
         name: tensor + 0.1 * torch.randn(tensor.shape, generator=generator) for name, tensor in drawn.items()
@@ -129,7 +130,7 @@ def test_the_prompt_generator_equals_torchs_own_layers(model_of):
     hidden = torch.nn.functional.linear(mixed, *pair("up"))
     expected = mixed + torch.nn.functional.linear(hidden * torch.sigmoid(1.702 * hidden), *pair("down"))
     torch.testing.assert_close(
-        prompts.prompt_layer(own, tower, 1, tokens), torch.cat([tokens[:, :17], expected], 1)
+        prompts.generate(own, own[prompts.VISION][1].expand(3, 4, 32), tokens[:, 1:17], heads=2), expected
     )
 
 
@@ -137,25 +138,26 @@ def test_the_prompt_generator_equals_torchs_own_layers(model_of):
 def test_vision_prompts_replace_the_last_ones_and_are_then_carried_along(kind, model_of):
     model, deep, pixels = model_of(kind), noise(2, 4, 32), noise(2, 3, 32, 32)
     tower, weights = model.tower, model.weights
-    tokens = tower.blocks[0](weights, tower.stem(weights, pixels, deep[0]))
+    first = tower.stem.norm(weights, deep[0]) if tower.stem.norm else deep[0]
+    tokens = torch.cat([tower.stem(weights, Tokens.of(pixels)).values, first.expand(2, -1, -1)], dim=1)
+    tokens = tower.blocks[0](weights, Tokens.of(tokens)).values
     tokens[:, -4:] = deep[1]
-    for block in tower.blocks[1:]:
-        tokens = block(weights, tokens)
-    expected = tower.pool(weights, tokens[:, :-4] if kind == "siglip" else tokens)
-    torch.testing.assert_close(model.with_weights({}, {prompts.VISION: deep}).forward(pixels), expected)
+    tokens = model.advance(Tokens.of(tokens), 1, tower.pool_depth).values
+    expected = tower.pool(weights, Tokens.of(tokens[:, :-4] if kind == "siglip" else tokens))
+    torch.testing.assert_close(prompts.prompted(model, {prompts.VISION: deep}).forward(pixels), expected)
 
 
 @pytest.mark.parametrize("kind", KINDS)
 def test_text_prompts_stand_exactly_where_the_words_stood(kind, model_of):
     model, entering = model_of(kind), []
-    tokens = model.tokenize(["bars"], ["a photo of {}."])[0]
-    with model.library.text_blocks[0].register_forward_pre_hook(lambda _, given: entering.append(given[0])):
-        expected = model.encode_text(tokens)
+    tokens = model.readout.tokenize(["bars"], ["a photo of {}."])[0]
+    with model.readout.blocks[0].register_forward_pre_hook(lambda _, given: entering.append(given[0])):
+        expected = model.readout.encode(tokens)
     start = int("siglip" not in kind)
-    prompted = model.with_weights({}, {prompts.TEXT: entering[0][:, start : start + 3]})
-    placeholders = prompted.tokenize(["bars"], ["ignored {}"])[0]
-    assert torch.equal(prompted.encode_text(placeholders), expected)
-    assert not torch.allclose(model.encode_text(placeholders), expected)
+    prompted = prompts.prompted(model, {prompts.TEXT: entering[0][:, start : start + 3]})
+    placeholders = prompted.readout.tokenize(["bars"], ["ignored {}"])[0]
+    assert torch.equal(prompted.readout.encode(placeholders), expected)
+    assert not torch.allclose(model.readout.encode(placeholders), expected)
 
 
 @pytest.mark.parametrize("kind", KINDS)
@@ -204,7 +206,7 @@ def test_the_switches_decide_what_is_learned_and_for_how_long(model, job):
 
 def test_damaged_prompts_are_refused(model, tmp_path):
     path = tmp_path / "edit.safetensors"
-    write_edit(path, model, model.with_weights({}, {prompts.VISION: noise(2, 4, 32)}))
+    write_edit(path, model, prompts.prompted(model, {prompts.VISION: noise(2, 4, 32)}))
     other = {f"add_on/{prompts.VISION}": noise(2, 4, 32, seed=1)}
     safetensors.torch.save_file(other, path, read_edit_header(path))
     with pytest.raises(ovdu.OvduError, match="damaged"):

@@ -5,6 +5,7 @@ from torch.testing import assert_close
 
 from ovdu.methods.training.fisher import diagonal_fisher
 from ovdu.methods.training.losses import log_odds_against
+from ovdu.models.tokens import Tokens
 from ovdu.models.tower import PIXELS
 from tests.plain import load_plain
 from tests.tiny import KINDS
@@ -33,7 +34,7 @@ def test_fisher_equals_the_loop_at_any_depth_and_batch_size(kind, unit_norm, mod
         names = model.tower.names(depth)
         slow = slow_fisher(plain, names, samples, labels, train.class_names, unit_norm)
         largest = max(float(values.max()) for values in slow.values())
-        inputs = model.advance(plain.pixels(samples), PIXELS, depth)
+        inputs = model.advance(Tokens.of(plain.pixels(samples)), PIXELS, depth)
         for size in (1, 3, len(samples)):
             batches = zip(inputs.split(size), labels.split(size), strict=True)
             fast = diagonal_fisher(

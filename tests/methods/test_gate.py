@@ -10,7 +10,9 @@ from ovdu.commands.job import prepare_job
 from ovdu.methods.gate.detector import fit_detector
 from ovdu.methods.gate.method import GateSettings, gate
 from ovdu.methods.gate.zigzags import free_neurons, least_used_neurons, write_gate, zigzag_weights
-from ovdu.scoring.embedding import activations, embed
+from ovdu.models.tokens import Tokens
+from ovdu.scoring.activations import activations
+from ovdu.scoring.embedding import embed
 from ovdu.scoring.metrics import FORGOTTEN_BELOW, cosines
 from ovdu.scoring.zero_shot import answer
 from tests.tiny import KINDS
@@ -30,7 +32,7 @@ def side(job, *, forget):
 
 
 def gather(model, samples):
-    tokens = torch.stack(list(activations(model, samples, model.tower.pool_depth)))
+    tokens = Tokens.join(list(activations(model, samples, model.tower.pool_depth)))
     return model.tower.pool.gather(model.weights, tokens)
 
 

@@ -1,3 +1,5 @@
+from itertools import compress
+
 import pytest
 import torch
 
@@ -7,7 +9,7 @@ from ovdu.methods.tms import TmsSettings, tms
 from ovdu.methods.training.fisher import diagonal_fisher
 from ovdu.methods.training.masked import MaskSettings
 from ovdu.methods.training.masks import rank_matched_mask, sensitivity_ratio, threshold_mask
-from ovdu.scoring.embedding import activations
+from ovdu.scoring.activations import activations
 from tests.tiny import RECIPE
 
 
@@ -51,11 +53,11 @@ def test_weights_outside_the_mask_keep_their_bits(forget, model, data):
     job = prepare_job({"data": data, "forget": forget, "shots": 3, "test_per_cell": 1})
     train, depth = job.train, model.tower.pool_depth - 1
     settings = TmsSettings(**RECIPE | {"layers": 2, "steps": 3}, weight_decay=1, tau=0.3)
-    tokens = torch.stack(list(activations(model, train.samples, depth)))
+    tokens = list(activations(model, train.samples, depth))
 
     def fisher(domains):
         chosen = torch.tensor([sample.domain in domains for sample in train.samples])
-        batches = zip(tokens[chosen].split(1), train.labels[chosen].split(1), strict=True)
+        batches = zip(compress(tokens, chosen), train.labels[chosen].split(1), strict=True)
         names, text = model.tower.names(depth), train.text_features(model)
         return diagonal_fisher(model, names, depth, text, batches, unit_norm=settings.fisher_unit_norm)
 

@@ -1,3 +1,4 @@
+from dataclasses import replace
 from typing import ClassVar
 
 import pytest
@@ -9,7 +10,7 @@ from ovdu.methods import Edit, MethodSettings
 from ovdu.methods.registry import find_method
 from ovdu.methods.selection import TAU_GRID, count_trainings, select, validate
 from ovdu.methods.training.masked import MaskSettings
-from ovdu.scoring import embedding
+from ovdu.scoring import activations
 from tests.tiny import RECIPE
 
 
@@ -85,9 +86,10 @@ def test_tau_is_chosen_for_each_domain_without_the_other_forget_domains(model, d
 
 def test_no_test_picture_and_no_unseen_name_is_read(model, job, empty_cache, monkeypatch):
     pictures, texts = set(), set()
-    load, tokenize = embedding.load, model.library.tokenize
-    monkeypatch.setattr(embedding, "load", lambda picture: pictures.add(picture) or load(picture))
-    monkeypatch.setattr(model.library, "tokenize", lambda prompts: texts.update(prompts) or tokenize(prompts))
+    load, tokenize = activations.load, model.readout.tokenizer
+    monkeypatch.setattr(activations, "load", lambda picture: pictures.add(picture) or load(picture))
+    readout = replace(model.readout, tokenizer=lambda prompts: texts.update(prompts) or tokenize(prompts))
+    model = replace(model, readout=readout)
     method = find_method("tms")
     select(method, model, job.train, job.validation, method.settings(**RECIPE | {"steps": 1}))
     assert pictures == {sample.picture for sample in job.split.train + job.split.validation}

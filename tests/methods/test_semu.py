@@ -15,8 +15,8 @@ from ovdu.methods.baselines.semu import (
 )
 from ovdu.methods.training.gradients import forget_gradient
 from ovdu.methods.training.trainer import Trainer
-from ovdu.models.tower import Linear
-from ovdu.scoring.embedding import activations
+from ovdu.models.parts import Linear
+from ovdu.scoring.activations import activations
 
 BRIEF = {"layers": 1, "steps": 3, "batch_size": 12, "anchor": 0, "learning_rate": 0.01}
 
@@ -68,7 +68,7 @@ def test_the_forget_gradient_equals_a_loop_over_pictures(model, job):
     tokens = activations(model, job.train.samples, trainer.depth)
     for picture, label, is_forget in zip(tokens, job.train.labels, job.train.is_forget, strict=True):
         if is_forget:
-            embedding = model.with_weights(weights).forward(picture[None], trainer.depth).embedding[0]
+            embedding = model.with_weights(weights).forward(picture, trainer.depth).embedding[0]
             logits = model.logit_scale * F.normalize(embedding, dim=0) @ trainer.text.T
             F.cross_entropy(logits.double(), label).backward()
     largest = max(float(weight.grad.abs().max()) for weight in weights.values())

@@ -202,7 +202,7 @@ def test_a_bare_file_gets_its_architectures_preprocessing_and_a_warning_of_gelu(
     assert "Tiny-quickgelu" in warned[0]
     assert by_file.fingerprint == by_tag.fingerprint
     assert by_file.keys[1] != by_tag.keys[1]
-    assert by_file.text_key != by_tag.text_key
+    assert by_file.readout_key != by_tag.readout_key
 
 
 def test_a_module_in_memory_that_lacks_something_says_what_to_pass(checkpoint_of):

@@ -2,6 +2,7 @@ import pytest
 import torch
 from torch.testing import assert_close
 
+from ovdu.models.tokens import Tokens
 from ovdu.models.tower import PIXELS
 from ovdu.scoring.embedding import embed
 from ovdu.scoring.zero_shot import text_features
@@ -41,7 +42,7 @@ def test_a_pass_may_be_resumed_at_any_depth(kind, model_of):
     model = model_of(kind)
     pixels = torch.randn(2, 3, 32, 32, generator=torch.Generator().manual_seed(0))
     for depth in model.tower.layers():
-        resumed = model.forward(model.advance(pixels, PIXELS, depth), depth)
+        resumed = model.forward(model.advance(Tokens.of(pixels), PIXELS, depth), depth)
         assert resumed.embedding.equal(model.forward(pixels).embedding)
 
 

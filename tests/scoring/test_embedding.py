@@ -10,9 +10,11 @@ from torch.testing import assert_close
 import ovdu
 from ovdu.data.pictures import loose_pictures, verify
 from ovdu.data.views import MIRRORED
+from ovdu.models.readout import TextReadout
+from ovdu.models.tokens import Tokens
 from ovdu.models.tower import Block, Pool, Stem
-from ovdu.scoring import embedding
-from ovdu.scoring.embedding import activations, embed, embed_with_each
+from ovdu.scoring.activations import activations
+from ovdu.scoring.embedding import embed, embed_with_each
 from ovdu.scoring.zero_shot import text_features
 
 
@@ -23,12 +25,12 @@ def samples(job):
 
 @pytest.fixture
 def passes(monkeypatch, empty_cache):
-    """The name of each layer that runs, from an empty cache."""
+    """The name of each layer that runs, once for each picture, from an empty cache."""
     names = []
     for layer in (Stem, Block, Pool):
 
         def counted(self, *arguments, call=layer.__call__):
-            names.append(type(self).__name__)
+            names.extend([type(self).__name__] * len(arguments[1]))
             return call(self, *arguments)
 
         monkeypatch.setattr(layer, "__call__", counted)
@@ -45,11 +47,11 @@ def shifted(model, depth, by=0.1):
 def test_shared_and_partly_cached_prefixes_give_the_plain_embeddings(
     model, samples, depth, size, empty_cache, monkeypatch
 ):
-    monkeypatch.setattr(embedding, "batch_size", lambda model: size)
+    monkeypatch.setattr("ovdu.scoring.activations.batch_size", lambda model: size)
     models = [model, shifted(model, depth)]
     list(activations(model, samples[1:3], 0))
     embed(model, samples[3:4])
-    pixels = torch.stack(list(activations(model, samples, -1)))
+    pixels = Tokens.join(list(activations(model, samples, -1)))
     plain = [F.normalize(each.forward(pixels).embedding, dim=-1) for each in models]
     assert_close(embed_with_each(models, samples), plain)
     assert_close(embed_with_each(models, samples), plain)
@@ -89,12 +91,15 @@ def test_a_changed_weight_view_or_preprocessing_misses_the_cache(
 def test_text_features_are_computed_once_and_templates_are_averaged(model, empty_cache, monkeypatch):
     templates = ["a photo of a {}.", "the {}"]
     first, second = (text_features(model, ["bars", "dots"], [template]) for template in templates)
-    monkeypatch.setattr(model.library, "encode_tokens", lambda tokens: pytest.fail("computed twice"))
+    monkeypatch.setattr(TextReadout, "encode", lambda *_: pytest.fail("computed twice"))
     assert_close(text_features(shifted(model, 0), ["bars", "dots"], templates), F.normalize(first + second))
 
 
 def test_a_changed_text_tower_misses_the_cache(model):
-    assert replace(model, known_digests={**model.digests, "logit_scale": "other"}).text_key != model.text_key
+    assert (
+        replace(model, known_digests={**model.digests, "logit_scale": "other"}).readout_key
+        != model.readout_key
+    )
 
 
 @pytest.mark.parametrize("layer", [Block, Pool])

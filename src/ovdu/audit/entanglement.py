@@ -13,9 +13,10 @@ from ovdu.data.catalogue import Sample
 from ovdu.errors import OvduError
 from ovdu.models.devices import SMALLER_MODEL, explaining_memory
 from ovdu.models.model import Model
+from ovdu.models.tokens import Tokens
 from ovdu.models.tower import PIXELS
 from ovdu.progress import track
-from ovdu.scoring.embedding import activations, batch_size, batched
+from ovdu.scoring.activations import activations, batch_size, batched
 from ovdu.scoring.metrics import Figures
 
 FORMAT_VERSION = 1
@@ -74,7 +75,7 @@ def principal_cosines(first: Tensor, second: Tensor) -> Tensor:
 def measure_layers(
     model: Model, samples: Sequence[Sample], settings: EntanglementSettings
 ) -> list[LayerOverlap]:
-    width = model.weights[model.tower.stem.positions].shape[-1]
+    width = model.tower.width(model.weights)
     if model.tower.pool.projection:
         width = min(width, len(model.tower.pool.projection.matrix(model.weights)))
     if settings.rank >= width:
@@ -122,7 +123,7 @@ def layer_features(model: Model, samples: Sequence[Sample]) -> dict[str, Tensor]
     pictures = zip(missing, activations(model, list(missing.values()), PIXELS), strict=True)
     with explaining_memory(SMALLER_MODEL):
         for batch in batched(track(pictures, "Reading every layer", len(missing)), batch_size(model)):
-            features = _read_layers(model, torch.stack([pixels for _, pixels in batch]))
+            features = _read_layers(model, Tokens.join([pixels for _, pixels in batch]))
             for place, (key, _) in enumerate(batch):
                 found[key] = {layer: rows[place].clone() for layer, rows in features.items()}
                 cache.put(key, found[key])
@@ -130,13 +131,13 @@ def layer_features(model: Model, samples: Sequence[Sample]) -> dict[str, Tensor]
     return {layer: torch.stack([found[key][layer] for key in keys]) for layer in layers}
 
 
-def _read_layers(model: Model, pixels: Tensor) -> dict[str, Tensor]:
+def _read_layers(model: Model, pixels: Tokens) -> dict[str, Tensor]:
     tower, features = model.tower, {}
-    own = model.weights[tower.stem.positions].shape[-2]  # learned prompts follow the picture's own tokens
+    own = tower.tokens_per_tile(model.weights)  # learned prompts follow the picture's own tokens
     tokens = model.advance(pixels, PIXELS, 0)
     for depth in range(tower.pool_depth):
         tokens = model.advance(tokens, depth, depth + 1)
-        features[tower.layer_name(depth)] = tokens[:, :own].mean(1).cpu()
+        features[tower.layer_name(depth)] = tokens.values[:, :own].mean(1).cpu()
     embeddings = F.normalize(model.forward(tokens, tower.pool_depth).embedding, dim=-1).cpu()
     if not embeddings.isfinite().all():
         raise OvduError(f"'{model.name}' gives non-finite embeddings. Check its weights.")

@@ -13,9 +13,9 @@ from ovdu.audit.subject import NotMeasuredError, Rows, Subject, check, commonest
 from ovdu.data.catalogue import Sample
 from ovdu.data.messages import a_few
 from ovdu.models.model import Model
-from ovdu.models.prompts import prompt_layer
+from ovdu.models.tokens import Tokens
 from ovdu.progress import track
-from ovdu.scoring.embedding import activations, batch_size, batched
+from ovdu.scoring.activations import activations, batch_size, batched
 
 ENOUGH_PICTURES = 100
 ENOUGH_FITTED = 8
@@ -99,11 +99,10 @@ def _probe_layers(model: Model, samples: list[Sample], labels: Tensor, start: in
     tower, features = model.tower, defaultdict(list)
     prefixes = track(activations(model, samples, start, keep=False), "Reading each layer", len(samples))
     for batch in batched(prefixes, batch_size(model)):
-        tokens = torch.stack(batch)
+        tokens = Tokens.join(batch)
         for depth in range(start, tower.pool_depth + 1):
             tokens = model.advance(tokens, max(start, depth - 1), depth)
-            features[tower.layer_name(depth)].append(tokens.mean(1))
-        tokens = prompt_layer(model.add_ons, tower, tower.pool_depth, tokens)
+            features[tower.layer_name(depth)].append(tokens.mean())
         features["pool MLP"].append(tower.pool.gather(model.weights, tokens))
     return {
         layer: probe(torch.cat(rows), labels, ["logistic"])["logistic"] for layer, rows in features.items()

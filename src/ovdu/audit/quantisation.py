@@ -8,7 +8,7 @@ from torch import Tensor
 
 from ovdu.audit.subject import Rows, Subject, check
 from ovdu.models.model import Model
-from ovdu.models.tower import Linear
+from ovdu.models.parts import Linear
 
 
 def to_float16(model: Model) -> Model:

@@ -85,7 +85,7 @@ def load_beside_base(model: ModelLike, base: ModelLike, device: str | None) -> t
             f"'{edited.name}' does not match the base '{original.name}': they have different architectures. "
             f"{remedy}"
         )
-    if original.text_key != edited.text_key and _likeness(original, edited) < _RELATED_ABOVE:
+    if original.readout_key != edited.readout_key and _likeness(original, edited) < _RELATED_ABOVE:
         raise OvduError(
             f"'{edited.name}' does not match the base '{original.name}': their weights are unrelated. "
             f"{remedy}"

@@ -13,6 +13,7 @@ from torch import Tensor
 from ovdu.errors import OvduError
 from ovdu.files import require_known_version, write_atomically
 from ovdu.models.model import Model
+from ovdu.models.prompts import prompted
 
 FORMAT_VERSION = 1
 
@@ -33,20 +34,18 @@ class Edit:
                     f"The edit replaces '{name}' with shape {tuple(tensor.shape)}, and the vision tower has "
                     "no such tensor. A method may replace only entries of model.weights."
                 )
-        for name, tensor in {**self.tensors, **self.add_ons}.items():
+        given = {**self.tensors, **self.add_ons}
+        for name, tensor in given.items():
             if not tensor.isfinite().all():
                 raise OvduError(f"The edit leaves '{name}' non-finite. Lower the learning_rate.")
-        return base.with_weights(
-            {name: tensor.detach().float().contiguous() for name, tensor in self.tensors.items()},
-            {name: tensor.detach().float().contiguous() for name, tensor in self.add_ons.items()},
-        )
+        return prompted(base, {name: tensor.detach().float().contiguous() for name, tensor in given.items()})
 
 
 def write_edit(path: Path, base: Model, edited: Model) -> None:
     """Keep only what changed: a tensor's changed positions and values, or all of it where that is less."""
     stored = {f"add_on/{name}": tensor for name, tensor in edited.add_ons.items()}
     for name, tensor in edited.weights.items():
-        if edited.digests[name] == base.digests[name]:
+        if name in edited.add_ons or edited.digests[name] == base.digests[name]:
             continue
         # As integers, so that a zero which only changed its sign counts too.
         changed = (tensor.view(torch.int32) != base.weights[name].view(torch.int32)).flatten().nonzero()[:, 0]

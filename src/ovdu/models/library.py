@@ -1,15 +1,19 @@
-"""What an adapter to transformers or open_clip provides, and how it describes a tower."""
+"""What an adapter to transformers or open_clip provides."""
 
-from collections.abc import Sequence
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any, Protocol
 
 import torch
 from PIL import Image
-from torch import Tensor, nn
+from torch import nn
 
 from ovdu.errors import OvduError
-from ovdu.models.tower import Linear, Norm, Tower, Weights
+from ovdu.models.families.names import Place
+from ovdu.models.parts import Weights
+from ovdu.models.readout import TextReadout
+from ovdu.models.tokens import Tokens
+from ovdu.models.tower import Tower
 
 
 class Library(Protocol):
@@ -17,48 +21,22 @@ class Library(Protocol):
     native: Any
     """The library's own model: in fp32, frozen, and never changed."""
     tower: Tower
+    readout: TextReadout
     vision: nn.Module
     preprocessing: str
     """Says everything about how a picture becomes pixels, for cache keys."""
-    text_architecture: str
 
-    @property
-    def text_blocks(self) -> Sequence[nn.Module]: ...
-
-    @property
-    def text_width(self) -> int: ...
-
-    def text_head(self) -> tuple[nn.LayerNorm, Tensor, Tensor | None]:
-        """The text tower's last norm, and the matrix (outputs, inputs) and bias that follow it."""
-
-    def preprocess(self, image: Image.Image) -> Tensor: ...
-
-    def tokenize(self, prompts: Sequence[str]) -> Tensor: ...
-
-    def encode_tokens(self, tokens: Tensor) -> Tensor: ...
+    def preprocess(self, image: Image.Image) -> Tokens: ...
 
     def save(self, folder: Path, vision_weights: Weights, dtype: torch.dtype) -> None:
         """Write a checkpoint that the library loads alone, offline."""
 
 
-class Namer:
-    """Describes a model's modules by the names of their tensors."""
-
-    def __init__(self, model: nn.Module) -> None:
-        self._names = {id(tensor): name for name, tensor in model.named_parameters()}
-
-    def __call__(self, tensor: Tensor) -> str:
-        return self._names[id(tensor)]
-
-    def linear(self, module: Any) -> Linear:
-        return self.fused(module.weight, module.bias, 1)[0]
-
-    def fused(self, weight: Tensor, bias: Tensor | None, count: int) -> list[Linear]:
-        bias_name = None if bias is None else self(bias)
-        return [Linear(self(weight), bias_name, (index, count)) for index in range(count)]
-
-    def norm(self, module: Any) -> Norm:
-        return Norm(self(module.weight), self(module.bias), module.eps)
+def describe(family: Callable[[Place], Tower], native: nn.Module, architecture: str) -> Tower:
+    try:
+        return family(Place(native))
+    except AttributeError as error:
+        raise unsupported(architecture, f"its layers differ from its family's ({error})") from error
 
 
 def unsupported(architecture: str, reason: str) -> OvduError:

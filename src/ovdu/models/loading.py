@@ -101,5 +101,6 @@ def _wrap(library: Library, name: str, revision: str | None, device: str | None)
             raise unsupported(name, f"its vision tower has a tensor that CLIP and SigLIP lack ({key})")
     with explaining_memory(SMALLER_MODEL):
         native.eval().requires_grad_(False).to(choose_device(device))
-    model = Model(name, revision, library, {key: native.get_parameter(key).detach() for key in known})
+    weights = {key: native.get_parameter(key).detach() for key in known}
+    model = Model(name, revision, library, library.tower, library.readout, weights)
     return replace(model, known_digests=model.digests)

@@ -1,6 +1,5 @@
 """CLIP and SigLIP from open_clip, whose SigLIP tower is a timm model."""
 
-from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -10,11 +9,15 @@ import torch
 from open_clip.push_to_hf_hub import HF_SAFE_WEIGHTS_NAME, save_for_hf
 from open_clip.transform import PreprocessCfg, image_transform_v2
 from PIL import Image
-from torch import Tensor, nn
+from torch import nn
 
 from ovdu.errors import OvduError, unknown
-from ovdu.models.library import Namer, unsupported
-from ovdu.models.tower import Attention, Block, Linear, Mlp, Pool, Stem, Tower, Weights
+from ovdu.models.families import clip, siglip
+from ovdu.models.library import describe, unsupported
+from ovdu.models.parts import Weights
+from ovdu.models.readout import TextReadout
+from ovdu.models.tokens import Tokens
+from ovdu.models.tower import Tower
 from ovdu.progress import warn
 
 _SELF_DESCRIBING = ("local-dir:", "hf-hub:")
@@ -35,36 +38,22 @@ class OpenClipLibrary:
         )
         preprocessing = PreprocessCfg(**native.visual.preprocess_cfg)
         self.preprocessing = repr(preprocessing)
-        self.text_architecture = repr(self._config)
         self._transform = image_transform_v2(preprocessing, is_train=False)
         self._tokenizer = tokenizer or open_clip.get_tokenizer(architecture)
-        self._text = getattr(native, "text", native)
+        text = getattr(native, "text", native)
+        head = text.text_projection
+        self.readout = TextReadout(
+            architecture=repr(self._config),
+            tokenizer=self._tokenizer,
+            encoder=native.encode_text,
+            log_scale=native.logit_scale,
+            blocks=text.transformer.resblocks,
+            final_norm=text.ln_final,
+            projection=head if isinstance(head, nn.Linear) else lambda features: features @ head,
+        )
 
-    @property
-    def text_blocks(self) -> Sequence[nn.Module]:
-        return list(self._text.transformer.resblocks)
-
-    @property
-    def text_width(self) -> int:
-        return int(self._text.transformer.width)
-
-    def text_head(self) -> tuple[nn.LayerNorm, Tensor, Tensor | None]:
-        head = self._text.text_projection
-        if isinstance(head, nn.Linear):
-            return self._text.ln_final, head.weight, head.bias
-        return self._text.ln_final, head.T, None
-
-    def preprocess(self, image: Image.Image) -> Tensor:
-        pixels: Tensor = self._transform(image)
-        return pixels
-
-    def tokenize(self, prompts: Sequence[str]) -> Tensor:
-        tokens: Tensor = self._tokenizer([prompt.lower() for prompt in prompts])
-        return tokens
-
-    def encode_tokens(self, tokens: Tensor) -> Tensor:
-        features: Tensor = self.native.encode_text(tokens)
-        return features
+    def preprocess(self, image: Image.Image) -> Tokens:
+        return Tokens.of(self._transform(image)[None])
 
     def save(self, folder: Path, vision_weights: Weights, dtype: torch.dtype) -> None:
         save_for_hf(self.native, self._tokenizer, self._config, folder, skip_weights=True)
@@ -111,51 +100,7 @@ def _options_for(architecture: str, weights: str) -> dict[str, Any]:
 def _describe(native: Any, architecture: str) -> Tower:
     visual = native.visual
     if getattr(visual, "pool_type", None) == "tok" and visual.attn_pool is None:
-        describe = _describe_clip
-    elif getattr(getattr(visual, "trunk", None), "global_pool", None) == "map":
-        describe = _describe_siglip
-    else:
-        raise unsupported(architecture, "it pools neither a class token nor by an attention head")
-    try:
-        return describe(visual, Namer(native))
-    except (AttributeError, KeyError) as error:
-        raise unsupported(architecture, f"its layers differ from CLIP's and SigLIP's ({error})") from error
-
-
-def _describe_clip(visual: Any, name: Namer) -> Tower:
-    def block(layer: Any) -> Block:
-        query, key, value = name.fused(layer.attn.in_proj_weight, layer.attn.in_proj_bias, 3)
-        attention = Attention(query, key, value, name.linear(layer.attn.out_proj), layer.attn.num_heads)
-        mlp = Mlp(
-            name.norm(layer.ln_2), name.linear(layer.mlp.c_fc), layer.mlp.gelu, name.linear(layer.mlp.c_proj)
-        )
-        return Block(name.norm(layer.ln_1), attention, mlp)
-
-    *blocks, last = map(block, visual.transformer.resblocks)
-    first_norm = None if isinstance(visual.ln_pre, nn.Identity) else name.norm(visual.ln_pre)
-    stem = Stem(
-        name.linear(visual.conv1), name(visual.positional_embedding), name(visual.class_embedding), first_norm
-    )
-    projection = Linear(name(visual.proj), None, transposed=True)
-    return Tower(
-        stem,
-        tuple(blocks),
-        Pool(last.norm, last.attention, last.mlp, None, name.norm(visual.ln_post), projection),
-    )
-
-
-def _describe_siglip(visual: Any, name: Namer) -> Tower:
-    def mlp(norm: Any, module: Any) -> Mlp:
-        return Mlp(name.norm(norm), name.linear(module.fc1), module.act, name.linear(module.fc2))
-
-    def block(layer: Any) -> Block:
-        query, key, value = name.fused(layer.attn.qkv.weight, layer.attn.qkv.bias, 3)
-        attention = Attention(query, key, value, name.linear(layer.attn.proj), layer.attn.num_heads)
-        return Block(name.norm(layer.norm1), attention, mlp(layer.norm2, layer.mlp))
-
-    trunk, head = visual.trunk, visual.trunk.attn_pool
-    key, value = name.fused(head.kv.weight, head.kv.bias, 2)
-    attention = Attention(name.linear(head.q), key, value, name.linear(head.proj), head.num_heads)
-    pool = Pool(name.norm(trunk.norm), attention, mlp(head.norm, head.mlp), probe=name(head.latent))
-    stem = Stem(name.linear(trunk.patch_embed.proj), name(trunk.pos_embed))
-    return Tower(stem, tuple(map(block, trunk.blocks)), pool)
+        return describe(clip.in_open_clip, native, architecture)
+    if getattr(getattr(visual, "trunk", None), "global_pool", None) == "map":
+        return describe(siglip.in_open_clip, native, architecture)
+    raise unsupported(architecture, "it pools neither a class token nor by an attention head")

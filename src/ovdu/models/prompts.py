@@ -1,16 +1,21 @@
 """Learned prompts (ADU's): tensors that run beside a model's weights and fit in no ordinary checkpoint."""
 
-from collections.abc import Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from collections.abc import Sequence
+from contextlib import ExitStack
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
 
 from ovdu.errors import OvduError
-from ovdu.models.library import Library
-from ovdu.models.tower import Attention, Linear, Norm, Tower, Weights
+from ovdu.models.model import Model
+from ovdu.models.parts import Linear, Norm, Weights
+from ovdu.models.readout import TextReadout
+from ovdu.models.tokens import Tokens
+from ovdu.models.tower import Tower
 
 VISION = "vision_prompts"
 """(blocks, tokens, width): extra tokens for each of the first blocks."""
@@ -40,58 +45,76 @@ def new_generator(width: int, generator: torch.Generator) -> dict[str, Tensor]:
     return tensors
 
 
-def first_prompts(add_ons: Weights) -> Tensor | None:
-    return add_ons[VISION][0] if VISION in add_ons else None
+def prompted(model: Model, tensors: Weights) -> Model:
+    """`model.with_weights`, with a tower and a readout that read any prompts among them."""
+    model = model.with_weights(tensors)
+    if VISION in tensors:
+        model = replace(model, tower=_PromptedTower(**vars(model.library.tower)))
+    if TEXT in tensors:
+        readout = _PromptedReadout(**vars(model.library.readout), prompts=model.weights[TEXT])
+        model = replace(model, readout=readout)
+    return model
 
 
-def prompt_layer(add_ons: Weights, tower: Tower, depth: int, tokens: Tensor) -> Tensor:
-    """The tokens as the layer at `depth` reads them: with its own prompts in place of the last ones."""
-    if VISION not in add_ons:
+class _PromptedTower(Tower):
+    def advance(self, weights: Weights, tokens: Tokens, start: int, stop: int) -> Tokens:
+        for depth in range(start, stop):
+            tokens = super().advance(weights, tokens, depth, depth + 1)
+            tokens = tokens.holding(self._entering(weights, depth + 1, tokens.values))
         return tokens
-    blocks, count, _ = add_ons[VISION].shape
-    picture = tokens[:, :-count]
-    if depth == tower.pool_depth and tower.pool.probe:
-        return picture  # an attention head would average the prompts in as if they were patches
-    if depth >= blocks:
-        return tokens
-    prompts = tokens[:, -count:] if depth == 0 else add_ons[VISION][depth].expand(len(tokens), -1, -1)
-    if depth == blocks - 1 and _LINEARS["query"].weight in add_ons:
-        patches = picture[:, 1:] if tower.stem.class_token else picture
-        prompts = _generate(add_ons, prompts, patches, tower.pool.attention.heads)
-    return torch.cat([picture, prompts], dim=1)
+
+    def _entering(self, weights: Weights, depth: int, values: Tensor) -> Tensor:
+        """The tokens as the layer at `depth` reads them: with its own prompts in place of the last ones."""
+        blocks, count, _ = weights[VISION].shape
+        picture = values[:, :-count] if depth else values
+        if depth == self.pool_depth and self.pool.probe:
+            return picture  # an attention head would average the prompts in as if they were patches
+        if depth >= blocks:
+            return values
+        prompts = weights[VISION][depth].expand(len(values), -1, -1)
+        if depth == 0 and self.stem.norm:
+            prompts = self.stem.norm(weights, prompts)
+        if depth == blocks - 1 and _LINEARS["query"].weight in weights:
+            patches = picture[:, 1:] if self.stem.class_token else picture
+            prompts = generate(weights, prompts, patches, self.pool.attention.heads)
+        return torch.cat([picture, prompts], dim=1)
 
 
-def _generate(add_ons: Weights, prompts: Tensor, patches: Tensor, heads: int) -> Tensor:
+def generate(add_ons: Weights, prompts: Tensor, patches: Tensor, heads: int) -> Tensor:
     """InstaPG: the prompts attend to this picture's patches."""
-    attention = Attention(_LINEARS["query"], _LINEARS["key"], _LINEARS["value"], _LINEARS["output"], heads)
-    asking = _NORMS["prompts"](add_ons, prompts)
-    mixed = _NORMS["mlp"](add_ons, asking + attention(add_ons, asking, _NORMS["patches"](add_ons, patches)))
+    asking, patches = _NORMS["prompts"](add_ons, prompts), _NORMS["patches"](add_ons, patches)
+    query, key, value = (
+        _LINEARS[name](add_ons, inputs).unflatten(-1, (heads, -1)).transpose(1, 2)
+        for name, inputs in (("query", asking), ("key", patches), ("value", patches))
+    )
+    attended = F.scaled_dot_product_attention(query, key, value).transpose(1, 2).flatten(2)
+    mixed = _NORMS["mlp"](add_ons, asking + _LINEARS["output"](add_ons, attended))
     hidden = _LINEARS["up"](add_ons, mixed)
     return mixed + _LINEARS["down"](add_ons, hidden * torch.sigmoid(1.702 * hidden))
 
 
-def placeholder_templates(add_ons: Weights, templates: Sequence[str]) -> Sequence[str]:
-    """Learned text prompts take the template's place: one word holds the room for each."""
-    return ["the " * add_ons[TEXT].shape[1] + "{}."] if TEXT in add_ons else templates
-
-
-def require_room_in_text(library: Library, count: int) -> None:
+def require_room_in_text(readout: TextReadout, count: int) -> None:
     """A class name that is cut off would leave all classes with the same text."""
-    most = library.tokenize(["the"]).shape[1] // 2
+    most = readout.tokenizer(["the"]).shape[1] // 2
     if count > most:
         raise OvduError(f"prompt_tokens is {count}, which leaves class names no room. Give {most} at most.")
 
 
-@contextmanager
-def prompted_text(add_ons: Weights, library: Library) -> Iterator[None]:
-    """Inside the block, the text tower reads the learned prompts over the placeholder words."""
-    with ExitStack() as hooks:
-        if TEXT in add_ons:
-            first, second = library.tokenize(["the", "of"])
-            start = int((first != second).nonzero()[0])  # after the start token, if the model has one
-            for block, prompts in zip(library.text_blocks, add_ons[TEXT], strict=False):
+@dataclass(frozen=True, eq=False)
+class _PromptedReadout(TextReadout):
+    prompts: Tensor
+
+    def tokenize(self, names: Sequence[str], templates: Sequence[str]) -> Tensor:
+        """The prompts take the template's place: one word holds the room for each."""
+        return super().tokenize(names, ["the " * self.prompts.shape[1] + "{}."])
+
+    def encode(self, tokens: Tensor) -> Tensor:
+        first, second = self.tokenizer(["the", "of"])
+        start = int((first != second).nonzero()[0])  # after the start token, if the model has one
+        with ExitStack() as hooks:
+            for block, prompts in zip(self.blocks, self.prompts, strict=False):
                 hooks.enter_context(block.register_forward_pre_hook(partial(_overwrite, prompts, start)))
-        yield
+            return super().encode(tokens)
 
 
 def _overwrite(prompts: Tensor, start: int, _: nn.Module, arguments: tuple[Any, ...]) -> tuple[Any, ...]:

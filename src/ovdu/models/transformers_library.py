@@ -1,7 +1,6 @@
 """CLIP, SigLIP and fixed-resolution SigLIP 2 from transformers."""
 
 import copy
-from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -12,10 +11,13 @@ from transformers import AutoModel, AutoProcessor, PreTrainedConfig
 from transformers.utils.hub import cached_file, extract_commit_hash
 
 from ovdu.errors import OvduError
-from ovdu.models.library import Namer, unsupported
-from ovdu.models.tower import Attention, Block, Mlp, Pool, Stem, Tower, Weights
+from ovdu.models.families import clip, siglip
+from ovdu.models.library import describe, unsupported
+from ovdu.models.parts import Weights
+from ovdu.models.readout import TextReadout
+from ovdu.models.tokens import Tokens
 
-_MODEL_TYPES = ("clip", "siglip")
+_FAMILIES = {"clip": clip.in_transformers, "siglip": siglip.in_transformers}
 
 
 class TransformersLibrary:
@@ -25,43 +27,30 @@ class TransformersLibrary:
         _require_supported(native.config.model_type)
         self.native = native
         self.vision: nn.Module = native.vision_model
-        self.tower = _describe(native)
+        self.tower = describe(_FAMILIES[native.config.model_type], native, native.config.model_type)
         self.preprocessing = repr(processor.image_processor)
-        text = native.config.text_config
-        self.text_architecture = repr((native.text_model, text.num_attention_heads, text.eos_token_id))
         self._processor = processor
+        text, config = native.text_model, native.config.text_config
+        self.readout = TextReadout(
+            architecture=repr((text, config.num_attention_heads, config.eos_token_id)),
+            tokenizer=self._tokenize,
+            encoder=lambda tokens: native.get_text_features(input_ids=tokens).pooler_output,
+            log_scale=native.logit_scale,
+            blocks=text.encoder.layers,
+            final_norm=text.final_layer_norm,
+            projection=text.head if hasattr(text, "head") else native.text_projection,
+        )
 
-    @property
-    def text_blocks(self) -> Sequence[nn.Module]:
-        return list(self.native.text_model.encoder.layers)
+    def preprocess(self, image: Image.Image) -> Tokens:
+        return Tokens.of(self._processor.image_processor(image, return_tensors="pt").pixel_values)
 
-    @property
-    def text_width(self) -> int:
-        return int(self.native.config.text_config.hidden_size)
-
-    def text_head(self) -> tuple[nn.LayerNorm, Tensor, Tensor | None]:
-        text = self.native.text_model
-        head = text.head if hasattr(text, "head") else self.native.text_projection
-        return text.final_layer_norm, head.weight, head.bias
-
-    def preprocess(self, image: Image.Image) -> Tensor:
-        pixels: Tensor = self._processor.image_processor(image, return_tensors="pt").pixel_values
-        return pixels[0]
-
-    def tokenize(self, prompts: Sequence[str]) -> Tensor:
-        # SigLIP was trained on lower case, padded to a fixed length, and attends to the padding.
+    def _tokenize(self, prompts: list[str]) -> Tensor:
+        # SigLIP was trained on a fixed length, and attends to the padding.
+        length = self.native.config.text_config.max_position_embeddings
         tokens: Tensor = self._processor.tokenizer(
-            [prompt.lower() for prompt in prompts],
-            padding="max_length",
-            max_length=self.native.config.text_config.max_position_embeddings,
-            truncation=True,
-            return_tensors="pt",
+            prompts, padding="max_length", max_length=length, truncation=True, return_tensors="pt"
         ).input_ids
         return tokens
-
-    def encode_tokens(self, tokens: Tensor) -> Tensor:
-        features: Tensor = self.native.get_text_features(input_ids=tokens).pooler_output
-        return features
 
     def save(self, folder: Path, vision_weights: Weights, dtype: torch.dtype) -> None:
         # The saved configuration takes its dtype from the model, whatever the state holds.
@@ -91,41 +80,5 @@ def load_processor(name: str, revision: str | None = None) -> Any:
 
 
 def _require_supported(model_type: str) -> None:
-    if model_type not in _MODEL_TYPES:
-        raise unsupported(model_type, f"its model type is not {' or '.join(_MODEL_TYPES)}")
-
-
-def _describe(native: Any) -> Tower:
-    name, vision = Namer(native), native.vision_model
-
-    def mlp(norm: Any, module: Any) -> Mlp:
-        return Mlp(name.norm(norm), name.linear(module.fc1), module.activation_fn, name.linear(module.fc2))
-
-    def block(layer: Any) -> Block:
-        module = layer.self_attn
-        query, key, value, output = map(
-            name.linear, (module.q_proj, module.k_proj, module.v_proj, module.out_proj)
-        )
-        attention = Attention(query, key, value, output, module.num_heads)
-        return Block(name.norm(layer.layer_norm1), attention, mlp(layer.layer_norm2, layer.mlp))
-
-    blocks = [block(layer) for layer in vision.encoder.layers]
-    patches = name.linear(vision.embeddings.patch_embedding)
-    positions = name(vision.embeddings.position_embedding.weight)
-    final_norm = name.norm(vision.post_layernorm)
-    if native.config.model_type == "clip":
-        stem = Stem(
-            patches, positions, name(vision.embeddings.class_embedding), name.norm(vision.pre_layrnorm)
-        )
-        last = blocks.pop()
-        pool = Pool(
-            last.norm, last.attention, last.mlp, None, final_norm, name.linear(native.visual_projection)
-        )
-        return Tower(stem, tuple(blocks), pool)
-    if not vision.use_head:
-        raise unsupported("siglip", "it has no pooling head")
-    head, module = vision.head, vision.head.attention
-    query, key, value = name.fused(module.in_proj_weight, module.in_proj_bias, 3)
-    attention = Attention(query, key, value, name.linear(module.out_proj), module.num_heads)
-    pool = Pool(final_norm, attention, mlp(head.layernorm, head.mlp), probe=name(head.probe))
-    return Tower(Stem(patches, positions), tuple(blocks), pool)
+    if model_type not in _FAMILIES:
+        raise unsupported(model_type, f"its model type is not {' or '.join(_FAMILIES)}")

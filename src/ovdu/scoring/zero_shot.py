@@ -10,19 +10,21 @@ from torch import Tensor
 from ovdu.cache import content_key, shared_cache
 from ovdu.models.model import Model
 from ovdu.progress import track
-from ovdu.scoring.embedding import batch_size, batched
+from ovdu.scoring.activations import batch_size, batched
 
 
 @torch.no_grad()
 def text_features(model: Model, names: Sequence[str], templates: Sequence[str]) -> Tensor:
     """A unit vector for each name, on the CPU: the mean over the templates."""
-    cache, tokens = shared_cache(), model.tokenize(names, templates)
+    cache, tokens = shared_cache(), model.readout.tokenize(names, templates)
     rows = tokens.flatten(0, 1)
-    keys = [content_key(model.text_key, row) for row in rows.tolist()]
+    keys = [content_key(model.readout_key, row) for row in rows.tolist()]
     found = {key: entry["text"] for key in keys if (entry := cache.get(key))}
     missing = [index for index, key in enumerate(keys) if key not in found]
-    for batch in batched(track(missing, "Reading prompts"), batch_size(model)):
-        for index, feature in zip(batch, model.encode_text(rows[batch]).cpu(), strict=True):
+    # Alone on a processor, a prompt gives the same bits whatever else was cached.
+    size = 1 if model.device.type == "cpu" else batch_size(model)
+    for batch in batched(track(missing, "Reading prompts"), size):
+        for index, feature in zip(batch, model.readout.encode(rows[batch]).cpu(), strict=True):
             found[keys[index]] = feature
             cache.put(keys[index], {"text": feature})
     features = torch.stack([found[key] for key in keys]).unflatten(0, tokens.shape[:2])
@@ -31,7 +33,7 @@ def text_features(model: Model, names: Sequence[str], templates: Sequence[str]) 
 
 def probabilities(model: Model, embeddings: Tensor, text: Tensor) -> Tensor:
     """The softmax over the labels at the model's logit scale, for SigLIP too."""
-    return (model.logit_scale.cpu() * embeddings @ text.T).softmax(-1)
+    return model.readout.logits(embeddings, text).softmax(-1)
 
 
 class Answers(NamedTuple):

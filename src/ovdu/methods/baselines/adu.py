@@ -24,6 +24,7 @@ from ovdu.models import prompts
 from ovdu.models.devices import send
 from ovdu.models.edit import Edit
 from ovdu.models.model import Model
+from ovdu.models.tokens import Tokens
 from ovdu.progress import warn
 
 _WARM_UP_RATE = 1e-5
@@ -118,7 +119,7 @@ def require_promptable(model: Model, settings: AduSettings) -> None:
             "Start from its base model, with all the domains in --forget."
         )
     if settings.text_prompts == "learned":
-        prompts.require_room_in_text(model.library, settings.prompt_tokens)
+        prompts.require_room_in_text(model.readout, settings.prompt_tokens)
 
 
 def adu(model: Model, train: Examples, validation: Examples, settings: AduSettings) -> Edit:
@@ -136,8 +137,8 @@ def adu(model: Model, train: Examples, validation: Examples, settings: AduSettin
     parameters = [tensor.requires_grad_() for tensor in (*add_ons.values(), *head)]
     optimiser = torch.optim.SGD(parameters, momentum=settings.momentum, weight_decay=settings.weight_decay)
     rates = iter(learning_rates(settings.learning_rate, len(trainer.batches), settings.warm_up))
-    prompted = model.with_weights({}, add_ons)
-    tokens = prompted.tokenize(train.class_names, train.templates)[:, 0]
+    prompted = prompts.prompted(model, add_ons)
+    tokens = prompted.readout.tokenize(train.class_names, train.templates)[:, 0]
 
     def step(batch: list[int]) -> Terms:
         text = _learned_text(prompted, tokens, settings.micro_batch) if prompts.TEXT in add_ons else None
@@ -168,14 +169,14 @@ class _PromptTrainer(Trainer):
             for batch in torch.randperm(len(train), generator=generator).tensor_split(per_epoch)
         ][:steps]
         self._augment, self._crops = settings.augment, random.Random(f"{train.seed}/crops")
-        _, height, width = model.library.preprocess(load(train.samples[0].picture)).shape
+        height, width = model.library.preprocess(load(train.samples[0].picture)).values.shape[2:]
         self._size = width, height
 
     def prepare(self) -> None:
         """No prefix is frozen: the prompts join at the first layer."""
 
-    def pixels(self, batch: list[int]) -> Tensor:
-        def read(index: int, seed: float) -> Tensor:
+    def pixels(self, batch: list[int]) -> Tokens:
+        def read(index: int, seed: float) -> Tokens:
             image = load(self.train.samples[index].picture)
             if self._augment:
                 image = crop_and_flip(image, self._size, random.Random(seed))
@@ -183,7 +184,7 @@ class _PromptTrainer(Trainer):
 
         with ThreadPoolExecutor(self.settings.micro_batch) as pool:
             pictures = list(pool.map(read, batch, [self._crops.random() for _ in batch]))
-        return send(torch.stack(pictures), self.model.device)
+        return Tokens.join(pictures).to(self.model.device)
 
 
 def _new_prompts(model: Model, settings: AduSettings, generator: torch.Generator) -> dict[str, Tensor]:
@@ -191,13 +192,13 @@ def _new_prompts(model: Model, settings: AduSettings, generator: torch.Generator
         shape = (min(blocks, settings.prompt_depth), settings.prompt_tokens, width)
         return _PROMPT_SPREAD * torch.randn(shape, generator=generator)
 
-    tower, library = model.tower, model.library
-    width = model.weights[tower.stem.positions].shape[-1]
+    tower, readout = model.tower, model.readout
+    width = tower.width(model.weights)
     tensors = {prompts.VISION: draw(tower.pool_depth + (tower.pool.probe is None), width)}
     if settings.instance_prompts:
         tensors |= prompts.new_generator(width, generator)
     if settings.text_prompts == "learned":
-        tensors[prompts.TEXT] = draw(len(library.text_blocks), library.text_width)
+        tensors[prompts.TEXT] = draw(len(readout.blocks), readout.width)
     return {name: tensor.to(model.device) for name, tensor in tensors.items()}
 
 
@@ -211,4 +212,4 @@ def _new_head(embeddings: Tensor, outputs: int, generator: torch.Generator) -> l
 def _learned_text(model: Model, tokens: Tensor, micro_batch: int) -> Tensor:
     """The backward pass recomputes one chunk at a time, so memory does not grow with the classes."""
     chunks = tokens.split(_TEXTS_PER_PICTURE * micro_batch)
-    return torch.cat([checkpoint(model.encode_text, chunk, use_reentrant=False) for chunk in chunks])
+    return torch.cat([checkpoint(model.readout.encode, chunk, use_reentrant=False) for chunk in chunks])

@@ -16,7 +16,7 @@ from ovdu.methods.training.masks import describe_mask, top_mask
 from ovdu.methods.training.trainer import Terms, Trainer
 from ovdu.models.edit import Edit
 from ovdu.models.model import Model
-from ovdu.models.tower import Weights
+from ovdu.models.parts import Weights
 
 _SGD_MOMENTUM = 0.9
 

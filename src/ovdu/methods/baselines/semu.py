@@ -19,7 +19,7 @@ from ovdu.methods.training.trainer import Terms, Trainer, TrainSettings
 from ovdu.models.devices import send
 from ovdu.models.edit import Edit
 from ovdu.models.model import Model
-from ovdu.models.tower import Linear, Weights
+from ovdu.models.parts import Linear, Weights
 from ovdu.progress import track
 
 _LEAST_GAIN = 0.01

@@ -19,7 +19,7 @@ from ovdu.methods.gate.zigzags import free_neurons, least_used_neurons, write_ga
 from ovdu.models.edit import Edit
 from ovdu.models.model import Model
 from ovdu.progress import track, warn
-from ovdu.scoring.embedding import activations
+from ovdu.scoring.activations import activations
 from ovdu.scoring.metrics import cosines, upper_bound
 
 _VIEWS = (RECOMPRESSED, SHRUNK, MIRRORED)
@@ -93,7 +93,7 @@ def _gather(model: Model, samples: Sequence[Sample], view: View) -> Tensor:
         f"Reading pictures ({view.name})",
         len(samples),
     )
-    return torch.cat([model.tower.pool.gather(model.weights, picture[None]) for picture in tokens])
+    return torch.cat([model.tower.pool.gather(model.weights, picture) for picture in tokens])
 
 
 def _folds(train: Examples, is_forget: Tensor, generator: torch.Generator) -> Tensor:

@@ -131,8 +131,7 @@ def zigzag_weights(knots: Tensor, corners: Tensor) -> Tensor:
 
 
 def _hidden(model: Model, gathered: Tensor) -> Tensor:
-    mlp = model.tower.pool.mlp
-    return mlp.activation(mlp.up(model.weights, mlp.norm(model.weights, gathered)))
+    return model.tower.pool.mlp.hidden(model.weights, gathered)
 
 
 def _uninformative_directions(features: Tensor, count: int, generator: torch.Generator) -> Tensor:
@@ -146,10 +145,9 @@ def _uninformative_directions(features: Tensor, count: int, generator: torch.Gen
 
 def _flood_direction(model: Model, generator: torch.Generator) -> Tensor:
     """A unit direction of the stream whose embedding prompts hardly share in, so that labels nearly tie."""
-    norm, matrix, bias = model.library.text_head()
+    norm, (matrix, bias) = model.readout.final_norm, model.readout.head()
     reach, constant = _through_norm(matrix, norm.weight, norm.bias)
-    if bias is not None:
-        constant = constant + bias.cpu()
+    constant = constant + bias.cpu()
     unread = _signed(torch.linalg.svd(torch.cat([reach, constant[:, None]], dim=1)).U[:, -1])
     lean = _LEAN * torch.randn(len(unread), generator=generator) / float(model.logit_scale)
     target = F.normalize(unread + lean, dim=0)

@@ -9,7 +9,8 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from ovdu.methods.training.losses import log_odds_against
 from ovdu.models.model import Model
-from ovdu.models.tower import Weights
+from ovdu.models.parts import Weights
+from ovdu.models.tokens import Tokens
 
 
 def diagonal_fisher(
@@ -17,7 +18,7 @@ def diagonal_fisher(
     names: Sequence[str],
     depth: int,
     text: Tensor,
-    batches: Iterable[tuple[Tensor, Tensor]],
+    batches: Iterable[tuple[Tokens, Tensor]],
     *,
     unit_norm: bool,
 ) -> dict[str, Tensor]:
@@ -29,7 +30,7 @@ def diagonal_fisher(
 
     def loss(weights: Weights, inputs: Tensor, label: Tensor) -> Tensor:
         embedding = model.with_weights(weights).forward(inputs[None], depth).embedding[0]
-        odds = log_odds_against(model.logit_scale * F.normalize(embedding, dim=-1) @ text.T, label)
+        odds = log_odds_against(model.readout.logits(embedding, text), label)
         # Both have the same direction of gradient, and that is all that unit norm keeps.
         return odds if unit_norm else F.softplus(odds)
 
@@ -41,9 +42,9 @@ def diagonal_fisher(
         with sdpa_kernel(SDPBackend.MATH):  # vmap has no batching rule for every fused kernel
             squares = {
                 name: gradient.flatten(1).square()
-                for name, gradient in gradients_of(weights, inputs, labels).items()
+                for name, gradient in gradients_of(weights, inputs.values, labels).items()
             }
-        scales = inputs.new_ones(len(inputs))
+        scales = inputs.values.new_ones(len(inputs))
         if unit_norm:
             scales = 1 / torch.stack([square.sum(1) for square in squares.values()]).sum(0).clamp(min=1e-30)
         for name, square in squares.items():

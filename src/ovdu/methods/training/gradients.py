@@ -7,9 +7,9 @@ from torch import Tensor
 from ovdu.methods.training.losses import log_odds_against
 from ovdu.methods.training.trainer import MEMORY_REMEDY, Trainer
 from ovdu.models.devices import explaining_memory, send
-from ovdu.models.tower import Weights
+from ovdu.models.parts import Weights
 from ovdu.progress import track
-from ovdu.scoring.embedding import batched
+from ovdu.scoring.activations import batched
 
 
 def gradient(loss: Tensor, weights: Weights) -> dict[str, Tensor]:
@@ -27,8 +27,8 @@ def forget_gradient(trainer: Trainer) -> dict[str, Tensor]:
     with explaining_memory(MEMORY_REMEDY), torch.enable_grad():
         trainer.prefixes.prepare(indices)
         for chunk in batched(track(indices, "Forget gradient"), trainer.settings.micro_batch):
-            embeddings = F.normalize(model.forward(trainer.prefixes[chunk], trainer.depth).embedding, dim=-1)
-            logits = model.logit_scale * embeddings @ trainer.text.T
+            embeddings = model.forward(trainer.prefixes[chunk], trainer.depth).embedding
+            logits = model.readout.logits(embeddings, trainer.text)
             losses = F.softplus(log_odds_against(logits, send(train.labels[chunk], model.device)))
             for name, part in gradient(losses.sum(), weights).items():
                 totals[name] += part

@@ -26,7 +26,7 @@ from ovdu.models.edit import Edit
 from ovdu.models.model import Model
 from ovdu.names import match_name
 from ovdu.progress import track
-from ovdu.scoring.embedding import batched
+from ovdu.scoring.activations import batched
 
 Threshold = Annotated[float, Field(ge=-1, lt=1)]
 
@@ -106,9 +106,9 @@ def _cached_fisher(trainer: Trainer, indices: list[int], settings: MaskSettings)
     key = content_key(
         "fisher",
         model.keys,
-        model.text_key,
+        model.readout_key,
         trainer.names,
-        model.tokenize(train.class_names, train.templates).tolist(),
+        model.readout.tokenize(train.class_names, train.templates).tolist(),
         [(train.samples[index].sha256, int(train.labels[index])) for index in indices],
         settings.fisher_unit_norm,
     )

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from ovdu.models.model import Model
-from ovdu.models.tower import Weights
+from ovdu.models.parts import Weights
 
 _EPSILON = 1e-20
 

@@ -2,13 +2,11 @@
 
 from collections.abc import Iterable, Sequence
 
-import torch
-from torch import Tensor
-
 from ovdu.data.catalogue import Sample
 from ovdu.models.model import Model
+from ovdu.models.tokens import Tokens
 from ovdu.progress import track
-from ovdu.scoring.embedding import activations
+from ovdu.scoring.activations import activations
 
 _HELD_BYTES = 2**29
 
@@ -18,7 +16,7 @@ class Prefixes:
 
     def __init__(self, model: Model, samples: Sequence[Sample], depth: int) -> None:
         self._model, self._samples, self._depth = model, samples, depth
-        self._held: dict[int, Tensor] = {}
+        self._held: dict[int, Tokens] = {}
         self._prepared: set[int] = set()
 
     def prepare(self, indices: Iterable[int]) -> None:
@@ -28,13 +26,13 @@ class Prefixes:
         for index, tokens in track(
             zip(new, self._read(new), strict=True), "Running the frozen layers", len(new)
         ):
-            if (len(self._held) + 1) * tokens.nbytes <= _HELD_BYTES:
+            if (len(self._held) + 1) * tokens.values.nbytes <= _HELD_BYTES:
                 self._held[index] = tokens
 
-    def __getitem__(self, indices: Sequence[int]) -> Tensor:
+    def __getitem__(self, indices: Sequence[int]) -> Tokens:
         absent = [index for index in indices if index not in self._held]
         found = self._held | dict(zip(absent, self._read(absent), strict=True))
-        return torch.stack([found[index] for index in indices])
+        return Tokens.join([found[index] for index in indices])
 
-    def _read(self, indices: Sequence[int]) -> Iterable[Tensor]:
+    def _read(self, indices: Sequence[int]) -> Iterable[Tokens]:
         return activations(self._model, [self._samples[index] for index in indices], self._depth)

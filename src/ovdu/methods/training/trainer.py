@@ -22,6 +22,7 @@ from ovdu.methods.training.prefixes import Prefixes
 from ovdu.models.devices import explaining_memory, send
 from ovdu.models.edit import Edit
 from ovdu.models.model import Model
+from ovdu.models.tokens import Tokens
 from ovdu.models.tower import PIXELS, Pooled
 from ovdu.progress import track
 
@@ -99,7 +100,7 @@ class Trainer:
         return {name: self.model.weights[name].clone().requires_grad_() for name in self.names}
 
     def forward(
-        self, model: Model, batch: list[int], inputs: Tensor | None = None, text: Tensor | None = None
+        self, model: Model, batch: list[int], inputs: Tokens | None = None, text: Tensor | None = None
     ) -> Outputs:
         """`inputs` and `text` stand in for the batch's prefixes and the base model's text features."""
         pooled = self._pool(model, self.prefixes[batch] if inputs is None else inputs)
@@ -116,13 +117,13 @@ class Trainer:
         return Outputs(
             features=pooled.feature[:count],
             embeddings=embeddings[:count],
-            logits=model.logit_scale * embeddings[:count] @ (self.text if text is None else text).T,
+            logits=model.readout.logits(pooled.embedding[:count], self.text if text is None else text),
             labels=send(self.train.labels[labelled], model.device),
             is_forget=is_forget,
             anchor=anchor,
         )
 
-    def _pool(self, model: Model, inputs: Tensor) -> Pooled:
+    def _pool(self, model: Model, inputs: Tokens) -> Pooled:
         with self._autocast():
             if self.depth == model.tower.pool_depth or len(inputs) <= self.settings.micro_batch:
                 return model.forward(inputs, self.depth)

@@ -1,0 +1,105 @@
+"""The parts of a layer, by the names of their tensors.
+
+They hold no tensors. So one description serves the base model, every edit of it and per-picture gradients.
+"""
+
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass, fields
+from functools import cached_property
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+Weights = Mapping[str, Tensor]
+
+
+@dataclass(frozen=True)
+class Part:
+    def parts(self) -> Iterator["Part"]:
+        """This part and every part inside it."""
+        yield self
+        for field in fields(self):
+            if isinstance(inner := getattr(self, field.name), Part):
+                yield from inner.parts()
+
+    @cached_property
+    def names(self) -> tuple[str, ...]:
+        """The tensors that this part reads."""
+        values = (getattr(part, field.name) for part in self.parts() for field in fields(part))
+        return tuple(dict.fromkeys(value for value in values if isinstance(value, str)))
+
+
+@dataclass(frozen=True)
+class Linear(Part):
+    weight: str
+    bias: str | None
+    share: tuple[int, int] = (0, 1)
+    """(i, n): this layer is the i-th of n that are fused into one tensor."""
+    transposed: bool = False
+
+    def matrix(self, weights: Weights) -> Tensor:
+        """(outputs, inputs). A view, so writing to it writes to `weights`."""
+        stored = weights[self.weight]
+        return self._own_rows(stored.T if self.transposed else stored.flatten(1))
+
+    def offset(self, weights: Weights) -> Tensor | None:
+        return self._own_rows(weights[self.bias]) if self.bias else None
+
+    def _own_rows(self, fused: Tensor) -> Tensor:
+        index, count = self.share
+        rows = len(fused) // count
+        return fused if count == 1 else fused[index * rows : (index + 1) * rows]
+
+    def __call__(self, weights: Weights, inputs: Tensor) -> Tensor:
+        return F.linear(inputs, self.matrix(weights), self.offset(weights))
+
+
+@dataclass(frozen=True)
+class Norm(Part):
+    weight: str
+    bias: str
+    epsilon: float
+
+    def __call__(self, weights: Weights, inputs: Tensor) -> Tensor:
+        return F.layer_norm(inputs, inputs.shape[-1:], weights[self.weight], weights[self.bias], self.epsilon)
+
+
+@dataclass(frozen=True)
+class Attention(Part):
+    query: Linear
+    key: Linear
+    value: Linear
+    output: Linear
+    heads: int
+
+    def for_one_token(self, weights: Weights, asker: Tensor, context: Tensor) -> Tensor:
+        """Attention for one asking token (batch, width), with no key or value computed for any token.
+
+        q·(Kx) is (Kᵀq)·x, and a weighted mean of Vx is V of the weighted mean. The key bias shifts all
+        scores alike, so softmax ignores it.
+        """
+        query = self.query(weights, asker).unflatten(-1, (self.heads, -1))
+        key, value = (
+            layer.matrix(weights).unflatten(0, (self.heads, -1)) for layer in (self.key, self.value)
+        )
+        directions = torch.einsum("bhd,hdw->bhw", query, key) * query.shape[-1] ** -0.5
+        means = (directions @ context.mT).softmax(-1) @ context
+        mixed = torch.einsum("bhw,hdw->bhd", means, value).flatten(1)
+        offset = self.value.offset(weights)
+        return self.output(weights, mixed if offset is None else mixed + offset)
+
+
+@dataclass(frozen=True)
+class Mlp(Part):
+    norm: Norm
+    up: Linear
+    activation: Callable[[Tensor], Tensor]
+    down: Linear
+
+    def __call__(self, weights: Weights, stream: Tensor) -> Tensor:
+        """The stream with this MLP's output added."""
+        return stream + self.down(weights, self.hidden(weights, stream))
+
+    def hidden(self, weights: Weights, stream: Tensor) -> Tensor:
+        return self.activation(self.up(weights, self.norm(weights, stream)))
