@@ -6,7 +6,6 @@ from itertools import combinations
 import pytest
 import safetensors.torch
 import torch
-from PIL import Image
 
 import ovdu
 from ovdu.methods.baselines.adu import (
@@ -17,7 +16,7 @@ from ovdu.methods.baselines.adu import (
     mean_squared_mmd,
     squared_mmd,
 )
-from ovdu.methods.baselines.crops import crop_and_flip, random_box
+from ovdu.methods.training.inputs import Crops
 from ovdu.methods.training.trainer import Outputs
 from ovdu.models import prompts
 from ovdu.models.edit import apply_saved_edit, read_edit_header, write_edit
@@ -87,20 +86,12 @@ def test_the_rate_warms_up_for_one_epoch_of_fifty_and_then_follows_a_cosine():
     assert learning_rates(0.01, 1, 0.02) == [0.01]
 
 
-@pytest.mark.parametrize("size", [(64, 48), (1, 1), (3, 900), (900, 3)])
-def test_a_crop_lies_inside_its_picture_and_is_never_narrow(size):
-    generator = random.Random(0)
-    for _ in range(200):
-        left, top, right, bottom = random_box(*size, generator)
-        assert 0 <= left < right <= size[0]
-        assert 0 <= top < bottom <= size[1]
-        assert abs(math.log((right - left) / (bottom - top))) <= math.log(4 / 3) + 1e-9
-
-
-def test_about_half_of_the_crops_are_mirrored():
-    ramp, generator = Image.linear_gradient("L").rotate(90), random.Random(0)
-    crops = [crop_and_flip(ramp, (8, 8), generator) for _ in range(100)]
-    assert 35 < sum(crop.getpixel((0, 4)) > crop.getpixel((7, 4)) for crop in crops) < 65
+def test_each_read_of_a_picture_is_another_crop_and_the_seed_decides_them(model, job):
+    first, again, other = (Crops(model, job.train.samples, seed)[[0] * 8].values for seed in (0, 0, 1))
+    assert first.shape == (8, 3, 32, 32)
+    assert len(first.unique(dim=0)) == 8
+    assert first.equal(again)
+    assert not first.equal(other)
 
 
 def test_the_prompt_generator_equals_torchs_own_layers():

@@ -5,7 +5,7 @@ import pytest
 
 from ovdu.data.catalogue import Picture, Sample
 from ovdu.methods.examples import Examples
-from ovdu.methods.training.batches import draw_batches
+from ovdu.methods.training.batches import draw_batches, shuffled_epochs
 
 
 def examples(classes, shots, domains="abcd", forget="a", seed=0):
@@ -34,6 +34,14 @@ def test_two_epochs_reach_every_picture(classes, shots):
     train = examples(classes, shots)
     batches = draw_batches(train, 32, steps=2 * len(train) // 32)
     assert set(chain.from_iterable(batches)) == set(range(len(train)))
+
+
+def test_each_shuffled_epoch_holds_every_picture_once_in_an_order_of_its_own():
+    batches = shuffled_epochs(examples(7, 1), batch_size=10, steps=7)
+    assert list(map(len, batches)) == [10, 9, 9, 10, 9, 9, 10]
+    first, second = (list(chain.from_iterable(batches[start : start + 3])) for start in (0, 3))
+    assert first != second
+    assert sorted(first) == sorted(second) == list(range(28))
 
 
 def test_the_seed_decides_the_batches():

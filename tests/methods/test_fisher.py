@@ -5,8 +5,7 @@ from torch.testing import assert_close
 
 from ovdu.methods.training.fisher import diagonal_fisher
 from ovdu.methods.training.losses import log_odds_against
-from ovdu.models.tokens import Tokens
-from ovdu.models.tower import PIXELS
+from ovdu.methods.training.trainer import Trainer, TrainSettings
 from tests.plain import load_plain
 from tests.tiny import KINDS
 
@@ -29,17 +28,13 @@ def slow_fisher(plain, names, samples, labels, class_names, unit_norm):
 @pytest.mark.parametrize("kind", KINDS)
 def test_fisher_equals_the_loop_at_any_depth_and_batch_size(kind, unit_norm, model_of, checkpoint_of, job):
     model, plain, train = model_of(kind), load_plain(checkpoint_of(kind)), job.train
-    samples, labels = train.samples[::5], train.labels[::5]
-    for depth in (PIXELS, model.tower.pool_depth):
-        names = model.tower.names(depth)
-        slow = slow_fisher(plain, names, samples, labels, train.class_names, unit_norm)
+    samples, labels, indices = train.samples[::5], train.labels[::5], list(range(0, len(train), 5))
+    for layers in ("all", 1):
+        trainer = Trainer(model, train, TrainSettings(layers=layers))
+        slow = slow_fisher(plain, trainer.names, samples, labels, train.class_names, unit_norm)
         largest = max(float(values.max()) for values in slow.values())
-        inputs = model.advance(Tokens.of(plain.pixels(samples)), PIXELS, depth)
         for size in (1, 3, len(samples)):
-            batches = zip(inputs.split(size), labels.split(size), strict=True)
-            fast = diagonal_fisher(
-                model, names, depth, train.text_features(model), batches, unit_norm=unit_norm
-            )
+            fast = diagonal_fisher(trainer, indices, size, unit_norm=unit_norm)
             assert_close(fast, slow, rtol=1e-2, atol=1e-5 * largest)
 
 

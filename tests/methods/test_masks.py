@@ -9,7 +9,7 @@ from ovdu.methods.tms import TmsSettings, tms
 from ovdu.methods.training.fisher import diagonal_fisher
 from ovdu.methods.training.masked import MaskSettings
 from ovdu.methods.training.masks import rank_matched_mask, sensitivity_ratio, threshold_mask
-from ovdu.scoring.activations import activations
+from ovdu.methods.training.trainer import Trainer
 from tests.tiny import RECIPE
 
 
@@ -51,15 +51,14 @@ def test_each_forget_domain_may_have_its_own_threshold():
 @pytest.mark.parametrize("forget", [("ink",), ("ink", "neon")])
 def test_weights_outside_the_mask_keep_their_bits(forget, model, data):
     job = prepare_job({"data": data, "forget": forget, "shots": 3, "test_per_cell": 1})
-    train, depth = job.train, model.tower.pool_depth - 1
+    train = job.train
     settings = TmsSettings(**RECIPE | {"layers": 2, "steps": 3}, weight_decay=1, tau=0.3)
-    tokens = list(activations(model, train.samples, depth))
 
     def fisher(domains):
-        chosen = torch.tensor([sample.domain in domains for sample in train.samples])
-        batches = zip(compress(tokens, chosen), train.labels[chosen].split(1), strict=True)
-        names, text = model.tower.names(depth), train.text_features(model)
-        return diagonal_fisher(model, names, depth, text, batches, unit_norm=settings.fisher_unit_norm)
+        chosen = [index for index, sample in enumerate(train.samples) if sample.domain in domains]
+        return diagonal_fisher(
+            Trainer(model, train, settings), chosen, 1, unit_norm=settings.fisher_unit_norm
+        )
 
     by_domain, retain = {domain: fisher([domain]) for domain in forget}, fisher({"neon", "sand"} - {*forget})
     mask = rank_matched_mask(by_domain, fisher(forget), retain, dict.fromkeys(forget, 0.3))

@@ -11,7 +11,7 @@ from ovdu.methods.baselines.sam import (
     sharpening,
     sharpness_gradients,
 )
-from ovdu.methods.training.gradients import forget_gradient
+from ovdu.methods.training.fisher import forget_gradient
 from ovdu.methods.training.losses import log_odds_against
 from ovdu.methods.training.trainer import Trainer
 

@@ -13,7 +13,7 @@ from ovdu.methods.baselines.semu import (
     top_subspace,
     wrong_labels,
 )
-from ovdu.methods.training.gradients import forget_gradient
+from ovdu.methods.training.fisher import forget_gradient
 from ovdu.methods.training.trainer import Trainer
 from ovdu.models.parts import Linear
 from ovdu.scoring.activations import activations

@@ -7,7 +7,7 @@ from ovdu.commands.job import prepare_job
 from ovdu.errors import OvduError
 from ovdu.methods.baselines.neggrad import NegGradSettings
 from ovdu.methods.tms import TmsSettings, tms
-from ovdu.methods.training import masked, prefixes
+from ovdu.methods.training import inputs, masked
 from ovdu.methods.training.trainer import Outputs, Trainer, fine_tune
 from tests.plain import load_plain
 from tests.tiny import KINDS, RECIPE
@@ -71,7 +71,7 @@ def test_one_edit_whatever_is_cached_or_held(model, job, empty_cache, monkeypatc
         return tms(model, job.train, job.validation, QUICK).tensors
 
     cold, warm = edit(), edit()
-    monkeypatch.setattr(prefixes, "_HELD_BYTES", 0)
+    monkeypatch.setattr(inputs, "_HELD_BYTES", 0)
     from_disk = edit()
     monkeypatch.setenv("OVDU_CACHE", "off")
     for other in (warm, from_disk, edit()):

@@ -7,7 +7,7 @@ from statistics import stdev
 import pytest
 
 from ovdu.report.means import means
-from ovdu.report.results import BASE_MODEL, Labels, Outcome, Published
+from ovdu.report.results import BASE_MODEL, Labels, Outcome
 from ovdu.report.sweep_report import report_files
 from ovdu.report.table_formats import jobs_csv, latex, latex_text
 from ovdu.report.table_layout import lay_out
@@ -23,8 +23,8 @@ def job(f=None, r=90, variant="A", forget="ink", seed=0, seen="0.5"):
     return Outcome(Labels("data", "model", variant, tuple(forget.split("+")), seen, "8", seed), figures)
 
 
-def summary(outcomes, published=()):
-    return lay_out(sweep_tables(outcomes, published)[0])
+def summary(outcomes, published=None):
+    return lay_out(sweep_tables(outcomes, published or {})[0])
 
 
 def test_means_go_over_forget_sets_and_the_spread_over_seeds():
@@ -34,7 +34,7 @@ def test_means_go_over_forget_sets_and_the_spread_over_seeds():
         job(20, 80, seed=1),
         job(40, 40, forget="neon", seed=1),
     ]
-    (mean,) = means(outcomes, [], over_forget=True)
+    (mean,) = means(outcomes, {}, over_forget=True)
     assert mean.figures["forget_accuracy"] == pytest.approx((35, stdev([40, 30])))
     assert mean.figures["hm"] == pytest.approx((hm(35, 65), stdev([hm(40, 70), hm(30, 60)])))
 
@@ -48,7 +48,7 @@ def test_a_seed_that_lacks_a_forget_set_is_left_out_and_marked():
 
 def test_the_best_edit_is_bold_but_never_the_base_model_or_a_printed_figure():
     outcomes = [job(99, 99, BASE_MODEL), job(10, 80), job(20, 90, "B"), job(10, 70, "C")]
-    published = [Published(outcomes[1].labels, {"hm": 99.125})]
+    published = {outcomes[1].labels: {"hm": 99.125}}
     rows = summary(outcomes, published).rows
     assert [(row.labels[-1], [cell.is_best for cell in row.cells[:3]]) for row in rows] == [
         (BASE_MODEL, [False, False, False]),
@@ -70,7 +70,7 @@ def test_means_over_different_forget_sets_are_not_compared():
 
 def test_a_printed_mean_stands_only_beside_the_mean_of_its_own_forget_sets():
     outcomes = [job(10, forget=name) for name in ("ink", "neon", "ink+neon", "ink+sand")]
-    published = [Published(outcomes[0].labels._replace(forget=("",)), {"hm": 50})]
+    published = {outcomes[0].labels._replace(forget=("",)): {"hm": 50}}
     assert [mean.printed for mean in means(outcomes, published, over_forget=True)] == [{"hm": 50}, {}]
 
 
@@ -105,7 +105,7 @@ def test_the_latex_compiles_whatever_the_names_and_however_long_the_table(tmp_pa
 def test_names_stay_text_in_the_page_its_plots_and_markdown():
     name = "<script>|$\\x$"
     outcomes = [job(10, variant=name, seen=seen) for seen in ("1", "0.25")]
-    files = report_files(name, outcomes, [], [name])
+    files = report_files(name, outcomes, {}, [name])
     assert "<script>" not in files["report.html"]
     assert "<svg" in files["report.html"]
     assert files["seen-fraction-1.png"].startswith(b"\x89PNG")

@@ -1,7 +1,7 @@
 """`--select`: choosing settings on validation pictures of seen classes."""
 
 from collections.abc import Collection, Iterator
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from itertools import product
 from typing import Any
 
@@ -54,9 +54,7 @@ def select(
             thresholds[domain] = best["tau"]
         settings = settings.replace(tau=thresholds)
     best, edit = search.best(settings, list(_grid(settings)), train, validation)
-    return settings.replace(**best), replace(
-        edit, diagnostics={**edit.diagnostics, "selection": search.trials}
-    )
+    return settings.replace(**best), edit.noting(selection=search.trials)
 
 
 def _grid(settings: MethodSettings) -> Iterator[dict[str, Any]]:

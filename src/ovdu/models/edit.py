@@ -1,7 +1,7 @@
 """What a method returns, and the file that keeps it."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -26,6 +26,9 @@ class Edit:
     """Plain JSON values, which `run.json` keeps."""
     add_ons: Mapping[str, Tensor] = field(default_factory=dict)
     """Learned prompts. An edit that has any is no ordinary checkpoint."""
+
+    def noting(self, **diagnostics: Any) -> "Edit":
+        return replace(self, diagnostics={**self.diagnostics, **diagnostics})
 
     def apply(self, base: Model) -> Model:
         for name, tensor in self.tensors.items():

@@ -1,7 +1,7 @@
 """From jobs to means: first over forget sets, then over seeds."""
 
 from collections import defaultdict
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from statistics import fmean, stdev
 from typing import NamedTuple
@@ -38,9 +38,8 @@ class Mean:
     planned_seeds: int
 
 
-def means(outcomes: Sequence[Outcome], published: Iterable[Published], *, over_forget: bool) -> list[Mean]:
+def means(outcomes: Sequence[Outcome], published: Published, *, over_forget: bool) -> list[Mean]:
     """With `over_forget`, forget sets of one size are averaged too."""
-    printed = {entry.labels: entry.figures for entry in published}
     groups: dict[Labels, list[Outcome]] = defaultdict(list)
     known_sets: dict[tuple[str, int], set[ForgetSet]] = defaultdict(set)
     for outcome in outcomes:
@@ -54,7 +53,7 @@ def means(outcomes: Sequence[Outcome], published: Iterable[Published], *, over_f
         is_whole = len(sets) == len(known_sets[labels.data, len(labels.forget)])
         forget = _name(sets, is_whole=is_whole)
         place = Place(labels.data, labels.model, labels.seen_fraction, labels.shots, forget, labels.variant)
-        beside = printed.get(labels._replace(forget=sets[0]) if len(sets) == 1 else labels, {})
+        beside = published.get(labels._replace(forget=sets[0]) if len(sets) == 1 else labels, {})
         by_seed = _complete_seeds(members, len(sets))
         planned = len({member.labels.seed for member in members})
         shown = beside if is_whole or len(sets) == 1 else {}
@@ -84,8 +83,6 @@ def _complete_seeds(members: Sequence[Outcome], sets: int) -> list[dict[str, flo
 
 
 def _estimates(by_seed: Sequence[Mapping[str, float]]) -> dict[str, Estimate]:
-    if not by_seed:
-        return {}
     return {
         key: Estimate(mean, stdev(seed[key] for seed in by_seed) if len(by_seed) > 1 else None)
         for key, mean in _average(by_seed).items()
@@ -96,7 +93,7 @@ def _average(several: Sequence[Mapping[str, float]]) -> dict[str, float]:
     """The mean of each figure that all of them have. An HM is that of the means."""
     found = {
         key: fmean(figures[key] for figures in several)
-        for key in several[0]
+        for key in (several[0] if several else ())
         if all(key in figures for figures in several)
     }
     for classes in [key.removesuffix("hm") for key in found if key in ("hm", "seen_hm", "unseen_hm")]:

@@ -31,8 +31,5 @@ class Outcome(NamedTuple):
     """None for a job that has not finished."""
 
 
-class Published(NamedTuple):
-    """Printed figures. Their labels are `pooled`."""
-
-    labels: Labels
-    figures: Mapping[str, float]
+Published = Mapping[Labels, Mapping[str, float]]
+"""Printed figures, by `pooled` labels."""

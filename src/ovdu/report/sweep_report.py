@@ -12,7 +12,7 @@ from ovdu.report.templating import render
 
 
 def report_files(
-    title: str, outcomes: Sequence[Outcome], published: Sequence[Published], warnings: Sequence[str]
+    title: str, outcomes: Sequence[Outcome], published: Published, warnings: Sequence[str]
 ) -> dict[str, str | bytes]:
     """The content of each file, by its name."""
     tables = sweep_tables(outcomes, published)

@@ -39,7 +39,7 @@ class Table:
     """Whether seen fractions, or else shots, stand side by side."""
 
 
-def sweep_tables(outcomes: Sequence[Outcome], published: Sequence[Published]) -> list[Table]:
+def sweep_tables(outcomes: Sequence[Outcome], published: Published) -> list[Table]:
     """Those that have something to show."""
     overall, by_forget = (means(outcomes, published, over_forget=over) for over in (True, False))
     singles = {mean.place for mean in by_forget}

@@ -10,11 +10,9 @@ from ovdu.commands.job import Job, prepare_job
 from ovdu.data.catalogue import Catalogue
 from ovdu.data.source import Source, read_catalogue
 from ovdu.errors import OvduError
-from ovdu.methods.baselines.adu import AduSettings, require_promptable
-from ovdu.methods.baselines.semu import SemuSettings, require_validation
 from ovdu.methods.registry import find_method
 from ovdu.methods.selection import count_trainings
-from ovdu.methods.training.trainer import TrainSettings, first_trained_depth
+from ovdu.methods.training.trainer import LoopSettings
 from ovdu.models.model import Model
 from ovdu.progress import track, warn
 from ovdu.report.results import BASE_MODEL, Labels
@@ -128,26 +126,12 @@ def _require_at_hand(
 
 
 def _resolve(point: Combination, job: Job, base: Model) -> Planned:
-    _require_runnable(job, base)
-    values = {
-        **point.values,
-        **source_values(job.source),
-        **job.settings.model_dump(),
-    }
+    if isinstance(job.method_settings, LoopSettings):
+        job.method_settings.require_runnable(base, job.validation)
+    values = point.values | source_values(job.source) | job.settings.model_dump()
     selected = count_trainings(job.method_settings, len(job.split.forget)) if job.settings.select else 1
     identity = identify(job, base)
     return Planned(label(point, job), identity, values, selected, _disk_bytes(job, base))
-
-
-def _require_runnable(job: Job, base: Model) -> None:
-    """What the built-in methods would refuse only once their job had its turn."""
-    settings = job.method_settings
-    if isinstance(settings, TrainSettings):
-        first_trained_depth(base, settings.layers)
-    if isinstance(settings, AduSettings):
-        require_promptable(base, settings)
-    if isinstance(settings, SemuSettings):
-        require_validation(job.validation, settings)
 
 
 def _disk_bytes(job: Job, base: Model) -> int:

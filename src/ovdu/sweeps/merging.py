@@ -24,7 +24,7 @@ _ROUNDING_POINTS = 0.5
 class Merged(NamedTuple):
     title: str
     outcomes: list[Outcome]
-    published: list[Published]
+    published: Published
 
 
 def merge(sweeps: Sequence[Path]) -> Merged:
@@ -32,7 +32,8 @@ def merge(sweeps: Sequence[Path]) -> Merged:
     manifests = {sweep: read_manifest(sweep) for sweep in sweeps}
     rivalled = _rivalled_variants(manifests)
     outcomes: dict[Labels, Outcome] = {}
-    published, failed, other_bases = [], [], []
+    published: dict[Labels, dict[str, float]] = defaultdict(dict)
+    failed, other_bases = [], []
     for number, (sweep, manifest) in enumerate(manifests.items(), 1):
         for entry in track(manifest.jobs, "Reading jobs"):
             record = (
@@ -48,11 +49,9 @@ def merge(sweeps: Sequence[Path]) -> Merged:
                 if is_before and _disagree(own, earlier):
                     other_bases.append(entry.labels.variant)
                 outcomes[labels] = Outcome(labels, {**own, **earlier} or None)
-                published += [
-                    _publish(printed, labels, record)
-                    for printed in manifest.printed
-                    if printed.matches(entry.labels._replace(variant=variant))
-                ]
+                for printed in manifest.printed:
+                    if printed.matches(entry.labels._replace(variant=variant)):
+                        published[labels.pooled(over_forget=not printed.forget)] |= _quoted(printed, record)
     if failed:
         warn(f"Jobs that failed: {a_few(failed)}. The sweep's failures/ folder says why.")
     if other_bases:
@@ -61,7 +60,7 @@ def merge(sweeps: Sequence[Path]) -> Merged:
             "the base model differently, as other templates or pictures do. See each job's own page."
         )
     title = "; ".join(dict.fromkeys(manifest.title or sweep.name for sweep, manifest in manifests.items()))
-    return Merged(title, list(outcomes.values()), _joined(published))
+    return Merged(title, list(outcomes.values()), published)
 
 
 def _disagree(first: Mapping[str, float], second: Mapping[str, float]) -> bool:
@@ -128,17 +127,7 @@ def _general_keys(record: RunRecord) -> list[str]:
     ]
 
 
-def _publish(printed: Printed, labels: Labels, record: RunRecord | None) -> Published:
+def _quoted(printed: Printed, record: RunRecord | None) -> dict[str, float]:
     figures = {"forget_accuracy": printed.f, "retain_accuracy": printed.r, "hm": printed.hm}
     figures |= zip(_general_keys(record) if record else (), printed.general, strict=False)
-    return Published(
-        labels.pooled(over_forget=not printed.forget),
-        {key: value for key, value in figures.items() if value is not None},
-    )
-
-
-def _joined(published: Sequence[Published]) -> list[Published]:
-    figures: dict[Labels, dict[str, float]] = defaultdict(dict)
-    for labels, quoted in published:
-        figures[labels] |= quoted
-    return [Published(*pair) for pair in figures.items()]
+    return {key: value for key, value in figures.items() if value is not None}

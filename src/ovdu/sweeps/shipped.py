@@ -1,25 +1,26 @@
 """The plans for the paper's tables and figures, which ship in the package."""
 
 import tomllib
-from importlib import resources
+
+from jinja2 import Environment, PackageLoader
 
 from ovdu.errors import unknown
 from ovdu.names import name_key
 
+_SUFFIX = ".toml.jinja"
+_templates = Environment(loader=PackageLoader("ovdu.sweeps", "plans"), trim_blocks=True)
+_NAMES = [file.removesuffix(_SUFFIX) for file in _templates.list_templates() if not file.startswith("_")]
+
 
 def plan(name: str) -> str:
     """The TOML text of a shipped plan, such as `table1`, to save and edit."""
-    texts = _texts()
     key = name_key(name.replace("-", "")).removesuffix(".toml")
-    if key not in texts:
-        raise unknown("plan", name, texts)
-    return texts[key]
+    if key not in _NAMES:
+        raise unknown("plan", name, _NAMES)
+    usage = f"# ovdu plan {key} > {key}.toml\n# ovdu sweep {key}.toml --out sweeps/{key} --dry-run"
+    shared = _templates.get_template(f"_shared{_SUFFIX}").module
+    return f"{usage}\n{_templates.get_template(key + _SUFFIX).render(shared=shared)}\n"
 
 
 def plan_titles() -> dict[str, str]:
-    return {name: tomllib.loads(text)["title"] for name, text in _texts().items()}
-
-
-def _texts() -> dict[str, str]:
-    files = sorted((resources.files("ovdu.sweeps") / "plans").iterdir(), key=lambda file: file.name)
-    return {file.name.removesuffix(".toml"): file.read_text(encoding="utf-8") for file in files}
+    return {name: tomllib.loads(plan(name))["title"] for name in _NAMES}

@@ -1,9 +1,7 @@
 """ADU (Kawamura et al., 2025): prompts that tell domains apart, and sow doubt on the forgotten ones."""
 
 import math
-import random
 from collections.abc import Mapping, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from itertools import combinations
 from typing import Any, ClassVar, Literal
 
@@ -11,15 +9,12 @@ import torch
 import torch.nn.functional as F
 from pydantic import Field, PositiveInt
 from torch import Tensor
-from torch.utils.checkpoint import checkpoint
 
-from ovdu.config import MethodSettings
-from ovdu.data.pictures import load
 from ovdu.errors import OvduError
-from ovdu.methods.baselines.crops import crop_and_flip
 from ovdu.methods.examples import Examples
+from ovdu.methods.training.descent import Descent
 from ovdu.methods.training.losses import masked_mean
-from ovdu.methods.training.trainer import Outputs, Terms, Trainer, TrainSettings
+from ovdu.methods.training.trainer import LoopSettings, Outputs, Terms, Trainer
 from ovdu.models import prompts
 from ovdu.models.devices import send
 from ovdu.models.edit import Edit
@@ -29,11 +24,9 @@ from ovdu.progress import warn
 
 _WARM_UP_RATE = 1e-5
 _PROMPT_SPREAD = 0.02
-_TEXTS_PER_PICTURE = 4
-"""So many prompts' activations take about the memory of one picture's."""
 
 
-class AduSettings(MethodSettings):
+class AduSettings(LoopSettings):
     """The defaults follow the authors' code, where it differs from their paper."""
 
     grid: ClassVar[Mapping[str, Sequence[Any]]] = {
@@ -65,9 +58,15 @@ class AduSettings(MethodSettings):
     batch_size: int = Field(128, ge=2)
     steps: PositiveInt = 100
     epochs: PositiveInt | None = 50
-    """If set, it decides the number of steps."""
-    micro_batch: PositiveInt = 8
-    precision: Literal["auto", "float32", "bfloat16"] = "auto"
+
+    def require_runnable(self, model: Model, validation: Examples) -> None:
+        if model.add_ons:
+            raise OvduError(
+                f"'{model.name}' already has learned prompts, and new ones would undo what they forget. "
+                "Start from its base model, with all the domains in --forget."
+            )
+        if self.text_prompts == "learned":
+            prompts.require_room_in_text(model.readout, self.prompt_tokens)
 
     def loss(self, outputs: Outputs, domain_logits: Tensor, domains: Tensor) -> Terms:
         logits, is_forget = outputs.logits, outputs.is_forget
@@ -112,79 +111,26 @@ def learning_rates(peak: float, steps: int, warm_up: float) -> list[float]:
     return [min(peak, _WARM_UP_RATE)] * early + cosine
 
 
-def require_promptable(model: Model, settings: AduSettings) -> None:
-    if model.add_ons:
-        raise OvduError(
-            f"'{model.name}' already has learned prompts, and new ones would undo what they forget. "
-            "Start from its base model, with all the domains in --forget."
-        )
-    if settings.text_prompts == "learned":
-        prompts.require_room_in_text(model.readout, settings.prompt_tokens)
-
-
 def adu(model: Model, train: Examples, validation: Examples, settings: AduSettings) -> Edit:
-    require_promptable(model, settings)
+    settings.require_runnable(model, validation)
     if train.keep:
         warn("adu has no anchor, so --keep has no effect.")
-    generator = torch.Generator().manual_seed(train.seed)
-    trainer = _PromptTrainer(model, train, settings, generator)
+    trainer = Trainer(model, train, settings, crops=settings.augment)
     names = sorted({sample.domain for sample in train.samples})
     domains = torch.tensor([names.index(sample.domain) for sample in train.samples])
 
+    generator = torch.Generator().manual_seed(train.seed)
     add_ons = _new_prompts(model, settings, generator)
-    outputs = len(names) * (len(train.classes) if settings.head_outputs == "cells" else 1)
-    head = _new_head(trainer.text, outputs, generator)
-    parameters = [tensor.requires_grad_() for tensor in (*add_ons.values(), *head)]
-    optimiser = torch.optim.SGD(parameters, momentum=settings.momentum, weight_decay=settings.weight_decay)
-    rates = iter(learning_rates(settings.learning_rate, len(trainer.batches), settings.warm_up))
-    prompted = prompts.prompted(model, add_ons)
-    tokens = prompted.readout.tokenize(train.class_names, train.templates)[:, 0]
+    head_outputs = len(names) * (len(train.classes) if settings.head_outputs == "cells" else 1)
+    head = _new_head(trainer.text, head_outputs, generator)
 
-    def step(batch: list[int]) -> Terms:
-        text = _learned_text(prompted, tokens, settings.micro_batch) if prompts.TEXT in add_ons else None
-        outputs = trainer.forward(prompted, batch, trainer.pixels(batch), text)
-        terms = settings.loss(outputs, F.linear(outputs.embeddings, *head), domains[batch])
-        terms["total"].backward()
-        optimiser.param_groups[0]["lr"] = next(rates)
-        optimiser.step()
-        optimiser.zero_grad()
-        return terms
+    def loss(outputs: Outputs) -> Terms:
+        return settings.loss(outputs, F.linear(outputs.embeddings, **head), domains[list(outputs.indices)])
 
-    return Edit(diagnostics={"curves": trainer.run(step)}, add_ons=add_ons)
-
-
-class _PromptTrainer(Trainer):
-    """Plainly shuffled epochs through the whole tower, with each picture cropped anew."""
-
-    def __init__(
-        self, model: Model, train: Examples, settings: AduSettings, generator: torch.Generator
-    ) -> None:
-        shared = settings.model_dump(include={"micro_batch", "precision"})
-        super().__init__(model, train, TrainSettings(layers="all", anchor=0, **shared))
-        per_epoch = math.ceil(len(train) / settings.batch_size)
-        steps = settings.epochs * per_epoch if settings.epochs else settings.steps
-        self.batches = [
-            batch.tolist()
-            for _ in range(math.ceil(steps / per_epoch))
-            for batch in torch.randperm(len(train), generator=generator).tensor_split(per_epoch)
-        ][:steps]
-        self._augment, self._crops = settings.augment, random.Random(f"{train.seed}/crops")
-        height, width = model.library.preprocess(load(train.samples[0].picture)).values.shape[2:]
-        self._size = width, height
-
-    def prepare(self) -> None:
-        """No prefix is frozen: the prompts join at the first layer."""
-
-    def pixels(self, batch: list[int]) -> Tokens:
-        def read(index: int, seed: float) -> Tokens:
-            image = load(self.train.samples[index].picture)
-            if self._augment:
-                image = crop_and_flip(image, self._size, random.Random(seed))
-            return self.model.library.preprocess(image)
-
-        with ThreadPoolExecutor(self.settings.micro_batch) as pool:
-            pictures = list(pool.map(read, batch, [self._crops.random() for _ in batch]))
-        return Tokens.join(pictures).to(self.model.device)
+    parameters = {name: tensor.requires_grad_() for name, tensor in (add_ons | head).items()}
+    rates = learning_rates(settings.learning_rate, len(trainer.batches), settings.warm_up)
+    descent = Descent(parameters, rates, settings.weight_decay, settings.momentum)
+    return trainer.fit(loss, lambda: Edit(add_ons=add_ons), descent.step)
 
 
 def _new_prompts(model: Model, settings: AduSettings, generator: torch.Generator) -> dict[str, Tensor]:
@@ -192,24 +138,19 @@ def _new_prompts(model: Model, settings: AduSettings, generator: torch.Generator
         shape = (min(blocks, settings.prompt_depth), settings.prompt_tokens, width)
         return _PROMPT_SPREAD * torch.randn(shape, generator=generator)
 
-    tower, readout = model.tower, model.readout
-    width = tower.width(model.weights)
+    tower, width = model.tower, model.tower.width(model.weights)
     tensors = {prompts.VISION: draw(tower.pool_depth + (tower.pool.probe is None), width)}
     if settings.instance_prompts:
         tensors |= prompts.new_generator(width, generator)
     if settings.text_prompts == "learned":
-        tensors[prompts.TEXT] = draw(len(readout.blocks), readout.width)
+        tensors[prompts.TEXT] = draw(len(model.readout.blocks), model.readout.width)
     return {name: tensor.to(model.device) for name, tensor in tensors.items()}
 
 
-def _new_head(embeddings: Tensor, outputs: int, generator: torch.Generator) -> list[Tensor]:
+def _new_head(embeddings: Tensor, outputs: int, generator: torch.Generator) -> dict[str, Tensor]:
     """The weight and bias that `nn.Linear` would draw."""
-    width = embeddings.shape[-1]
-    draws = (torch.rand(shape, generator=generator) for shape in ((outputs, width), (outputs,)))
-    return [((2 * draw - 1) / math.sqrt(width)).to(embeddings.device) for draw in draws]
-
-
-def _learned_text(model: Model, tokens: Tensor, micro_batch: int) -> Tensor:
-    """The backward pass recomputes one chunk at a time, so memory does not grow with the classes."""
-    chunks = tokens.split(_TEXTS_PER_PICTURE * micro_batch)
-    return torch.cat([checkpoint(model.readout.encode, chunk, use_reentrant=False) for chunk in chunks])
+    bound = embeddings.shape[-1] ** -0.5
+    return {
+        name: torch.empty(shape).uniform_(-bound, bound, generator=generator).to(embeddings.device)
+        for name, shape in (("weight", (outputs, embeddings.shape[-1])), ("bias", (outputs,)))
+    }

@@ -1,7 +1,6 @@
 """Sharpness-aware unlearning (Tang and Khanna, 2025): NegGrad with SAM, and Sharp MinMax."""
 
 from collections.abc import Callable, Mapping, Sequence
-from functools import partial
 from typing import Any, ClassVar, Literal, NamedTuple
 
 import torch
@@ -10,10 +9,11 @@ from torch import Tensor
 
 from ovdu.methods.baselines.neggrad import AscentSettings
 from ovdu.methods.examples import Examples
-from ovdu.methods.training.gradients import forget_gradient, gradient
+from ovdu.methods.training.descent import Descent, confine, gradient
+from ovdu.methods.training.fisher import forget_gradient
 from ovdu.methods.training.losses import neggrad_loss
 from ovdu.methods.training.masks import describe_mask, top_mask
-from ovdu.methods.training.trainer import Terms, Trainer
+from ovdu.methods.training.trainer import Outputs, Terms, Trainer
 from ovdu.models.edit import Edit
 from ovdu.models.model import Model
 from ovdu.models.parts import Weights
@@ -39,6 +39,11 @@ class SamSettings(AscentSettings):
     """minmax: which forget gradients the mask takes. The authors' code takes the smallest."""
     confine: bool = True
     """minmax: each step moves only its own weights. In the authors' code the forget step moves them all."""
+
+    def loss(self, outputs: Outputs) -> Terms:
+        return neggrad_loss(
+            outputs.logits, outputs.labels, outputs.is_forget, 1 - self.alpha, self.forget_cap
+        )
 
 
 class Gradients(NamedTuple):
@@ -80,77 +85,45 @@ def forget_mask(gradients: Weights, fraction: float, *, largest: bool) -> dict[s
 
 def sam(model: Model, train: Examples, validation: Examples, settings: SamSettings) -> Edit:
     trainer = Trainer(model, train, settings)
-    return (_neggrad if settings.variant == "neggrad" else _minmax)(trainer, settings)
-
-
-def _neggrad(trainer: Trainer, settings: SamSettings) -> Edit:
     weights = trainer.trainable_copies()
-    descent = _Descent(trainer, weights, settings)
-
-    def step(batch: list[int]) -> Terms:
-        gradients = descent.gradients(batch)
-        descent.step(gradients.uphill)
-        return gradients.terms
-
-    return Edit(weights, {"curves": trainer.run(step)})
-
-
-def _minmax(trainer: Trainer, settings: SamSettings) -> Edit:
-    mask = forget_mask(
-        forget_gradient(trainer), settings.mask_fraction, largest=settings.mask_of == "largest"
+    momentum = _SGD_MOMENTUM if settings.optimiser == "sgd" else None
+    descent, sharpener = (
+        Descent(weights, settings.learning_rate, settings.weight_decay, momentum) for _ in range(2)
     )
-    others = {name: ~chosen for name, chosen in mask.items()}
-    weights = trainer.trainable_copies()
-    retaining, forgetting = _Descent(trainer, weights, settings), _Descent(trainer, weights, settings)
-    forget_indices = set(trainer.train.is_forget.nonzero()[:, 0].tolist())
 
-    def step(batch: list[int]) -> Terms:
+    def gradients(batch: list[int]) -> Gradients:
+        def loss(at: Weights) -> Terms:
+            return trainer.terms(settings.loss, model.with_weights(at), batch)
+
+        return sharpness_gradients(loss, weights, settings.rho, adaptive=settings.adaptive)
+
+    def neggrad_step(batch: list[int]) -> Terms:
+        found = gradients(batch)
+        descent.step(found.uphill)
+        return found.terms
+
+    if settings.variant == "neggrad":
+        return Edit(weights, {"curves": trainer.run(neggrad_step)})
+
+    largest = settings.mask_of == "largest"
+    mask = forget_mask(forget_gradient(trainer), settings.mask_fraction, largest=largest)
+    others = {name: ~chosen for name, chosen in mask.items()}
+    forget_indices = set(train.is_forget.nonzero()[:, 0].tolist())
+
+    def move(optimiser: Descent, direction: Weights, own: Weights) -> None:
+        before = {name: weight.detach().clone() for name, weight in weights.items()}
+        optimiser.step(direction)
+        confine(weights, own if settings.confine else {}, before)
+
+    def minmax_step(batch: list[int]) -> Terms:
         # On one side's pictures, the other side's terms of the loss are zero.
         sides = []
         if pictures := [index for index in batch if index not in forget_indices]:
-            retain = retaining.gradients(pictures)
-            retaining.step({name: others[name] * retain.uphill[name] for name in others}, others)
-            sides.append(retain.terms)
+            sides.append(retain := gradients(pictures))
+            move(descent, {name: others[name] * retain.uphill[name] for name in others}, others)
         if pictures := [index for index in batch if index in forget_indices]:
-            forget = forgetting.gradients(pictures)
-            forgetting.step(sharpening(forget, mask), mask)
-            sides.append(forget.terms)
-        return {name: torch.stack([terms[name] for terms in sides]).sum() for name in sides[0]}
+            sides.append(forget := gradients(pictures))
+            move(sharpener, sharpening(forget, mask), mask)
+        return {name: torch.stack([side.terms[name] for side in sides]).sum() for name in sides[0].terms}
 
-    return Edit(weights, {"curves": trainer.run(step), **describe_mask(trainer.model, mask)})
-
-
-class _Descent:
-    """One optimiser's steps. Sharp MinMax has two over the same weights, each with its own state."""
-
-    def __init__(self, trainer: Trainer, weights: Weights, settings: SamSettings) -> None:
-        self._trainer, self._weights, self._settings = trainer, weights, settings
-        is_adam = settings.optimiser == "adamw"
-        optimiser = torch.optim.AdamW if is_adam else partial(torch.optim.SGD, momentum=_SGD_MOMENTUM)
-        self._optimiser = optimiser(
-            weights.values(), settings.learning_rate, weight_decay=settings.weight_decay, fused=True
-        )
-
-    def gradients(self, batch: list[int]) -> Gradients:
-        trainer, settings = self._trainer, self._settings
-
-        def loss(weights: Weights) -> Terms:
-            outputs = trainer.forward(trainer.model.with_weights(weights), batch)
-            terms = neggrad_loss(
-                outputs.logits, outputs.labels, outputs.is_forget, 1 - settings.alpha, settings.forget_cap
-            )
-            return terms | {"anchor": outputs.anchor, "total": terms["total"] + outputs.anchor}
-
-        return sharpness_gradients(loss, self._weights, settings.rho, adaptive=settings.adaptive)
-
-    @torch.no_grad()
-    def step(self, gradients: Weights, own: Weights | None = None) -> None:
-        """With `confine`, weights outside `own` keep their bits, weight decay included."""
-        confined = own if own and self._settings.confine else {}
-        before = {name: self._weights[name].clone() for name in confined}
-        for name, weight in self._weights.items():
-            weight.grad = gradients[name].contiguous()
-        self._optimiser.step()
-        self._optimiser.zero_grad()
-        for name, allowed in confined.items():
-            self._weights[name].copy_(self._weights[name].where(allowed, before[name]))
+    return Edit(weights, {"curves": trainer.run(minmax_step), **describe_mask(model, mask)})

@@ -1,8 +1,6 @@
 """SEMU (Sendera et al., 2025): teach wrong labels, inside the forget gradient's top subspaces."""
 
-import math
 from collections.abc import Mapping, Sequence
-from itertools import count
 from typing import Any, ClassVar, NamedTuple
 
 import torch
@@ -13,9 +11,10 @@ from torch import Tensor
 from ovdu.errors import OvduError
 from ovdu.methods.examples import Examples
 from ovdu.methods.selection import validate
-from ovdu.methods.training.gradients import forget_gradient
+from ovdu.methods.training.descent import Descent
+from ovdu.methods.training.fisher import forget_gradient
 from ovdu.methods.training.losses import masked_mean
-from ovdu.methods.training.trainer import Terms, Trainer, TrainSettings
+from ovdu.methods.training.trainer import Outputs, Terms, Trainer, TrainSettings
 from ovdu.models.devices import send
 from ovdu.models.edit import Edit
 from ovdu.models.model import Model
@@ -45,6 +44,13 @@ class SemuSettings(TrainSettings):
     """Mix retain pictures, with their true labels, into the cross-entropy."""
     patience: PositiveInt | None = None
     """Stop after so many epochs without a gain on the validation pictures."""
+
+    def require_runnable(self, model: Model, validation: Examples) -> None:
+        super().require_runnable(model, validation)
+        if self.patience and len(set(validation.is_forget.tolist())) < 2:
+            raise OvduError(
+                "patience needs validation pictures to forget and to retain. Add some, or --set patience=none."
+            )
 
 
 class Subspace(NamedTuple):
@@ -76,51 +82,38 @@ def wrong_labels(labels: Tensor, classes: int, generator: torch.Generator) -> Te
     return (drawn + (drawn == labels)) % classes
 
 
-def require_validation(validation: Examples, settings: SemuSettings) -> None:
-    if settings.patience and len(set(validation.is_forget.tolist())) < 2:
-        raise OvduError(
-            "patience needs validation pictures to forget and to retain. Add some, or --set patience=none."
-        )
-
-
 def semu(model: Model, train: Examples, validation: Examples, settings: SemuSettings) -> Edit:
-    require_validation(validation, settings)
+    settings.require_runnable(model, validation)
     trainer = Trainer(model, train, settings)
     subspaces = _subspaces(trainer, settings)
-    optimiser = torch.optim.SGD(
-        [subspace.core for subspace in subspaces.values()],
-        settings.learning_rate,
-        settings.momentum,
-        weight_decay=settings.weight_decay,
-    )
+    cores = {f"{layer.weight}[{layer.share[0]}]": space.core for layer, space in subspaces.items()}
     generator = torch.Generator().manual_seed(train.seed)
-    per_epoch = math.ceil(len(train) / settings.batch_size)
-    targets, numbers = train.labels.clone(), count()
-    merits: list[float] = []
+    targets, merits = train.labels.clone(), []
 
-    def step(batch: list[int]) -> Terms:
-        number = next(numbers)
-        if number % per_epoch == 0:
-            targets[train.is_forget] = wrong_labels(
-                train.labels[train.is_forget], len(train.classes), generator
-            )
-        outputs = trainer.forward(model.with_weights(_edited(model.weights, subspaces)), batch)
-        labels = send(targets[batch[: len(outputs.labels)]], model.device)
+    def relabel() -> None:
+        targets[train.is_forget] = wrong_labels(train.labels[train.is_forget], len(train.classes), generator)
+
+    def build() -> Edit:
+        return Edit(_edited(model.weights, subspaces))
+
+    def loss(outputs: Outputs) -> Terms:
+        labels = send(targets[list(outputs.indices)], model.device)
         losses = F.cross_entropy(outputs.logits, labels, reduction="none")
-        loss = masked_mean(losses, outputs.is_forget | settings.train_on_retain)
-        total = loss + outputs.anchor
-        total.backward()
-        optimiser.step()
-        optimiser.zero_grad()
-        if settings.patience and (number + 1) % per_epoch == 0:
-            merits.append(_merit(model, subspaces, validation))
-            if epochs_without_gain(merits) >= settings.patience:
-                del trainer.batches[number + 1 :]  # which ends the run
-        return {"relabelled_ce": loss, "anchor": outputs.anchor, "total": total}
+        mean = masked_mean(losses, outputs.is_forget | settings.train_on_retain)
+        return {"relabelled_ce": mean, "total": mean}
 
-    curves = trainer.run(step)
-    ranks = {f"{layer.weight}[{layer.share[0]}]": space.core.shape[-1] for layer, space in subspaces.items()}
-    return Edit(_edited(model.weights, subspaces), {"curves": curves, "ranks": ranks})
+    def end_epoch() -> bool:
+        relabel()
+        if not settings.patience:
+            return False
+        scores = validate(model, build(), validation)
+        merits.append((100 - (scores.forget_accuracy or 0) + (scores.retain_accuracy or 0)) / 2)
+        return epochs_without_gain(merits) >= settings.patience
+
+    relabel()
+    descent = Descent(cores, settings.learning_rate, settings.weight_decay, settings.momentum)
+    edit = trainer.fit(loss, build, descent.step, end_epoch)
+    return edit.noting(ranks={name: core.shape[-1] for name, core in cores.items()})
 
 
 def epochs_without_gain(merits: Sequence[float]) -> int:
@@ -129,12 +122,6 @@ def epochs_without_gain(merits: Sequence[float]) -> int:
         if merit >= merits[best] + _LEAST_GAIN:
             best = epoch
     return len(merits) - 1 - best
-
-
-@torch.no_grad()
-def _merit(model: Model, subspaces: Mapping[Linear, Subspace], validation: Examples) -> float:
-    scores = validate(model, Edit(_edited(model.weights, subspaces)), validation)
-    return (100 - (scores.forget_accuracy or 0) + (scores.retain_accuracy or 0)) / 2
 
 
 def _subspaces(trainer: Trainer, settings: SemuSettings) -> dict[Linear, Subspace]:

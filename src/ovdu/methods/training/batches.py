@@ -1,5 +1,6 @@
-"""Batches in which equations 5 and 6 find their pairs."""
+"""The pictures of each step."""
 
+import math
 import random
 from collections.abc import Sequence
 
@@ -26,8 +27,8 @@ class _Deck:
 
 
 def draw_batches(train: Examples, batch_size: int, steps: int) -> list[list[int]]:
-    """Indices into `train`. A batch holds two classes or more, each with a forget picture and two retain
-    pictures at least, as far as the class has them. Beyond that the sides keep the data's proportions."""
+    """Indices into `train`, among which equations 5 and 6 find their pairs: two classes or more, each with a
+    forget picture and two retain pictures at least. Beyond that the sides keep the data's proportions."""
     generator = random.Random(f"{train.seed}/batches")
     piles: dict[int, tuple[list[int], list[int]]] = {}
     for index, (label, is_forget) in enumerate(
@@ -51,3 +52,10 @@ def draw_batches(train: Examples, batch_size: int, steps: int) -> list[list[int]
         ]
         for _ in range(steps)
     ]
+
+
+def shuffled_epochs(train: Examples, batch_size: int, steps: int) -> list[list[int]]:
+    """Every picture once an epoch, in batches of nearly equal size."""
+    generator, count = random.Random(f"{train.seed}/batches"), math.ceil(len(train) / batch_size)
+    epochs = (generator.sample(range(len(train)), len(train)) for _ in range(math.ceil(steps / count)))
+    return [order[start::count] for order in epochs for start in range(count)][:steps]

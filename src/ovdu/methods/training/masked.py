@@ -1,8 +1,7 @@
 """Training under the Fisher mask: its settings, the pictures that it is made from, and the loop."""
 
 import random
-from collections.abc import Callable, Mapping, Sequence
-from dataclasses import replace
+from collections.abc import Mapping, Sequence
 from typing import Annotated, Any, ClassVar
 
 import torch
@@ -20,13 +19,11 @@ from ovdu.methods.training.masks import (
     sensitivity_ratio,
     threshold_mask,
 )
-from ovdu.methods.training.trainer import MEMORY_REMEDY, Outputs, Terms, Trainer, TrainSettings
-from ovdu.models.devices import explaining_memory, send
+from ovdu.methods.training.trainer import MEMORY_REMEDY, Loss, Trainer, TrainSettings
+from ovdu.models.devices import explaining_memory
 from ovdu.models.edit import Edit
 from ovdu.models.model import Model
 from ovdu.names import match_name
-from ovdu.progress import track
-from ovdu.scoring.activations import batched
 
 Threshold = Annotated[float, Field(ge=-1, lt=1)]
 
@@ -50,9 +47,7 @@ class MaskSettings(TrainSettings):
         return dict.fromkeys(forget, _DEFAULT_TAU) | given
 
 
-def fine_tune_masked(
-    model: Model, train: Examples, settings: MaskSettings, loss: Callable[[Outputs], Terms]
-) -> Edit:
+def fine_tune_masked(model: Model, train: Examples, settings: MaskSettings, loss: Loss) -> Edit:
     """`fine_tune`, on the weights that the forget domains need more than the retained ones do."""
     trainer = Trainer(model, train, settings)
     with explaining_memory(MEMORY_REMEDY):
@@ -62,8 +57,7 @@ def fine_tune_masked(
             f"The mask is empty: no weight's sensitivity ratio is over tau = {settings.tau}. "
             "Lower it (--set tau=0.1), or check that the domains differ."
         )
-    edit = trainer.minimise(loss, mask)
-    return replace(edit, diagnostics={**edit.diagnostics, **describe_mask(model, mask)})
+    return trainer.minimise(loss, mask).noting(**describe_mask(model, mask))
 
 
 def _fisher_mask(trainer: Trainer, settings: MaskSettings) -> dict[str, Tensor]:
@@ -92,17 +86,8 @@ def _fisher_mask(trainer: Trainer, settings: MaskSettings) -> dict[str, Tensor]:
 
 def _cached_fisher(trainer: Trainer, indices: list[int], settings: MaskSettings) -> dict[str, Tensor]:
     model, train = trainer.model, trainer.train
-
-    def compute() -> dict[str, Tensor]:
-        trainer.prefixes.prepare(indices)
-        # Each picture of a chunk has a gradient of its own, which a processor's caches cannot hold.
-        size = 1 if model.device.type == "cpu" else max(1, settings.micro_batch // 2)
-        chunks = batched(track(indices, "Fisher information"), size)
-        batches = ((trainer.prefixes[chunk], send(train.labels[chunk], model.device)) for chunk in chunks)
-        return diagonal_fisher(
-            model, trainer.names, trainer.depth, trainer.text, batches, unit_norm=settings.fisher_unit_norm
-        )
-
+    # Each picture of a chunk has a gradient of its own, which a processor's caches cannot hold.
+    size = 1 if model.device.type == "cpu" else max(1, settings.micro_batch // 2)
     key = content_key(
         "fisher",
         model.keys,
@@ -112,5 +97,7 @@ def _cached_fisher(trainer: Trainer, indices: list[int], settings: MaskSettings)
         [(train.samples[index].sha256, int(train.labels[index])) for index in indices],
         settings.fisher_unit_norm,
     )
-    fisher = shared_cache().remember(key, compute)
+    fisher = shared_cache().remember(
+        key, lambda: diagonal_fisher(trainer, indices, size, unit_norm=settings.fisher_unit_norm)
+    )
     return {name: fisher[name].to(model.device) for name in trainer.names}

@@ -1,9 +1,9 @@
-"""The one training loop, over the last layers of the tower."""
+"""The one training loop."""
 
 import math
-from collections.abc import Callable, Mapping
-from contextlib import AbstractContextManager
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
+from functools import partial
 from itertools import chain
 from typing import Any, ClassVar, Literal
 
@@ -11,20 +11,24 @@ import torch
 import torch.nn.functional as F
 from pydantic import Field, PositiveInt
 from torch import Tensor
-from torch.utils.checkpoint import checkpoint
 
 from ovdu.config import MethodSettings
 from ovdu.errors import OvduError
 from ovdu.methods.examples import Examples
-from ovdu.methods.training.batches import draw_batches
+from ovdu.methods.training.batches import draw_batches, shuffled_epochs
+from ovdu.methods.training.chunks import in_chunks
+from ovdu.methods.training.descent import Descent, confine
+from ovdu.methods.training.inputs import Crops, Prefixes
 from ovdu.methods.training.losses import anchor_loss
-from ovdu.methods.training.prefixes import Prefixes
 from ovdu.models.devices import explaining_memory, send
 from ovdu.models.edit import Edit
 from ovdu.models.model import Model
+from ovdu.models.parts import Weights
+from ovdu.models.prompts import prompted
 from ovdu.models.tokens import Tokens
 from ovdu.models.tower import PIXELS, Pooled
 from ovdu.progress import track
+from ovdu.scoring.activations import batched
 
 Terms = dict[str, Tensor]
 """Named scalar losses. Training minimises `total`, and records them all."""
@@ -33,9 +37,43 @@ MEMORY_REMEDY = (
     "Lower micro_batch (--set micro_batch=2), which leaves the gradient as it is, or lower layers."
 )
 _STEPS_BETWEEN_CHECKS = 16
+_TEXTS_PER_PICTURE = 4
+"""So many prompts' activations take about the memory of one picture's."""
+_KEPT_BYTES = 2**28
+"""For each picture of `micro_batch`, on a processor, where arithmetic is scarcer than memory."""
 
 
-class TrainSettings(MethodSettings):
+class LoopSettings(MethodSettings):
+    """What every training has. As it stands, it runs shuffled epochs through the whole tower."""
+
+    learning_rate: float = Field(2e-3, gt=0)
+    weight_decay: float = Field(1e-2, ge=0)
+    batch_size: int = Field(24, ge=6)
+    steps: PositiveInt = 48
+    epochs: PositiveInt | None = None
+    """If set, it decides the number of steps."""
+    micro_batch: PositiveInt = 8
+    """Pictures whose activations are held at once. It bounds memory and leaves the gradient as it is."""
+    precision: Literal["auto", "float32", "bfloat16"] = "auto"
+    """Of the forward pass in training, over fp32 weights. `auto` is bfloat16 on CUDA alone."""
+
+    def steps_for(self, train: Examples) -> int:
+        return self.epochs * math.ceil(len(train) / self.batch_size) if self.epochs else self.steps
+
+    def batches_for(self, train: Examples) -> list[list[int]]:
+        return shuffled_epochs(train, self.batch_size, self.steps_for(train))
+
+    def first_depth(self, model: Model) -> int:
+        return PIXELS
+
+    def require_runnable(self, model: Model, validation: Examples) -> None:
+        """Raise what the method would, so that a sweep knows before its first job."""
+        self.first_depth(model)
+
+
+class TrainSettings(LoopSettings):
+    """For training the weights of the last layers."""
+
     paper_preset: ClassVar[Mapping[str, Any]] = {
         "layers": "all",
         "learning_rate": 1e-5,
@@ -46,21 +84,24 @@ class TrainSettings(MethodSettings):
 
     layers: PositiveInt | Literal["all"] = 1
     """How many of the last layers train. The last is SigLIP's pooling head, or CLIP's last block."""
-    learning_rate: float = Field(2e-3, gt=0)
-    weight_decay: float = Field(1e-2, ge=0)
-    batch_size: int = Field(24, ge=6)
-    steps: PositiveInt = 48
-    epochs: PositiveInt | None = None
-    """If set, it decides the number of steps."""
     anchor: float = Field(30, ge=0)
     """The weight that holds retained embeddings at the base model's."""
-    micro_batch: PositiveInt = 8
-    """Pictures whose activations are held at once. It bounds memory and leaves the gradient as it is."""
-    precision: Literal["auto", "float32", "bfloat16"] = "auto"
-    """Of the forward pass in training, over fp32 weights. `auto` is bfloat16 on CUDA alone."""
 
-    def steps_for(self, train: Examples) -> int:
-        return self.epochs * math.ceil(len(train) / self.batch_size) if self.epochs else self.steps
+    def batches_for(self, train: Examples) -> list[list[int]]:
+        """The anchor's pictures of `keep` come last, numbered on from the others."""
+        count = min(len(train.keep), self.batch_size // 4) if self.anchor else 0
+        return [
+            batch + [len(train) + (step * count + offset) % len(train.keep) for offset in range(count)]
+            for step, batch in enumerate(draw_batches(train, self.batch_size, self.steps_for(train)))
+        ]
+
+    def first_depth(self, model: Model) -> int:
+        most = model.tower.pool_depth + 1
+        if self.layers != "all" and self.layers > most:
+            raise OvduError(
+                f"layers is {self.layers}, and this model has {most}. Lower it, or give layers=all."
+            )
+        return PIXELS if self.layers == "all" else most - self.layers
 
 
 @dataclass(frozen=True)
@@ -77,141 +118,151 @@ class Outputs:
     is_forget: Tensor
     anchor: Tensor
     """The anchor loss, already weighted."""
+    indices: Sequence[int] = ()
+    """Each picture's place in the training examples."""
+
+
+Loss = Callable[[Outputs], Terms]
 
 
 class Trainer:
-    """Batches of `train`, run through the trainable layers from a prefix that is computed once."""
+    """Batches of `train`, run from a prefix that is computed once or, with `crops`, from fresh pixels."""
 
-    def __init__(self, model: Model, train: Examples, settings: TrainSettings) -> None:
+    def __init__(self, model: Model, train: Examples, settings: LoopSettings, *, crops: bool = False) -> None:
         self.model, self.train, self.settings = model, train, settings
-        self.depth = first_trained_depth(model, settings.layers)
+        self.depth = settings.first_depth(model)
         self.names = model.tower.names(self.depth)
         self.text = train.text_features(model)
-        self._samples = (*train.samples, *train.keep)
-        self.prefixes = Prefixes(model, self._samples, self.depth)
-        self.batches = draw_batches(train, settings.batch_size, settings.steps_for(train))
-        if settings.anchor and train.keep:
-            count = min(len(train.keep), settings.batch_size // 4)
-            for step, batch in enumerate(self.batches):
-                batch += [len(train) + (step * count + offset) % len(train.keep) for offset in range(count)]
+        self.batches = settings.batches_for(train)
+        samples = (*train.samples, *train.keep)
+        self.inputs = Crops(model, samples, train.seed) if crops else Prefixes(model, samples, self.depth)
+        self._anchor = settings.anchor if isinstance(settings, TrainSettings) else 0
         self._base_embeddings: dict[int, Tensor] = {}
 
     def trainable_copies(self) -> dict[str, Tensor]:
         return {name: self.model.weights[name].clone().requires_grad_() for name in self.names}
 
-    def forward(
-        self, model: Model, batch: list[int], inputs: Tokens | None = None, text: Tensor | None = None
-    ) -> Outputs:
-        """`inputs` and `text` stand in for the batch's prefixes and the base model's text features."""
-        pooled = self._pool(model, self.prefixes[batch] if inputs is None else inputs)
+    def labelled_chunks(self, indices: list[int], size: int, task: str) -> Iterable[tuple[Tokens, Tensor]]:
+        """The inputs and labels of these pictures, for a statistic of the base model."""
+        self.inputs.prepare(indices)
+        for chunk in batched(track(indices, task), size):
+            yield self.inputs[chunk], send(self.train.labels[chunk], self.model.device)
+
+    def forward(self, model: Model, batch: list[int]) -> Outputs:
+        pooled = self._pool(model, batch)
         embeddings = F.normalize(pooled.embedding, dim=-1)
         labelled = [index for index in batch if index < len(self.train)]
         count = len(labelled)
         is_forget = send(self.train.is_forget[labelled], model.device)
         anchor = embeddings.new_zeros(())
-        if self.settings.anchor:
+        if self._anchor:
             base = torch.stack([self._base_embeddings[index] for index in batch])
-            anchor = self.settings.anchor * anchor_loss(
-                embeddings, base, F.pad(is_forget, (0, len(batch) - count))
-            )
+            anchor = self._anchor * anchor_loss(embeddings, base, F.pad(is_forget, (0, len(batch) - count)))
         return Outputs(
             features=pooled.feature[:count],
             embeddings=embeddings[:count],
-            logits=model.readout.logits(pooled.embedding[:count], self.text if text is None else text),
+            logits=model.readout.logits(pooled.embedding[:count], self._text_of(model)),
             labels=send(self.train.labels[labelled], model.device),
             is_forget=is_forget,
             anchor=anchor,
+            indices=labelled,
         )
 
-    def _pool(self, model: Model, inputs: Tokens) -> Pooled:
-        with self._autocast():
-            if self.depth == model.tower.pool_depth or len(inputs) <= self.settings.micro_batch:
-                return model.forward(inputs, self.depth)
-            # The loss sees the whole batch, and the backward pass recomputes one chunk at a time.
-            *early, last = inputs.split(self.settings.micro_batch)
-            chunks = [checkpoint(model.forward, chunk, self.depth, use_reentrant=False) for chunk in early]
-            chunks.append(model.forward(last, self.depth))
-        return Pooled(*map(torch.cat, zip(*chunks, strict=True)))
+    def _text_of(self, model: Model) -> Tensor:
+        """A readout that learns reads the class names anew at each step."""
+        if model.readout is self.model.readout:
+            return self.text
+        rows = model.readout.tokenize(self.train.class_names, self.train.templates)[:, 0]
+        chunks = rows.split(_TEXTS_PER_PICTURE * self.settings.micro_batch)
+        return torch.cat(in_chunks(model.readout.encode, chunks))
 
-    def _autocast(self) -> AbstractContextManager[Any]:
-        device, precision = self.model.device.type, self.settings.precision
-        automatic = (
-            precision == "auto"
-            and device == "cuda"
-            and torch.cuda.is_bf16_supported(including_emulation=False)
+    def _pool(self, model: Model, batch: list[int]) -> Pooled:
+        device, precision = model.device.type, self.settings.precision
+        if precision == "auto" and device == "cuda" and torch.cuda.is_bf16_supported(False):
+            precision = "bfloat16"
+        size = len(batch) if self.depth == model.tower.pool_depth else self.settings.micro_batch
+        chunks = [self.inputs[chunk] for chunk in batched(batch, size)]
+        kept_bytes = _KEPT_BYTES * size if device == "cpu" else 0
+        with torch.autocast(device, torch.bfloat16, enabled=precision == "bfloat16"):
+            pooled = in_chunks(partial(model.forward, start=self.depth), chunks, kept_bytes)
+        return Pooled(*map(torch.cat, zip(*pooled, strict=True)))
+
+    def terms(self, loss: Loss, model: Model, batch: list[int]) -> Terms:
+        """`loss` on one batch, with the anchor added."""
+        outputs = self.forward(model, batch)
+        terms = loss(outputs)
+        return (
+            terms | {"anchor": outputs.anchor, "total": terms["total"] + outputs.anchor}
+            if self._anchor
+            else terms
         )
-        return torch.autocast(device, torch.bfloat16, enabled=automatic or precision == "bfloat16")
 
+    @torch.no_grad()
     def prepare(self) -> None:
         """Compute what the batches need of the base model."""
         used = sorted(set(chain.from_iterable(self.batches)))
-        self.prefixes.prepare(used)
-        if self.settings.anchor and not self._base_embeddings:
-            with torch.no_grad():
-                self._base_embeddings = {
-                    index: self.model.forward(self.prefixes[[index]], self.depth).embedding[0]
-                    for index in used
-                }
+        self.inputs.prepare(used)
+        for chunk in batched(used if self._anchor else (), self.settings.micro_batch):
+            embeddings = self.model.forward(self.inputs[chunk], self.depth).embedding
+            self._base_embeddings.update(zip(chunk, embeddings, strict=True))
 
-    def run(self, step: Callable[[list[int]], Terms]) -> dict[str, list[float]]:
-        """Call `step`, which updates the weights, on each batch. Returns the curve of each term."""
+    def run(
+        self, step: Callable[[list[int]], Terms], end_epoch: Callable[[], bool] = lambda: False
+    ) -> dict[str, list[float]]:
+        """Call `step` on each batch, until `end_epoch` returns true. Returns the curve of each term."""
         curves: dict[str, list[float]] = {}
         unread: list[Terms] = []
+        per_epoch = math.ceil(len(self.train) / self.settings.batch_size)
         with explaining_memory(MEMORY_REMEDY), torch.enable_grad():
             self.prepare()
             for number, batch in enumerate(track(self.batches, "Training"), 1):
                 unread.append({name: value.detach() for name, value in step(batch).items()})
                 # Reading a value makes the host wait for the GPU, so it is done only now and then.
-                if (
-                    number % _STEPS_BETWEEN_CHECKS == 0
-                    or number == len(self.batches)
-                    or self.model.device.type == "cpu"
-                ):
+                if number % _STEPS_BETWEEN_CHECKS == 0 or self.model.device.type == "cpu":
                     _record(unread, curves)
-                    unread.clear()
+                if number % per_epoch == 0 and end_epoch():
+                    break
+            _record(unread, curves)
         return curves
 
-    def minimise(self, loss: Callable[[Outputs], Terms], mask: Mapping[str, Tensor] | None = None) -> Edit:
-        """AdamW on `loss` and the anchor. Weights outside `mask` keep their bits, weight decay included."""
-        weights = self.trainable_copies()
-        model = self.model.with_weights(weights)
-        optimiser = torch.optim.AdamW(
-            weights.values(), self.settings.learning_rate, weight_decay=self.settings.weight_decay, fused=True
-        )
+    def fit(
+        self,
+        loss: Loss,
+        build: Callable[[], Edit],
+        update: Callable[[], None],
+        end_epoch: Callable[[], bool] = lambda: False,
+    ) -> Edit:
+        """Minimise `loss` over any parameters: `build` makes the edit from them, and `update` steps them."""
 
         def step(batch: list[int]) -> Terms:
-            outputs = self.forward(model, batch)
-            terms = loss(outputs)
-            if self.settings.anchor:
-                terms |= {"anchor": outputs.anchor, "total": terms["total"] + outputs.anchor}
+            edit = build()
+            terms = self.terms(loss, prompted(self.model, {**edit.tensors, **edit.add_ons}), batch)
             terms["total"].backward()
-            optimiser.step()
-            optimiser.zero_grad()
-            for name, allowed in (mask or {}).items():
-                weight = weights[name].detach()
-                torch.where(allowed, weight, self.model.weights[name], out=weight)
+            update()
             return terms
 
-        return Edit(weights, {"curves": self.run(step)})
+        curves = self.run(step, end_epoch)
+        return build().noting(curves=curves)
+
+    def minimise(self, loss: Loss, mask: Weights | None = None) -> Edit:
+        """AdamW on the weights that train, or on those of them in `mask`."""
+        weights = self.trainable_copies()
+        descent = Descent(weights, self.settings.learning_rate, self.settings.weight_decay)
+
+        def update() -> None:
+            descent.step()
+            confine(weights, mask or {}, self.model.weights)
+
+        return self.fit(loss, lambda: Edit(weights), update)
 
 
-def fine_tune(
-    model: Model, train: Examples, settings: TrainSettings, loss: Callable[[Outputs], Terms]
-) -> Edit:
+def fine_tune(model: Model, train: Examples, settings: TrainSettings, loss: Loss) -> Edit:
     """Train the last layers to minimise the `total` that `loss` returns, with the anchor added."""
     return Trainer(model, train, settings).minimise(loss)
 
 
-def first_trained_depth(model: Model, layers: int | Literal["all"]) -> int:
-    most = model.tower.pool_depth + 1
-    if layers == "all":
-        return PIXELS
-    if layers > most:
-        raise OvduError(f"layers is {layers}, and this model has {most}. Lower it, or give layers=all.")
-    return most - layers
-
-
 def _record(steps: list[Terms], curves: dict[str, list[float]]) -> None:
+    """Move the terms of `steps` to `curves`."""
     for terms in steps:
         for name, value in terms.items():
             curve = curves.setdefault(name, [])
@@ -221,3 +272,4 @@ def _record(steps: list[Terms], curves: dict[str, list[float]]) -> None:
                     f"The loss '{name}' became {curve[-1]} at step {len(curve)}, so nothing was saved. "
                     "Lower the learning rate (--set learning_rate=...)."
                 )
+    steps.clear()

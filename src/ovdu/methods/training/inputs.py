@@ -1,0 +1,63 @@
+"""What enters the first layer that trains."""
+
+import random
+from collections.abc import Iterable, Sequence
+
+import torch
+
+from ovdu.data.catalogue import Sample
+from ovdu.data.pictures import load
+from ovdu.models.model import Model
+from ovdu.models.tokens import Tokens
+from ovdu.progress import track
+from ovdu.scoring.activations import activations
+
+_HELD_BYTES = 2**29
+
+
+class Prefixes:
+    """What the frozen layers make of each picture. Some are held, and the rest read back from the cache."""
+
+    def __init__(self, model: Model, samples: Sequence[Sample], depth: int) -> None:
+        self._model, self._samples, self._depth = model, samples, depth
+        self._held: dict[int, Tokens] = {}
+        self._prepared: set[int] = set()
+
+    def prepare(self, indices: Iterable[int]) -> None:
+        """Do the slow part now, with progress."""
+        new = sorted(set(indices) - self._prepared)
+        self._prepared.update(new)
+        for index, tokens in zip(track(new, "Running the frozen layers"), self._read(new), strict=True):
+            if (len(self._held) + 1) * tokens.values.nbytes <= _HELD_BYTES:
+                self._held[index] = tokens
+
+    def __getitem__(self, indices: Sequence[int]) -> Tokens:
+        absent = [index for index in indices if index not in self._held]
+        found = self._held | dict(zip(absent, self._read(absent), strict=True))
+        return Tokens.join([found[index] for index in indices])
+
+    def _read(self, indices: Sequence[int]) -> Iterable[Tokens]:
+        return activations(self._model, [self._samples[index] for index in indices], self._depth)
+
+
+class Crops:
+    """Each picture's pixels, cropped and flipped anew whenever they are read."""
+
+    def __init__(self, model: Model, samples: Sequence[Sample], seed: int) -> None:
+        from torchvision.transforms import v2  # slow to import, and only ADU crops
+
+        self._model, self._samples, self._seeds = model, samples, random.Random(f"{seed}/crops")
+        size = model.library.preprocess(load(samples[0].picture)).values.shape[-2:]
+        crop = v2.RandomResizedCrop(size, interpolation=v2.InterpolationMode.BICUBIC)
+        self._augment = v2.Compose([crop, v2.RandomHorizontalFlip()])
+
+    def prepare(self, indices: Iterable[int]) -> None:
+        """Nothing is read twice."""
+
+    def __getitem__(self, indices: Sequence[int]) -> Tokens:
+        return Tokens.join([self._crop(index) for index in indices]).to(self._model.device)
+
+    def _crop(self, index: int) -> Tokens:
+        with torch.random.fork_rng(devices=()):  # torchvision takes no generator
+            torch.default_generator.manual_seed(self._seeds.getrandbits(32))
+            return self._model.library.preprocess(self._augment(load(self._samples[index].picture)))
