@@ -5,7 +5,6 @@ import hashlib
 import json
 import math
 import os
-import uuid
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from functools import cache
@@ -16,6 +15,7 @@ import safetensors.torch
 from torch import Tensor
 
 from ovdu.errors import OvduError
+from ovdu.files import staged
 from ovdu.progress import warn
 
 _DEFAULT_GIGABYTES = 10
@@ -65,16 +65,11 @@ class Cache:
         if self._folder is None or sum(tensor.nbytes for tensor in tensors.values()) > self._limit_bytes:
             return
         payload = safetensors.torch.save({name: tensor.contiguous() for name, tensor in tensors.items()})
-        path = _entry_path(self._folder, key)
-        partial = path.with_stem(uuid.uuid4().hex)
         try:
-            path.parent.mkdir(parents=True, exist_ok=True)
-            with partial.open("wb") as file:
+            # Not durable: the checksum tells an entry that a power cut has spoilt.
+            with staged(_entry_path(self._folder, key), durable=False) as path, path.open("wb") as file:
                 file.writelines((_checksum(key, payload), payload))
-            partial.replace(path)
         except OSError as error:
-            with contextlib.suppress(OSError):
-                partial.unlink()
             if not self._has_warned:
                 self._has_warned = True
                 warn(f"Cannot write to the cache at {self._folder} ({error.strerror}). OVDU_CACHE moves it.")
@@ -110,8 +105,8 @@ class Cache:
                     path.unlink()
 
     def _entries(self) -> Iterator[tuple[Path, os.stat_result]]:
-        # By suffix, so that a folder which also holds a user's files never loses them.
-        for path in self._folder.glob("??/*.ovdu-cache") if self._folder else ():
+        # By suffix, which a killed writer's leftovers have too, so that a user's own files are never lost.
+        for path in self._folder.glob("??/*.ovdu-cache*") if self._folder else ():
             with contextlib.suppress(FileNotFoundError):
                 yield path, path.stat()
 

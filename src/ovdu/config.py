@@ -11,6 +11,7 @@ from ovdu.files import read_lines
 
 DEFAULT_MODEL = "google/siglip-base-patch16-224"
 DEFAULT_TEMPLATE = "a photo of a {}."
+DEMO_FOLDER = "ovdu-demo"
 
 
 def parse_names(value: Any) -> Any:
@@ -22,6 +23,7 @@ def parse_names(value: Any) -> Any:
     return tuple(name.strip() for name in value.split(",") if name.strip())
 
 
+Seed = Annotated[int, Field(ge=0, lt=2**32)]
 Names = Annotated[tuple[str, ...], BeforeValidator(parse_names)]
 
 
@@ -94,17 +96,28 @@ class SplitSettings(Settings):
     seen_fraction: float | None = Field(None, gt=0, le=1)
     """The share of classes that training sees. Unset: half of them, and two at least."""
     seen: Names = ()
-    """The classes that training sees, in place of `seen_fraction`."""
+    """The classes that training sees, by name or as @FILE, in place of a share."""
     shots: PositiveInt = 8
-    """Training pictures in each cell of a seen class."""
-    seed: int = Field(0, ge=0, lt=2**32)
-    """Decides the split and every random choice of the method."""
+    """Training pictures for each seen class in each domain."""
+    seed: Seed = 0
+    """Decides the split and every other random choice."""
     test_per_cell: PositiveInt | Literal["all"] = 20
     """Test pictures in each cell."""
     validation_per_cell: int = Field(4, ge=0)
     """Validation pictures in each cell of a seen class."""
     max_per_domain: PositiveInt = 300
     """Data without classes: how many pictures are drawn from each domain."""
+
+
+class EntanglementSettings(Settings):
+    forget: Names = ()
+    pictures: PositiveInt = 64
+    """The most pictures that are drawn from each domain."""
+    rank: PositiveInt = 10
+    """How many top singular vectors span a subspace."""
+    centre: bool = False
+    """Subtract each side's mean first. Otherwise the first singular vector is about that mean."""
+    seed: Seed = 0
 
 
 class MethodSettings(Settings):

@@ -1,11 +1,17 @@
 """Reading the text files that users bring, and writing files whole or not at all."""
 
+import glob
 import json
 import os
+import shutil
 import tomllib
 import uuid
+from collections.abc import Iterator, Mapping
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import Any
+
+from pydantic_core import to_jsonable_python
 
 from ovdu.errors import OvduError
 
@@ -59,18 +65,63 @@ def require_known_version(path: Path, found: object, supported: int) -> None:
         )
 
 
-def write_atomically(path: Path, content: str | bytes) -> None:
-    """A reader sees the old file or the whole new one, whenever the writer dies."""
-    partial = path.with_name(f".{path.name}.{uuid.uuid4().hex}.partial")
+@contextmanager
+def staged(target: Path, *, durable: bool = True) -> Iterator[Path]:
+    """A hidden path at which to make a file or a folder, which then takes the place of `target`.
+
+    A reader sees the old one or the whole new one, whenever the writer dies: if `durable`, even by power cut.
+    """
+    new, old = (target.with_name(f".{target.name}.{uuid.uuid4().hex}.partial") for _ in range(2))
+    target.parent.mkdir(parents=True, exist_ok=True)
     try:
-        with partial.open("wb") as file:
-            file.write(content.encode(errors="backslashreplace") if isinstance(content, str) else content)
-            file.flush()
-            os.fsync(file.fileno())
-        partial.replace(path)
+        yield new
+        if durable:
+            flush(new)
+        if new.is_dir() and target.is_dir():
+            target.rename(old)  # no system replaces a full folder in one step
+        new.replace(target)
     finally:
-        partial.unlink(missing_ok=True)
+        if old.exists() and not target.exists():
+            old.rename(target)
+        remove(new, old)
+
+
+def leftovers(folder: Path, name: str | None = None) -> list[Path]:
+    """What writers that were killed had staged in `folder`, for the target `name` or for any."""
+    return list(folder.glob(f".{glob.escape(name) if name else '*'}.*.partial"))
+
+
+def flush(path: Path) -> None:
+    """Wait until a file, or each file under a folder, is on the disk."""
+    for each in filter(Path.is_file, (path, *path.rglob("*"))):
+        with each.open("r+b") as file:
+            os.fsync(file.fileno())
+
+
+def remove(*paths: Path) -> None:
+    for path in paths:
+        if path.is_dir():
+            shutil.rmtree(path)
+        else:
+            path.unlink(missing_ok=True)
+
+
+def write_together(files: Mapping[Path, str | bytes]) -> None:
+    """None of the files appears until all are written."""
+    with ExitStack() as stack:
+        for path, content in files.items():
+            data = content.encode(errors="backslashreplace") if isinstance(content, str) else content
+            stack.enter_context(staged(path)).write_bytes(data)
+
+
+def write_atomically(path: Path, content: str | bytes) -> None:
+    write_together({path: content})
+
+
+def as_json(value: Any) -> str:
+    """Of plain values, dataclasses and pydantic models alike."""
+    return json.dumps(to_jsonable_python(value, inf_nan_mode="null"), indent=1, allow_nan=False) + "\n"
 
 
 def write_json(path: Path, value: Any) -> None:
-    write_atomically(path, json.dumps(value, indent=1, allow_nan=False) + "\n")
+    write_atomically(path, as_json(value))

@@ -10,7 +10,8 @@ import scipy.linalg
 import torch
 
 import ovdu
-from ovdu.audit.entanglement import Entanglement, EntanglementSettings, layer_features, overlap
+from ovdu.audit.entanglement import Entanglement, layer_features, overlap
+from ovdu.config import EntanglementSettings
 from ovdu.models import prompts
 from ovdu.models.model import Model
 from ovdu.models.tokens import Tokens

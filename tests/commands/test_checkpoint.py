@@ -5,7 +5,8 @@ import pytest
 import torch
 
 import ovdu
-from ovdu.store.checkpoint import staged, weights_sha256
+from ovdu.files import staged
+from ovdu.store.checkpoint import weights_sha256
 from tests.plain import figures_alone, load_plain
 from tests.tiny import RECIPE
 
@@ -82,16 +83,12 @@ def test_a_failed_export_leaves_the_run_as_it_was(run, copied, checkpoint_of):
 
 
 def test_an_interruption_between_the_two_renames_keeps_the_old_checkpoint(run, copied, monkeypatch):
-    rename = Path.rename
-
     def interrupted(source, target):
-        if ".new." in source.name:
-            raise KeyboardInterrupt
-        return rename(source, target)
+        raise KeyboardInterrupt
 
-    monkeypatch.setattr(Path, "rename", interrupted)
-    with pytest.raises(KeyboardInterrupt), staged(copied / "model"):
-        pass
+    monkeypatch.setattr(Path, "replace", interrupted)
+    with pytest.raises(KeyboardInterrupt), staged(copied / "model") as new:
+        new.mkdir()
     assert weights_sha256(copied / "model") == run.checkpoint.sha256
 
 

@@ -4,11 +4,10 @@ from collections.abc import Collection, Sequence
 
 import torch
 import torch.nn.functional as F
-from pydantic import Field, PositiveInt
 from torch import Tensor
 
 from ovdu.cache import content_key, shared_cache
-from ovdu.config import Names, Settings
+from ovdu.config import EntanglementSettings
 from ovdu.data.catalogue import Sample
 from ovdu.errors import OvduError
 from ovdu.models.devices import SMALLER_MODEL, explaining_memory
@@ -20,17 +19,6 @@ from ovdu.scoring.activations import activations, batch_size, batched
 from ovdu.scoring.metrics import Figures
 
 FORMAT_VERSION = 1
-
-
-class EntanglementSettings(Settings):
-    forget: Names = ()
-    pictures: PositiveInt = 64
-    """The most that are drawn from each domain."""
-    rank: PositiveInt = 10
-    """k: how many top singular vectors span a subspace."""
-    centre: bool = False
-    """Subtract each side's mean first. Otherwise the first singular vector is about that mean."""
-    seed: int = Field(0, ge=0, lt=2**32)
 
 
 class LayerOverlap(Figures):

@@ -4,7 +4,7 @@ import signal
 
 import typer
 
-from ovdu.cli import audit, demo, entanglement, housekeeping, sweep, unlearn, use
+from ovdu.cli import audit, demo, entanglement, inspection, scoring, sweep, unlearn
 
 app = typer.Typer(
     help="Make CLIP or SigLIP stop recognising a visual domain, and audit how deep the forgetting goes.",
@@ -15,17 +15,17 @@ app = typer.Typer(
 )
 app.command("demo")(demo.demo)
 app.command("unlearn")(unlearn.unlearn)
-app.command("eval")(use.evaluate)
-app.command("predict")(use.predict)
-app.command("inspect")(housekeeping.inspect)
+app.command("eval")(scoring.evaluate)
+app.command("predict")(scoring.predict)
+app.command("inspect")(inspection.inspect)
 app.command("audit")(audit.audit)
-app.command("scan")(use.scan)
-app.command("export")(use.export)
+app.command("scan")(scoring.scan)
+app.command("export")(scoring.export)
 app.command("plan")(sweep.plan)
 app.command("sweep")(sweep.sweep)
 app.command("report")(sweep.report)
 app.command("entanglement")(entanglement.entanglement)
-app.command("cache")(housekeeping.cache)
+app.command("cache")(inspection.cache)
 
 
 def main() -> None:

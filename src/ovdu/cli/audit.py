@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
-from typer import Argument, Exit, Option
+from typer import Argument, Context, Exit, Option
 
 import ovdu
 from ovdu.cli import options
@@ -18,6 +18,7 @@ _BELOW_REQUIREMENT = 1
 
 
 def audit(
+    context: Context,
     model: Annotated[
         str, Argument(metavar="RUN|MODEL", help="A run folder, or with --base and --forget any edited model.")
     ],
@@ -57,11 +58,11 @@ def audit(
         Option(metavar="NAME[,NAME]", help="The forgotten domains. Draws new test pictures."),
     ] = None,
     test_per_cell: options.TestPerCell = None,
-    template: options.Templates = None,
-    domain: options.Domains = None,
+    templates: options.Templates = None,
+    domains: options.Domains = None,
     layout: options.Layout = None,
     class_names: options.ClassNames = None,
-    column: options.Columns = None,
+    columns: options.Columns = None,
     device: options.Device = None,
     as_json: options.Json = False,
 ) -> None:
@@ -71,24 +72,10 @@ def audit(
     with reporting():
         if require is not None:
             strength(require)  # a mistyped verdict must not wait for the audit
-        result = ovdu.audit_model(
-            model,
-            **options.data_options(data, domain, layout, class_names, column),
-            **options.given(
-                forget=options.names(forget),
-                checks=options.names(checks),
-                labels=options.names(labels),
-                general=general,
-                test_per_cell=test_per_cell,
-                templates=template,
-            ),
-            base=base,
-            out=out,
-            page_pictures=not no_pictures,
-            device=device,
-        )
+        typed = options.typed(context, "require", "no_pictures")
+        result = ovdu.audit_model(**typed, page_pictures=not no_pictures)
     if as_json:
-        print_json(result.model_dump(mode="json"))
+        print_json(result)
     else:
         print_audit(result)
         _say_where(result, out or (None if forget else model))

@@ -1,6 +1,5 @@
 """Results go to standard output, and progress and warnings to standard error. No text is read as markup."""
 
-import json
 import time
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
@@ -14,6 +13,7 @@ from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, T
 from rich.table import Column, Table
 
 from ovdu.errors import OvduError
+from ovdu.files import as_json
 from ovdu.progress import Listener, listening
 
 T = TypeVar("T")
@@ -85,7 +85,7 @@ def say(text: str) -> None:
 
 
 def print_json(value: Any) -> None:
-    typer.echo(json.dumps(value, indent=1))
+    typer.echo(as_json(value), nl=False)
 
 
 def print_table(headers: Sequence[str], rows: Iterable[Sequence[str]]) -> None:

@@ -3,12 +3,13 @@
 from collections.abc import Iterator
 from typing import TYPE_CHECKING, Annotated
 
-from typer import Option
+from typer import Context, Option
 
 import ovdu
 from ovdu.cli import options
 from ovdu.cli.console import print_json, print_table, reporting, say
 from ovdu.cli.summaries import run_json, score_rows
+from ovdu.config import DEMO_FOLDER
 from ovdu.report.templating import figure
 
 if TYPE_CHECKING:
@@ -16,8 +17,9 @@ if TYPE_CHECKING:
 
 
 def demo(
+    context: Context,
     out: Annotated[
-        str | None, Option(metavar="DIR", help="For the pictures and both runs. Default: ovdu-demo.")
+        str | None, Option(metavar="DIR", help=f"For the pictures and both runs. Default: {DEMO_FOLDER}.")
     ] = None,
     model: options.ModelOption = None,
     device: options.Device = None,
@@ -28,14 +30,9 @@ def demo(
     from ovdu.store.folder import PAGE
 
     with reporting():
-        outcomes = ovdu.demo(**options.given(out=out, model=model, device=device))
+        outcomes = ovdu.demo(**options.typed(context))
     if as_json:
-        print_json(
-            {
-                method: {**run_json(each.run), "audit": each.audit.model_dump(mode="json")}
-                for method, each in outcomes.items()
-            }
-        )
+        print_json({method: run_json(each.run) | {"audit": each.audit} for method, each in outcomes.items()})
         return
     split = next(iter(outcomes.values())).run.split
     say(f"Forgetting line drawings, having seen {len(split.seen)} of {len(split.classes)} classes:")

@@ -1,14 +1,29 @@
-"""Arguments that several commands share."""
+"""Arguments that several commands share, and how what was typed becomes a function's keywords."""
 
 import contextlib
 import tomllib
 from typing import Annotated, Any
 
-from typer import Argument, Option
+from typer import Argument, Context, Option
 
+from ovdu.config import DEFAULT_MODEL, Settings, SplitSettings, parse_names, setting_key, unset_if_none
 from ovdu.errors import OvduError
 
 _DATA = "Data"
+_LISTS_OF_NAMES = ("forget", "seen", "checks", "labels")
+
+
+def setting(owner: type[Settings], name: str, metavar: str | None = None, panel: str | None = None) -> Any:
+    """The flag of a setting, which has its description and default from where it is declared."""
+    field = owner.model_fields[name]
+    default = f" Default: {field.default}." if field.default or field.annotation is int else ""
+    flag = f"--{name.replace('_', '-')}"
+    return Option(flag, metavar=metavar, help=f"{field.description}{default}", rich_help_panel=panel)
+
+
+def _of_data(flag: str, metavar: str | None, description: str) -> Any:
+    return Option(flag, metavar=metavar, help=description, rich_help_panel=_DATA)
+
 
 Data = Annotated[
     str | None,
@@ -27,55 +42,52 @@ Run = Annotated[str, Argument(metavar="RUN", help="A run folder.")]
 
 Domains = Annotated[
     list[str] | None,
-    Option(
-        "--domain",
-        metavar="NAME=FOLDER",
-        help="In place of DATA, repeated: a domain, without classes.",
-        rich_help_panel=_DATA,
-    ),
+    _of_data("--domain", "NAME=FOLDER", "In place of DATA, repeated: a domain, without classes."),
 ]
 Layout = Annotated[
-    str | None,
-    Option("--layout", help="What the folder levels hold, where that is ambiguous.", rich_help_panel=_DATA),
+    str | None, _of_data("--layout", None, "What the folder levels hold, where that is ambiguous.")
 ]
-ClassNames = Annotated[
-    str | None,
-    Option("--class-names", metavar="FILE", help="How classes read in prompts.", rich_help_panel=_DATA),
-]
-Columns = Annotated[
-    list[str] | None,
-    Option("--column", metavar="ROLE=NAME", help="The table's column for a role.", rich_help_panel=_DATA),
-]
+ClassNames = Annotated[str | None, _of_data("--class-names", "FILE", "How classes read in prompts.")]
+Columns = Annotated[list[str] | None, _of_data("--column", "ROLE=NAME", "The table's column for a role.")]
 Templates = Annotated[
     list[str] | None,
     Option("--template", help="A prompt such as 'a photo of a {}.', or @FILE. Repeat it to ensemble."),
 ]
-Forget = Annotated[list[str] | None, Option("--forget", metavar="NAME[,NAME]", help="The domains to forget.")]
+Forget = Annotated[list[str] | None, setting(SplitSettings, "forget", "NAME[,NAME]")]
 ModelOption = Annotated[
-    str | None, Option("--model", metavar="MODEL", help="The model. Default: google/siglip-base-patch16-224.")
+    str | None, Option("--model", metavar="MODEL", help=f"The model. Default: {DEFAULT_MODEL}.")
 ]
 Base = Annotated[str | None, Option("--base", metavar="MODEL", help="The base model, if it has moved.")]
 TestPerCell = Annotated[
     str | None,
     Option("--test-per-cell", metavar="N|all", help="Test pictures for each class in each domain."),
 ]
-Seed = Annotated[int | None, Option("--seed", help="Decides every random choice. Default: 0.")]
+Seed = Annotated[int | None, setting(SplitSettings, "seed")]
 Device = Annotated[
     str | None, Option("--device", help="cpu, cuda, cuda:1 or mps. Default: the best present.")
 ]
 Json = Annotated[bool, Option("--json", help="Print one JSON value.")]
 
 
-def given(**values: Any) -> dict[str, Any]:
-    """The options that the user typed, so that the library's own defaults hold for the rest."""
-    return {key: value for key, value in values.items() if value is not None}
+def typed(context: Context, *own: str) -> dict[str, Any]:
+    """The parameters that the user typed, so that the library's defaults hold for the rest.
 
-
-def names(items: list[str] | None) -> list[str] | None:
-    """A repeated option, each of which is `a,b` or `@FILE`."""
-    from ovdu.config import parse_names
-
-    return [name for item in items for name in parse_names(item)] if items else None
+    A parameter has the name of its keyword. Those named in `own` stay with the command, as `--json` does.
+    """
+    values = {
+        key: value
+        for key, value in context.params.items()
+        if key not in (*own, "as_json") and value is not False and value not in (None, (), [])
+    }
+    for key in values.keys() & _LISTS_OF_NAMES:
+        values[key] = [name for item in values[key] for name in parse_names(item)]
+    if "columns" in values:
+        values["columns"] = pairs("--column", values["columns"])
+    if "domains" in values:
+        if "data" in values:
+            raise OvduError("Give either DATA or --domain NAME=FOLDER for each domain, but not both.")
+        values["data"] = pairs("--domain", values.pop("domains"))
+    return values
 
 
 def pairs(flag: str, items: list[str] | None) -> dict[str, str]:
@@ -90,22 +102,8 @@ def pairs(flag: str, items: list[str] | None) -> dict[str, str]:
     return found
 
 
-def data_options(
-    data: str | None,
-    domains: list[str] | None,
-    layout: str | None,
-    class_names: str | None,
-    columns: list[str] | None,
-) -> dict[str, Any]:
-    if data and domains:
-        raise OvduError("Give either DATA or --domain NAME=FOLDER for each domain, but not both.")
-    options = given(layout=layout, class_names=class_names, columns=pairs("--column", columns) or None)
-    return {"data": data or pairs("--domain", domains) or None, **options}
-
-
 def settings(items: list[str] | None) -> dict[str, Any]:
     """`--set`. A value stays text for its setting to read, unless it is `none` or a TOML list or table."""
-    from ovdu.config import setting_key, unset_if_none
 
     def parse(value: str) -> Any:
         if value[0] in "[{":

@@ -30,7 +30,7 @@ def sweep(
     with reporting():
         done = ovdu.sweep(plan, out=out, scheduler=scheduler, shard=shard, dry_run=dry_run, device=device)
     if as_json:
-        print_json(done.model_dump(mode="json"))
+        print_json(done)
     elif dry_run:
         say("The plan is valid, and its models and data are at hand.")
         say(f"Jobs: {done.jobs}, of which finished: {done.already_finished}")

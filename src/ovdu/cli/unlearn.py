@@ -1,19 +1,22 @@
 """`ovdu unlearn`."""
 
+from functools import partial
 from typing import Annotated
 
-from typer import Option
+from typer import Context, Option
 
 import ovdu
 from ovdu.cli import options
 from ovdu.cli.console import print_json, reporting
 from ovdu.cli.summaries import print_run, run_json
+from ovdu.config import SplitSettings
 from ovdu.errors import OvduError
 
-_SPLIT = "Split"
+_of_split = partial(options.setting, SplitSettings, panel="Split")
 
 
 def unlearn(
+    context: Context,
     out: Annotated[str, Option(metavar="RUN", help="The run folder to write: new, or empty.")],
     data: options.Data = None,
     forget: options.Forget = None,
@@ -29,20 +32,9 @@ def unlearn(
     preset: Annotated[
         str | None, Option(metavar="default|paper", help="What works, or the paper to the letter.")
     ] = None,
-    seen_fraction: Annotated[
-        float | None,
-        Option(help="The share of classes that training sees. Default: 0.5.", rich_help_panel=_SPLIT),
-    ] = None,
-    seen: Annotated[
-        list[str] | None,
-        Option(metavar="CLASS,...", help="Or those classes by name, or @FILE.", rich_help_panel=_SPLIT),
-    ] = None,
-    shots: Annotated[
-        int | None,
-        Option(
-            help="Training pictures for each seen class in each domain. Default: 8.", rich_help_panel=_SPLIT
-        ),
-    ] = None,
+    seen_fraction: Annotated[float | None, _of_split("seen_fraction")] = None,
+    seen: Annotated[list[str] | None, _of_split("seen", "CLASS,...")] = None,
+    shots: Annotated[int | None, _of_split("shots")] = None,
     seed: options.Seed = None,
     test_per_cell: options.TestPerCell = None,
     epochs: Annotated[
@@ -64,37 +56,17 @@ def unlearn(
     assignments: Annotated[
         list[str] | None, Option("--set", metavar="KEY=VALUE", help="Any other setting. Repeatable.")
     ] = None,
-    template: options.Templates = None,
-    domain: options.Domains = None,
+    templates: options.Templates = None,
+    domains: options.Domains = None,
     layout: options.Layout = None,
     class_names: options.ClassNames = None,
-    column: options.Columns = None,
+    columns: options.Columns = None,
     device: options.Device = None,
     as_json: options.Json = False,
 ) -> None:
     """Make a model forget a domain, and write the checkpoint with its evidence."""
     with reporting():
-        flags = options.given(
-            **options.data_options(data, domain, layout, class_names, column),
-            forget=options.names(forget),
-            out=out,
-            model=model,
-            method=method,
-            preset=preset,
-            seen_fraction=seen_fraction,
-            seen=options.names(seen),
-            shots=shots,
-            seed=seed,
-            test_per_cell=test_per_cell,
-            epochs=epochs,
-            select=select or None,
-            general=general,
-            keep=keep,
-            config=config,
-            templates=template,
-            device=device,
-        )
-        settings = options.settings(assignments)
+        flags, settings = options.typed(context, "assignments"), options.settings(assignments)
         if twice := sorted(flags.keys() & settings.keys()):
             raise OvduError(f"'{twice[0]}' is given both by its flag and by --set. Keep one.")
         run = ovdu.unlearn(**flags, **settings)

@@ -6,7 +6,7 @@ from pathlib import Path
 from ovdu.audit.results import Audit
 from ovdu.commands.audit import audit_model
 from ovdu.commands.unlearn import unlearn
-from ovdu.config import DEFAULT_MODEL
+from ovdu.config import DEFAULT_MODEL, DEMO_FOLDER
 from ovdu.data.demo import CREDIT, TRAIN_PER_CLASS, write_demo_pictures
 from ovdu.errors import OvduError
 from ovdu.models.model import Model
@@ -25,7 +25,7 @@ class Outcome:
 
 
 def demo(
-    out: str | Path = "ovdu-demo", *, model: ModelLike = DEFAULT_MODEL, device: str | None = None
+    out: str | Path = DEMO_FOLDER, *, model: ModelLike = DEFAULT_MODEL, device: str | None = None
 ) -> dict[str, Outcome]:
     """Forget line drawings of emoji with each method. A run that `out` already holds is not made again."""
     folder = Path(out).expanduser().absolute()

@@ -4,20 +4,19 @@ import os
 import tempfile
 from collections import Counter
 from collections.abc import Callable, Sequence
-from contextlib import ExitStack
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from ovdu.audit.entanglement import Entanglement, EntanglementSettings, measure_layers
-from ovdu.config import DEFAULT_MODEL
+from ovdu.audit.entanglement import Entanglement, measure_layers
+from ovdu.config import DEFAULT_MODEL, EntanglementSettings
 from ovdu.data.catalogue import Catalogue, Sample
 from ovdu.data.messages import warn_of_skipped
 from ovdu.data.source import read_catalogue
 from ovdu.data.split.choices import choose_forget
 from ovdu.data.split.drawing import draw_test
 from ovdu.errors import OvduError
-from ovdu.files import write_atomically
+from ovdu.files import as_json, write_together
 from ovdu.progress import recorded_warnings
 from ovdu.report.entanglement_plots import plot_angles, plot_vectors
 from ovdu.store.folder import writing_to
@@ -27,14 +26,14 @@ from ovdu.store.settings import Data, source_of, without_source
 _FILES: dict[str, Callable[[Entanglement], str | bytes]] = {
     "principal-angles.svg": plot_angles,
     "singular-vectors.svg": plot_vectors,
-    "entanglement.json": lambda result: result.model_dump_json(indent=1) + "\n",
+    "entanglement.json": as_json,
 }
 
 
 def entanglement(
-    data: Data,
+    data: Data | None = None,
     *,
-    forget: str | Sequence[str],
+    forget: str | Sequence[str] = (),
     model: ModelLike = DEFAULT_MODEL,
     out: str | Path | None = None,
     device: str | None = None,
@@ -97,9 +96,5 @@ def _save(result: Entanglement, folder: Path) -> None:
     """All the files or none, so that the same command can run again."""
     contents = {folder / name: render(result) for name, render in _FILES.items()}
     _require_free(folder)
-    with writing_to(folder), ExitStack() as undo:
-        folder.mkdir(parents=True, exist_ok=True)
-        for path, content in contents.items():
-            write_atomically(path, content)
-            undo.callback(path.unlink)
-        undo.pop_all()
+    with writing_to(folder):
+        write_together(contents)

@@ -9,14 +9,14 @@ from pydantic_core import PydanticSerializationError, to_jsonable_python
 from ovdu.commands.findings import findings
 from ovdu.commands.job import Job
 from ovdu.errors import OvduError
+from ovdu.files import staged
 from ovdu.methods.selection import select
 from ovdu.models.edit import write_edit
 from ovdu.models.model import Model
 from ovdu.progress import recorded_warnings, warn
 from ovdu.scoring.comparison import Comparison
 from ovdu.scoring.general import score_general
-from ovdu.store.card import write_card
-from ovdu.store.checkpoint import save_checkpoint, staged
+from ovdu.store.checkpoint import save_checkpoint, write_card
 from ovdu.store.folder import CHECKPOINT, EDIT, finish, writing_to
 from ovdu.store.page import write_page
 from ovdu.store.record import Base, RunRecord, library_versions

@@ -5,12 +5,11 @@ from pathlib import Path
 from typing import get_args
 
 from ovdu.errors import OvduError, unknown
-from ovdu.files import write_json
+from ovdu.files import leftovers, remove, staged, write_json
 from ovdu.models.loading import load_checkpoint
 from ovdu.scoring.comparison import Comparison
 from ovdu.store.audit_file import read_audit
-from ovdu.store.card import write_card
-from ovdu.store.checkpoint import checkpoint_bytes, save_checkpoint, staged
+from ovdu.store.checkpoint import checkpoint_bytes, save_checkpoint, write_card
 from ovdu.store.folder import CHECKPOINT, RECORD, locked, require_room, writing_to
 from ovdu.store.record import Checkpoint, Dtype
 from ovdu.store.run import ModelLike, Run, load_base_and_edit, load_split, open_run
@@ -50,11 +49,12 @@ def export(
     moved = source_of(source_values(opened.data) | {"data": data}) if data else None
     split = load_split(opened, moved) if dtype else None
 
-    with locked(opened.folder) if is_own else nullcontext():
+    with locked(opened.folder) if is_own else nullcontext(), writing_to(target):
         audit = read_audit(opened.folder)
+        remove(*leftovers(target.parent, target.name))
         with staged(target) as staging:
             loaded, edited = load_base_and_edit(opened, base, device)
-            require_room(staging, checkpoint_bytes(loaded))
+            require_room(target.parent, checkpoint_bytes(loaded))
             checkpoint = save_checkpoint(staging, edited, dtype or "float32")
             if split:
                 comparison = Comparison.of(
@@ -66,6 +66,5 @@ def export(
             record = opened.record.model_copy(update={"checkpoint": checkpoint})
             write_card(staging, record, audit)
         if is_own:
-            with writing_to(opened.folder):
-                write_json(opened.folder / RECORD, record.model_dump(mode="json"))
+            write_json(opened.folder / RECORD, record)
     return Export(**dict(checkpoint), folder=target)

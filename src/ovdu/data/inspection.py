@@ -36,7 +36,7 @@ class Inspection(BaseModel):
     warnings: tuple[str, ...]
 
 
-def inspect_data(data: str | Path | Mapping[str, str | Path] | None, **options: Any) -> Inspection:
+def inspect_data(data: str | Path | Mapping[str, str | Path] | None = None, **options: Any) -> Inspection:
     """`options` are `layout`, `class_names` and `columns`."""
     with recorded_warnings() as warnings:
         catalogue = read_catalogue(Source.of(data, **options))

@@ -16,4 +16,4 @@ def read_audit(folder: Path) -> Audit | None:
 
 
 def write_audit(folder: Path, audit: Audit) -> None:
-    write_json(folder / AUDIT, audit.model_dump(mode="json"))
+    write_json(folder / AUDIT, audit)

@@ -7,7 +7,7 @@ from ovdu.errors import OvduError
 from ovdu.models.model import Model
 from ovdu.scoring.comparison import Comparison
 from ovdu.store.audit_file import AUDIT, read_audit, write_audit
-from ovdu.store.card import write_card
+from ovdu.store.checkpoint import write_card
 from ovdu.store.folder import CHECKPOINT, is_run, locked, require_free, writing_to
 from ovdu.store.page import write_page
 from ovdu.store.run import Run, open_run

@@ -12,7 +12,7 @@ from filelock import FileLock, Timeout
 from safetensors import SafetensorError
 
 from ovdu.errors import OvduError
-from ovdu.files import write_json
+from ovdu.files import leftovers, remove, write_json
 from ovdu.store.record import RunRecord
 
 RECORD = "run.json"
@@ -74,12 +74,11 @@ def claimed(folder: Path) -> Iterator[None]:
             try:
                 with writing_to(folder):
                     (folder / UNFINISHED).write_text(_NOTE)
-                    _remove_own_files(folder)
+                    remove(*_own_files(folder))
                 yield
             finally:
                 if not (folder / RECORD).exists():
-                    _remove_own_files(folder)
-                    (folder / UNFINISHED).unlink(missing_ok=True)
+                    remove(*_own_files(folder), folder / UNFINISHED)
     finally:
         if is_new:
             with contextlib.suppress(OSError):  # it is not empty
@@ -87,7 +86,7 @@ def claimed(folder: Path) -> Iterator[None]:
 
 
 def finish(folder: Path, record: RunRecord) -> None:
-    write_json(folder / UNFINISHED, record.model_dump(mode="json"))
+    write_json(folder / UNFINISHED, record)
     (folder / UNFINISHED).replace(folder / RECORD)
 
 
@@ -121,12 +120,4 @@ def require_room(folder: Path, size: int) -> None:
 
 
 def _own_files(folder: Path) -> list[Path]:
-    return [*(folder / name for name in (EDIT, CHECKPOINT, PAGE)), *folder.glob(".*.partial")]
-
-
-def _remove_own_files(folder: Path) -> None:
-    for path in _own_files(folder):
-        if path.is_dir():
-            shutil.rmtree(path)
-        else:
-            path.unlink(missing_ok=True)
+    return [*(folder / name for name in (EDIT, CHECKPOINT, PAGE)), *leftovers(folder)]

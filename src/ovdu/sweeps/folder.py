@@ -73,8 +73,7 @@ def enrol(sweep: Path, plan: Plan, jobs: Sequence[Planned]) -> list[Entry]:
                 (sweep / SUPERSEDED).mkdir(exist_ok=True)
                 shutil.rmtree(sweep / SUPERSEDED / name, ignore_errors=True)
                 (sweep / JOBS / name).rename(sweep / SUPERSEDED / name)
-            manifest = Manifest(title=plan.title, printed=plan.printed, jobs=entries)
-            write_json(sweep / MANIFEST, manifest.model_dump(mode="json"))
+            write_json(sweep / MANIFEST, Manifest(title=plan.title, printed=plan.printed, jobs=entries))
     if superseded:
         warn(
             f"A method's source has changed, so its jobs run again. The old ones are in {sweep / SUPERSEDED}."

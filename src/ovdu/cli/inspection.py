@@ -1,10 +1,9 @@
 """Commands that load no model: `inspect` and `cache`."""
 
 from collections.abc import Iterable
-from dataclasses import asdict
 from typing import Annotated
 
-from typer import Option
+from typer import Context, Option
 
 import ovdu
 from ovdu.cli import options
@@ -14,18 +13,19 @@ _LINES_SHOWN = 20
 
 
 def inspect(
+    context: Context,
     data: options.Data = None,
-    domain: options.Domains = None,
+    domains: options.Domains = None,
     layout: options.Layout = None,
     class_names: options.ClassNames = None,
-    column: options.Columns = None,
+    columns: options.Columns = None,
     as_json: options.Json = False,
 ) -> None:
     """Count the pictures of each domain and class, and find gaps, duplicates and unreadable files."""
     with reporting():
-        found = ovdu.inspect_data(**options.data_options(data, domain, layout, class_names, column))
+        found = ovdu.inspect_data(**options.typed(context))
     if as_json:
-        print_json(found.model_dump(mode="json"))
+        print_json(found)
         return
     rows = [(label, *(str(found.counts[name][label]) for name in found.domains)) for label in found.classes]
     print_table(
@@ -54,7 +54,7 @@ def cache(
     with reporting():
         usage = ovdu.cache_usage(clear=clear)
     if as_json:
-        print_json(asdict(usage))
+        print_json(usage)
     elif usage.folder is None:
         say("The cache is off.")
     else:

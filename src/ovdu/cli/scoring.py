@@ -2,7 +2,7 @@
 
 from typing import Annotated
 
-from typer import Argument, Option
+from typer import Argument, Context, Option
 
 import ovdu
 from ovdu.cli import options
@@ -11,31 +11,25 @@ from ovdu.cli.summaries import print_drift, print_scores
 
 
 def evaluate(
+    context: Context,
     model: options.Model,
     data: options.Data = None,
     forget: options.Forget = None,
     test_per_cell: options.TestPerCell = None,
     seed: options.Seed = None,
-    template: options.Templates = None,
-    domain: options.Domains = None,
+    templates: options.Templates = None,
+    domains: options.Domains = None,
     layout: options.Layout = None,
     class_names: options.ClassNames = None,
-    column: options.Columns = None,
+    columns: options.Columns = None,
     device: options.Device = None,
     as_json: options.Json = False,
 ) -> None:
     """Score a model's zero-shot accuracy. A run on its own data is scored on its test pictures."""
     with reporting():
-        result = ovdu.evaluate(
-            model,
-            **options.data_options(data, domain, layout, class_names, column),
-            **options.given(
-                forget=options.names(forget), test_per_cell=test_per_cell, seed=seed, templates=template
-            ),
-            device=device,
-        )
+        result = ovdu.evaluate(**options.typed(context))
     if as_json:
-        print_json(result.model_dump(mode="json"))
+        print_json(result)
     elif result.drift:
         print_drift(result.drift)
     else:
@@ -43,20 +37,19 @@ def evaluate(
 
 
 def predict(
+    context: Context,
     model: options.Model,
     images: Annotated[list[str], Argument(metavar="IMAGE...", help="Pictures, or folders of them.")],
     labels: Annotated[list[str], Option(metavar="A,B,...", help="The labels to choose among, or @FILE.")],
-    template: options.Templates = None,
+    templates: options.Templates = None,
     device: options.Device = None,
     as_json: options.Json = False,
 ) -> None:
     """Say what a model calls each picture."""
     with reporting():
-        predictions = ovdu.predict(
-            model, images, labels=options.names(labels) or (), templates=template or (), device=device
-        )
+        predictions = ovdu.predict(**options.typed(context))
     if as_json:
-        print_json([prediction.model_dump() for prediction in predictions])
+        print_json(predictions)
         return
     for prediction in predictions:
         say(f"{prediction.path}: {prediction.label} ({prediction.scores[prediction.label]:.1%})")
@@ -73,7 +66,7 @@ def scan(
     with reporting():
         result = ovdu.scan(run, folder, base=base, device=device)
     if as_json:
-        print_json(result.model_dump(mode="json"))
+        print_json(result)
         return
     say(f"{'drift':6}  {'':9}  path")
     for picture in result.pictures:
@@ -83,6 +76,7 @@ def scan(
 
 
 def export(
+    context: Context,
     run: options.Run,
     data: options.MovedData = None,
     dtype: Annotated[
@@ -98,9 +92,9 @@ def export(
 ) -> None:
     """Rebuild a run's checkpoint from its edit."""
     with reporting():
-        result = ovdu.export(run, data, **options.given(dtype=dtype), out=out, base=base, device=device)
+        result = ovdu.export(**options.typed(context))
     if as_json:
-        print_json(result.model_dump(mode="json"))
+        print_json(result)
         return
     if result.scores and result.scores.accuracy is not None:
         print_scores({"Run": ovdu.open_run(run).after, f"Saved as {result.dtype}": result.scores})

@@ -1,0 +1,17 @@
+from .cache import cache_usage as cache_usage
+from .commands.audit import audit_model as audit_model
+from .commands.demo import demo as demo
+from .commands.entanglement import entanglement as entanglement
+from .commands.evaluate import evaluate as evaluate
+from .commands.export import export as export
+from .commands.predict import predict as predict
+from .commands.scan import scan as scan
+from .commands.unlearn import unlearn as unlearn
+from .data.inspection import inspect_data as inspect_data
+from .errors import OvduError as OvduError
+from .store.run import Run as Run
+from .store.run import load_model as load_model
+from .store.run import open_run as open_run
+from .sweeps.reporting import write_report as write_report
+from .sweeps.shipped import plan as plan
+from .sweeps.sweeping import sweep as sweep
