@@ -1,5 +1,3 @@
-from itertools import compress
-
 import pytest
 import torch
 

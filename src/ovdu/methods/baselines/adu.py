@@ -19,7 +19,6 @@ from ovdu.models import prompts
 from ovdu.models.devices import send
 from ovdu.models.edit import Edit
 from ovdu.models.model import Model
-from ovdu.models.tokens import Tokens
 from ovdu.progress import warn
 
 _WARM_UP_RATE = 1e-5

@@ -49,7 +49,7 @@ class SemuSettings(TrainSettings):
         super().require_runnable(model, validation)
         if self.patience and len(set(validation.is_forget.tolist())) < 2:
             raise OvduError(
-                "patience needs validation pictures to forget and to retain. Add some, or --set patience=none."
+                "patience needs validation pictures on both sides. Add some, or --set patience=none."
             )
 
 

@@ -6,7 +6,7 @@ from functools import partial
 from typing import Any, TypeVar
 
 import torch
-from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_contexts
+from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_contexts, noop_context_fn
 
 T = TypeVar("T")
 U = TypeVar("U")
@@ -24,8 +24,8 @@ def in_chunks(forward: Callable[[T], U], chunks: Sequence[T], kept_bytes: int = 
         if operation is not torch.ops.aten.addmm.default or operands[2].shape[1] > operands[2].shape[0]:
             return False
         kept_bytes -= context.op_output.nbytes
-        return kept_bytes >= 0
+        return bool(kept_bytes >= 0)
 
-    options = {"context_fn": partial(create_selective_checkpoint_contexts, keeps)} if kept_bytes else {}
-    early = [checkpoint(forward, chunk, use_reentrant=False, **options) for chunk in chunks[:-1]]
+    contexts = partial(create_selective_checkpoint_contexts, keeps) if kept_bytes else noop_context_fn
+    early = [checkpoint(forward, chunk, use_reentrant=False, context_fn=contexts) for chunk in chunks[:-1]]
     return [*early, forward(chunks[-1])]
