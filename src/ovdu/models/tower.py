@@ -23,7 +23,8 @@ class Stem(Part):
     norm: Norm | None = None
 
     def __call__(self, weights: Weights, pixels: Tokens) -> Tokens:
-        return pixels.holding(self.module(weights, self.names, pixels.values, pixels.mask))
+        # The convolution's output is transposed, and every residual sum would keep that slow layout.
+        return pixels.holding(self.module(weights, self.names, pixels.values, pixels.mask).contiguous())
 
 
 @dataclass(frozen=True)
