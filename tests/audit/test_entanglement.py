@@ -2,6 +2,7 @@ import json
 import math
 import shutil
 from dataclasses import replace
+from pathlib import Path
 from xml.etree import ElementTree
 
 import numpy as np
@@ -61,7 +62,7 @@ def test_a_layers_feature_is_the_mean_of_the_pictures_own_tokens(kind, prompted,
     assert len(blocks) == model.tower.pool_depth
     for depth, rows in enumerate(blocks, 1):
         tokens = Tokens.join(list(activations(model, samples, depth))).values
-        torch.testing.assert_close(rows, (tokens[:, :-2] if prompted else tokens).mean(1))
+        torch.testing.assert_close(rows, tokens[:, : 16 if kind == "siglip" else 17].mean(1))
     torch.testing.assert_close(last, embed(model, samples))
 
 
@@ -112,12 +113,12 @@ def test_it_needs_no_classes_and_names_stay_text_in_the_plots(model, data, tmp_p
 
 
 def test_a_full_disk_leaves_no_part_of_the_result(model, data, tmp_path, monkeypatch):
-    def write(path, content):
-        if path.suffix == ".json":
+    def write(path, content, write_bytes=Path.write_bytes):
+        if ".json" in path.name:
             raise OSError(28, "No space left on device")
-        path.write_bytes(content)
+        write_bytes(path, content)
 
-    monkeypatch.setattr("ovdu.commands.entanglement.write_atomically", write)
+    monkeypatch.setattr(Path, "write_bytes", write)
     with pytest.raises(ovdu.OvduError, match="No space left"):
         ovdu.entanglement(data, forget="ink", model=model, out=tmp_path, **SMALL)
     assert not any(tmp_path.iterdir())

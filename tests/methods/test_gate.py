@@ -123,6 +123,23 @@ def test_several_domains_are_forgotten_at_once(model, data):
     assert not retain.any()
 
 
+def test_a_second_gate_leaves_the_first_as_it_was(model, data):
+    def job_of(forget, *domains):
+        folders = {domain: data / domain for domain in domains}
+        return prepare_job({"data": folders, "forget": forget})
+
+    first, second = job_of("ink", "ink", "sand"), job_of("neon", "neon", "sand")
+    twice = gated(gated(model, first), second)
+    for each in (first, second):
+        forget = side(each, forget=True)
+        assert (cosines(embed(model, forget), embed(twice, forget)) < FORGOTTEN_BELOW).all()
+
+
+def test_training_that_would_disturb_a_gate_is_refused(model, job, data, tmp_path):
+    with pytest.raises(ovdu.OvduError, match="would release what it forgets"):
+        ovdu.unlearn(data, forget="neon", out=tmp_path / "run", model=gated(model, job), method="tms")
+
+
 def test_one_seed_gives_one_gate_and_another_seed_another(model, job):
     other = replace(job, train=replace(job.train, seed=1))
     assert gated(model, job).fingerprint == gated(model, job).fingerprint != gated(model, other).fingerprint

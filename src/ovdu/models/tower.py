@@ -99,6 +99,9 @@ class Tower:
     def names(self, start: int = PIXELS) -> tuple[str, ...]:
         return tuple(name for layer in self.layers(start).values() for name in layer.names)
 
+    def mlps(self) -> dict[int, Mlp]:
+        return {depth: layer.mlp for depth, layer in self.layers().items() if isinstance(layer, Block | Pool)}
+
     def layer_name(self, depth: int) -> str:
         return {PIXELS: "stem", self.pool_depth: "pool"}.get(depth, f"block {depth + 1}")
 

@@ -12,6 +12,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from ovdu.methods.gate.detector import Detector
+from ovdu.methods.gate.traces import gate_neurons
 from ovdu.models.model import Model
 
 # Scores are in units of the range that the zigzags cover, which starts at the detector's threshold.
@@ -50,6 +51,7 @@ def least_used_neurons(model: Model, gathered: Tensor, count: int) -> Tensor:
     """The neurons whose output varies least over these pictures."""
     mlp = model.tower.pool.mlp
     use: Tensor = _hidden(model, gathered).std(0) * mlp.down.matrix(model.weights).norm(dim=0)
+    use[gate_neurons(mlp, model.weights)] = math.inf  # silent on these pictures, and not on an earlier domain
     return use.argsort(stable=True)[:count].sort().values
 
 

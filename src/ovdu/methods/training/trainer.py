@@ -15,6 +15,7 @@ from torch import Tensor
 from ovdu.config import MethodSettings
 from ovdu.errors import OvduError
 from ovdu.methods.examples import Examples
+from ovdu.methods.gate.traces import require_gates_spared
 from ovdu.methods.training.batches import draw_batches, shuffled_epochs
 from ovdu.methods.training.chunks import in_chunks
 from ovdu.methods.training.descent import Descent, confine
@@ -68,7 +69,7 @@ class LoopSettings(MethodSettings):
 
     def require_runnable(self, model: Model, validation: Examples) -> None:
         """Raise what the method would, so that a sweep knows before its first job."""
-        self.first_depth(model)
+        require_gates_spared(model, model.tower.names(self.first_depth(model)))
 
 
 class TrainSettings(LoopSettings):
@@ -132,6 +133,7 @@ class Trainer:
         self.model, self.train, self.settings = model, train, settings
         self.depth = settings.first_depth(model)
         self.names = model.tower.names(self.depth)
+        require_gates_spared(model, self.names)
         self.text = train.text_features(model)
         self.batches = settings.batches_for(train)
         samples = (*train.samples, *train.keep)
