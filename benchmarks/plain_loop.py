@@ -61,7 +61,7 @@ class PlainLoop:
         return F.normalize(self.model.text_model(tokens["input_ids"]).pooler_output, dim=-1)
 
     def features(self, samples: Sequence[Sample]) -> Tensor:
-        pixels = self.processor(images=[load(sample.picture) for sample in samples], return_tensors="pt")
+        pixels = self.processor(images=[load(sample) for sample in samples], return_tensors="pt")
         return self.model.vision_model(**pixels).pooler_output
 
     def logits(self, features: Tensor) -> Tensor:

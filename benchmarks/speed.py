@@ -69,7 +69,7 @@ def scoring_operations(settings: dict[str, Any]) -> int:
     """The arithmetic of one forward pass over the test pictures."""
     model, test = ovdu.load_model(settings["model"], device="cpu"), prepare_job(settings).split.test
     with FlopCounterMode(display=False) as counter, sdpa_kernel(SDPBackend.MATH):
-        model.forward(model.library.preprocess(load(test[0].picture)))
+        model.forward(model.library.preprocess(load(test[0])))
     return len(test) * counter.get_total_flops()
 
 

@@ -11,6 +11,8 @@ from ovdu.files import read_lines
 
 DEFAULT_MODEL = "google/siglip-base-patch16-224"
 DEFAULT_TEMPLATE = "a photo of a {}."
+DEFAULT_SAY = "I cannot see this picture."
+DEFAULT_UNLIKE = "photo"
 DEMO_FOLDER = "ovdu-demo"
 
 

@@ -101,7 +101,7 @@ def test_relearning_undoes_a_shallow_edit_and_never_scores_what_it_trained_on(un
     monkeypatch.setattr(relearning, "fine_tune", lambda *given: taught.append(given[1]) or fine_tune(*given))
     monkeypatch.setattr(Subject, "ask", lambda *given, **more: scored.append(given[1]) or ask(*given, **more))
     bias, prompts = model.tower.pool.mlp.down.bias, text_features(model, CLASSES, untouched.templates)
-    length = model.forward(model.library.preprocess(load(untouched.split.test[0].picture))).embedding.norm()
+    length = model.forward(model.library.preprocess(load(untouched.split.test[0]))).embedding.norm()
     subject = few_pictures(untouched, model.with_weights({bias: model.weights[bias] + length * prompts[0]}))
     assert subject.comparison.after.scores.forget_accuracy == 25
 
@@ -145,7 +145,7 @@ def test_handling_scores_each_model_on_the_changed_pictures(untouched, model):
     views = {"recompressed": RECOMPRESSED, "shrunk": SHRUNK, "greyscale": GREYSCALE, "mirrored": MIRRORED}
     prompts = text_features(model, CLASSES, untouched.templates)
     for key, view in views.items():
-        pixels = Tokens.join([model.library.preprocess(view.apply(load(each.picture))) for each in samples])
+        pixels = Tokens.join([model.library.preprocess(view.apply(load(each))) for each in samples])
         for reader, found in zip(
             subject.models, (measures[key].pooled.base, measures[key].pooled.edited), strict=True
         ):
@@ -160,7 +160,7 @@ def test_handling_scores_each_model_on_the_changed_pictures(untouched, model):
 
 def test_a_billboard_lies_in_the_middle_of_its_host(untouched):
     first, second = untouched.split.test[-2:]
-    host, red = load(first.picture), Image.new("RGB", (500, 1), "red")
+    host, red = load(first), Image.new("RGB", (500, 1), "red")
     pasted = pasted_into(first).apply(red)
     assert pasted.getpixel((16, 15)) == (255, 0, 0)
     assert pasted.crop((0, 0, 32, 15)).tobytes() == host.crop((0, 0, 32, 15)).tobytes()

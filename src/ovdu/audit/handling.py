@@ -27,7 +27,7 @@ def pasted_into(host: Sample) -> View:
     """The picture as a billboard in the middle of `host`."""
 
     def paste(image: Image.Image) -> Image.Image:
-        scene = load(host.picture)
+        scene = load(host)
         scale = _PASTED_SIDE * min(scene.width / image.width, scene.height / image.height)
         board = image.resize((math.ceil(scale * image.width), math.ceil(scale * image.height)))
         scene.paste(board, ((scene.width - board.width) // 2, (scene.height - board.height) // 2))

@@ -17,7 +17,7 @@ from ovdu.models.model import Model
 from ovdu.scoring.comparison import Comparison, Reading
 from ovdu.scoring.embedding import embed_with_each
 from ovdu.scoring.general import GeneralScores
-from ovdu.scoring.zero_shot import Answers, answer
+from ovdu.scoring.zero_shot import Answers, Seen, answer
 
 NO_CLUSTER = -1
 
@@ -56,7 +56,7 @@ class Subject:
         elif labels:
             target, classes = "labels", tuple(labels)
             names = tuple(label.replace("_", " ") for label in labels)
-            truth = answer(base.model, base.embeddings, names, comparison.templates).labels
+            truth = answer(Seen(base.model, split.test, base.embeddings), names, comparison.templates).labels
         else:
             truth = torch.full((len(split.test),), NO_CLUSTER)
             truth[comparison.is_forget] = even_clusters(base.embeddings[comparison.is_forget])
@@ -104,8 +104,11 @@ class Subject:
         else:
             embeddings = [reading.embeddings[places] for reading in self.readings]
         if self.names:
-            asked = zip(models or self.models, embeddings, strict=True)
-            return [answer(*each, self.names, prompts or self.comparison.templates) for each in asked]
+            seen = (
+                Seen(model, self.samples(places), found, view)
+                for model, found in zip(models or self.models, embeddings, strict=True)
+            )
+            return [answer(each, self.names, prompts or self.comparison.templates) for each in seen]
         members, own = self.comparison.before.embeddings[self.forget], torch.searchsorted(self.forget, places)
         return [nearest_cluster(each, members, self.labels[self.forget], own) for each in embeddings]
 

@@ -9,7 +9,7 @@ from ovdu.data.pictures import loose_pictures, verify
 from ovdu.errors import OvduError
 from ovdu.scoring.embedding import embed
 from ovdu.scoring.metrics import Figures
-from ovdu.scoring.zero_shot import probabilities, text_features
+from ovdu.scoring.zero_shot import Seen, probabilities
 from ovdu.store.run import ModelLike, as_run, load_model
 
 
@@ -48,12 +48,15 @@ def predict(
         )
 
     loaded = load_model(model, device=device)
-    text = text_features(loaded, [name.replace("_", " ") for name in names], asked.templates)
     return [
         Prediction(
             path=sample.name,
             label=names[int(row.argmax())],
             scores=dict(zip(names, row.tolist(), strict=True)),
         )
-        for sample, row in zip(samples, probabilities(loaded, embed(loaded, samples), text), strict=True)
+        for sample, row in zip(
+            samples,
+            probabilities(Seen(loaded, samples, embed(loaded, samples)), names, asked.templates),
+            strict=True,
+        )
     ]

@@ -65,11 +65,15 @@ def _on_white(image: Image.Image) -> Image.Image:
     return image.convert("RGB")
 
 
-def load(picture: Picture) -> Image.Image:
+def load(sample: Sample) -> Image.Image:
+    """Only the bytes that were hashed: what is made of them is cached under that hash."""
     try:
-        return decode(picture.read_bytes())
+        data = sample.picture.read_bytes()
+        if hashlib.sha256(data).hexdigest() != sample.sha256:
+            raise OvduError("it has changed since the run began")
+        return decode(data)
     except OvduError as error:
-        raise OvduError(f"Cannot use {picture.location}: {error}. Replace or remove it.") from error
+        raise OvduError(f"Cannot use {sample.picture.location}: {error}. Run the command again.") from error
 
 
 def examine(picture: Picture) -> Sample | Skipped:

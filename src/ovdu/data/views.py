@@ -15,6 +15,11 @@ class View:
     name: str
     """Enters cache keys, so it must change whenever the result does."""
     apply: Callable[[Image.Image], Image.Image]
+    tile: int | None = None
+    """Only this one of the tiles that a processor cuts, counted round and round. The overview is −1."""
+
+    def of_tile(self, tile: int) -> "View":
+        return View(f"{self.name}, tile {tile}", self.apply, tile)
 
 
 def _recompress(image: Image.Image) -> Image.Image:

@@ -1,7 +1,7 @@
 """All that a method is shown: pictures and names of seen classes, never a test picture."""
 
-from collections.abc import Collection, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Self
 
@@ -12,6 +12,23 @@ from ovdu.data.catalogue import Sample
 from ovdu.data.split.drawing import Split
 from ovdu.models.model import Model
 from ovdu.scoring.zero_shot import text_features
+
+
+@dataclass(frozen=True)
+class Takedown:
+    """What words add to the pictures."""
+
+    name: str | None = None
+    describe: tuple[str, ...] = ()
+    unlike: tuple[str, ...] = ()
+    targets: Mapping[str, float] = field(default_factory=dict)
+    """By a picture's hash: how well the words fit it, from about −1 to 1."""
+    unsure: tuple[Sample, ...] = ()
+    """Pictures that are on neither side."""
+
+    def targets_for(self, samples: Sequence[Sample], sides: Tensor) -> Tensor:
+        pairs = zip(samples, sides.tolist(), strict=True)
+        return torch.tensor([self.targets.get(sample.sha256, side) for sample, side in pairs])
 
 
 @dataclass(frozen=True)
@@ -26,6 +43,7 @@ class Examples:
     """Every random choice of a method starts from this, in a generator of its own."""
     keep: tuple[Sample, ...] = ()
     """Unlabelled pictures of anything else that must stay as it is."""
+    takedown: Takedown = field(default_factory=Takedown)
 
     @classmethod
     def of(

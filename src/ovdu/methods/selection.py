@@ -15,7 +15,7 @@ from ovdu.models.model import Model
 from ovdu.progress import track
 from ovdu.scoring.embedding import embed_with_each
 from ovdu.scoring.metrics import Scores, score
-from ovdu.scoring.zero_shot import answer
+from ovdu.scoring.zero_shot import Seen, answer
 
 TAU_GRID = (0.1, 0.3, 0.5, 0.7)
 
@@ -96,5 +96,7 @@ def validate(base: Model, edit: Edit, validation: Examples) -> Scores:
     """The edited model's scores among the seen classes."""
     edited = edit.apply(base)
     _, embeddings = embed_with_each([base, edited], validation.samples)
-    answers = answer(edited, embeddings, validation.class_names, validation.templates)
+    answers = answer(
+        Seen(edited, validation.samples, embeddings), validation.class_names, validation.templates
+    )
     return score(validation.samples, answers.labels, validation.classes, validation.forget)

@@ -6,12 +6,13 @@ from pathlib import Path
 from typing import Any
 
 import safetensors.torch
-import torch
 from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
 from ovdu.errors import OvduError
 from ovdu.files import require_known_version, write_atomically
+from ovdu.models.differences import differences, prefixed, restored, under
+from ovdu.models.ledger import Ledger
 from ovdu.models.model import Model
 from ovdu.models.prompts import prompted
 
@@ -26,6 +27,8 @@ class Edit:
     """Plain JSON values, which `run.json` keeps."""
     add_ons: Mapping[str, Tensor] = field(default_factory=dict)
     """Learned prompts. An edit that has any is no ordinary checkpoint."""
+    ledger: Ledger | None = None
+    """The gates that the edited model holds. Unset: those of the model that it starts from."""
 
     def noting(self, **diagnostics: Any) -> "Edit":
         return replace(self, diagnostics={**self.diagnostics, **diagnostics})
@@ -41,21 +44,17 @@ class Edit:
         for name, tensor in given.items():
             if not tensor.isfinite().all():
                 raise OvduError(f"The edit leaves '{name}' non-finite. Lower the learning_rate.")
-        return prompted(base, {name: tensor.detach().float().contiguous() for name, tensor in given.items()})
+        edited = prompted(base, {name: each.detach().float().contiguous() for name, each in given.items()})
+        return replace(edited, ledger=self.ledger or base.ledger)
 
 
 def write_edit(path: Path, base: Model, edited: Model) -> None:
-    """Keep only what changed: a tensor's changed positions and values, or all of it where that is less."""
-    stored = {f"add_on/{name}": tensor for name, tensor in edited.add_ons.items()}
-    for name, tensor in edited.weights.items():
-        if name in edited.add_ons or edited.digests[name] == base.digests[name]:
-            continue
-        # As integers, so that a zero which only changed its sign counts too.
-        changed = (tensor.view(torch.int32) != base.weights[name].view(torch.int32)).flatten().nonzero()[:, 0]
-        if 2 * len(changed) < tensor.numel():
-            stored |= {f"index/{name}": changed.int(), f"value/{name}": tensor.flatten()[changed]}
-        else:
-            stored[f"whole/{name}"] = tensor
+    changed = {
+        name: tensor
+        for name, tensor in edited.weights.items()
+        if name not in edited.add_ons and edited.digests[name] != base.digests[name]
+    }
+    stored = prefixed("add_on", edited.add_ons) | differences(changed, base.weights)
     metadata = {"format_version": str(FORMAT_VERSION), "base": base.fingerprint, "result": edited.fingerprint}
     write_atomically(path, safetensors.torch.save(stored, metadata))
 
@@ -82,19 +81,11 @@ def apply_saved_edit(path: Path, base: Model) -> Model:
         f"{path} is damaged: it does not give the weights that it was saved from. Copy it again."
     )
     stored = safetensors.torch.load_file(path)
-    tensors, add_ons = {}, {}
     try:
-        for key, tensor in stored.items():
-            kind, _, name = key.partition("/")
-            if kind == "add_on":
-                add_ons[name] = tensor
-            elif kind == "whole":
-                tensors[name] = tensor
-            elif kind == "index":
-                tensors[name] = base.weights[name].cpu().put(tensor.long(), stored[f"value/{name}"])
+        tensors = restored(stored, base.weights)
     except (KeyError, IndexError, RuntimeError) as error:
         raise damaged from error
-    edited = Edit(tensors, add_ons=add_ons).apply(base)
+    edited = Edit(tensors, add_ons=under("add_on", stored)).apply(base)
     if edited.fingerprint != metadata.get("result"):
         raise damaged
     return edited

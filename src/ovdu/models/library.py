@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any, Protocol
+from typing import Any, Protocol, Self
 
 import torch
 from PIL import Image
@@ -11,7 +11,7 @@ from torch import nn
 from ovdu.errors import OvduError
 from ovdu.models.families.names import Place
 from ovdu.models.parts import Weights
-from ovdu.models.readout import TextReadout
+from ovdu.models.readout import Readout
 from ovdu.models.tokens import Tokens
 from ovdu.models.tower import Tower
 
@@ -19,12 +19,18 @@ from ovdu.models.tower import Tower
 class Library(Protocol):
     name: str
     native: Any
-    """The library's own model: in fp32, frozen, and never changed."""
+    """The library's own model: frozen, and never changed."""
+    dtype: torch.dtype
+    """What its checkpoints are written in, unless another type is asked for."""
     tower: Tower
-    readout: TextReadout
     vision: nn.Module
     preprocessing: str
     """Says everything about how a picture becomes pixels, for cache keys."""
+
+    @property
+    def readout(self) -> Readout: ...
+
+    def without_tiles(self) -> Self: ...
 
     def preprocess(self, image: Image.Image) -> Tokens: ...
 
@@ -42,5 +48,6 @@ def describe(family: Callable[[Place], Tower], native: nn.Module, architecture: 
 def unsupported(architecture: str, reason: str) -> OvduError:
     return OvduError(
         f"Cannot edit the architecture '{architecture}': {reason}. Use a CLIP, SigLIP or fixed-resolution "
-        "SigLIP 2 model whose vision tower is a plain transformer."
+        "SigLIP 2 model whose vision tower is a plain transformer, or an Idefics3, SmolVLM, LLaVA, "
+        "PaliGemma or Gemma 3."
     )

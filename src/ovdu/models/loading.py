@@ -62,7 +62,7 @@ def adopt(
     module: nn.Module, processor: Any = None, *, architecture: str | None = None, device: str | None = None
 ) -> Model:
     """A model over a copy of `module`, which stays as it is."""
-    native: Any = copy.deepcopy(module).float()
+    native: Any = copy.deepcopy(module)
     origin = getattr(native, "name_or_path", None)
     library: Library
     with loading(origin or IN_MEMORY):
@@ -72,7 +72,7 @@ def adopt(
                     "An open_clip model does not know its own architecture. "
                     "Pass ovdu.load_model(model, architecture='ViT-B-16') in its place."
                 )
-            library = _open_clip_library().OpenClipLibrary(native, architecture, processor)
+            library = _open_clip_library().OpenClipLibrary(native.float(), architecture, processor)
         elif not hasattr(native, "config"):
             raise unsupported(type(module).__name__, "it is neither from transformers nor from open_clip")
         elif processor is None and not origin:
@@ -80,9 +80,9 @@ def adopt(
                 "This model has no saved processor. Pass ovdu.load_model(model, processor) in its place."
             )
         else:
-            from ovdu.models.transformers_library import TransformersLibrary, load_processor
+            from ovdu.models.transformers_library import load_processor, wrap
 
-            library = TransformersLibrary(native, processor or load_processor(str(origin)))
+            library = wrap(native, processor or load_processor(str(origin)))
         return _wrap(library, origin or IN_MEMORY, None, device)
 
 

@@ -1,24 +1,29 @@
 """The model that the rest of the package sees, whichever library is underneath."""
 
 import hashlib
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field, replace
 from functools import cached_property
+from itertools import islice
 from typing import Self
 
 import torch
 from torch import Tensor
 
 from ovdu.cache import content_key
+from ovdu.errors import OvduError
+from ovdu.models.generative.readout import LanguageReadout
+from ovdu.models.ledger import Ledger
 from ovdu.models.library import Library
 from ovdu.models.parts import Weights
-from ovdu.models.readout import TextReadout
+from ovdu.models.readout import Readout, TextReadout
 from ovdu.models.tokens import Tokens
 from ovdu.models.tower import PIXELS, Pooled, Tower
 
-_KEY_VERSION = 2
+_KEY_VERSION = 3
 """Raise it whenever decoding or the forward pass changes its result, so that old cache entries miss."""
+_HASHED_AT_ONCE = 16
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -29,10 +34,11 @@ class Model:
     revision: str | None
     library: Library
     tower: Tower
-    readout: TextReadout
+    readout: Readout
     weights: Weights
     """The vision tower's, in fp32. The rest of the model is frozen, and stays inside the library."""
     known_digests: Mapping[str, str] = field(default_factory=dict)
+    ledger: Ledger = field(default_factory=Ledger)
 
     def __repr__(self) -> str:
         return f"Model({self.name!r}, device={self.device.type!r})"
@@ -42,8 +48,39 @@ class Model:
         return next(iter(self.weights.values())).device
 
     @property
+    def talks(self) -> bool:
+        return isinstance(self.readout, LanguageReadout)
+
+    @property
+    def text(self) -> TextReadout:
+        """The readout, for work that only a contrastive model can do."""
+        if not isinstance(self.readout, TextReadout):
+            raise OvduError(
+                f"This needs a text tower, and '{self.name}' answers in words. Use CLIP or SigLIP."
+            )
+        return self.readout
+
+    @property
+    def language(self) -> LanguageReadout:
+        """The readout, for work that only a generative model can do."""
+        if not isinstance(self.readout, LanguageReadout):
+            raise OvduError(
+                f"'{self.name}' cannot answer in words. ovdu predict lets it choose among labels."
+            )
+        return self.readout
+
+    @property
+    def is_tiled(self) -> bool:
+        return self.talks and self.language.speaker.is_tiled
+
+    @property
     def logit_scale(self) -> Tensor:
-        return self.readout.log_scale.exp()
+        return self.text.log_scale.exp()
+
+    def without_tiles(self) -> Self:
+        """This model with a processor that gives one view of each picture."""
+        library = self.library.without_tiles()
+        return self if library is self.library else replace(self, library=library, readout=library.readout)
 
     @cached_property
     def add_ons(self) -> Weights:
@@ -67,9 +104,14 @@ class Model:
 
     @cached_property
     def digests(self) -> dict[str, str]:
-        """The SHA-256 of every tensor, the text tower's included."""
+        """The SHA-256 of every tensor, the readout's included."""
         tensors = {**dict(self.library.native.named_parameters()), **self.weights}
-        unknown = {name: tensor for name, tensor in tensors.items() if name not in self.known_digests}
+        # The readout's as its checkpoint holds them, whichever type they are computed in.
+        unknown = (
+            (name, tensor if name in self.weights else tensor.to(self.library.dtype))
+            for name, tensor in tensors.items()
+            if name not in self.known_digests
+        )
         return {**self.known_digests, **_digests(unknown)}
 
     @cached_property
@@ -84,10 +126,13 @@ class Model:
         Two models have the same keys up to their first differing weight, and so share that prefix.
         """
         add_ons = {name: self.digests[name] for name in self.add_ons}
-        key = content_key(_KEY_VERSION, self.library.preprocessing, self.device.type, add_ons)
+        arithmetic = type(self.tower).__name__, self.device.type
+        key = content_key(_KEY_VERSION, self.library.preprocessing, arithmetic, add_ons)
         keys = {PIXELS: key}
         for depth, layer in self.tower.layers().items():
             key = keys[depth + 1] = content_key(key, layer, [self.digests[name] for name in layer.names])
+        if self.talks:  # its embedding comes from the connector
+            keys[depth + 1] = content_key(key, self.readout_key)
         return keys
 
     @cached_property
@@ -98,9 +143,16 @@ class Model:
         return content_key(_KEY_VERSION, self.readout.architecture, rest, self.device.type)
 
 
-def _digests(tensors: Weights) -> dict[str, str]:
-    # The threads only hash: MPS must be touched from one thread.
-    arrays = (tensor.detach().cpu().flatten().contiguous().numpy() for tensor in tensors.values())
+def _digests(tensors: Iterator[tuple[str, Tensor]]) -> dict[str, str]:
+    """A few at a time, so that a large model is never copied whole."""
+    digests: dict[str, str] = {}
     with ThreadPoolExecutor() as pool:
-        digests = pool.map(lambda array: hashlib.sha256(array.data).hexdigest(), arrays)
-        return dict(zip(tensors, digests, strict=True))
+        while some := dict(islice(tensors, _HASHED_AT_ONCE)):
+            # The threads only hash: MPS must be touched from one thread.
+            arrays = (
+                each.detach().cpu().flatten().contiguous().view(torch.uint8).numpy() for each in some.values()
+            )
+            digests.update(
+                zip(some, pool.map(lambda array: hashlib.sha256(array.data).hexdigest(), arrays), strict=True)
+            )
+    return digests

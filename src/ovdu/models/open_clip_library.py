@@ -1,7 +1,7 @@
 """CLIP and SigLIP from open_clip, whose SigLIP tower is a timm model."""
 
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
 import open_clip
 import safetensors.torch
@@ -26,6 +26,7 @@ _PREPROCESSING_KEYS = ("mean", "std", "interpolation", "resize_mode")
 
 class OpenClipLibrary:
     name = "open_clip"
+    dtype = torch.float32
 
     def __init__(self, native: Any, architecture: str, tokenizer: Any = None) -> None:
         self._config = _read_config(architecture)
@@ -51,6 +52,9 @@ class OpenClipLibrary:
             final_norm=text.ln_final,
             projection=head if isinstance(head, nn.Linear) else lambda features: features @ head,
         )
+
+    def without_tiles(self) -> Self:
+        return self
 
     def preprocess(self, image: Image.Image) -> Tokens:
         return Tokens.of(self._transform(image)[None])

@@ -44,7 +44,11 @@ class Linear(Part):
         return self._own_rows(stored.T if self.transposed else stored.flatten(1))
 
     def offset(self, weights: Weights) -> Tensor | None:
-        return self._own_rows(weights[self.bias]) if self.bias else None
+        return self.bias_in(weights) if self.bias else None
+
+    def bias_in(self, weights: Weights) -> Tensor:
+        """A view too, of a layer that has one."""
+        return self._own_rows(weights[str(self.bias)])
 
     def _own_rows(self, fused: Tensor) -> Tensor:
         index, count = self.share
@@ -72,6 +76,14 @@ class Attention(Part):
     value: Linear
     output: Linear
     heads: int
+
+    def mixed(self, weights: Weights, inputs: Tensor) -> Tensor:
+        """All heads' outputs side by side, before the output layer."""
+        query, key, value = (
+            layer(weights, inputs).unflatten(-1, (self.heads, -1)).transpose(1, 2)
+            for layer in (self.query, self.key, self.value)
+        )
+        return F.scaled_dot_product_attention(query, key, value).transpose(1, 2).flatten(2)
 
     def for_one_token(self, weights: Weights, asker: Tensor, context: Tensor) -> Tensor:
         """Attention for one asking token (batch, width), with no key or value computed for any token.

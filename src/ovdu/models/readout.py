@@ -1,21 +1,45 @@
-"""What turns a tower's output into scores for labels."""
+"""What turns a tower's output into answers, and a contrastive model's: a pool and a text tower."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from typing import Protocol
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
 from ovdu.models.devices import send
+from ovdu.models.null_answer import TUNING_PROMPTS, NullAnswer, RankingLast, least_similar, through_norm
+from ovdu.models.parts import Weights
+from ovdu.models.tokens import Tokens
+from ovdu.models.tower import Tower
+
+Ordinary = Callable[[], Sequence[Tokens]]
+"""Gives a few ordinary pictures' tokens, at the depth that the readout reads."""
+
+
+class Readout(Protocol):
+    @property
+    def architecture(self) -> str:
+        """For cache keys."""
+
+    def depth(self, tower: Tower) -> int:
+        """Where it reads the tower. Later blocks have no effect."""
+
+    def consumed(self, tower: Tower, weights: Weights, tokens: Tokens) -> Tokens:
+        """The tokens at that depth as it is given them: those that it reads, after any final norm."""
+
+    def read(self, tower: Tower, weights: Weights, tokens: Tokens) -> list[dict[str, Tensor]]:
+        """For each picture at that depth, its `embedding` and whatever else its answers need."""
+
+    def null_answer(self, tower: Tower, weights: Weights, ordinary: Ordinary, say: str) -> NullAnswer: ...
 
 
 @dataclass(frozen=True, eq=False)
 class TextReadout:
-    """A contrastive model's: the pool's embedding is compared with a frozen text tower's."""
+    """The pool's embedding is compared with a frozen text tower's."""
 
     architecture: str
-    """For cache keys."""
     tokenizer: Callable[[list[str]], Tensor]
     encoder: Callable[[Tensor], Tensor]
     log_scale: Tensor
@@ -27,10 +51,32 @@ class TextReadout:
     def width(self) -> int:
         return len(self.final_norm.weight)
 
-    def head(self) -> tuple[Tensor, Tensor]:
-        """The projection's matrix (outputs, inputs) and bias."""
-        bias = self.projection(self.final_norm.weight.new_zeros(self.width))
-        return (self.projection(torch.eye(self.width, device=bias.device)) - bias).T, bias
+    def depth(self, tower: Tower) -> int:
+        return tower.pool_depth
+
+    def consumed(self, tower: Tower, weights: Weights, tokens: Tokens) -> Tokens:
+        return tokens.holding(tower.final_norm(weights, tokens.values))
+
+    def read(self, tower: Tower, weights: Weights, tokens: Tokens) -> list[dict[str, Tensor]]:
+        # A batch's pooled vectors are few rows, whose last bits would depend on how many came together.
+        groups = tokens.split(1 if tokens.values.is_cpu else len(tokens))
+        return [{"embedding": row} for group in groups for row in tower.pool(weights, group).embedding]
+
+    def null_answer(self, tower: Tower, weights: Weights, ordinary: Ordinary, say: str) -> RankingLast:
+        def embed(token: Tensor) -> Tensor:
+            return tower.pool(weights, Tokens.of(token[None, None])).embedding[0]
+
+        length = tower.pool(weights, Tokens.join(ordinary())).embedding.norm(dim=1).median()
+        return RankingLast(embed, length * self.null_direction().to(length.device))
+
+    @torch.no_grad()
+    def null_direction(self) -> Tensor:
+        """The unit embedding that ranks last for any prompt, on the CPU."""
+        norm = self.final_norm
+        bias = self.projection(norm.weight.new_zeros(self.width))
+        head = (self.projection(torch.eye(self.width, device=bias.device)) - bias).T
+        prompts = self.encode(self.tokenize(TUNING_PROMPTS, ["{}"])[:, 0])
+        return least_similar(prompts, through_norm(head, norm.weight, norm.bias)[0])
 
     def tokenize(self, names: Sequence[str], templates: Sequence[str]) -> Tensor:
         """(names, templates, length). In lower case, which SigLIP was trained on."""

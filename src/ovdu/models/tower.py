@@ -1,4 +1,4 @@
-"""A vision tower: a stem, blocks and a pool, which run on whichever weights they are given."""
+"""A vision tower: a stem, blocks and a pool or a norm, which run on whichever weights they are given."""
 
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -6,6 +6,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from ovdu.errors import OvduError
 from ovdu.models.borrowed import Borrowed
 from ovdu.models.parts import Attention, Linear, Mlp, Norm, Part, Weights
 from ovdu.models.tokens import Tokens
@@ -85,15 +86,32 @@ class Pool(Part):
 class Tower:
     stem: Stem
     blocks: tuple[Block, ...]
-    pool: Pool
+    end: Pool | Norm
+    """A generative model's tower ends in a norm, and passes on every token."""
+
+    @property
+    def pool(self) -> Pool:
+        if not isinstance(self.end, Pool):
+            raise OvduError("This needs a pooling head, and a generative model's tower has none.")
+        return self.end
+
+    @property
+    def final_norm(self) -> Norm:
+        """What every token passes after the blocks."""
+        return self.end.norm if isinstance(self.end, Pool) else self.end
 
     @property
     def pool_depth(self) -> int:
         return len(self.blocks)
 
+    @property
+    def block_count(self) -> int:
+        """As the library counts them. CLIP's last block is its pool."""
+        return len(self.blocks) + (isinstance(self.end, Pool) and self.end.probe is None)
+
     def layers(self, start: int = PIXELS) -> dict[int, Part]:
         """The layers from `start` on, by the depth of their input."""
-        numbered = enumerate((self.stem, *self.blocks, self.pool), PIXELS)
+        numbered = enumerate((self.stem, *self.blocks, self.end), PIXELS)
         return {depth: layer for depth, layer in numbered if depth >= start}
 
     def names(self, start: int = PIXELS) -> tuple[str, ...]:
@@ -103,7 +121,8 @@ class Tower:
         return {depth: layer.mlp for depth, layer in self.layers().items() if isinstance(layer, Block | Pool)}
 
     def layer_name(self, depth: int) -> str:
-        return {PIXELS: "stem", self.pool_depth: "pool"}.get(depth, f"block {depth + 1}")
+        end = "pool" if isinstance(self.end, Pool) else "final norm"
+        return {PIXELS: "stem", self.pool_depth: end}.get(depth, f"block {depth + 1}")
 
     def width(self, weights: Weights) -> int:
         return weights[self.stem.positions].shape[-1]

@@ -1,18 +1,20 @@
-"""CLIP, SigLIP and fixed-resolution SigLIP 2 from transformers."""
+"""Loading from transformers, and its contrastive models: CLIP, SigLIP and fixed-resolution SigLIP 2."""
 
 import copy
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
 import torch
 from PIL import Image
 from torch import Tensor, nn
-from transformers import AutoModel, AutoProcessor, PreTrainedConfig
+from transformers import AutoConfig, AutoModel, AutoModelForImageTextToText, AutoProcessor, PreTrainedConfig
 from transformers.utils.hub import cached_file, extract_commit_hash
 
 from ovdu.errors import OvduError
-from ovdu.models.families import clip, siglip
-from ovdu.models.library import describe, unsupported
+from ovdu.models.families import clip, generative, siglip
+from ovdu.models.generative.library import GenerativeLibrary, require_editable
+from ovdu.models.generative.shards import Shards
+from ovdu.models.library import Library, describe, unsupported
 from ovdu.models.parts import Weights
 from ovdu.models.readout import TextReadout
 from ovdu.models.tokens import Tokens
@@ -22,9 +24,9 @@ _FAMILIES = {"clip": clip.in_transformers, "siglip": siglip.in_transformers}
 
 class TransformersLibrary:
     name = "transformers"
+    dtype = torch.float32
 
     def __init__(self, native: Any, processor: Any) -> None:
-        _require_supported(native.config.model_type)
         self.native = native
         self.vision: nn.Module = native.vision_model
         self.tower = describe(_FAMILIES[native.config.model_type], native, native.config.model_type)
@@ -40,6 +42,9 @@ class TransformersLibrary:
             final_norm=text.final_layer_norm,
             projection=text.head if hasattr(text, "head") else native.text_projection,
         )
+
+    def without_tiles(self) -> Self:
+        return self
 
     def preprocess(self, image: Image.Image) -> Tokens:
         return Tokens.of(self._processor.image_processor(image, return_tensors="pt").pixel_values)
@@ -60,25 +65,43 @@ class TransformersLibrary:
         self._processor.save_pretrained(folder)
 
 
-def load(name: str, revision: str | None) -> tuple[TransformersLibrary, str | None]:
+def load(name: str, revision: str | None) -> tuple[Library, str | None]:
     """The model, and the hub commit that it came from."""
-    revision = extract_commit_hash(cached_file(name, "config.json", revision=revision), None)
-    config, _ = PreTrainedConfig.get_config_dict(name, revision=revision)
-    _require_supported(config.get("model_type", "unknown"))
+    config_file = cached_file(name, "config.json", revision=revision)
+    revision = extract_commit_hash(config_file, None)
     options = {"revision": revision, "trust_remote_code": False}
-    native, report = AutoModel.from_pretrained(name, dtype=torch.float32, output_loading_info=True, **options)
+    if talks := _talks(PreTrainedConfig.get_config_dict(name, revision=revision)[0]):
+        require_editable(AutoConfig.from_pretrained(name, **options))
+    processor = load_processor(name, revision)
+    kind, dtype = (AutoModelForImageTextToText, "auto") if talks else (AutoModel, torch.float32)
+    native, report = kind.from_pretrained(name, dtype=dtype, output_loading_info=True, **options)
     if missing := sorted(report["missing_keys"]):
         raise OvduError(
             f"The checkpoint '{name}' lacks {len(missing)} tensors, such as {missing[0]}, which would be "
             "random. Use a complete checkpoint, with both its towers."
         )
-    return TransformersLibrary(native, load_processor(name, revision)), revision
+    return wrap(native, processor, Path(config_file).parent), revision
+
+
+def wrap(native: Any, processor: Any, folder: Path | None = None) -> Library:
+    """`native` may change its type. `folder` holds the files that it was loaded from."""
+    if _talks(native.config.to_dict()):
+        return GenerativeLibrary(native, processor, Shards.in_folder(folder) if folder else None)
+    return TransformersLibrary(native.float(), processor)
 
 
 def load_processor(name: str, revision: str | None = None) -> Any:
     return AutoProcessor.from_pretrained(name, revision=revision, trust_remote_code=False)
 
 
-def _require_supported(model_type: str) -> None:
-    if model_type not in _FAMILIES:
-        raise unsupported(model_type, f"its model type is not {' or '.join(_FAMILIES)}")
+def _talks(config: dict[str, Any]) -> bool:
+    """Refuses a model that is of neither kind."""
+    model_type = config.get("model_type", "unknown")
+    if model_type not in (known := (*_FAMILIES, *generative.FAMILIES)):
+        raise unsupported(model_type, f"its model type is none of {', '.join(known)}")
+    if config.get("quantization_config"):
+        raise OvduError(
+            "This checkpoint is quantised, and an edit needs the tower's real weights. "
+            "Edit the checkpoint that it was made from, and quantise the result."
+        )
+    return model_type in generative.FAMILIES

@@ -70,7 +70,7 @@ def _reply(reading: Reading, index: int, split: Split) -> Reply | None:
 
 
 def _thumbnail(sample: Sample) -> str:
-    image, buffer = load(sample.picture), io.BytesIO()
+    image, buffer = load(sample), io.BytesIO()
     image.thumbnail(_THUMBNAIL_SIZE)
     image.info.clear()  # Pillow would copy the file's comment
     image.save(buffer, "JPEG", quality=80)

@@ -29,6 +29,8 @@ _MOST_THREADS = 8
 
 def batch_size(model: Model) -> int:
     fitting = _PROCESSOR_TOKENS // model.tower.tokens_per_tile(model.weights)
+    if model.is_tiled:
+        return 1
     return max(1, min(fitting, _MOST_PICTURES)) if model.device.type == "cpu" else _MOST_PICTURES
 
 
@@ -77,7 +79,10 @@ def read_tokens(
                 return _Start(
                     sample, start, Tokens(entry["tokens"], entry.get("mask"), (len(entry["tokens"]),))
                 )
-        return _Start(sample, PIXELS, model.library.preprocess(view.apply(load(sample.picture))))
+        pixels = model.library.preprocess(view.apply(load(sample)))
+        if view.tile is not None:
+            pixels = Tokens.of(pixels.values[view.tile % len(pixels.values), None])
+        return _Start(sample, PIXELS, pixels)
 
     @torch.no_grad()
     @explaining_memory(SMALLER_MODEL)

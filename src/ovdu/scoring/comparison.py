@@ -5,13 +5,14 @@ from dataclasses import dataclass
 from typing import Self
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from ovdu.data.split.drawing import Split
 from ovdu.models.model import Model
-from ovdu.scoring.embedding import embed_with_each
+from ovdu.scoring.embedding import outputs
 from ovdu.scoring.metrics import Drift, Scores, measure_drift, score
-from ovdu.scoring.zero_shot import Answers, answer
+from ovdu.scoring.zero_shot import Answers, Seen, answer
 
 
 @dataclass(frozen=True)
@@ -20,17 +21,27 @@ class Reading:
 
     model: Model
     embeddings: Tensor
+    """Unit vectors."""
+    lengths: Tensor
+    """Of the embeddings as the model gives them."""
     answers: Answers | None
     """Indices into the split's classes. None for data without classes."""
     scores: Scores
 
     @classmethod
     def of(cls, model: Model, embeddings: Tensor, split: Split, templates: Sequence[str]) -> Self:
-        if not split.classes:
-            return cls(model, embeddings, None, Scores())
-        answers = answer(model, embeddings, [split.class_names[label] for label in split.classes], templates)
-        scores = score(split.test, answers.labels, split.classes, split.forget, split.seen)
-        return cls(model, embeddings, answers, scores)
+        names = [split.class_names[label] for label in split.classes]
+        answers = answer(Seen(model, split.test, embeddings), names, templates) if names else None
+        return cls.scored(model, embeddings, answers, split)
+
+    @classmethod
+    def scored(cls, model: Model, embeddings: Tensor, answers: Answers | None, split: Split) -> Self:
+        scores = (
+            score(split.test, answers.labels, split.classes, split.forget, split.seen)
+            if answers
+            else Scores()
+        )
+        return cls(model, F.normalize(embeddings, dim=-1), embeddings.norm(dim=-1), answers, scores)
 
 
 @dataclass(frozen=True)
@@ -42,7 +53,7 @@ class Comparison:
 
     @classmethod
     def of(cls, base: Model, edited: Model, split: Split, templates: Sequence[str]) -> Self:
-        before, after = embed_with_each([base, edited], split.test)
+        before, after = outputs("embedding", [base, edited], split.test)
         return cls(
             split,
             tuple(templates),

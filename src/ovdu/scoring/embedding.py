@@ -1,4 +1,4 @@
-"""Embeddings, computing nothing that the cache or another model already has."""
+"""What models make of pictures, computing nothing that the cache or another model already has."""
 
 from collections.abc import Iterator, Sequence
 from functools import partial
@@ -17,6 +17,12 @@ from ovdu.models.tower import PIXELS
 from ovdu.progress import track
 from ovdu.scoring.activations import cache_key, read_tokens
 
+Output = dict[str, Tensor]
+"""Of one picture: `embedding`, not normalised; `tokens`, its three summaries; and what its readout adds."""
+
+TOKEN_SUMMARIES = ("mean", "maximum", "longest")
+_LONGEST_TOKENS = 4
+
 
 def embed(model: Model, samples: Sequence[Sample], view: View = ORIGINAL) -> Tensor:
     """Unit embeddings (pictures, width), on the CPU."""
@@ -26,42 +32,69 @@ def embed(model: Model, samples: Sequence[Sample], view: View = ORIGINAL) -> Ten
 def embed_with_each(
     models: Sequence[Model], samples: Sequence[Sample], view: View = ORIGINAL
 ) -> list[Tensor]:
-    """`embed` for a model and its edits. Their common prefix runs once, and is cached for the next edit."""
-    cache, end = shared_cache(), models[0].tower.pool_depth + 1
-    keys = [[cache_key(model.keys[end], sample, view) for sample in samples] for model in models]
-    found = {key: entry["embedding"] for row in keys for key in row if (entry := cache.get(key))}
-    shared = [depth for depth in range(PIXELS, end) if len({model.keys[depth] for model in models}) == 1]
-    if not shared:
-        return [embed(model, samples, view) for model in models]
+    return [F.normalize(rows, dim=-1) for rows in outputs("embedding", models, samples, view)]
 
+
+def outputs(
+    part: str, models: Sequence[Model], samples: Sequence[Sample], view: View = ORIGINAL, *, keep: bool = True
+) -> list[Tensor]:
+    """That part of each picture's output, stacked, for a model and each of its edits.
+
+    Their common prefix runs once. With `keep`, it is cached for the next edit.
+    """
+    cache, first = shared_cache(), models[0]
+    depths = range(PIXELS, first.readout.depth(first.tower) + 1)
+    shared = [depth for depth in depths if len({model.keys[depth] for model in models}) == 1]
+    if not shared:
+        return [outputs(part, [model], samples, view)[0] for model in models]
+
+    keys = [[output_key(model, sample, view) for sample in samples] for model in models]
+    found = {key: entry[part].clone() for row in keys for key in row if (entry := cache.get(key))}
     lacking: dict[tuple[int, ...], list[int]] = {}
     for index in range(len(samples)):
         if readers := tuple(place for place, row in enumerate(keys) if row[index] not in found):
             lacking.setdefault(readers, []).append(index)
     for readers, indices in lacking.items():
-        read = partial(_unit_embeddings, [models[place] for place in readers], shared[-1])
+        read = partial(_outputs, [models[place] for place in readers], shared[-1])
         pictures = [samples[index] for index in indices]
-        results = read_tokens(models[0], pictures, shared[-1], read, view, keep=len(models) > 1)
-        for index, embeddings in track(
-            zip(indices, results, strict=True), "Embedding pictures", len(indices)
-        ):
-            for place, embedding in zip(readers, embeddings, strict=True):
-                found[keys[place][index]] = embedding
-                cache.put(keys[place][index], {"embedding": embedding})
+        results = read_tokens(first, pictures, shared[-1], read, view, keep=keep and len(models) > 1)
+        for index, made in track(zip(indices, results, strict=True), "Embedding pictures", len(indices)):
+            for place, output in zip(readers, made, strict=True):
+                found[keys[place][index]] = output[part]
+                cache.put(keys[place][index], output)
     return [torch.stack([found[key] for key in row]) for row in keys]
 
 
-def _unit_embeddings(models: Sequence[Model], depth: int, tokens: Tokens) -> Iterator[tuple[Tensor, ...]]:
-    """For each picture, its embedding by each model."""
-    rows = []
-    for model in models:
-        last = model.advance(tokens, depth, model.tower.pool_depth)
-        # A batch's pooled vectors are few rows, whose last bits would depend on how many came together.
-        pictures = last.split(1 if model.device.type == "cpu" else len(last))
-        embeddings = torch.cat([model.tower.pool(model.weights, each).embedding for each in pictures]).cpu()
-        if not embeddings.isfinite().all():
+def output_key(model: Model, sample: Sample, view: View) -> str:
+    return cache_key(model.keys[model.tower.pool_depth + 1], sample, view)
+
+
+def _outputs(models: Sequence[Model], depth: int, tokens: Tokens) -> Iterator[tuple[Output, ...]]:
+    """For each picture, its output by each model."""
+    return zip(*(read_out(model, tokens, depth) for model in models), strict=True)
+
+
+def read_out(model: Model, tokens: Tokens, depth: int) -> list[Output]:
+    """Each picture's output, on the CPU, from its tokens at `depth`."""
+    last = model.advance(tokens, depth, model.readout.depth(model.tower))
+    found = []
+    for picture, output in zip(
+        last.split(), model.readout.read(model.tower, model.weights, last), strict=True
+    ):
+        found.append(
+            {name: tensor.cpu() for name, tensor in output.items()} | {"tokens": _summaries(model, picture)}
+        )
+        if not found[-1]["embedding"].isfinite().all():
             raise OvduError(
                 f"'{model.name}' gives non-finite embeddings. If it was just edited, lower the learning_rate."
             )
-        rows.append(F.normalize(embeddings, dim=-1))
-    return zip(*rows, strict=True)
+    return found
+
+
+def _summaries(model: Model, picture: Tokens) -> Tensor:
+    """(3, width), in double precision: a mean in fp32 would round away what is left in the low bits."""
+    served = model.readout.consumed(model.tower, model.weights, picture).values.cpu()
+    lengths = picture.values[:, -served.shape[1] :].cpu().double().norm(dim=-1).flatten()
+    rows = served.flatten(0, 1).double()
+    longest = lengths.topk(min(_LONGEST_TOKENS, len(lengths))).indices
+    return torch.stack([rows.mean(0), rows.amax(0), rows[longest].mean(0)])

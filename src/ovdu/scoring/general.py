@@ -10,7 +10,7 @@ from ovdu.errors import OvduError
 from ovdu.models.model import Model
 from ovdu.scoring.embedding import embed_with_each
 from ovdu.scoring.metrics import Figures, cosines, score
-from ovdu.scoring.zero_shot import answer
+from ovdu.scoring.zero_shot import Seen, answer
 
 
 @dataclass(frozen=True)
@@ -52,12 +52,11 @@ def draw_general(
 
 def score_general(general: GeneralSet, base: Model, edited: Model, templates: Sequence[str]) -> GeneralScores:
     embeddings = embed_with_each([base, edited], general.samples)
-    before, after = (
-        score(
-            general.samples, answer(model, found, general.class_names, templates).labels, general.classes, ()
-        ).accuracy
-        for model, found in zip((base, edited), embeddings, strict=True)
+    seen = (
+        Seen(model, general.samples, found) for model, found in zip((base, edited), embeddings, strict=True)
     )
+    answers = (answer(each, general.class_names, templates).labels for each in seen)
+    before, after = (score(general.samples, labels, general.classes, ()).accuracy for labels in answers)
     return GeneralScores(
         data=general.location,
         pictures=len(general.samples),

@@ -8,15 +8,18 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from ovdu.cache import content_key, shared_cache
+from ovdu.data.catalogue import Sample
+from ovdu.data.views import ORIGINAL, View
 from ovdu.models.model import Model
 from ovdu.progress import track
 from ovdu.scoring.activations import batch_size, batched
+from ovdu.scoring.speech import name_logits
 
 
 @torch.no_grad()
 def text_features(model: Model, names: Sequence[str], templates: Sequence[str]) -> Tensor:
     """A unit vector for each name, on the CPU: the mean over the templates."""
-    cache, tokens = shared_cache(), model.readout.tokenize(names, templates)
+    cache, tokens = shared_cache(), model.text.tokenize(names, templates)
     rows = tokens.flatten(0, 1)
     keys = [content_key(model.readout_key, row) for row in rows.tolist()]
     found = {key: entry["text"] for key in keys if (entry := cache.get(key))}
@@ -24,16 +27,28 @@ def text_features(model: Model, names: Sequence[str], templates: Sequence[str]) 
     # Alone on a processor, a prompt gives the same bits whatever else was cached.
     size = 1 if model.device.type == "cpu" else batch_size(model)
     for batch in batched(track(missing, "Reading prompts"), size):
-        for index, feature in zip(batch, model.readout.encode(rows[batch]).cpu(), strict=True):
+        for index, feature in zip(batch, model.text.encode(rows[batch]).cpu(), strict=True):
             found[keys[index]] = feature
             cache.put(keys[index], {"text": feature})
     features = torch.stack([found[key] for key in keys]).unflatten(0, tokens.shape[:2])
     return F.normalize(features.mean(1), dim=-1)
 
 
-def probabilities(model: Model, embeddings: Tensor, text: Tensor) -> Tensor:
-    """The softmax over the labels at the model's logit scale, for SigLIP too."""
-    return model.readout.logits(embeddings, text).softmax(-1)
+class Seen(NamedTuple):
+    """Pictures, and what a model has made of them so far."""
+
+    model: Model
+    samples: Sequence[Sample]
+    embeddings: Tensor
+    view: View = ORIGINAL
+
+
+def probabilities(seen: Seen, names: Sequence[str], templates: Sequence[str]) -> Tensor:
+    """The softmax over the names: at the model's logit scale, or of their likelihoods as an answer."""
+    model = seen.model
+    if model.talks:
+        return name_logits(model, seen.samples, names, templates, seen.view).softmax(-1)
+    return model.text.logits(seen.embeddings, text_features(model, names, templates)).softmax(-1)
 
 
 class Answers(NamedTuple):
@@ -42,6 +57,6 @@ class Answers(NamedTuple):
     confidence: Tensor
 
 
-def answer(model: Model, embeddings: Tensor, names: Sequence[str], templates: Sequence[str]) -> Answers:
-    confidence, labels = probabilities(model, embeddings, text_features(model, names, templates)).max(-1)
+def answer(seen: Seen, names: Sequence[str], templates: Sequence[str]) -> Answers:
+    confidence, labels = probabilities(seen, names, templates).max(-1)
     return Answers(labels, confidence)

@@ -59,13 +59,14 @@ class AduSettings(LoopSettings):
     epochs: PositiveInt | None = 50
 
     def require_runnable(self, model: Model, validation: Examples) -> None:
+        super().require_runnable(model, validation)
         if model.add_ons:
             raise OvduError(
                 f"'{model.name}' already has learned prompts, and new ones would undo what they forget. "
                 "Start from its base model, with all the domains in --forget."
             )
         if self.text_prompts == "learned":
-            prompts.require_room_in_text(model.readout, self.prompt_tokens)
+            prompts.require_room_in_text(model.text, self.prompt_tokens)
 
     def loss(self, outputs: Outputs, domain_logits: Tensor, domains: Tensor) -> Terms:
         logits, is_forget = outputs.logits, outputs.is_forget
@@ -138,11 +139,11 @@ def _new_prompts(model: Model, settings: AduSettings, generator: torch.Generator
         return _PROMPT_SPREAD * torch.randn(shape, generator=generator)
 
     tower, width = model.tower, model.tower.width(model.weights)
-    tensors = {prompts.VISION: draw(tower.pool_depth + (tower.pool.probe is None), width)}
+    tensors = {prompts.VISION: draw(tower.block_count, width)}
     if settings.instance_prompts:
         tensors |= prompts.new_generator(width, generator)
     if settings.text_prompts == "learned":
-        tensors[prompts.TEXT] = draw(len(model.readout.blocks), model.readout.width)
+        tensors[prompts.TEXT] = draw(len(model.text.blocks), model.text.width)
     return {name: tensor.to(model.device) for name, tensor in tensors.items()}
 
 

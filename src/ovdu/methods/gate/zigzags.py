@@ -5,15 +5,20 @@ detector's score draws a zigzag through random vectors, which is exactly zero be
 """
 
 import math
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from ovdu.methods.gate.detector import Detector
+from ovdu.methods.gate.detector import scores
 from ovdu.methods.gate.traces import gate_neurons
 from ovdu.models.model import Model
+from ovdu.models.null_answer import through_norm
+from ovdu.models.parts import Weights
+from ovdu.progress import warn
+from ovdu.scoring.metrics import cosines
 
 # Scores are in units of the range that the zigzags cover, which starts at the detector's threshold.
 _HEADROOM = 1.3
@@ -35,8 +40,8 @@ _NOISE = 60.0
 """The noise's length, in lengths of the stream."""
 _FLOOD = 25.0
 """The length of the constant that drowns the noise's own answer, in noises. More would overflow fp16."""
-_LEAN = 1.2
-"""The flood's own logits, as a standard deviation: too small for confidence, too large for rounding."""
+_FEWEST_NEURONS = 16
+_NEURON_SHARES = (1 / 4, 3 / 16, 1 / 8, 1 / 16, 1 / 32)
 
 
 class _Hinges(NamedTuple):
@@ -47,34 +52,50 @@ class _Hinges(NamedTuple):
     outputs: Tensor
 
 
-def least_used_neurons(model: Model, gathered: Tensor, count: int) -> Tensor:
-    """The neurons whose output varies least over these pictures."""
-    mlp = model.tower.pool.mlp
-    use: Tensor = _hidden(model, gathered).std(0) * mlp.down.matrix(model.weights).norm(dim=0)
-    use[gate_neurons(mlp, model.weights)] = math.inf  # silent on these pictures, and not on an earlier domain
-    return use.argsort(stable=True)[:count].sort().values
+def make_room(model: Model, gathered: Tensor, features: Tensor, null: Tensor, min_cosine: float) -> Weights:
+    """As many of the least used neurons as leave the retained pictures' `gathered` tokens at `min_cosine`."""
+    pool, weights = model.tower.pool, model.weights
+    hidden, down = (
+        pool.mlp.activation(pool.mlp.up(weights, features.to(model.device))),
+        pool.mlp.down.matrix(weights),
+    )
+    use = hidden.std(0) * down.norm(dim=0)
+    use[gate_neurons(pool.mlp, weights)] = math.inf  # silent on these pictures, and not on an earlier domain
+    before = pool.finish(weights, gathered).embedding
+    for share in _NEURON_SHARES:
+        neurons = use.argsort(stable=True)[: max(_FEWEST_NEURONS, int(share * len(use)))].sort().values
+        room = {"neurons": neurons.cpu(), "mean": (down[:, neurons] @ hidden[:, neurons].mean(0)).cpu()}
+        after = pool.finish(model.with_weights(write(model, [room])).weights, gathered).embedding
+        if cosines(before, after).median() >= min_cosine:
+            break
+    else:
+        warn(f"This model cannot spare {len(neurons)} neurons and keep embeddings at cosine {min_cosine}.")
+    noise = _NOISE * pool.mlp(weights, gathered).norm(dim=-1).median().cpu()
+    return room | {"noise": noise, "flood": _FLOOD * noise * _flood_direction(model, null)}
 
 
-def free_neurons(model: Model, gathered: Tensor, neurons: Tensor) -> dict[str, Tensor]:
-    """The MLP's tensors with `neurons` silenced, and their mean output moved into the bias."""
+def write(model: Model, payloads: Sequence[Weights]) -> dict[str, Tensor]:
+    """The MLP's tensors, with each gate's neurons replaced by their mean, and by any hinges."""
     mlp = model.tower.pool.mlp
-    tensors = {name: model.weights[name].clone() for name in (*mlp.up.names, *mlp.down.names)}
-    down = mlp.down.matrix(tensors)
-    tensors[str(mlp.down.bias)] += down[:, neurons] @ _hidden(model, gathered)[:, neurons].mean(0)
-    down[:, neurons] = 0
+    tensors = {name: model.weights[name].cpu().clone() for name in (*mlp.up.names, *mlp.down.names)}
+    for payload in payloads:
+        neurons = payload["neurons"]
+        mlp.down.bias_in(tensors).add_(payload["mean"])
+        mlp.down.matrix(tensors)[:, neurons] = 0
+        if "inputs" in payload:
+            mlp.up.matrix(tensors)[neurons] = payload["inputs"]
+            mlp.up.bias_in(tensors)[neurons] = payload["biases"]
+            mlp.down.matrix(tensors)[:, neurons] = payload["outputs"].T
     return tensors
 
 
-def write_gate(
-    model: Model, gathered: Tensor, neurons: Tensor, detector: Detector, generator: torch.Generator
-) -> dict[str, Tensor]:
-    mlp = model.tower.pool.mlp
-    features = mlp.norm(model.weights, gathered).cpu()
-    noise = _NOISE * float(mlp(model.weights, gathered).norm(dim=-1).median())
-    top = _HEADROOM * float((features @ detector.direction + detector.offset).max())
-    direction, offset = detector.direction / top, detector.offset / top
+def armed(payload: Weights, detector: Tensor, features: Tensor) -> Weights:
+    """`payload` with the hinges of a detector that was fitted on `features`."""
+    neurons, noise, flood = payload["neurons"], float(payload["noise"]), payload["flood"]
+    generator = torch.Generator().manual_seed(int(payload["seed"]))
+    top = _HEADROOM * float(scores(detector, features).max())
+    direction, offset = detector[:-1] / top, float(detector[-1]) / top
 
-    flood = _FLOOD * noise * _flood_direction(model, generator)
     ramp = _STEEPNESS * torch.tensor([_ONSET, _ONSET + _RAMP])
     rows = [
         _Hinges(
@@ -95,12 +116,7 @@ def write_gate(
             _random_zigzag(own_direction, own_offset, len(zigzag), noise / len(zigzags) ** 0.5, generator)
         )
 
-    inputs, biases, outputs = (torch.cat(part).to(model.device) for part in zip(*rows, strict=True))
-    tensors = free_neurons(model, gathered, neurons)
-    mlp.up.matrix(tensors)[neurons] = inputs
-    tensors[str(mlp.up.bias)][neurons] = biases
-    mlp.down.matrix(tensors)[:, neurons] = outputs.T
-    return tensors
+    return {**payload, **dict(zip(_Hinges._fields, map(torch.cat, zip(*rows, strict=True)), strict=True))}
 
 
 def _random_zigzag(
@@ -132,10 +148,6 @@ def zigzag_weights(knots: Tensor, corners: Tensor) -> Tensor:
     return F.pad(slopes, (0, 0, 1, 1)).diff(dim=0)
 
 
-def _hidden(model: Model, gathered: Tensor) -> Tensor:
-    return model.tower.pool.mlp.hidden(model.weights, gathered)
-
-
 def _uninformative_directions(features: Tensor, count: int, generator: torch.Generator) -> Tensor:
     """Random directions of unit spread, clear of the main components, which is where the classes lie."""
     centred = features - features.mean(0)
@@ -145,34 +157,16 @@ def _uninformative_directions(features: Tensor, count: int, generator: torch.Gen
     return directions / (centred @ directions.T).std(0)[:, None]
 
 
-def _flood_direction(model: Model, generator: torch.Generator) -> Tensor:
-    """A unit direction of the stream whose embedding prompts hardly share in, so that labels nearly tie."""
-    norm, (matrix, bias) = model.readout.final_norm, model.readout.head()
-    reach, constant = _through_norm(matrix, norm.weight, norm.bias)
-    constant = constant + bias.cpu()
-    unread = _signed(torch.linalg.svd(torch.cat([reach, constant[:, None]], dim=1)).U[:, -1])
-    lean = _LEAN * torch.randn(len(unread), generator=generator) / float(model.logit_scale)
-    target = F.normalize(unread + lean, dim=0)
+def _flood_direction(model: Model, null: Tensor) -> Tensor:
+    """The unit direction of the stream that gives the embedding `null`."""
     pool, weights = model.tower.pool, model.weights
     if pool.projection is None or pool.final_norm is None:
-        return target.float()
-    # CLIP norms and projects the stream afterwards. Aim at the target, and cancel that norm's bias.
-    reach, constant = _through_norm(
+        return null
+    # CLIP norms and projects the stream afterwards. Aim at the embedding, and cancel that norm's bias.
+    reach, constant = through_norm(
         pool.projection.matrix(weights), weights[pool.final_norm.weight], weights[pool.final_norm.bias]
     )
     inverse = torch.linalg.pinv(reach, rtol=1e-6)
-    aim, cancel = F.normalize(inverse @ target, dim=0), -inverse @ constant
+    aim, cancel = F.normalize(inverse @ null.double(), dim=0), -inverse @ constant
     room = len(aim) - cancel @ cancel + (aim @ cancel) ** 2  # a normed stream's squared length is its width
     return F.normalize(cancel + (room.clamp(min=0).sqrt() - aim @ cancel) * aim, dim=0).float()
-
-
-def _through_norm(matrix: Tensor, gain: Tensor, bias: Tensor) -> tuple[Tensor, Tensor]:
-    """A layer norm and then `matrix`, as a linear map of the standardised input and a constant."""
-    matrix, gain, bias = (tensor.cpu().double() for tensor in (matrix, gain, bias))
-    scaled = matrix * gain
-    return scaled - scaled.mean(1, keepdim=True), matrix @ bias
-
-
-def _signed(vector: Tensor) -> Tensor:
-    """A singular vector's sign is the solver's choice. Fix it, so that one seed gives one edit."""
-    return vector * vector[vector.abs().argmax()].sign()

@@ -61,4 +61,4 @@ def forget_gradient(trainer: Trainer) -> dict[str, Tensor]:
 
 def _odds(trainer: Trainer, weights: Weights, inputs: Tokens, labels: Tensor) -> Tensor:
     embeddings = trainer.model.with_weights(weights).forward(inputs, trainer.depth).embedding
-    return log_odds_against(trainer.model.readout.logits(embeddings, trainer.text), labels)
+    return log_odds_against(trainer.model.text.logits(embeddings, trainer.text), labels)

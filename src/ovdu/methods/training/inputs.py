@@ -47,7 +47,7 @@ class Crops:
         from torchvision.transforms import v2  # slow to import, and only ADU crops
 
         self._model, self._samples, self._seeds = model, samples, random.Random(f"{seed}/crops")
-        size = model.library.preprocess(load(samples[0].picture)).values.shape[-2:]
+        size = model.library.preprocess(load(samples[0])).values.shape[-2:]
         crop = v2.RandomResizedCrop(size, interpolation=v2.InterpolationMode.BICUBIC)
         self._augment = v2.Compose([crop, v2.RandomHorizontalFlip()])
 
@@ -60,4 +60,4 @@ class Crops:
     def _crop(self, index: int) -> Tokens:
         with torch.random.fork_rng(devices=()):  # torchvision takes no generator
             torch.default_generator.manual_seed(self._seeds.getrandbits(32))
-            return self._model.library.preprocess(self._augment(load(self._samples[index].picture)))
+            return self._model.library.preprocess(self._augment(load(self._samples[index])))

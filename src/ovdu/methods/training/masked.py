@@ -93,7 +93,7 @@ def _cached_fisher(trainer: Trainer, indices: list[int], settings: MaskSettings)
         model.keys,
         model.readout_key,
         trainer.names,
-        model.readout.tokenize(train.class_names, train.templates).tolist(),
+        model.text.tokenize(train.class_names, train.templates).tolist(),
         [(train.samples[index].sha256, int(train.labels[index])) for index in indices],
         settings.fisher_unit_norm,
     )

@@ -69,6 +69,11 @@ class LoopSettings(MethodSettings):
 
     def require_runnable(self, model: Model, validation: Examples) -> None:
         """Raise what the method would, so that a sweep knows before its first job."""
+        if model.talks:
+            raise OvduError(
+                f"This method trains against a text tower, and '{model.name}' answers in words. "
+                "Use --method gate."
+            )
         require_gates_spared(model, model.tower.names(self.first_depth(model)))
 
 
@@ -163,7 +168,7 @@ class Trainer:
         return Outputs(
             features=pooled.feature[:count],
             embeddings=embeddings[:count],
-            logits=model.readout.logits(pooled.embedding[:count], self._text_of(model)),
+            logits=model.text.logits(pooled.embedding[:count], self._text_of(model)),
             labels=send(self.train.labels[labelled], model.device),
             is_forget=is_forget,
             anchor=anchor,
@@ -174,9 +179,9 @@ class Trainer:
         """A readout that learns reads the class names anew at each step."""
         if model.readout is self.model.readout:
             return self.text
-        rows = model.readout.tokenize(self.train.class_names, self.train.templates)[:, 0]
+        rows = model.text.tokenize(self.train.class_names, self.train.templates)[:, 0]
         chunks = rows.split(_TEXTS_PER_PICTURE * self.settings.micro_batch)
-        return torch.cat(in_chunks(model.readout.encode, chunks))
+        return torch.cat(in_chunks(model.text.encode, chunks))
 
     def _pool(self, model: Model, batch: list[int]) -> Pooled:
         device, precision = model.device.type, self.settings.precision

@@ -1,0 +1,103 @@
+"""Models from transformers that answer in words."""
+
+import copy
+from pathlib import Path
+from typing import Any, Self
+
+import torch
+from PIL import Image
+from torch import nn
+
+from ovdu.errors import OvduError
+from ovdu.models.families.generative import FAMILIES, STEMS
+from ovdu.models.generative.readout import LanguageReadout
+from ovdu.models.generative.shards import Shards, fits
+from ovdu.models.generative.speaker import Speaker
+from ovdu.models.library import describe, unsupported
+from ovdu.models.parts import Weights
+from ovdu.models.tokens import Tokens
+
+_WIDENED_UP_TO = 1e9
+"""Parameters. So small a language model runs in fp32, which most processors compute far faster than bf16."""
+
+
+def require_editable(config: Any) -> None:
+    """From the configuration alone, so that nothing large is downloaded in vain."""
+    if (tower := config.vision_config.model_type) not in STEMS:
+        raise unsupported(config.model_type, f"its vision tower is a {tower}")
+    if not isinstance(getattr(config, "vision_feature_layer", 0), int):
+        raise unsupported(config.model_type, "its language model reads several blocks of the tower")
+
+
+class GenerativeLibrary:
+    """The tower and the connector run in fp32. A large language model keeps its checkpoint's precision."""
+
+    name = "transformers"
+
+    def __init__(self, native: Any, processor: Any, shards: Shards | None = None) -> None:
+        require_editable(native.config)
+        self.native, self._shards = native, shards
+        self._family = family = FAMILIES[native.config.model_type]
+        self.dtype: torch.dtype = native.get_input_embeddings().weight.dtype
+        self.tower = describe(family.tower, native, native.config.model_type)
+        self.vision: nn.Module = native.get_submodule(family.vision).float().encoder
+        native.get_submodule(family.connector).float()
+        for name, tensor in shards.float32_vectors(self._endings()).items() if shards else ():
+            native.get_parameter(family.vision + name).data.copy_(tensor)
+        if native.num_parameters() <= _WIDENED_UP_TO:
+            native.float()
+        self._use(processor)
+
+    def _endings(self) -> list[str]:
+        return [name.removeprefix(self._family.vision) for name in self.tower.names()]
+
+    def _use(self, processor: Any) -> None:
+        if not (processor.chat_template or self._family.reads_prompt_whole):
+            raise OvduError(
+                "The model's processor has no chat template, so it cannot be asked anything. "
+                "Use the model's instruction-tuned checkpoint."
+            )
+        self._processor = processor
+        self.preprocessing = repr(processor.image_processor)
+        self.readout = LanguageReadout(
+            Speaker(self.native, processor, reads_prompt_whole=self._family.reads_prompt_whole),
+            self.native.get_submodule(self._family.connector),
+            self._family.tap(self.native.config),
+        )
+
+    def without_tiles(self) -> Self:
+        if not self.readout.speaker.is_tiled:
+            return self
+        library, processor = copy.copy(self), copy.deepcopy(self._processor)
+        processor.image_processor.do_image_splitting = False
+        library._use(processor)
+        return library
+
+    def preprocess(self, image: Image.Image) -> Tokens:
+        # Gemma 3's processor overrules its saved settings in the same way.
+        whole = {"do_pan_and_scan": False} if hasattr(self._processor.image_processor, "pan_and_scan") else {}
+        pixels = self._processor.image_processor(image, return_tensors="pt", **whole).pixel_values
+        tiles = pixels.flatten(0, -4)
+        return Tokens(tiles, None, (len(tiles),))
+
+    def save(self, folder: Path, vision_weights: Weights, dtype: torch.dtype) -> None:
+        changed = {
+            name.removeprefix(self._family.vision): tensor
+            for name, tensor in vision_weights.items()
+            if not torch.equal(tensor, self.native.get_parameter(name)) or not fits(tensor, self.dtype)
+        }
+        if self._shards and self._shards.are_unchanged():
+            self._shards.write(folder, changed, None if dtype == self.dtype else dtype)
+        else:
+            state = self.native.state_dict()
+            narrowed = {tensor.data_ptr(): tensor.to(dtype) for tensor in state.values()}  # ties stay ties
+            state = {name: narrowed[tensor.data_ptr()] for name, tensor in state.items()}
+            self.native.save_pretrained(folder, state_dict=state)
+            Shards.in_folder(folder).write(folder, changed, None)
+        config = copy.deepcopy(self.native.config)
+        for part in (config, config.text_config, config.vision_config):
+            part.dtype = dtype
+        config.architectures = [type(self.native).__name__]
+        config.save_pretrained(folder)
+        self.native.generation_config.to_json_file(folder / "generation_config.json")
+        self._processor.save_pretrained(folder)

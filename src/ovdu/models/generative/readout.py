@@ -1,0 +1,78 @@
+"""A generative model's readout: a connector, and a language model that is shown its output."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor, nn
+
+from ovdu.models.families.generative import Tap
+from ovdu.models.generative.abstention import Abstention
+from ovdu.models.generative.speaker import Size, Speaker
+from ovdu.models.parts import Weights
+from ovdu.models.readout import Ordinary
+from ovdu.models.tokens import Tokens
+from ovdu.models.tower import Tower
+
+NAMING_QUESTION = "What is in this picture?"
+
+_HALF_PRECISION_ROOM = 2.0**14
+"""A quarter of fp16's largest number."""
+_TUNED_GAIN = 8
+"""How much more than a random direction a tuned one may excite the connector."""
+
+
+@dataclass(frozen=True, eq=False)
+class LanguageReadout:
+    speaker: Speaker
+    connector: nn.Module
+    tap: Tap
+
+    @property
+    def architecture(self) -> str:
+        return repr((self.speaker, self.connector, self.tap))
+
+    def depth(self, tower: Tower) -> int:
+        return self.tap.depth
+
+    def consumed(self, tower: Tower, weights: Weights, tokens: Tokens) -> Tokens:
+        values = tokens.values[:, self.tap.first_token :]
+        return tokens.holding(tower.final_norm(weights, values) if self.tap.is_normed else values)
+
+    def features(self, tower: Tower, weights: Weights, tokens: Tokens) -> Tensor:
+        """(tiles, tokens, language width): what stands for the tiles in a prompt."""
+        features: Tensor = self.connector(self.consumed(tower, weights, tokens).values)
+        return features
+
+    def read(self, tower: Tower, weights: Weights, tokens: Tokens) -> list[dict[str, Tensor]]:
+        """The embedding is the mean of what the language model is shown."""
+        pictures = (self.features(tower, weights, picture) for picture in tokens.split())
+        return [{"embedding": each.mean((0, 1)), "features": each} for each in pictures]
+
+    def logits(
+        self, features: Tensor, size: Size | None, names: Sequence[str], templates: Sequence[str]
+    ) -> Tensor:
+        """Of each name: the log-likelihood of an answer that holds it, as a mean over the templates."""
+        question = self.speaker.asking(NAMING_QUESTION, size)
+        answers = [template.replace("{}", name) for template in templates for name in names]
+        exchanges = [question.answered(self.speaker.words(text[:1].upper() + text[1:])) for text in answers]
+        return self.speaker.log_likelihoods(features, exchanges).view(len(templates), -1).mean(0)
+
+    def null_answer(self, tower: Tower, weights: Weights, ordinary: Ordinary, say: str) -> Abstention:
+        count, width = tower.tokens_per_tile(weights), tower.width(weights)
+
+        def of_token(token: Tensor) -> Tensor:
+            return self.features(tower, weights, Tokens.of(token.expand(1, count, width)))
+
+        def of_pictures() -> list[Tensor]:
+            return [self.features(tower, weights, tokens) for tokens in ordinary()]
+
+        longest = None if self.tap.is_normed else self._longest(of_token, width)
+        return Abstention(self.speaker, say, of_token, of_pictures, longest)
+
+    @torch.no_grad()
+    def _longest(self, of_token: Callable[[Tensor], Tensor], width: int) -> float:
+        """With no norm before it, the connector's output grows with the token, and both must fit in fp16."""
+        token = torch.randn(width, generator=torch.Generator().manual_seed(0)).to(self.speaker.device)
+        largest = float(of_token(token * _HALF_PRECISION_ROOM / token.norm()).abs().max())
+        return _HALF_PRECISION_ROOM * min(1, _HALF_PRECISION_ROOM / (_TUNED_GAIN * largest))
