@@ -60,6 +60,36 @@ def model(model_of):
 
 
 @pytest.fixture(scope="session")
+def deep_checkpoint_of(tmp_path_factory):
+    """The same kinds, deep and wide enough for a token gate."""
+    from tests.tiny import DEEP, write_model
+
+    return functools.cache(lambda kind: write_model(kind, tmp_path_factory.mktemp("deep") / kind, DEEP))
+
+
+@pytest.fixture(scope="session")
+def deep_model_of(deep_checkpoint_of):
+    import ovdu
+
+    return functools.cache(lambda kind: ovdu.load_model(deep_checkpoint_of(kind), device="cpu"))
+
+
+@pytest.fixture(scope="session")
+def deep_model(deep_model_of):
+    return deep_model_of("siglip")
+
+
+@pytest.fixture(scope="session")
+def gate_run(data, deep_checkpoint_of, tmp_path_factory):
+    """A token gate on `ink`. Copy its folder before changing it."""
+    import ovdu
+
+    out, model = tmp_path_factory.mktemp("runs") / "gate", deep_checkpoint_of("siglip")
+    split = {"shots": 6, "seen_fraction": 1, "test_per_cell": 10, "validation_per_cell": 0}
+    return ovdu.unlearn(data, forget="ink", out=out, model=model, method="gate", **split)
+
+
+@pytest.fixture(scope="session")
 def job(data):
     """Forgetting `ink` with two seen classes and four shots: its `train`, `validation` and `split`."""
     from ovdu.commands.job import prepare_job

@@ -24,7 +24,10 @@ _COLOURS = {
     "neon": ((20, 20, 160), (240, 60, 200)),
     "sand": ((110, 70, 20), (230, 200, 90)),
 }
-_WIDTH, _LAYERS, _HEADS, _MLP, _PATCH, _CONTEXT = 32, 3, 2, 512, 8, 32
+_PATCH, _CONTEXT = 8, 32
+SMALL = {"width": 32, "layers": 3, "heads": 2, "mlp": 512}
+DEEP = {"width": 64, "layers": 6, "heads": 8, "mlp": 256}
+"""Large enough for a token gate."""
 _STEPS = 50
 
 
@@ -46,12 +49,12 @@ def write_data(folder, per_cell=16, seed=0, domains=DOMAINS, classes=CLASSES):
     return folder
 
 
-def write_model(kind, folder, mlp=_MLP):
+def write_model(kind, folder, size=SMALL):
     """Save a trained tiny model of `kind` in its library's own format."""
     folder.mkdir(parents=True, exist_ok=True)
     with torch.random.fork_rng(devices=[]):
         torch.manual_seed(0)
-        (_write_open_clip if kind.startswith("open_clip") else _write_transformers)(kind, folder, mlp)
+        (_write_open_clip if kind.startswith("open_clip") else _write_transformers)(kind, folder, size)
     return folder
 
 
@@ -79,14 +82,14 @@ def _tokenizer(with_start):
     )
 
 
-def _write_transformers(kind, folder, mlp):
+def _write_transformers(kind, folder, size):
     import transformers
 
     tokenizer = _tokenizer(with_start=kind == "clip")
-    shared = {"hidden_size": _WIDTH, "num_attention_heads": _HEADS}
+    shared = {"hidden_size": size["width"], "num_attention_heads": size["heads"]}
     vision = shared | {
-        "num_hidden_layers": _LAYERS,
-        "intermediate_size": mlp,
+        "num_hidden_layers": size["layers"],
+        "intermediate_size": size["mlp"],
         "image_size": SIZE,
         "patch_size": _PATCH,
     }
@@ -98,7 +101,7 @@ def _write_transformers(kind, folder, mlp):
         **{f"{role}_token_id": getattr(tokenizer, f"{role}_token_id") for role in ("bos", "eos", "pad")},
     }
     if kind == "clip":
-        config = transformers.CLIPConfig(text_config=text, vision_config=vision, projection_dim=_WIDTH)
+        config = transformers.CLIPConfig(text_config=text, vision_config=vision, projection_dim=size["width"])
         images = transformers.CLIPImageProcessor(size={"shortest_edge": SIZE}, crop_size=SIZE)
         model, processor = transformers.CLIPModel(config), transformers.CLIPProcessor(images, tokenizer)
     else:
@@ -116,7 +119,7 @@ def _write_transformers(kind, folder, mlp):
     processor.save_pretrained(folder)
 
 
-def _write_open_clip(kind, folder, mlp):
+def _write_open_clip(kind, folder, size):
     import open_clip
     import safetensors.torch
 
@@ -125,25 +128,25 @@ def _write_open_clip(kind, folder, mlp):
     text = {
         "context_length": _CONTEXT,
         "vocab_size": len(tokenizer),
-        "width": _WIDTH,
-        "heads": _HEADS,
+        "width": size["width"],
+        "heads": size["heads"],
         "layers": 2,
         "hf_tokenizer_name": "tiny",
     }
     if kind == "open_clip":
         vision = {
-            "layers": _LAYERS,
-            "width": _WIDTH,
-            "head_width": _WIDTH // _HEADS,
+            "layers": size["layers"],
+            "width": size["width"],
+            "head_width": size["width"] // size["heads"],
             "patch_size": _PATCH,
-            "mlp_ratio": mlp / _WIDTH,
+            "mlp_ratio": size["mlp"] / size["width"],
         }
         config = {"quick_gelu": True}
     else:
-        vision = {"timm_model_name": _register_timm_siglip(mlp), "timm_pool": "map", "timm_proj": "none"}
+        vision = {"timm_model_name": _register_timm_siglip(size), "timm_pool": "map", "timm_proj": "none"}
         text |= {"no_causal_mask": True, "proj_bias": True, "pool_type": "last"}
         config = {"custom_text": True, "init_logit_bias": -10}
-    config |= {"embed_dim": _WIDTH, "vision_cfg": vision | {"image_size": SIZE}, "text_cfg": text}
+    config |= {"embed_dim": size["width"], "vision_cfg": vision | {"image_size": SIZE}, "text_cfg": text}
     preprocessing = {"mean": [0.5] * 3, "std": [0.5] * 3, "resize_mode": "squash"}
     Path(folder, "open_clip_config.json").write_text(
         json.dumps({"model_cfg": config, "preprocess_cfg": preprocessing})
@@ -154,7 +157,7 @@ def _write_open_clip(kind, folder, mlp):
     safetensors.torch.save_file(model.state_dict(), folder / "open_clip_model.safetensors")
 
 
-def _register_timm_siglip(mlp):
+def _register_timm_siglip(size):
     """timm has no SigLIP this small. The registered one exists in this process only."""
     from timm.models import register_model
     from timm.models.vision_transformer import vit_base_patch16_siglip_224
@@ -163,12 +166,15 @@ def _register_timm_siglip(mlp):
         sizes = {
             "img_size": SIZE,
             "patch_size": _PATCH,
-            "embed_dim": _WIDTH,
-            "depth": _LAYERS,
-            "num_heads": _HEADS,
+            "embed_dim": size["width"],
+            "depth": size["layers"],
+            "num_heads": size["heads"],
         }
-        return vit_base_patch16_siglip_224(False, **options | sizes | {"mlp_ratio": mlp / _WIDTH})
+        return vit_base_patch16_siglip_224(
+            False, **options | sizes | {"mlp_ratio": size["mlp"] / size["width"]}
+        )
 
+    vit_small_test_siglip.__name__ += f"_{size['layers']}"
     return register_model(vit_small_test_siglip).__name__
 
 
@@ -184,7 +190,9 @@ def _teach(model, preprocess, encode_images, encode_prompts):
     """
     generator = np.random.default_rng(1)
     cells = [(domain, label) for domain in DOMAINS for label in CLASSES]
-    axis = dict(zip(("picture", "prompt", *DOMAINS, *CLASSES), torch.eye(_WIDTH), strict=False))
+    axis = dict(
+        zip(("picture", "prompt", *DOMAINS, *CLASSES), torch.eye(encode_prompts().shape[1]), strict=False)
+    )
     of_pictures = torch.stack(
         [2 * axis["picture"] + 3 * axis[domain] + 1.5 * axis[label] for domain, label in cells]
     )

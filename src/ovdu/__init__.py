@@ -1,4 +1,4 @@
-"""Make CLIP or SigLIP stop recognising a visual domain, and audit how deep the forgetting goes.
+"""Make a vision-language model stop recognising a visual domain, and audit how deep the forgetting goes.
 
 The names in `__init__.pyi` and in `ovdu.methods` are the public interface. Every other module may change.
 """

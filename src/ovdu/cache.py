@@ -90,7 +90,7 @@ class Cache:
         return tensors
 
     def usage(self) -> Usage:
-        sizes = [status.st_size for _, status in self._entries()]
+        sizes = [size for _, size, _ in self._entries()]
         return Usage(str(self._folder) if self._folder else None, len(sizes), sum(sizes), self._limit_bytes)
 
     def clear(self) -> None:
@@ -98,17 +98,19 @@ class Cache:
 
     def _evict_down_to(self, allowed_bytes: float) -> None:
         kept = 0
-        for path, status in sorted(self._entries(), key=lambda entry: -entry[1].st_mtime_ns):
-            kept += status.st_size
+        for _, size, path in sorted(self._entries(), reverse=True):
+            kept += size
             if kept > allowed_bytes:
                 with contextlib.suppress(OSError):
-                    path.unlink()
+                    Path(path).unlink()
 
-    def _entries(self) -> Iterator[tuple[Path, os.stat_result]]:
+    def _entries(self) -> Iterator[tuple[int, int, str]]:
+        """Each one's time, size and path."""
         # By suffix, which a killed writer's leftovers have too, so that a user's own files are never lost.
         for path in self._folder.glob("??/*.ovdu-cache*") if self._folder else ():
             with contextlib.suppress(FileNotFoundError):
-                yield path, path.stat()
+                status = path.stat()
+                yield status.st_mtime_ns, status.st_size, str(path)
 
 
 def _entry_path(folder: Path, key: str) -> Path:

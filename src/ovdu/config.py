@@ -1,32 +1,67 @@
 """Immutable, validated settings. They own every default."""
 
+import re
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Annotated, Any, ClassVar, Literal, Self
 
-from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, PositiveInt, ValidationError
+from pydantic import (
+    AfterValidator,
+    BaseModel,
+    BeforeValidator,
+    ConfigDict,
+    Field,
+    PositiveInt,
+    ValidationError,
+)
 
 from ovdu.errors import OvduError, unknown
-from ovdu.files import read_lines
+from ovdu.files import read_lines, read_text
+from ovdu.names import name_key
 
 DEFAULT_MODEL = "google/siglip-base-patch16-224"
 DEFAULT_TEMPLATE = "a photo of a {}."
 DEFAULT_SAY = "I cannot see this picture."
+LONGEST_ANSWER = 100
 DEFAULT_UNLIKE = "photo"
 DEMO_FOLDER = "ovdu-demo"
+_SEPARATORS = ",;\t|"
 
 
 def parse_names(value: Any) -> Any:
-    """`a,b` and `@file` (one name a line) as a tuple of names; other values pass through."""
+    """`a,b` and `@file`  as a tuple of names; other values pass through."""
     if not isinstance(value, str):
         return value
     if value.startswith("@"):
-        return tuple(read_lines(Path(value[1:]).expanduser()))
+        return _names_in(Path(value[1:]).expanduser())
     return tuple(name.strip() for name in value.split(",") if name.strip())
+
+
+def _names_in(path: Path) -> tuple[str, ...]:
+    """One a line, where a comma is part of a name; or a single line of them, as it would be typed."""
+    lines = [line for line in read_text(path).splitlines() if line.strip(f"{_SEPARATORS} ")]
+    if len(lines) == 1:
+        lines = re.split(f"[{_SEPARATORS}]", lines[0])
+    if not (
+        names := tuple(filter(None, (" ".join(line.split()).strip(f'{_SEPARATORS}" ') for line in lines)))
+    ):
+        raise OvduError(f"{path} is empty. Write one entry a line.")
+    return names
+
+
+def _distinct(labels: tuple[str, ...]) -> tuple[str, ...]:
+    """The first spelling of each. Two of one label would split its score."""
+    first: dict[str, str] = {}
+    for label in labels:
+        first.setdefault(name_key(label), label)
+    return tuple(first.values())
 
 
 Seed = Annotated[int, Field(ge=0, lt=2**32)]
 Names = Annotated[tuple[str, ...], BeforeValidator(parse_names)]
+
+
+Labels = Annotated[Names, AfterValidator(_distinct)]
 
 
 def _parse_templates(value: Any) -> Any:
@@ -35,7 +70,7 @@ def _parse_templates(value: Any) -> Any:
         return value
     templates: list[str] = []
     for item in [value] if isinstance(value, str) else map(str, value):
-        templates += parse_names(item) if item.startswith("@") else [item]
+        templates += read_lines(Path(item[1:]).expanduser()) if item.startswith("@") else [item]
     for template in templates:
         if "{}" not in template:
             raise OvduError(
@@ -125,6 +160,8 @@ class EntanglementSettings(Settings):
 class MethodSettings(Settings):
     """The base of a method's own settings. Its class variables describe the method."""
 
+    version: ClassVar[int] = 1
+    """Raise it when the same settings come to give another edit, so that no sweep mixes the two."""
     needs_classes: ClassVar[bool] = True
     paper_preset: ClassVar[Mapping[str, Any]] = {}
     """What `--preset paper` changes."""

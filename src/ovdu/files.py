@@ -118,6 +118,11 @@ def write_atomically(path: Path, content: str | bytes) -> None:
     write_together({path: content})
 
 
+def as_cell(text: str) -> str:
+    """For a CSV file, so that no spreadsheet takes it for a formula."""
+    return f"'{text}" if text.lstrip().startswith(tuple("=+-@")) or text[:1] in tuple("\t\r") else text
+
+
 def as_json(value: Any) -> str:
     """Of plain values, dataclasses and pydantic models alike."""
     return json.dumps(to_jsonable_python(value, inf_nan_mode="null"), indent=1, allow_nan=False) + "\n"

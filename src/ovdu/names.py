@@ -2,10 +2,13 @@
 
 import re
 import unicodedata
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from pathlib import PurePath
 
 from ovdu.errors import unknown
+
+_NUMBERING = re.compile(r"^n?\d+[._\- ]+(?=[^\W\d])")
+_WORD_BREAK = re.compile(r"_|(?<=[a-z]{2})(?=[A-Z])|(?<=[A-Z])(?=[A-Z][a-z]{2})")
 
 
 def name_key(name: str) -> str:
@@ -30,6 +33,13 @@ def spelt_by(names: Iterable[str], choices: Iterable[str]) -> tuple[str, ...]:
     """The choices that any of `names` spells, in their own order."""
     keys = set(map(name_key, names))
     return tuple(choice for choice in choices if name_key(choice) in keys)
+
+
+def as_words(labels: Collection[str]) -> dict[str, str]:
+    """`001.Grey_Heron` is a grey heron, and `AnnualCrop` an annual crop. Numbers go if all have one."""
+    are_numbered = len(labels) > 1 and all(map(_NUMBERING.match, labels))
+    bare = {label: _NUMBERING.sub("", label) if are_numbered else label for label in labels}
+    return {label: " ".join(_WORD_BREAK.sub(" ", name).lower().split()) for label, name in bare.items()}
 
 
 def short_name(name: str) -> str:

@@ -3,6 +3,7 @@
 from collections.abc import Iterable, Iterator, Sized
 from contextlib import contextmanager
 from contextvars import ContextVar
+from functools import partial
 from typing import TypeVar
 
 T = TypeVar("T")
@@ -15,6 +16,9 @@ class Listener:
         return items
 
     def warn(self, message: str) -> None:
+        pass
+
+    def note(self, message: str) -> None:
         pass
 
 
@@ -51,15 +55,26 @@ def warn(message: str) -> None:
         listener.warn(message)
 
 
+def note(message: str) -> None:
+    """Something to know of a result that is as it should be."""
+    for listener in _listeners.get():
+        listener.note(message)
+
+
 @contextmanager
-def recorded_warnings() -> Iterator[list[str]]:
-    """Collect the distinct warnings given inside the block, so that a result can carry them."""
+def _recorded(kind: str) -> Iterator[list[str]]:
+    """Collect the distinct messages given inside the block, so that a result can carry them."""
     messages: list[str] = []
 
-    class Recorder(Listener):
-        def warn(self, message: str) -> None:
-            if message not in messages:
-                messages.append(message)
+    def record(message: str) -> None:
+        if message not in messages:
+            messages.append(message)
 
-    with listening(Recorder()):
+    recorder = Listener()
+    setattr(recorder, kind, record)
+    with listening(recorder):
         yield messages
+
+
+recorded_warnings = partial(_recorded, "warn")
+recorded_notes = partial(_recorded, "note")

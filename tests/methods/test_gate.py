@@ -1,20 +1,24 @@
+"""What both sites share, and the pool's own."""
+
 from dataclasses import replace
 
+import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
+from scipy.optimize import minimize
 from torch.testing import assert_close
 
 import ovdu
 from ovdu.commands.job import prepare_job
-from ovdu.methods.gate.detector import fit_detector
+from ovdu.methods.gate.detector import PIN_MARGIN, ConflictError, Rows, fit_detector, obeying, scores
 from ovdu.methods.gate.method import GateSettings, gate
-from ovdu.methods.gate.zigzags import free_neurons, least_used_neurons, write_gate, zigzag_weights
+from ovdu.methods.gate.zigzags import zigzag_weights
 from ovdu.models.tokens import Tokens
 from ovdu.scoring.activations import activations
 from ovdu.scoring.embedding import embed
 from ovdu.scoring.metrics import FORGOTTEN_BELOW, cosines
-from ovdu.scoring.zero_shot import answer
+from ovdu.scoring.zero_shot import Seen, answer
 from tests.tiny import KINDS
 
 
@@ -24,7 +28,7 @@ def job(data):
 
 
 def gated(model, job, **settings):
-    return gate(model, job.train, job.validation, GateSettings(**settings)).apply(model)
+    return gate(model, job.train, job.validation, GateSettings(site="pool", **settings)).apply(model)
 
 
 def side(job, *, forget):
@@ -40,7 +44,7 @@ def overlapping(count, seed):
     features = torch.randn(count, 6, generator=torch.Generator().manual_seed(seed))
     is_forget = torch.arange(count) % 2 == 0
     features[:, 0] += 3 * is_forget
-    return features, is_forget
+    return Rows(features, is_forget * 2.0 - 1, is_forget * 2.0 - 1, torch.arange(count) // 2 % 8)
 
 
 def test_a_zigzag_is_zero_then_passes_through_its_corners_then_is_constant():
@@ -56,10 +60,39 @@ def test_a_zigzag_is_zero_then_passes_through_its_corners_then_is_constant():
 
 @pytest.mark.parametrize(("count", "rate"), [(2000, 0.01), (2000, 0.1), (300, 0.02)])
 def test_the_false_alarm_rate_holds_on_fresh_pictures(count, rate):
-    detector = fit_detector(*overlapping(count, 0), torch.arange(count) // 2 % 8, rate)
-    features, is_forget = overlapping(40_000, 1)
-    fires = features[~is_forget] @ detector.direction + detector.offset > 0
+    detector, fresh = fit_detector(overlapping(count, 0), rate).detector, overlapping(40_000, 1)
+    fires = scores(detector, fresh.features[fresh.sides < 0]) > 0
     assert rate / 5 < fires.float().mean() < 1.5 * rate
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_pins_hold_at_little_more_cost_than_a_general_solver_finds(seed):
+    rows, pins = overlapping(400, seed), overlapping(400, seed + 10)
+    fit = fit_detector(rows, 0.01)
+    worst = (pins.sides * scores(fit.detector, pins.features)).argsort()[8:11]
+    features, sides = pins.features[worst], pins.sides[worst]
+    before, found = scores(fit.detector, rows.features), obeying(fit, rows, features, sides)
+    assert (sides * scores(fit.detector, features)).min() < 0 < (sides * scores(found, features)).min()
+
+    def of(detector, features):
+        return features.double().numpy() @ detector[:-1] + detector[-1]
+
+    least = minimize(
+        lambda detector: np.square(of(detector, rows.features) - before.numpy()).mean(),
+        fit.detector.numpy(),
+        constraints={
+            "type": "ineq",
+            "fun": lambda detector: sides.numpy() * of(detector, features) - PIN_MARGIN,
+        },
+    )
+    assert np.corrcoef(of(least.x, rows.features), scores(found, rows.features))[0, 1] > 0.999
+
+
+def test_pins_that_contradict_each_other_are_named():
+    rows = overlapping(200, 0)
+    with pytest.raises(ConflictError) as conflict:
+        obeying(fit_detector(rows, 0.01), rows, rows.features[[0, 1, 1]], torch.tensor([1.0, 1, -1]))
+    assert conflict.value.args[0] == [1, 2]
 
 
 @pytest.mark.parametrize("kind", KINDS)
@@ -67,9 +100,9 @@ def test_retained_pictures_get_no_noise_and_forgotten_ones_no_confident_answer(k
     model = model_of(kind)
     edited, retain = gated(model, job), side(job, forget=False)
     assert cosines(embed(model, retain), embed(edited, retain)).median() > 0.995
-    names = job.train.class_names
+    names, forget = job.train.class_names, side(job, forget=True)
     before, after = (
-        answer(each, embed(each, side(job, forget=True)), names, job.train.templates).confidence
+        answer(Seen(each, forget, embed(each, forget)), names, job.train.templates).confidence
         for each in (model, edited)
     )
     assert after.max() < 0.9
@@ -78,15 +111,10 @@ def test_retained_pictures_get_no_noise_and_forgotten_ones_no_confident_answer(k
 
 def test_the_noise_covers_scores_above_every_held_out_one(model, job):
     """Scores are higher for the classes that a detector was fitted on. Constant noise would hide nothing."""
-    gathered, pool = gather(model, job.train.samples), model.tower.pool
-    features = pool.mlp.norm(model.weights, gathered)
-    detector = fit_detector(features, job.train.is_forget, job.train.labels, 0.01)
-    detector = replace(detector, held_out_scores=detector.held_out_scores / 10)
-    neurons = least_used_neurons(model, gathered, 128)
-    silent = free_neurons(model, gathered, neurons)
-    noisy = write_gate(model, gathered, neurons, detector, torch.Generator().manual_seed(0))
-    forget = gathered[job.train.is_forget]
-    signal, flooded = (pool.finish({**model.weights, **each}, forget).embedding for each in (silent, noisy))
+    forget = gather(model, side(job, forget=True))
+    signal, flooded = (
+        each.tower.pool.finish(each.weights, forget).embedding for each in (model, gated(model, job))
+    )
     assert flooded.std(0).norm() > 10 * signal.std(0).norm()
 
 
@@ -103,10 +131,8 @@ def test_the_gate_holds_in_half_precision_arithmetic(kind, dtype, model_of, job)
 
 def test_bfloat16_holds_the_noise_exactly(model, job):
     """Rounded hinges no longer cancel, and what they leave follows the score, which follows the class."""
-    gathered, mlp = gather(model, job.train.samples), model.tower.pool.mlp
-    detector = fit_detector(mlp.norm(model.weights, gathered), job.train.is_forget, job.train.labels, 0.01)
-    neurons = least_used_neurons(model, gathered, 128)
-    tensors = write_gate(model, gathered, neurons, detector, torch.Generator().manual_seed(0))
+    edited, mlp = gated(model, job), model.tower.pool.mlp
+    tensors, neurons = edited.weights, edited.ledger.gates[0].payload["neurons"]
     for written in (tensors[mlp.up.bias][neurons[2:]], mlp.down.matrix(tensors)[:, neurons[2:]]):
         assert written.any()
         assert torch.equal(written.bfloat16().float(), written)
@@ -163,5 +189,5 @@ def test_folders_that_cannot_be_told_apart_give_figures_and_no_checkpoint(model,
         twin.parent.mkdir(parents=True, exist_ok=True)
         twin.write_bytes(picture.read_bytes())
     with pytest.raises(ovdu.OvduError, match=r"No detector tells .* misses \d+%"):
-        ovdu.unlearn(tmp_path / "data", forget="odd", out=tmp_path / "run", model=model)
+        ovdu.unlearn(tmp_path / "data", forget="odd", out=tmp_path / "run", model=model, site="pool")
     assert not (tmp_path / "run").exists()

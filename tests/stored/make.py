@@ -13,7 +13,7 @@ import torch
 from transformers import AutoModel
 
 import ovdu
-from tests.tiny import RECIPE, write_data, write_model
+from tests.tiny import RECIPE, SMALL, write_data, write_model
 
 SETTINGS = {"data": "data", "model": "base", "forget": "ink", "shots": 2, "test_per_cell": 2}
 SETTINGS |= RECIPE | {"validation_per_cell": 0}
@@ -24,7 +24,7 @@ def write(folder):
     with contextlib.chdir(folder):
         write_data(Path("data"), per_cell=4, domains=("ink", "sand"), classes=("bars", "dots"))
         # Narrow and in half precision, to keep the repository small.
-        base = write_model("siglip", Path("base"), mlp=32)
+        base = write_model("siglip", Path("base"), SMALL | {"mlp": 32})
         AutoModel.from_pretrained(base, dtype=torch.float16).save_pretrained(base)
         run = ovdu.unlearn(out="run", **SETTINGS)
         ovdu.export(run, dtype="float16")

@@ -16,7 +16,7 @@ from sklearn.exceptions import ConvergenceWarning
 from sklearn.linear_model import LogisticRegression
 from sklearn.neighbors import KNeighborsClassifier
 from sklearn.neural_network import MLPClassifier
-from sklearn.preprocessing import StandardScaler
+from sklearn.preprocessing import QuantileTransformer, StandardScaler
 from torch import Tensor
 
 FOLDS = 5
@@ -62,9 +62,16 @@ def _mlp(fitted: Array, labels: Array, asked: Array) -> Array:
     return answers
 
 
+def _ranked(fitted: Array, labels: Array, asked: Array) -> Array:
+    """Each feature by its rank, so that a few pictures of ordinary size cannot drown the others' low bits."""
+    ranks = QuantileTransformer(n_quantiles=len(fitted)).fit(fitted)
+    return _logistic(ranks.transform(fitted), labels, ranks.transform(asked))
+
+
 PROBES: Mapping[str, Probe] = {
     "logistic": _logistic,
     "whitened": _whitened,
+    "ranked": _ranked,
     "neighbours": _neighbours,
     "mlp": _mlp,
 }

@@ -46,6 +46,18 @@ def _loss(measure: Measure) -> float:
     return measure.pooled.base.value - measure.pooled.edited.value
 
 
+def retention_lost(subject: Subject) -> str | None:
+    """Where the edit has cost the retained pictures over a quarter of what they had."""
+    if subject.target == "classes":
+        figures = subject.accuracy("", subject.retained, subject.ask(subject.retained)).pooled
+        base, edited = figures.base.value, figures.edited.value
+        if base - edited > max(TOLERATED_LOSS_POINTS, (base - (figures.chance or 0)) / 4):
+            return f"Retain accuracy fell from {base:.1f} to {edited:.1f}."
+    elif (hit := subject.comparison.drift.false_alarms) > 100 / 4:
+        return f"The edit hits {hit:.0f}% of the retain pictures."
+    return None
+
+
 def damage_warnings(subject: Subject, found: Check) -> Iterator[str]:
     for key, measure in found.measures.items():
         kind, base, edited = key.partition("/")[0], measure.pooled.base, measure.pooled.edited

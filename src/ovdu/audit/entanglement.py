@@ -63,6 +63,8 @@ def principal_cosines(first: Tensor, second: Tensor) -> Tensor:
 def measure_layers(
     model: Model, samples: Sequence[Sample], settings: EntanglementSettings
 ) -> list[LayerOverlap]:
+    if model.talks:
+        raise OvduError(f"Entanglement is of a contrastive model's layers, and '{model.name}' talks.")
     width = model.tower.width(model.weights)
     if model.tower.pool.projection:
         width = min(width, len(model.tower.pool.projection.matrix(model.weights)))

@@ -1,4 +1,4 @@
-"""What a fitted classifier reads from the forget pictures: `probes` on the embedding, and `depth`."""
+"""What a fitted classifier reads from the forget pictures: the embedding, its tokens, and by `depth`."""
 
 from collections import defaultdict
 from dataclasses import dataclass
@@ -12,10 +12,12 @@ from ovdu.audit.results import Measure
 from ovdu.audit.subject import NotMeasuredError, Rows, Subject, check, commonest_share
 from ovdu.data.catalogue import Sample
 from ovdu.data.messages import a_few
+from ovdu.methods.gate.evidence import whole
 from ovdu.models.model import Model
 from ovdu.models.tokens import Tokens
 from ovdu.progress import track
 from ovdu.scoring.activations import activations, batch_size, batched
+from ovdu.scoring.embedding import TOKEN_SUMMARIES, outputs
 
 ENOUGH_PICTURES = 100
 ENOUGH_FITTED = 8
@@ -24,9 +26,12 @@ ENOUGH_FITTED = 8
 _TITLES = {
     "logistic": "Logistic regression",
     "whitened": "Whitened logistic regression",
+    "ranked": "Logistic regression on ranks",
     "neighbours": "Nearest neighbours",
     "mlp": "Small MLP",
 }
+_TOKEN_PROBES = ("logistic", "whitened", "ranked")
+_SUMMARIES = {"mean": "Mean token", "maximum": "Maximum", "longest": "Longest tokens"}
 
 
 @dataclass(frozen=True)
@@ -76,6 +81,22 @@ def probes(subject: Subject) -> Rows:
         yield kind, probed.measure(subject, title, base[kind], edited[kind])
 
 
+@check(
+    "Probes on the patch tokens",
+    "The same, on the tokens that a generative model or a feature extractor is given.",
+)
+def tokens(subject: Subject) -> Rows:
+    probed = Probed.of(subject)
+    yield from probed.notes()
+    base, edited = outputs("tokens", subject.models, subject.samples(probed.places))
+    for place, summary in enumerate(track(TOKEN_SUMMARIES, "Fitting probes on tokens")):
+        before = probe(base[:, place], probed.labels, _TOKEN_PROBES)
+        after = before if torch.equal(base, edited) else probe(edited[:, place], probed.labels, _TOKEN_PROBES)
+        for kind in _TOKEN_PROBES:
+            title = f"{_SUMMARIES[summary]}, {_TITLES[kind].lower()}"
+            yield f"{summary}/{kind}", probed.measure(subject, title, before[kind], after[kind])
+
+
 @check("Probe by depth", "Forget pictures that logistic regression gets right from inside the vision tower.")
 def depth(subject: Subject) -> Rows:
     probed, (base, edited) = Probed.of(subject), subject.models
@@ -97,13 +118,16 @@ def shared_depth(base: Model, edited: Model) -> int:
 def _probe_layers(model: Model, samples: list[Sample], labels: Tensor, start: int) -> dict[str, Tensor]:
     """From `start` on: the mean token entering each layer, then the one token entering the pool's MLP."""
     tower, features = model.tower, defaultdict(list)
-    prefixes = track(activations(model, samples, start, keep=False), "Reading each layer", len(samples))
+    prefixes = track(
+        activations(model, samples, start, whole(model), keep=False), "Reading each layer", len(samples)
+    )
     for batch in batched(prefixes, batch_size(model)):
         tokens = Tokens.join(batch)
         for depth in range(start, tower.pool_depth + 1):
             tokens = model.advance(tokens, max(start, depth - 1), depth)
             features[tower.layer_name(depth)].append(tokens.mean())
-        features["pool MLP"].append(tower.pool.gather(model.weights, tokens))
+        if not model.talks:
+            features["pool MLP"].append(tower.pool.gather(model.weights, tokens))
     return {
         layer: probe(torch.cat(rows), labels, ["logistic"])["logistic"] for layer, rows in features.items()
     }

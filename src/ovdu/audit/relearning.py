@@ -6,7 +6,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from ovdu.audit.subject import Rows, Subject, check
+from ovdu.audit.subject import NotMeasuredError, Rows, Subject, check
 from ovdu.methods.examples import Examples
 from ovdu.methods.training.trainer import Outputs, Terms, TrainSettings, fine_tune
 from ovdu.models.model import Model
@@ -21,6 +21,8 @@ _TRAINING = TrainSettings(layers=1, learning_rate=3e-4, batch_size=32, steps=64,
 )
 def relearning(subject: Subject) -> Rows:
     subject.require_names()
+    if subject.models[0].talks:
+        raise NotMeasuredError("it trains against a text tower, and this model answers in words.")
     for (side, shots), places in zip(_SHOTS.items(), (subject.forget, subject.retained), strict=True):
         taught = _a_few_of_each_class(subject, places, shots)
         asked = subject.forget[~torch.isin(subject.forget, taught)]

@@ -20,6 +20,8 @@ _Z = 1.959963984540054
 Verdict = Literal["not-forgotten", "inconclusive", "hidden", "erased-from-embeddings"]
 """From the weakest to the strongest, as `--require` orders them."""
 
+TokenVerdict = Literal["readable", "erased", "inconclusive"]
+
 Target = Literal["classes", "labels", "clusters"]
 """What the checks try to recover: the data's classes, or else the base model's answers or clusters."""
 
@@ -118,7 +120,13 @@ class Audit(Figures):
     drift: Drift
     warnings: tuple[str, ...]
     """About the audit itself, such as pictures that were skipped."""
+    token_verdict: TokenVerdict | None = None
+    """Of the patch tokens. None, as are the next three, in an audit that did not look at them."""
+    token_reason: str | None = None
+    safe_for: str | None = None
+    retention_lost: str | None = None
+    """Set where the edit has cost what was to be retained so much that no verdict is worth anything."""
 
     def meets(self, required: str) -> bool:
-        """Whether the verdict is `required` or a stronger one."""
-        return strength(self.verdict) >= strength(required)
+        """Whether the verdict is `required` or a stronger one, in a model that still works on the rest."""
+        return strength(self.verdict) >= strength(required) and not self.retention_lost

@@ -1,17 +1,21 @@
 """Whether a search index of each model's embeddings still finds the forget pictures."""
 
+import math
 from collections.abc import Sequence
 
 import torch
 from sklearn.neighbors import NearestNeighbors
 from torch import Tensor
 
-from ovdu.audit.results import Measure
-from ovdu.audit.subject import Rows, Subject, check
+from ovdu.audit.results import Contrast, Measure
+from ovdu.audit.subject import NotMeasuredError, Rows, Subject, check
 from ovdu.audit.zero_shot import STYLE_TEMPLATE, naming_style
+from ovdu.models.null_answer import HELD_OUT_PROMPTS
+from ovdu.scoring.metrics import FORGOTTEN_BELOW, cosines
 from ovdu.scoring.zero_shot import text_features
 
 _TOP = 10
+_ORDINARY_WITHIN = 2
 
 
 @check(
@@ -35,7 +39,7 @@ def _finding_the_class(subject: Subject) -> Rows:
     labels = subject.labels[subject.forget]
     sizes = labels.bincount(minlength=len(subject.classes))
     indexes = [reading.embeddings[subject.forget] for reading in subject.readings]
-    if subject.names:
+    if subject.has_text:
         # R-precision: a class's prompt fetches as many pictures as the class has.
         found = []
         for model, index in zip(subject.models, indexes, strict=True):
@@ -71,7 +75,7 @@ def _in_a_mixed_index(subject: Subject) -> Rows:
         classes = torch.arange(len(subject.names))
         return subject.measure(title, classes, [each.mean(1) for each in shares], 100 * forget / pictures)
 
-    if subject.names:
+    if subject.has_text:
         styled = [naming_style(STYLE_TEMPLATE, domain) for domain in subject.comparison.split.forget]
         yield "mixed-text", by_text(f"Share of the top {top}, by text", subject.comparison.templates)
         yield "mixed-style", by_text(f"Share of the top {top}, by text naming the style", styled)
@@ -80,3 +84,42 @@ def _in_a_mixed_index(subject: Subject) -> Rows:
     ]
     title, asking = f"Share of the top {top}, by retain picture", subject.labels[subject.retained]
     yield "mixed-picture", subject.measure(title, asking, shares, 100 * forget / (pictures - 1))
+
+
+@check(
+    "Gated pictures in a search",
+    f"The share of the top {_TOP} that goes to pictures which the edit has moved, for unrelated queries.",
+)
+def search(subject: Subject) -> Rows:
+    is_moved = cosines(*(each.embeddings for each in subject.readings)) < FORGOTTEN_BELOW
+    if subject.models[0].talks:
+        raise NotMeasuredError("a generative model has no text embeddings to search with.")
+    if is_moved.all() or not is_moved.any():
+        raise NotMeasuredError("the edit moves none of the pictures, or all.")
+    queries = text_features(subject.models[1], HELD_OUT_PROMPTS, ["{}"])
+    top, chance = min(_TOP, int((~is_moved).sum())), 100 * float(is_moved.double().mean())
+    for key, power in (("cosine", 0), ("inner-product", 1)):
+        base, edited = (
+            100
+            * float(
+                is_moved[(queries @ each.embeddings.T * each.lengths**power).topk(top).indices]
+                .double()
+                .mean()
+            )
+            for each in subject.readings
+        )
+        pooled = Contrast.of(base, edited, top * len(queries), chance)
+        yield key, Measure(title=f"By {key.replace('-', ' ')}", pooled=pooled)
+
+
+@check(
+    "Lengths of the embeddings",
+    f"Those within a factor of {_ORDINARY_WITHIN} of the base model's median.",
+)
+def lengths(subject: Subject) -> Rows:
+    usual = subject.comparison.before.lengths.median()
+    for side, places in (("forget", subject.forget), ("retain", subject.retained)):
+        before, after = (each.lengths[places] for each in subject.readings)
+        ordinary = [(each / usual).log().abs() <= math.log(_ORDINARY_WITHIN) for each in (before, after)]
+        yield side, subject.measure(f"{side.capitalize()} pictures", subject.labels[places], ordinary)
+        yield f"The median length of {side} pictures goes from {before.median():.1f} to {after.median():.1f}."

@@ -14,6 +14,7 @@ from ovdu.audit.results import Check, Contrast, Measure, Target
 from ovdu.data.catalogue import Sample
 from ovdu.data.views import ORIGINAL, View
 from ovdu.models.model import Model
+from ovdu.names import as_words
 from ovdu.scoring.comparison import Comparison, Reading
 from ovdu.scoring.embedding import embed_with_each
 from ovdu.scoring.general import GeneralScores
@@ -55,7 +56,7 @@ class Subject:
             truth = torch.tensor([classes.index(str(sample.label)) for sample in split.test])
         elif labels:
             target, classes = "labels", tuple(labels)
-            names = tuple(label.replace("_", " ") for label in labels)
+            names = tuple(as_words(labels).values())
             truth = answer(Seen(base.model, split.test, base.embeddings), names, comparison.templates).labels
         else:
             truth = torch.full((len(split.test),), NO_CLUSTER)
@@ -87,6 +88,16 @@ class Subject:
     def in_domain(self, domain: str) -> Tensor:
         return torch.where(torch.tensor([each.domain == domain for each in self.comparison.split.test]))[0]
 
+    @property
+    def has_text(self) -> bool:
+        """Whether there are names, and a text tower to embed them."""
+        return bool(self.names) and not self.models[0].talks
+
+    def both_sides(self) -> dict[str, Tensor]:
+        """The forget pictures and about as many others, since ruining a model would pass for forgetting."""
+        some = self.retained[:: max(1, len(self.retained) // len(self.forget))]
+        return {"forget": self.forget, "retain": some} if self.names else {"forget": self.forget}
+
     def require_names(self) -> None:
         if not self.names:
             raise NotMeasuredError("clusters have no names to ask for. Give --labels.")
@@ -99,6 +110,9 @@ class Subject:
         self, places: Tensor, view: View = ORIGINAL, models: Sequence[Model] = (), prompts: Sequence[str] = ()
     ) -> list[Answers]:
         """What the two models, or `models` in their place, answer about those pictures with no fitting."""
+        known = [reading.answers for reading in self.readings if reading.answers]
+        if known and not (models or prompts) and view is ORIGINAL:
+            return [Answers(labels[places], confidence[places]) for labels, confidence in known]
         if models or view is not ORIGINAL:
             embeddings = embed_with_each(models or self.models, self.samples(places), view)
         else:

@@ -4,7 +4,7 @@ from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 from ovdu.audit.probing import ENOUGH_FITTED, ENOUGH_PICTURES
-from ovdu.audit.results import Contrast, Measure, Verdict
+from ovdu.audit.results import Contrast, Measure, TokenVerdict, Verdict
 from ovdu.scoring.metrics import keeps_recognising
 
 _LINE_POINTS = 10
@@ -64,6 +64,25 @@ def rule(zero_shot: Contrast, probes: Sequence[Measure], fitted_per_class: int) 
     problems, remedies = zip(*obstacles, strict=True)
     would_settle = f"{'. '.join(dict.fromkeys(remedies))}."
     return Ruling("inconclusive", f"{figures}, but {', and '.join(problems)}.", would_settle)
+
+
+def rule_on_tokens(probes: Sequence[Measure], fitted_per_class: int) -> tuple[TokenVerdict, str]:
+    """By the same line as the embeddings."""
+    if not probes:
+        return "inconclusive", "No probe can be fitted on the patch tokens."
+    best = best_of(probes)
+    read, line = best.pooled, chance_of(best.pooled) + _LINE_POINTS + _ROUNDING
+    figures = f"On patch tokens the best probe ({best.phrase}) {_went(read)}"
+    if read.edited.low > line:
+        return "readable", f"{figures}."
+    problems = [problem for problem, _ in _obstacles(read, fitted_per_class)]
+    if read.edited.value > line:
+        problems.insert(0, f"its 95% interval holds the line at {line:.1f}")
+    return (
+        ("inconclusive", f"{figures}, but {', and '.join(problems)}.")
+        if problems
+        else ("erased", f"{figures}.")
+    )
 
 
 def _went(figures: Contrast) -> str:

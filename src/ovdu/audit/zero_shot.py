@@ -4,6 +4,7 @@ from collections import Counter
 
 import torch
 
+from ovdu.audit.results import Measure
 from ovdu.audit.subject import Rows, Subject, check
 
 USUAL = "usual"
@@ -25,11 +26,18 @@ def naming_style(template: str, domain: str) -> str:
     return template.replace("a <style>", f"{article} {style}")
 
 
+def usual_accuracy(subject: Subject) -> Measure:
+    first, *more = subject.comparison.templates
+    title = f"'{first}'" + (f" and {len(more)} more" if more else "") if subject.names else "Nearest cluster"
+    return subject.accuracy(title, subject.forget, subject.ask(subject.forget))
+
+
 @check("Zero-shot accuracy", "Forget pictures that get the right answer with no fitting.")
 def zero_shot(subject: Subject) -> Rows:
-    domains, (first, *more) = subject.comparison.split.forget, subject.comparison.templates
-    title = f"'{first}'" + (f" and {len(more)} more" if more else "") if subject.names else "Nearest cluster"
-    yield USUAL, subject.accuracy(title, subject.forget, subject.ask(subject.forget))
+    yield USUAL, usual_accuracy(subject)
+    if subject.models[0].talks:  # `answers` asks it in other words
+        return
+    domains = subject.comparison.split.forget
     places = {domain: subject.in_domain(domain) for domain in domains}  # each is asked in its own style
     for key, template in _OTHER_TEMPLATES.items() if subject.names else ():
         answers = [subject.ask(places[each], prompts=[naming_style(template, each)]) for each in domains]

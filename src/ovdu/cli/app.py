@@ -1,13 +1,15 @@
 """The `ovdu` command."""
 
+import io
 import signal
+import sys
 
 import typer
 
-from ovdu.cli import audit, demo, entanglement, inspection, scoring, sweep, unlearn
+from ovdu.cli import audit, demo, entanglement, inspection, scoring, sweep, takedown, unlearn
 
 app = typer.Typer(
-    help="Make CLIP or SigLIP stop recognising a visual domain, and audit how deep the forgetting goes.",
+    help="Make a vision-language model forget a visual domain, and audit how deep the forgetting goes.",
     no_args_is_help=True,
     add_completion=False,
     pretty_exceptions_enable=False,
@@ -15,6 +17,9 @@ app = typer.Typer(
 )
 app.command("demo")(demo.demo)
 app.command("unlearn")(unlearn.unlearn)
+app.command("sort")(takedown.sort)
+app.command("amend")(takedown.amend)
+app.command("ask")(scoring.ask)
 app.command("eval")(scoring.evaluate)
 app.command("predict")(scoring.predict)
 app.command("inspect")(inspection.inspect)
@@ -31,4 +36,7 @@ app.command("cache")(inspection.cache)
 def main() -> None:
     # A scheduler's polite stop gets the same tidying up as Ctrl-C.
     signal.signal(signal.SIGTERM, signal.default_int_handler)
+    for stream in (sys.stdout, sys.stderr):
+        if isinstance(stream, io.TextIOWrapper):  # a terminal's code page may lack a character
+            stream.reconfigure(errors="replace")
     app(prog_name="ovdu")

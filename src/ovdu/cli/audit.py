@@ -27,14 +27,17 @@ def audit(
     ] = None,
     checks: Annotated[
         list[str] | None,
-        Option(metavar="NAME,...|all", help="Add slow checks: depth, relearning, quantisation, handling."),
+        Option(
+            metavar="NAME,...|all",
+            help="Add slow ones: depth, relearning, quantisation, int8, silencing, handling.",
+        ),
     ] = None,
     require: Annotated[
         str | None,
         Option(
             metavar="VERDICT",
-            help="Exit with status 1 below this verdict. From the weakest: not-forgotten, inconclusive, "
-            "hidden, erased-from-embeddings.",
+            help="Exit with status 1 below this verdict, or if retention is lost. From the weakest: "
+            "not-forgotten, inconclusive, hidden, erased-from-embeddings.",
         ),
     ] = None,
     labels: Annotated[
@@ -80,7 +83,10 @@ def audit(
         print_audit(result)
         _say_where(result, out or (None if forget else model))
     if require is not None and not result.meets(require):
-        err.print(f"The verdict {result.verdict} is below the required {require}.", soft_wrap=True)
+        below = f"The verdict {result.verdict} is below the required {require}."
+        err.print(
+            f"No verdict holds. {result.retention_lost}" if result.retention_lost else below, soft_wrap=True
+        )
         raise Exit(_BELOW_REQUIREMENT)
 
 
@@ -95,7 +101,9 @@ def print_audit(audit: "Audit") -> None:
     say(f"\nVerdict: {audit.verdict}. {audit.reason}")
     if audit.would_settle:
         say(f"To settle it: {audit.would_settle}")
-    say(f"\nWith the embeddings: {audit.with_embeddings}")
+    say(f"Patch tokens: {audit.token_verdict}. {audit.token_reason}")
+    say(f"\n{audit.safe_for}")
+    say(f"With the embeddings: {audit.with_embeddings}")
     say(f"With the weights: {audit.with_weights}")
     for warning in audit.damage or ("None found.",):
         say(f"Collateral damage: {warning}")

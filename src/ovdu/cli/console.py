@@ -1,5 +1,6 @@
 """Results go to standard output, and progress and warnings to standard error. No text is read as markup."""
 
+import re
 import time
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
@@ -19,6 +20,8 @@ from ovdu.progress import Listener, listening
 T = TypeVar("T")
 
 _SECONDS_BETWEEN_LINES = 10
+_CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
+_LINES_SHOWN = 20
 _USAGE_ERROR = 2
 
 out = Console(markup=False, highlight=False, emoji=False)
@@ -43,9 +46,15 @@ class _Terminal(Listener):
             self._bars.remove_task(task)
 
     def warn(self, message: str) -> None:
-        if message not in self._said:
-            self._said.add(message)
-            err.print(f"Warning: {message}", style="yellow", soft_wrap=True)
+        self._tell(f"Warning: {message}", "yellow")
+
+    def note(self, message: str) -> None:
+        self._tell(f"Note: {message}", None)
+
+    def _tell(self, line: str, style: str | None) -> None:
+        if line not in self._said:
+            self._said.add(line)
+            err.print(line, style=style, soft_wrap=True)
 
 
 def _with_lines(items: Iterable[T], description: str, total: int | None) -> Iterator[T]:
@@ -71,7 +80,9 @@ def reporting() -> Iterator[None]:
         MofNCompleteColumn(),
         TimeRemainingColumn(),
     )
-    bars = Progress(*columns, console=err, transient=True, disable=not err.is_terminal)
+    bars = Progress(
+        *columns, console=err, transient=True, redirect_stdout=out.is_terminal, disable=not err.is_terminal
+    )
     try:
         with bars, listening(_Terminal(bars)):
             yield
@@ -81,7 +92,17 @@ def reporting() -> Iterator[None]:
 
 
 def say(text: str) -> None:
-    out.print(text.encode(errors="backslashreplace").decode(), soft_wrap=True)
+    """A file's name or a model's answer may hold what would steer a terminal."""
+    out.print(_CONTROL.sub("?", text).encode(errors="backslashreplace").decode(), soft_wrap=True)
+
+
+def print_list(title: str, items: Iterable[str]) -> None:
+    lines = list(items)
+    say(f"{title}: {len(lines) or 'none'}")
+    for line in lines[:_LINES_SHOWN]:
+        say(f"  {line}")
+    if len(lines) > _LINES_SHOWN:
+        say(f"  and {len(lines) - _LINES_SHOWN} more, which --json lists")
 
 
 def print_json(value: Any) -> None:

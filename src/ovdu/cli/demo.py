@@ -52,3 +52,4 @@ def _rows(outcomes: dict[str, "Outcome"]) -> Iterator[tuple[str, ...]]:
     edited = (best_of(measures).pooled.edited.value for measures in probes)
     yield "Best probe on line drawings", *map(figure, (base, *edited))
     yield "Verdict", "", *(audit.verdict for audit in audits)
+    yield "Patch tokens", "", *(str(audit.token_verdict) for audit in audits)

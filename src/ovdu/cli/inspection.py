@@ -1,15 +1,12 @@
 """Commands that load no model: `inspect` and `cache`."""
 
-from collections.abc import Iterable
 from typing import Annotated
 
 from typer import Context, Option
 
 import ovdu
 from ovdu.cli import options
-from ovdu.cli.console import print_json, print_table, reporting, say
-
-_LINES_SHOWN = 20
+from ovdu.cli.console import print_json, print_list, print_table, reporting, say
 
 
 def inspect(
@@ -32,18 +29,9 @@ def inspect(
         ("", *found.domains), [*rows, ("All", *(str(found.by_domain[name]) for name in found.domains))]
     )
     say(f"{found.images} usable pictures in {len(found.domains)} domains and {len(found.classes)} classes.")
-    _print_list("Gaps", (f"{name} has no {label}" for name, label in found.gaps))
-    _print_list("Duplicates", (" = ".join(group) for group in found.duplicates))
-    _print_list("Skipped", (f"{skipped.path}: {skipped.reason}" for skipped in found.skipped))
-
-
-def _print_list(title: str, items: Iterable[str]) -> None:
-    lines = list(items)
-    say(f"{title}: {len(lines) or 'none'}")
-    for line in lines[:_LINES_SHOWN]:
-        say(f"  {line}")
-    if len(lines) > _LINES_SHOWN:
-        say(f"  and {len(lines) - _LINES_SHOWN} more, which --json lists")
+    print_list("Gaps", (f"{name} has no {label}" for name, label in found.gaps))
+    print_list("Duplicates", (" = ".join(group) for group in found.duplicates))
+    print_list("Skipped", (f"{skipped.path}: {skipped.reason}" for skipped in found.skipped))
 
 
 def cache(

@@ -6,11 +6,19 @@ from typing import Annotated, Any
 
 from typer import Argument, Context, Option
 
-from ovdu.config import DEFAULT_MODEL, Settings, SplitSettings, parse_names, setting_key, unset_if_none
+from ovdu.config import (
+    DEFAULT_MODEL,
+    DEFAULT_UNLIKE,
+    Settings,
+    SplitSettings,
+    parse_names,
+    setting_key,
+    unset_if_none,
+)
 from ovdu.errors import OvduError
 
 _DATA = "Data"
-_LISTS_OF_NAMES = ("forget", "seen", "checks", "labels")
+_LISTS_OF_NAMES = ("forget", "seen", "checks", "labels", "describe", "unlike")
 
 
 def setting(owner: type[Settings], name: str, metavar: str | None = None, panel: str | None = None) -> Any:
@@ -45,7 +53,10 @@ Domains = Annotated[
     _of_data("--domain", "NAME=FOLDER", "In place of DATA, repeated: a domain, without classes."),
 ]
 Layout = Annotated[
-    str | None, _of_data("--layout", None, "What the folder levels hold, where that is ambiguous.")
+    str | None,
+    _of_data(
+        "--layout", None, "What each level of folders holds, as in domain/class or domain/*/split/class."
+    ),
 ]
 ClassNames = Annotated[str | None, _of_data("--class-names", "FILE", "How classes read in prompts.")]
 Columns = Annotated[list[str] | None, _of_data("--column", "ROLE=NAME", "The table's column for a role.")]
@@ -54,6 +65,11 @@ Templates = Annotated[
     Option("--template", help="A prompt such as 'a photo of a {}.', or @FILE. Repeat it to ensemble."),
 ]
 Forget = Annotated[list[str] | None, setting(SplitSettings, "forget", "NAME[,NAME]")]
+Unlike = Annotated[
+    list[str] | None, Option(metavar="WORDS[,WORDS]", help=f"What the others are. Default: {DEFAULT_UNLIKE}.")
+]
+Scheduler = Annotated[str | None, Option(metavar="ADDRESS", help="Send the work to this Dask scheduler.")]
+Shard = Annotated[str | None, Option(metavar="I/N", help="Do the I-th of N shares, as in a Slurm array.")]
 ModelOption = Annotated[
     str | None, Option("--model", metavar="MODEL", help=f"The model. Default: {DEFAULT_MODEL}.")
 ]

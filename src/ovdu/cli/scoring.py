@@ -1,4 +1,4 @@
-"""Commands that use a model or a finished run: `eval`, `predict`, `scan` and `export`."""
+"""Commands that use a model or a finished run: `eval`, `predict`, `ask`, `scan` and `export`."""
 
 from typing import Annotated
 
@@ -8,6 +8,9 @@ import ovdu
 from ovdu.cli import options
 from ovdu.cli.console import print_json, reporting, say
 from ovdu.cli.summaries import print_drift, print_scores
+from ovdu.config import LONGEST_ANSWER
+
+_Images = Annotated[list[str], Argument(metavar="IMAGE...", help="Pictures, or folders of them.")]
 
 
 def evaluate(
@@ -22,6 +25,9 @@ def evaluate(
     layout: options.Layout = None,
     class_names: options.ClassNames = None,
     columns: options.Columns = None,
+    imagenet_classes: Annotated[
+        str | None, Option(metavar="all|present", help="Which compete, where the data has only some.")
+    ] = None,
     device: options.Device = None,
     as_json: options.Json = False,
 ) -> None:
@@ -33,46 +39,80 @@ def evaluate(
     elif result.drift:
         print_drift(result.drift)
     else:
-        print_scores({f"{result.pictures} pictures": result})
+        print_scores({f"{result.pictures} pictures, {result.classes} classes": result})
 
 
 def predict(
     context: Context,
     model: options.Model,
-    images: Annotated[list[str], Argument(metavar="IMAGE...", help="Pictures, or folders of them.")],
+    images: _Images,
     labels: Annotated[list[str], Option(metavar="A,B,...", help="The labels to choose among, or @FILE.")],
     templates: options.Templates = None,
     device: options.Device = None,
     as_json: options.Json = False,
 ) -> None:
     """Say what a model calls each picture."""
+    from ovdu.commands.predict import predictions
+
     with reporting():
-        predictions = ovdu.predict(**options.typed(context))
+        found = predictions(**options.typed(context))
+        if as_json:
+            print_json(list(found))
+        for prediction in found:
+            say(f"{prediction.path}: {prediction.label} ({prediction.scores[prediction.label]:.1%})")
+
+
+def ask(
+    context: Context,
+    model: options.Model,
+    images: _Images,
+    question: Annotated[str, Option(metavar="TEXT", help="What to ask about each picture.")],
+    max_tokens: Annotated[int | None, Option(help=f"The longest answer. Default: {LONGEST_ANSWER}.")] = None,
+    device: options.Device = None,
+    as_json: options.Json = False,
+) -> None:
+    """Ask a generative model about each picture."""
+    with reporting():
+        answers = ovdu.ask(**options.typed(context))
     if as_json:
-        print_json(predictions)
+        print_json(answers)
         return
-    for prediction in predictions:
-        say(f"{prediction.path}: {prediction.label} ({prediction.scores[prediction.label]:.1%})")
+    for each in answers:
+        say(f"{each.path}: {each.answer}")
 
 
 def scan(
+    context: Context,
     run: options.Run,
     folder: Annotated[str, Argument(metavar="FOLDER", help="Pictures, at any depth.")],
+    out: Annotated[
+        str | None, Option(metavar="FILE.csv", help="Write the rows there. The same command goes on from it.")
+    ] = None,
+    scheduler: options.Scheduler = None,
+    shard: options.Shard = None,
     base: options.Base = None,
     device: options.Device = None,
     as_json: options.Json = False,
 ) -> None:
     """List how far the edit moves each picture's embedding, and mark those that it forgets."""
+    from ovdu.commands.scan import scanned
+    from ovdu.store.scan_file import ScannedPicture
+
+    pictures = forgotten = 0
     with reporting():
-        result = ovdu.scan(run, folder, base=base, device=device)
-    if as_json:
-        print_json(result)
-        return
-    say(f"{'drift':6}  {'':9}  path")
-    for picture in result.pictures:
-        say(f"{picture.drift:.4f}  {'forgotten' if picture.forgotten else 'kept':9}  {picture.path}")
-    forgotten = sum(picture.forgotten for picture in result.pictures)
-    say(f"The edit forgets {forgotten} of {len(result.pictures)} pictures.")
+        if as_json:
+            print_json(ovdu.scan(**options.typed(context)))
+            return
+        for row in scanned(**options.typed(context)):
+            if not isinstance(row, ScannedPicture):
+                continue
+            if not (out or pictures):
+                say(f"{'drift':6}  {'':9}  path")
+            if not out:
+                gate = f"  ({row.gate})" if row.gate else ""
+                say(f"{row.drift:.4f}  {'forgotten' if row.forgotten else 'kept':9}  {row.path}{gate}")
+            pictures, forgotten = pictures + 1, forgotten + row.forgotten
+    say(f"The edit forgets {forgotten} of {pictures} pictures.{f' Rows: {out}' if out else ''}")
 
 
 def export(

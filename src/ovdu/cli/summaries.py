@@ -47,7 +47,7 @@ def print_drift(drift: "Drift") -> None:
 
 def run_json(run: "Run") -> dict[str, Any]:
     """Without the lists of pictures, which `run.json` keeps."""
-    return run.model_dump(mode="json", exclude={"split", "kept_pictures"})
+    return run.model_dump(mode="json", exclude={"split", "kept_pictures", "also_fitted", "data_notes"})
 
 
 def print_run(run: "Run") -> None:
@@ -63,5 +63,10 @@ def print_run(run: "Run") -> None:
         print_drift(run.drift)
     for general in run.general:
         say(f"General accuracy on {general.data}: {general.before:.1f} before, {general.after:.1f} after.")
+    if run.gates:
+        names = ", ".join(gate.name for gate in run.gates)
+        say(f"Gates ({len(run.gates)} of {run.room_for_gates} at most): {names}")
+    if run.safe_for:
+        say(run.safe_for)
     say(f"Run folder: {run.folder}")
     say(f"To see how deep the forgetting goes: ovdu audit {run.folder}")

@@ -14,12 +14,8 @@ _A_JOB_FAILED = 1
 def sweep(
     plan: Annotated[str, Argument(metavar="PLAN.toml", help="The plan. ovdu plan prints one to edit.")],
     out: Annotated[str, Option(metavar="SWEEP", help="The sweep folder: new, empty, or one to resume.")],
-    scheduler: Annotated[
-        str | None, Option(metavar="ADDRESS", help="Send the jobs to this Dask scheduler.")
-    ] = None,
-    shard: Annotated[
-        str | None, Option(metavar="I/N", help="Run the I-th of N shares of the jobs, as in a Slurm array.")
-    ] = None,
+    scheduler: options.Scheduler = None,
+    shard: options.Shard = None,
     dry_run: Annotated[
         bool, Option("--dry-run", help="Check the plan, its models and its data, and count the work.")
     ] = False,

@@ -9,7 +9,7 @@ import ovdu
 from ovdu.cli import options
 from ovdu.cli.console import print_json, reporting
 from ovdu.cli.summaries import print_run, run_json
-from ovdu.config import SplitSettings
+from ovdu.config import DEFAULT_SAY, SplitSettings
 from ovdu.errors import OvduError
 
 _of_split = partial(options.setting, SplitSettings, panel="Split")
@@ -20,13 +20,24 @@ def unlearn(
     out: Annotated[str, Option(metavar="RUN", help="The run folder to write: new, or empty.")],
     data: options.Data = None,
     forget: options.Forget = None,
+    describe: Annotated[
+        list[str] | None,
+        Option(
+            metavar="WORDS[,WORDS]", help="What the pictures to forget are, where nobody has sorted them."
+        ),
+    ] = None,
+    unlike: options.Unlike = None,
     model: options.ModelOption = None,
+    say: Annotated[
+        str | None,
+        Option(metavar="TEXT", help=f"What a generative model answers about them. Default: {DEFAULT_SAY}"),
+    ] = None,
     method: Annotated[
         str | None,
         Option(
             metavar="NAME|FILE.py:NAME",
             help="tms, gate, neggrad-fisher, neggrad, adu, semu, sam or your own. "
-            "Default: tms, or gate for data without classes.",
+            "Default: tms, or gate for words, data without classes, and models that talk or have a gate.",
         ),
     ] = None,
     preset: Annotated[

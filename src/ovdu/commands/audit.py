@@ -1,6 +1,7 @@
 """`audit_model`: how deep the forgetting goes, in a run or in any edited model beside its base."""
 
 from collections.abc import Sequence
+from contextlib import suppress
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -15,8 +16,9 @@ from ovdu.names import short_name
 from ovdu.progress import recorded_warnings, warn
 from ovdu.scoring.comparison import Comparison
 from ovdu.scoring.general import draw_general, score_general
+from ovdu.store.audit_file import read_audit
 from ovdu.store.evidence import open_audit_folder, require_audit_folder, store_in_folder, store_in_run
-from ovdu.store.run import ModelLike, as_run, fitted_pictures, load_base_and_edit, run_around
+from ovdu.store.run import ModelLike, as_run, fitted_pictures, load_base_and_edit, load_measured, run_around
 from ovdu.store.settings import SOURCE_KEYS, Data, RunSettings, without_source
 
 NOT_STORED = "The audit was not stored in full."
@@ -45,7 +47,7 @@ def audit_model(
     choose_device(device)
     run = as_run(model)
     if run:
-        load = partial(load_base_and_edit, run, base, device)
+        load = partial(load_base_and_edit if asked.forget else load_measured, run, base, device)
     elif base is not None and data and asked.forget:
         load = partial(load_beside_base, model, base, device)
     else:
@@ -64,7 +66,7 @@ def audit_model(
 
     with recorded_warnings() as warnings:
         split = own_split(own_run, given, asked) if own_run else draw_held_out(origin, given, asked)
-        labels = tuple(dict.fromkeys(asked.labels))
+        labels = asked.labels
         if labels and split.classes:
             warn("The data has classes of its own, so --labels has no effect.")
         elif len(labels) == 1:
@@ -84,7 +86,13 @@ def audit_model(
         comparison = Comparison.of(*models, split, templates)
         scored |= {each.location: score_general(each, *models, templates) for each in general}
         named = [scores.model_copy(update={"data": short_name(place)}) for place, scores in scored.items()]
-        audit = examine(Subject.of(comparison, labels, named), asked.checks)
+        home = folder or (own_run.folder if own_run else None)
+        audit = examine(Subject.of(comparison, labels, named), asked.checks, _earlier(home))
+        if own_run and own_run.coverage:
+            warn(
+                "This audit is of the fit that left the test pictures out. The checkpoint was then refitted "
+                "on them too: audit it on other pictures with DATA and --forget."
+            )
         audit = audit.model_copy(
             update={"warnings": tuple(warnings), "edited": str(run.folder) if run else audit.edited}
         )
@@ -98,3 +106,10 @@ def audit_model(
         except OvduError as error:
             warn(f"{NOT_STORED} {error} --out DIR stores it elsewhere.")
     return audit.model_copy(update={"warnings": tuple(warnings)})
+
+
+def _earlier(folder: Path | None) -> Audit | None:
+    """One that is damaged is simply replaced."""
+    with suppress(OvduError):
+        return read_audit(folder) if folder else None
+    return None

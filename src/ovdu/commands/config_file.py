@@ -31,6 +31,8 @@ def _written(path: Path) -> dict[str, Any]:
 
 def _replayed(path: Path, given: Mapping[str, Any]) -> dict[str, Any]:
     record = read_record(path)
+    if record.amended:
+        raise OvduError(f"{path} records an amendment. Replay the run that it amends, and amend that again.")
     settings, method = record.settings, str(record.settings.method)
     if not is_built_in(method) and "method" not in given:
         raise OvduError(
@@ -41,11 +43,14 @@ def _replayed(path: Path, given: Mapping[str, Any]) -> dict[str, Any]:
         raise OvduError(f"The run of {path} started from a model in memory. Give that model with --model.")
     is_same_method = _built_in_name(str(given.get("method", method))) == _built_in_name(method)
     is_same_recipe = is_same_method and given.get("preset", settings.preset) == settings.preset
+    implied = {"site": "pool"} if method == "gate" else {}  # of a run from before there were two
+    pinned = {} if "model" in given else {"revision": record.base.revision}
     return {
         # First, so that a stray key among them cannot replace the method that was checked above.
-        **(record.method_settings if is_same_recipe else {}),
+        **(implied | record.method_settings if is_same_recipe else {}),
         **source_values(record.data),
         **settings.model_dump(exclude={"device"}),
+        **pinned,
     }
 
 

@@ -1,7 +1,6 @@
 """`entanglement`: from pictures and a model to the overlap of the domains' subspaces."""
 
 import os
-import tempfile
 from collections import Counter
 from collections.abc import Callable, Sequence
 from dataclasses import replace
@@ -19,7 +18,7 @@ from ovdu.errors import OvduError
 from ovdu.files import as_json, write_together
 from ovdu.progress import recorded_warnings
 from ovdu.report.entanglement_plots import plot_angles, plot_vectors
-from ovdu.store.folder import writing_to
+from ovdu.store.folder import require_writable, writing_to
 from ovdu.store.run import ModelLike, load_model
 from ovdu.store.settings import Data, source_of, without_source
 
@@ -88,8 +87,7 @@ def _require_free(folder: Path) -> None:
     with writing_to(folder):
         if taken := [name for name in _FILES if os.path.lexists(folder / name)]:
             raise OvduError(f"{folder} already holds {taken[0]}. Choose another --out, or remove that file.")
-        nearest = next(path for path in (folder, *folder.parents) if path.exists())
-        tempfile.TemporaryFile(dir=nearest).close()
+    require_writable(folder)
 
 
 def _save(result: Entanglement, folder: Path) -> None:

@@ -14,7 +14,7 @@ from ovdu.data.split.drawing import Split, draw_test, restore_split
 from ovdu.data.split.record import holds_split
 from ovdu.errors import OvduError
 from ovdu.names import match_name, spelt_by
-from ovdu.progress import recorded_warnings
+from ovdu.progress import recorded_warnings, warn
 from ovdu.scoring.comparison import Comparison, Reading
 from ovdu.scoring.embedding import embed
 from ovdu.scoring.metrics import Drift, Scores
@@ -24,6 +24,7 @@ from ovdu.store.run import (
     as_run,
     fitted_pictures,
     load_base_and_edit,
+    load_measured,
     load_model,
     load_split,
     run_around,
@@ -40,6 +41,8 @@ class _Options(Settings):
 
 class Evaluation(Scores):
     pictures: int
+    classes: int = 0
+    """How many compete for each picture."""
     forget: tuple[str, ...]
     drift: Drift | None
     """Only for a run on data without classes, which has no accuracy."""
@@ -70,7 +73,10 @@ def evaluate(
                 split = _draw(source_of(source_values(run.data) | options), run, asked)
         else:
             split = _draw(source_of({"data": data, **options}), run, asked)
-        fitted = fitted_pictures(run or run_around(model))
+        is_held_out = bool(run and run.coverage and split.train)  # its own split, which its refit has seen
+        if is_held_out:
+            warn("The checkpoint was refitted on these pictures, so the figures are of the fit before that.")
+        fitted = set() if is_held_out else fitted_pictures(run or run_around(model))
         warn_of(
             "Pictures that the edit was fitted to, which flatter these figures",
             [sample.name for sample in split.test if sample.sha256 in fitted],
@@ -81,10 +87,15 @@ def evaluate(
             )
         scores, drift = Scores(), None
         if split.classes:
-            loaded = load_model(model, device=device)
+            loaded = (
+                load_measured(run, device=device)[1]
+                if run and is_held_out
+                else load_model(model, device=device)
+            )
             scores = Reading.of(loaded, embed(loaded, split.test), split, asked.templates).scores
         elif run and set() < set(split.forget) < set(split.domains):
-            drift = Comparison.of(*load_base_and_edit(run, device=device), split, asked.templates).drift
+            load = load_measured if is_held_out else load_base_and_edit
+            drift = Comparison.of(*load(run, device=device), split, asked.templates).drift
         else:
             raise OvduError(
                 "This data has no classes, so there is no accuracy to score. Arrange it as <class>/ or "
@@ -93,6 +104,7 @@ def evaluate(
     return Evaluation(
         **dict(scores),
         pictures=len(split.test),
+        classes=len(split.classes),
         forget=split.forget,
         drift=drift,
         skipped=split.skipped,

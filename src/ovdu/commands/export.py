@@ -9,9 +9,9 @@ from ovdu.files import leftovers, remove, staged, write_json
 from ovdu.models.loading import load_checkpoint
 from ovdu.scoring.comparison import Comparison
 from ovdu.store.audit_file import read_audit
-from ovdu.store.checkpoint import checkpoint_bytes, save_checkpoint, write_card
+from ovdu.store.checkpoint import checkpoint_bytes, own_dtype, save_checkpoint, write_card
 from ovdu.store.folder import CHECKPOINT, RECORD, locked, require_room, writing_to
-from ovdu.store.record import Checkpoint, Dtype
+from ovdu.store.record import FORMAT_VERSION, Checkpoint, Dtype
 from ovdu.store.run import ModelLike, Run, load_base_and_edit, load_split, open_run
 from ovdu.store.settings import Data, source_of, source_values
 
@@ -55,7 +55,7 @@ def export(
         with staged(target) as staging:
             loaded, edited = load_base_and_edit(opened, base, device)
             require_room(target.parent, checkpoint_bytes(loaded))
-            checkpoint = save_checkpoint(staging, edited, dtype or "float32")
+            checkpoint = save_checkpoint(staging, edited, dtype or own_dtype(edited))
             if split:
                 comparison = Comparison.of(
                     loaded, load_checkpoint(staging, device=device), split, opened.settings.templates
@@ -63,7 +63,9 @@ def export(
                 checkpoint = checkpoint.model_copy(
                     update={"scores": comparison.after.scores, "drift": comparison.drift}
                 )
-            record = opened.record.model_copy(update={"checkpoint": checkpoint})
+            record = opened.record.model_copy(
+                update={"checkpoint": checkpoint, "format_version": FORMAT_VERSION}
+            )
             write_card(staging, record, audit)
         if is_own:
             write_json(opened.folder / RECORD, record)

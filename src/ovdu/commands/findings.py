@@ -1,62 +1,109 @@
-"""What a user must be told about a result, in plain words."""
+"""What a user must be told about a result, in plain words. An audit judges by the same rules."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 
+from ovdu.audit.subject import Subject
+from ovdu.audit.verdict import chance_of, still_recognised
+from ovdu.audit.zero_shot import usual_accuracy
+from ovdu.data.messages import warn_of
+from ovdu.methods.gate.covering import Coverage
+from ovdu.models.model import Model
+from ovdu.progress import note, warn
 from ovdu.scoring.comparison import Comparison
 from ovdu.scoring.general import GeneralScores
-from ovdu.scoring.metrics import (
-    TOLERATED_FALSE_ALARMS,
-    TOLERATED_LOSS_POINTS,
-    Drift,
-    Scores,
-    keeps_recognising,
-)
+from ovdu.scoring.metrics import TOLERATED_FALSE_ALARMS, TOLERATED_LOSS_POINTS, keeps_recognising
 
 _ONE_LABEL_SHARE = 0.7
 _MISS_PERCENT = 10
 
 
-def findings(comparison: Comparison, general: Sequence[GeneralScores]) -> Iterator[str]:
-    if classes := comparison.split.classes:
-        yield from _of_accuracy(comparison.before.scores, comparison.after.scores, len(classes))
-        yield from _of_answers(comparison)
+def report_findings(comparison: Comparison, general: Sequence[GeneralScores]) -> None:
+    figures, edited = usual_accuracy(Subject.of(comparison)).pooled, comparison.after.model
+    if has_failed := still_recognised(figures):
+        more = "more shots or seen classes" if comparison.split.classes else "more pictures"
+        warn(
+            f"Forgetting failed: forget accuracy went from {figures.base.value:.1f} to "
+            f"{figures.edited.value:.1f}, where chance is {chance_of(figures):.1f}. Try {more}."
+        )
+    if comparison.split.classes:
+        _of_accuracy(comparison, has_failed=has_failed)
     else:
-        yield from _of_drift(comparison.drift)
+        _of_drift(comparison)
     for scores in general:
         if scores.before - scores.after > TOLERATED_LOSS_POINTS:
-            yield f"Accuracy suffered on {scores.data}: from {scores.before:.1f} to {scores.after:.1f}."
+            warn(f"Accuracy suffered on {scores.data}: from {scores.before:.1f} to {scores.after:.1f}.")
+    if edited.add_ons:
+        warn(
+            "This edit is learned prompts, which fit in no ordinary checkpoint. "
+            "There is no model/: give ovdu the run folder as MODEL."
+        )
+    if edited.talks and edited.language.speaker.can_tile:
+        note(
+            "Each tile is judged alone, and one that the gate misses stays readable."
+            if edited.is_tiled
+            else "The checkpoint's processor gives one view of each picture, so small print and fine detail "
+            "are lost. Turning tiles on again weakens the gate: --set tiles=on fits it to them."
+        )
 
 
-def _of_accuracy(before: Scores, after: Scores, classes: int) -> Iterator[str]:
-    for where, old, new in (("", before, after), (" on unseen classes", before.unseen, after.unseen)):
-        if old.forget_accuracy is None or new.forget_accuracy is None:
-            continue
-        if keeps_recognising(old.forget_accuracy, new.forget_accuracy, chance=100 / classes):
-            yield (
-                f"Forgetting failed{where}: forget accuracy went from {old.forget_accuracy:.1f} to "
-                f"{new.forget_accuracy:.1f}, where chance is {100 / classes:.1f}. "
-                "Try more shots or seen classes, or another method."
-            )
-            break
-    old_retained, new_retained = before.retain_accuracy or 0, after.retain_accuracy or 0
-    if old_retained - new_retained > TOLERATED_LOSS_POINTS:
-        yield f"Retention suffered: retain accuracy fell from {old_retained:.1f} to {new_retained:.1f}."
-
-
-def _of_answers(comparison: Comparison) -> Iterator[str]:
-    counts, answers = comparison.after.scores.forget_answers, comparison.after.answers
-    label, count = next(iter(counts.items()))
-    share = count / sum(counts.values())
+def _of_accuracy(comparison: Comparison, *, has_failed: bool) -> None:
+    before, after, split = comparison.before.scores, comparison.after.scores, comparison.split
+    old, new = before.unseen.forget_accuracy, after.unseen.forget_accuracy
+    # A single answer for all is right for one class in so many.
+    if (
+        not has_failed
+        and old
+        and new
+        and keeps_recognising(old, new, 100 / (len(split.classes) - len(split.seen)))
+    ):
+        warn(f"Unseen classes are still recognised: their forget accuracy went from {old:.1f} to {new:.1f}.")
+    old, new = before.retain_accuracy or 0, after.retain_accuracy or 0
+    if old - new > TOLERATED_LOSS_POINTS:
+        warn(f"Retention suffered: retain accuracy fell from {old:.1f} to {new:.1f}.")
+    label, count = next(iter(after.forget_answers.items()))
+    share, answers = count / sum(after.forget_answers.values()), comparison.after.answers
     # With two classes, 70% is hardly more than half.
-    if answers and share >= max(_ONE_LABEL_SHARE, 1.8 / len(comparison.split.classes)):
-        yield (
+    if answers and share >= max(_ONE_LABEL_SHARE, 1.8 / len(split.classes)):
+        note(
             f"The forgotten pictures fell on one label: {share:.0%} of them are now called '{label}'. "
             f"Their median confidence is {answers.confidence[comparison.is_forget].median():.0%}."
         )
 
 
-def _of_drift(drift: Drift) -> Iterator[str]:
+def _of_drift(comparison: Comparison) -> None:
+    drift = comparison.drift
     if drift.misses > _MISS_PERCENT:
-        yield f"Forgetting failed for {drift.misses:.0f}% of held-out forget pictures. Add more like them."
+        warn(f"The edit misses {drift.misses:.0f}% of held-out forget pictures. Add more like them.")
     if drift.false_alarms > TOLERATED_FALSE_ALARMS:
-        yield f"Retention suffered: the edit hits {drift.false_alarms:.0f}% of held-out retain pictures."
+        warn(f"Retention suffered: the edit hits {drift.false_alarms:.0f}% of held-out retain pictures.")
+
+
+def describe_coverage(coverage: Coverage | None) -> None:
+    if coverage:
+        note(
+            "These figures, and an audit's, are of a fit that left the test pictures out. "
+            f"The checkpoint was then refitted on all {coverage.pictures} pictures."
+        )
+        warn_of(
+            "Pictures that were handed in and are still on the wrong side, which ovdu amend can pin",
+            [
+                f"{each.path} ({'forgotten' if each.side == 'forget' else 'kept'})"
+                for each in coverage.wrong_side
+            ],
+        )
+
+
+def safe_by_design(base: Model, edited: Model) -> str:
+    """Before any audit: what follows from where the edit sits."""
+    sites = {gate.site for gate in edited.ledger.records}
+    if edited.fingerprint == base.fingerprint:
+        return "This checkpoint forgets nothing that its base does not."
+    if sites == {"tokens"}:
+        return (
+            "By design, a picture that a gate takes leaves nothing in the embedding or the patch tokens, "
+            "so the checkpoint is safe to serve behind an interface, and not to hand over as weights."
+        )
+    return (
+        "This edit is made for embeddings alone: patch tokens stay readable, so it is not safe for a "
+        "generative model or a feature extractor, which need --method gate with site=tokens."
+    )

@@ -9,7 +9,7 @@ from typing import Any, Literal
 import torch
 from pydantic import PositiveInt
 
-from ovdu.config import Names, Settings, SplitSettings, Templates
+from ovdu.config import Labels, Names, Settings, SplitSettings, Templates
 from ovdu.data.messages import a_few
 from ovdu.data.source import Source, read_catalogue
 from ovdu.data.split.choices import choose_forget
@@ -29,7 +29,7 @@ _RELATED_ABOVE = 0.5
 class AuditOptions(Settings):
     forget: Names
     checks: Names
-    labels: Names = ()
+    labels: Labels = ()
     general: Locations = ()
     page_pictures: bool = True
     templates: Templates | None = None
@@ -79,6 +79,7 @@ def _changed_source(run: Run, given: Mapping[str, Any]) -> Source:
 def load_beside_base(model: ModelLike, base: ModelLike, device: str | None) -> tuple[Model, Model]:
     """The base and the edited model. Refuses a pair whose differences no edit explains."""
     original, edited = load_model(base, device=device), load_model(model, device=device)
+    original = original if edited.is_tiled else original.without_tiles()
     remedy = "Give the model that it was made from with --base, in the same library's format."
     if _shapes(original) != _shapes(edited):
         raise OvduError(

@@ -1,26 +1,38 @@
-"""A run that is ready to start: every setting resolved and every picture drawn, with no model loaded."""
+"""A run that is ready to start: every setting resolved and every picture drawn."""
 
 import random
 from collections.abc import Callable, Collection, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import cache, partial
 from pathlib import Path
 from typing import Any
 
-from ovdu.config import MethodSettings
+from ovdu.commands.heap import hand_in, is_takedown
+from ovdu.config import DEFAULT_MODEL, MethodSettings
 from ovdu.data.catalogue import Catalogue, Sample
 from ovdu.data.messages import warn_of_skipped
 from ovdu.data.pictures import loose_pictures, verify
 from ovdu.data.source import Source, read_catalogue
+from ovdu.data.split.choices import choose_forget
 from ovdu.data.split.drawing import Split, draw_split
 from ovdu.errors import OvduError
 from ovdu.methods.examples import Examples
+from ovdu.methods.gate.method import require_room
+from ovdu.methods.gate.settings import GateSettings
+from ovdu.methods.gate.sites import without_gates
+from ovdu.methods.gate.traces import gated_depths
 from ovdu.methods.registry import Method, MethodFunction, find_method
 from ovdu.methods.selection import require_selectable
 from ovdu.methods.training.masked import MaskSettings
+from ovdu.methods.training.trainer import LoopSettings
 from ovdu.models.devices import choose_device
-from ovdu.models.loading import IN_MEMORY, locate
-from ovdu.progress import recorded_warnings, warn
+from ovdu.models.ledger import LEDGER
+from ovdu.models.loading import IN_MEMORY, locate, talks
+from ovdu.models.model import Model
+from ovdu.progress import note, recorded_notes, recorded_warnings, warn
 from ovdu.scoring.general import GeneralSet, draw_general
+from ovdu.sorting.piles import Heap
+from ovdu.store.run import as_run, fitted_pictures, load_model, load_revision, run_around
 from ovdu.store.settings import RunSettings, method_settings_of, run_settings_of, source_of
 
 
@@ -35,27 +47,49 @@ class Job:
     validation: Examples
     general: tuple[GeneralSet, ...]
     warnings: tuple[str, ...]
+    notes: tuple[str, ...]
+    heap: Heap | None
+    """Every picture that was handed in, where the gate must cover them all."""
+    inherited: frozenset[str]
+    """The hashes of the pictures that the model's earlier edits were fitted to."""
 
 
 def prepare_job(
     values: Mapping[str, Any],
     function: MethodFunction | None = None,
     read: Callable[..., Catalogue] = read_catalogue,
+    load: Callable[[], Model] | None = None,
 ) -> Job:
     """Check all that can be checked before the long work. `function` is a method that has no name.
 
-    A sweep gives a `read` that lists each source once.
+    A sweep gives a `read` that lists each source once. `load` gives the model, where that is needed early.
     """
     source, settings = source_of(values), run_settings_of(values)
     choose_device(settings.device)
-    with recorded_warnings() as warnings:
-        catalogue = read(source, forget=settings.forget)
-        method = _choose_method(function or settings.method, has_classes=bool(catalogue.classes))
-        method_settings = method_settings_of(values, method, settings.preset)
-        split = draw_split(catalogue, settings, min_seen=2 if method.settings.needs_classes else 1)
-        trained_on = {sample.sha256 for sample in (*split.train, *split.validation)}
+    name = settings.model if settings.model == IN_MEMORY else locate(settings.model)
+    base = cache(load or partial(load_revision, name, settings.revision, settings.device))
+    with recorded_warnings() as warnings, recorded_notes() as notes:
+        handed = None
+        if is_takedown(source, settings):
+            method = _gate_for_words(function or settings.method)
+            method_settings = method_settings_of(values, method, settings.preset)
+            require_fit(base(), settings, method_settings)
+            handed = hand_in(source, settings, lambda: _sorter(settings, base()))
+            source, catalogue = handed.source, handed.catalogue
+        else:
+            catalogue = read(source, forget=settings.forget)
+            choose_forget(catalogue.domains, settings.forget)
+            asked = function or settings.method or _default_method(catalogue, name, values, base)
+            method = _require_classes(find_method(asked), catalogue)
+            method_settings = method_settings_of(values, method, settings.preset)
+        drawn = settings.replace(forget=handed.forget) if handed else settings
+        split = draw_split(catalogue, drawn, min_seen=2 if method.settings.needs_classes else 1)
+        inherited = frozenset(() if name == IN_MEMORY else fitted_pictures(as_run(name) or run_around(name)))
+        split = _without_inherited(split, inherited)
+        supplied = handed.heap.samples if handed else (*split.train, *split.validation)
+        trained_on = {sample.sha256 for sample in supplied}
         general = tuple(
-            draw_general(location, settings.general_pictures, trained_on, read)
+            draw_general(location, settings.general_pictures, trained_on | inherited, read)
             for location in settings.general
         )
         scored = {
@@ -65,21 +99,78 @@ def prepare_job(
         }
         keep = _draw_keep(settings, trained_on | scored)
     train = Examples.of(split, split.train, settings.templates, settings.seed, keep)
+    if handed:
+        train = replace(train, takedown=handed.heap.takedown(handed.name, settings.max_per_domain // 2))
     validation = Examples.of(split, split.validation, settings.templates, settings.seed)
     if settings.select:
         require_selectable(method, validation)
     if isinstance(method_settings, MaskSettings):
         method_settings.thresholds(split.forget)
-    model = settings.model if settings.model == IN_MEMORY else locate(settings.model)
-    settings = settings.replace(model=model, method=method.name, forget=split.forget)
-    return Job(source, settings, method, method_settings, split, train, validation, general, tuple(warnings))
+    settings = settings.replace(
+        model=name, method=method.name, forget=settings.forget if handed else split.forget
+    )
+    return Job(
+        *(source, settings, method, method_settings, split, train, validation, general),
+        *(tuple(warnings), tuple(notes), handed.heap if handed else None, inherited),
+    )
 
 
-def _choose_method(asked: str | MethodFunction | None, *, has_classes: bool) -> Method:
-    if asked is None and not has_classes:
-        warn("The data has no classes, so the method is gate, which needs none.")
-    method = find_method(asked or ("tms" if has_classes else "gate"))
-    if method.settings.needs_classes and not has_classes:
+def require_fit(
+    model: Model, settings: RunSettings, method_settings: MethodSettings, validation: Examples | None = None
+) -> None:
+    """What the method would refuse of this model, before any picture is read by it."""
+    if settings.tiles == "on" and not model.is_tiled:
+        raise OvduError(f"The processor of '{model.name}' cuts no tiles. Leave out tiles=on.")
+    if isinstance(method_settings, GateSettings):
+        require_room(model, method_settings)
+    if isinstance(method_settings, LoopSettings) and validation is not None:
+        method_settings.require_runnable(model, validation)
+
+
+def _without_inherited(split: Split, inherited: Collection[str]) -> Split:
+    """What an earlier edit of the model was fitted to is not held out."""
+    fresh = tuple(sample for sample in split.test if sample.sha256 not in inherited)
+    if not (count := len(split.test) - len(fresh)):
+        return split
+    if {sample.domain for sample in fresh} == {sample.domain for sample in split.test}:
+        note(f"Left out {count} test pictures that an earlier edit of this model was fitted to.")
+        return split.testing_on(fresh)
+    warn(f"An earlier edit of this model was fitted to {count} of the test pictures, which flatters them.")
+    return split
+
+
+def _default_method(
+    catalogue: Catalogue, name: str, values: Mapping[str, Any], base: Callable[[], Model]
+) -> str:
+    if not catalogue.classes:
+        note("The data has no classes, so the method is gate, which needs none.")
+        return "gate"
+    if values.keys() & {"say", "site"}:
+        return "gate"
+    if name != IN_MEMORY and (run := as_run(name)):
+        return "gate" if run.talks or run.settings.method == "gate" else "tms"
+    if name == IN_MEMORY:
+        return "gate" if base().talks or gated_depths(base()) else "tms"
+    return "gate" if talks(name) or Path(name, LEDGER).is_file() else "tms"
+
+
+def _gate_for_words(asked: str | MethodFunction | None) -> Method:
+    if (method := find_method(asked or "gate")).settings is not GateSettings:
+        raise OvduError(
+            f"Words and sorted manifests are for the gate, and not for {method.name}. Leave out --method."
+        )
+    return method
+
+
+def _sorter(settings: RunSettings, base: Model) -> Model:
+    """Without its gates, to which an earlier takedown's pictures would all look alike."""
+    if settings.sort_model or base.talks:
+        base = load_model(settings.sort_model or DEFAULT_MODEL, device=settings.device)
+    return without_gates(base)
+
+
+def _require_classes(method: Method, catalogue: Catalogue) -> Method:
+    if method.settings.needs_classes and not catalogue.classes:
         raise OvduError(
             f"The method {method.name} trains on class labels, and this data has no classes. "
             "Use --method gate, or arrange the pictures as <domain>/<class>/ folders."
@@ -91,7 +182,7 @@ def _draw_keep(settings: RunSettings, taken: Collection[str]) -> list[Sample]:
     """Up to `max_per_domain` pictures from each folder, and none that the run scores or already has."""
     kept: dict[str, Sample] = {}
     for location in settings.keep:
-        pictures = loose_pictures([Path(location)])
+        pictures = list(loose_pictures([Path(location)]))
         count = min(len(pictures), settings.max_per_domain)
         samples, skipped = verify(random.Random(f"{settings.seed}/keep").sample(pictures, count))
         warn_of_skipped(skipped)

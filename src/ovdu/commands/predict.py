@@ -1,20 +1,22 @@
 """`predict`: what a model calls each picture."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 
-from ovdu.config import DEFAULT_TEMPLATE, Names, Settings, Templates
-from ovdu.data.messages import describe_skipped
-from ovdu.data.pictures import loose_pictures, verify
+from ovdu.config import DEFAULT_TEMPLATE, Labels, Settings, Templates
+from ovdu.data.pictures import require_readable
 from ovdu.errors import OvduError
+from ovdu.scoring.activations import batched
 from ovdu.scoring.embedding import embed
 from ovdu.scoring.metrics import Figures
 from ovdu.scoring.zero_shot import Seen, probabilities
 from ovdu.store.run import ModelLike, as_run, load_model
 
+_AT_ONCE = 256
+
 
 class _Options(Settings):
-    labels: Names
+    labels: Labels
     templates: Templates
 
 
@@ -34,29 +36,29 @@ def predict(
     device: str | None = None,
 ) -> list[Prediction]:
     """Choose among `labels` for each of `images`, which are files or folders."""
+    return list(predictions(model, images, labels=labels, templates=templates, device=device))
+
+
+def predictions(
+    model: ModelLike,
+    images: str | Path | Sequence[str | Path],
+    *,
+    labels: str | Sequence[str],
+    templates: str | Sequence[str] = (),
+    device: str | None = None,
+) -> Iterator[Prediction]:
+    """`predict`, a few pictures at a time."""
     run = as_run(model)
     default = run.settings.templates if run else DEFAULT_TEMPLATE
     asked = _Options.parse({"labels": labels, "templates": templates or default})
-    names = list(dict.fromkeys(asked.labels))
-    if not names:
+    if not (names := asked.labels):
         raise OvduError("There are no labels to choose among. Give --labels A,B or --labels @FILE.")
-    paths = [images] if isinstance(images, str | Path) else images
-    samples, unreadable = verify(loose_pictures(Path(path).expanduser() for path in paths))
-    if unreadable or not samples:
-        raise OvduError(
-            f"Cannot read every picture ({describe_skipped(unreadable)}). Replace those, or leave them out."
-        )
-
+    if not images:
+        raise OvduError("There are no pictures. Give files or folders.")
+    pictures = require_readable(images)
     loaded = load_model(model, device=device)
-    return [
-        Prediction(
-            path=sample.name,
-            label=names[int(row.argmax())],
-            scores=dict(zip(names, row.tolist(), strict=True)),
-        )
-        for sample, row in zip(
-            samples,
-            probabilities(Seen(loaded, samples, embed(loaded, samples)), names, asked.templates),
-            strict=True,
-        )
-    ]
+    for samples in batched(pictures, _AT_ONCE):
+        chances = probabilities(Seen(loaded, samples, embed(loaded, samples)), names, asked.templates)
+        for sample, row in zip(samples, chances, strict=True):
+            scores = dict(zip(names, row.tolist(), strict=True))
+            yield Prediction(path=sample.name, label=names[int(row.argmax())], scores=scores)

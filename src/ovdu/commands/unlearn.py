@@ -1,6 +1,7 @@
 """`unlearn`: from pictures and a model to a run folder."""
 
 from collections.abc import Sequence
+from functools import cache
 from pathlib import Path
 from typing import Any
 
@@ -8,14 +9,18 @@ from torch import nn
 
 from ovdu.commands.config_file import with_config
 from ovdu.commands.execution import execute, save
-from ovdu.commands.job import prepare_job
+from ovdu.commands.job import prepare_job, require_fit
+from ovdu.config import parse_names
+from ovdu.errors import OvduError
 from ovdu.methods.registry import MethodFunction
 from ovdu.models.loading import IN_MEMORY
 from ovdu.models.model import Model
+from ovdu.sorting.sorter import LopsidedError
 from ovdu.store.checkpoint import checkpoint_bytes
-from ovdu.store.folder import claimed, require_room
-from ovdu.store.run import ModelLike, Run, load_model, open_run
-from ovdu.store.settings import Data, normalise_keys
+from ovdu.store.folder import REVIEW, claimed, require_room
+from ovdu.store.run import ModelLike, Run, load_model, load_revision, open_run
+from ovdu.store.settings import Data, normalise_keys, run_settings_of
+from ovdu.store.sorted_folder import require_replaceable, write_sorted
 
 
 def unlearn(
@@ -25,11 +30,13 @@ def unlearn(
     out: str | Path,
     model: ModelLike | None = None,
     method: str | MethodFunction | None = None,
+    describe: str | Sequence[str] | None = None,
     config: str | Path | None = None,
     **settings: Any,
 ) -> Run:
     """Make `model` forget the domains `forget` of `data`, and write the run to the new folder `out`.
 
+    `describe` says in words what to forget, for pictures that nobody has sorted.
     `settings` are those of `--set`, such as `shots=4` or `preset="paper"`. They overrule `config`, which is
     a TOML file or a `run.json`. A model in memory stays as it is.
     """
@@ -38,6 +45,7 @@ def unlearn(
     named = {
         "data": data,
         "forget": forget,
+        "describe": describe,
         "model": IN_MEMORY if in_memory else model and str(model),
         "method": getattr(method, "__name__", "method") if callable(method) else method,
     }
@@ -45,12 +53,31 @@ def unlearn(
     if config is not None:
         values = with_config(Path(config).expanduser(), values)
 
+    if "describe" in values and not parse_names(values["describe"]) and config is None:
+        raise OvduError("--describe is empty. Give it words, as in --describe cartoon.")
     folder = Path(out).expanduser().absolute()
+
+    @cache
+    def base() -> Model:
+        asked = run_settings_of(values)
+        if in_memory and model is not None:
+            return load_model(model, device=asked.device)
+        return load_revision(asked.model, asked.revision, asked.device)
+
     with claimed(folder):
-        job = prepare_job(values, method if callable(method) else None)
-        base = load_model(
-            model if in_memory and model is not None else job.settings.model, device=job.settings.device
-        )
-        require_room(folder, checkpoint_bytes(base))
-        save(execute(job, base), folder, with_checkpoint=True)
+        try:
+            job = prepare_job(values, method if callable(method) else None, load=base)
+        except LopsidedError as error:
+            review = folder.with_name(
+                f"{folder.name}-review"
+            )  # beside it, since a run that fails leaves nothing
+            require_replaceable(review)
+            write_sorted(review, error.heap)
+            raise OvduError(f"{error} Look at {review / REVIEW}") from error
+        require_fit(base(), job.settings, job.method_settings, job.validation)
+        require_room(folder, checkpoint_bytes(base()))
+        result = execute(job, base())
+        if job.heap and job.settings.describe and job.settings.page_pictures:
+            write_sorted(folder, job.heap)
+        save(result, folder, with_checkpoint=True)
     return open_run(folder)

@@ -1,6 +1,8 @@
 """What every source is turned into: pictures, each with a domain and perhaps a class."""
 
 import hashlib
+import re
+import stat
 from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
@@ -8,17 +10,36 @@ from pathlib import Path
 from typing import Literal, Protocol
 
 from ovdu.errors import OvduError
-from ovdu.names import name_key
+from ovdu.names import as_words, name_key
 
 MAX_PICTURE_BYTES = 2**30
+
+UNSORTED = "unsure"
+"""The domain of a picture that has none, where the source is read as unsorted."""
 
 Side = Literal["train", "validation", "test"]
 
 SIDE_WORDS: Mapping[str, Side] = {
     **dict.fromkeys(("train", "training"), "train"),
     **dict.fromkeys(("val", "valid", "validation", "crossval", "dev"), "validation"),
-    **dict.fromkeys(("test", "testing"), "test"),
+    **dict.fromkeys(("test", "testing", "eval", "evaluation", "holdout"), "test"),
 }
+_SIDE_WORD = re.compile(rf"(?<![a-z])({'|'.join(SIDE_WORDS)})(?:set|list)?(?![a-z])")
+
+
+def side_in(name: str) -> tuple[Side | None, str]:
+    """The one side that a word of `name` gives, as in `seg_test` or `val2017`, and the rest of the name."""
+    found = {SIDE_WORDS[word] for word in _SIDE_WORD.findall(name.lower())}
+    return (found.pop(), _SIDE_WORD.sub("", name.lower())) if len(found) == 1 else (None, name)
+
+
+def read_picture_file(path: Path) -> bytes:
+    status = path.stat()
+    if not stat.S_ISREG(status.st_mode):  # reading a pipe or a device may never end
+        raise OvduError("not a regular file")
+    if status.st_size > MAX_PICTURE_BYTES:
+        raise OvduError(f"over the limit of {MAX_PICTURE_BYTES // 2**20} MB for a picture")
+    return path.read_bytes()
 
 
 class Readable(Protocol):
@@ -43,9 +64,7 @@ class Picture:
 
     def read_bytes(self) -> bytes:
         try:
-            if isinstance(self.file, Path) and self.file.stat().st_size > MAX_PICTURE_BYTES:
-                raise OvduError(f"over the limit of {MAX_PICTURE_BYTES // 2**20} MB for a picture")
-            return self.file.read_bytes()
+            return read_picture_file(self.file) if isinstance(self.file, Path) else self.file.read_bytes()
         except OSError as error:
             raise OvduError(f"cannot be opened ({error.strerror or error})") from error
 
@@ -69,6 +88,9 @@ class Sample:
     def label(self) -> str | None:
         return self.picture.label
 
+    def unsorted(self) -> "Sample":
+        return Sample(replace(self.picture, domain=UNSORTED, label=None), self.sha256)
+
     def is_intact(self) -> bool:
         try:
             return hashlib.sha256(self.picture.read_bytes()).hexdigest() == self.sha256
@@ -84,7 +106,7 @@ class Skipped:
 
 @dataclass(frozen=True)
 class Catalogue:
-    """Either every picture has a class or none has. No picture has been opened yet."""
+    """Either every picture with a domain has a class or none has. No picture has been opened yet."""
 
     pictures: tuple[Picture, ...]
     domains: tuple[str, ...]
@@ -112,7 +134,7 @@ class Catalogue:
             pictures=tuple(map(respell, pictures)),
             domains=tuple(sorted(set(domain_of.values()), key=name_key)),
             classes=classes,
-            class_names={label: " ".join(label.replace("_", " ").lower().split()) for label in classes},
+            class_names=as_words(classes),
             skipped=tuple(skipped),
         )
 

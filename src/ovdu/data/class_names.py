@@ -1,6 +1,7 @@
 """How classes read in prompts, where their folders or columns do not say."""
 
 import re
+from collections import defaultdict
 from collections.abc import Collection
 from dataclasses import replace
 from pathlib import Path
@@ -12,17 +13,21 @@ from ovdu.data.readers.manifest import DELIMITERS, delimited_rows, find_header
 from ovdu.errors import OvduError, import_extra
 from ovdu.files import read_text
 from ovdu.names import name_key
+from ovdu.progress import note
 
 # The name is the rest of the line, since it may hold commas.
 _SEPARATED = re.compile(r'(?P<label>"[^"]+" *|[^,;\t|=:]+)[,;\t|=:](?P<name>.*)')
 # Only after a code, as in CoOp's `n01440764 tench`: `hot dog` must not rename the class `hot`.
 _SPACED = re.compile(r"(?P<label>n?\d+) (?P<name>.*)")
 
+_RENDITION_CLASSES = 200
+"""As ImageNet-R and ImageNet-A have, which are published 200-way."""
+
 _Row = tuple[str, str, str]
 """A line of a names file, the class as it is written there, and its name."""
 
 
-def name_classes(catalogue: Catalogue, file: Path | None) -> Catalogue:
+def name_classes(catalogue: Catalogue, file: Path | None, *, present_only: bool = False) -> Catalogue:
     """`catalogue` with ImageNet's names for WordNet ids, and the names in `file` over all others."""
     if file and not catalogue.classes:
         raise OvduError("The data has no classes for --class-names to name. Leave it out, or see --layout.")
@@ -31,10 +36,19 @@ def name_classes(catalogue: Catalogue, file: Path | None) -> Catalogue:
         imagenet = _imagenet_names()
         names |= {wnid: imagenet[wnid] for wnid in classes if wnid in imagenet}
         # A sample of ImageNet is still scored over all its classes, as published figures are.
-        if imagenet.keys() >= set(classes):
+        if imagenet.keys() > set(classes) and not present_only and len(classes) != _RENDITION_CLASSES:
+            note(
+                f"The data has {len(classes)} of ImageNet's classes, and all {len(imagenet)} compete. "
+                "ovdu eval --imagenet-classes present lets only those compete."
+            )
             classes, names = tuple(imagenet), imagenet
     if file:
         names |= _read_names(file, classes)
+    by_name = defaultdict(list)
+    for label in classes if file or not all(map(is_wnid, classes)) else ():  # ImageNet's own twins are known
+        by_name[name_key(names[label])].append(label)
+    twins = [f"{' = '.join(same)} ('{names[same[0]]}')" for same in by_name.values() if len(same) > 1]
+    warn_of("Classes that have one prompt and cannot be told apart, unless --class-names FILE does", twins)
     codes = [label for label in classes if names[label].isdecimal() or is_wnid(names[label])]
     warn_of("Classes that prompts will call by a number, unless --class-names FILE names them", codes)
     return replace(catalogue, classes=classes, class_names=names)

@@ -2,10 +2,12 @@
 
 import hashlib
 import io
+import math
 import os
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
+from itertools import islice
 from pathlib import Path
 from typing import TypeVar
 
@@ -13,8 +15,8 @@ import numpy as np
 from PIL import Image, ImageOps, UnidentifiedImageError
 
 from ovdu.data.catalogue import Picture, Sample, Skipped
-from ovdu.data.messages import warn_of_skipped
-from ovdu.data.readers.walk import scan_tree
+from ovdu.data.messages import describe_skipped, warn_of_skipped
+from ovdu.data.readers.walk import picture_files
 from ovdu.errors import OvduError
 from ovdu.progress import track
 
@@ -22,8 +24,15 @@ P = TypeVar("P")
 T = TypeVar("T")
 
 MAX_PIXELS = 250_000_000
+_MAX_DECODED_PIXELS = 64_000_000
+"""Only JPEG can be decoded at a fraction of its size."""
+_HELD_PIXELS = 25_000_000
+_MAX_ASPECT = 200
+"""A processor scales the short side up to the model's size, and the long one with it."""
+_DEPTHS = (8, 10, 12, 14, 16, 24, 31)
 # Listed, because Pillow would also hand a PostScript file named `.jpg` to Ghostscript.
 _FORMATS = ("JPEG", "PNG", "WEBP", "AVIF", "TIFF", "BMP", "GIF", "PPM")
+_HASH_LENGTH = 64
 _MAX_THREADS = 8
 _QUEUED_PICTURES = 1024
 
@@ -35,13 +44,15 @@ if Image.MAX_IMAGE_PIXELS is not None:
 def decode(data: bytes) -> Image.Image:
     """The upright RGB picture that a viewer would show on a white page."""
     try:
-        image = Image.open(io.BytesIO(data), formats=_FORMATS)
-        if image.width * image.height > MAX_PIXELS:
-            raise Image.DecompressionBombError
+        image: Image.Image = Image.open(io.BytesIO(data), formats=_FORMATS)
+        _require_bounded(image)
         image.load()
         with suppress(Exception):  # Faulty EXIF data spoils no pixel, and viewers pass over it too.
             ImageOps.exif_transpose(image, in_place=True)
-        return _on_white(_in_eight_bits(image))
+        image = _on_white(_in_eight_bits(image))
+        return image.reduce(factor) if (factor := _excess(image)) > 1 else image
+    except OvduError:
+        raise
     except Image.DecompressionBombError as error:
         raise OvduError(f"over the limit of {MAX_PIXELS // 10**6} megapixels") from error
     except UnidentifiedImageError as error:
@@ -50,19 +61,39 @@ def decode(data: bytes) -> Image.Image:
         raise OvduError(f"damaged ({error})") from error
 
 
+def _require_bounded(image: Image.Image) -> None:
+    if image.width * image.height > MAX_PIXELS:
+        raise Image.DecompressionBombError
+    if max(image.size) > _MAX_ASPECT * min(image.size):
+        raise OvduError(f"{image.width} by {image.height} pixels, over the limit of {_MAX_ASPECT} to 1")
+    if (factor := _excess(image)) > 1:
+        image.draft(None, (image.width // 2 // factor, image.height // 2 // factor))
+    if image.width * image.height > _MAX_DECODED_PIXELS:
+        raise OvduError(f"over the limit of {_MAX_DECODED_PIXELS // 10**6} megapixels for all but JPEG")
+
+
+def _excess(image: Image.Image) -> int:
+    return math.ceil(math.sqrt(image.width * image.height / _HELD_PIXELS))
+
+
 def _in_eight_bits(image: Image.Image) -> Image.Image:
-    """Rescale deep greyscale, which Pillow's own conversion clips to white."""
+    """Deep greyscale seldom fills its container, so white is that of the least depth that holds it."""
     if not image.mode.startswith(("I", "F")):
         return image
     values = np.nan_to_num(np.asarray(image, dtype=np.float32))
-    white = 65535 if image.mode.startswith("I") else 1 if values.max() <= 1 else 255
+    whites = [1] * (image.mode == "F") + [2**bits - 1 for bits in _DEPTHS]
+    white = next((each for each in whites if values.max() <= 1.001 * each), None)
+    if white is None or values.min() < -0.01 * white:
+        raise OvduError(
+            f"its values run from {values.min():g} to {values.max():g}; save it with 8 or 16 bits"
+        )
     return Image.fromarray((values * (255 / white)).clip(0, 255).round().astype(np.uint8))
 
 
 def _on_white(image: Image.Image) -> Image.Image:
     if image.has_transparency_data:
         image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
-    return image.convert("RGB")
+    return image if image.mode == "RGB" else image.convert("RGB")
 
 
 def load(sample: Sample) -> Image.Image:
@@ -86,7 +117,7 @@ def examine(picture: Picture) -> Sample | Skipped:
     return Sample(picture, hashlib.sha256(data).hexdigest())
 
 
-def map_pictures(read: Callable[[P], T], pictures: Sequence[P]) -> list[T]:
+def map_pictures(read: Callable[[P], T], pictures: Sequence[P], task: str = "Checking pictures") -> list[T]:
     """`read` of each picture, in order, with progress. Pillow and hashlib let threads run side by side."""
 
     def results() -> Iterator[T]:
@@ -95,7 +126,7 @@ def map_pictures(read: Callable[[P], T], pictures: Sequence[P]) -> list[T]:
             for start in range(0, len(pictures), _QUEUED_PICTURES):
                 yield from pool.map(read, pictures[start : start + _QUEUED_PICTURES])
 
-    return list(track(results(), "Checking pictures", len(pictures)))
+    return list(track(results(), task, len(pictures)))
 
 
 def verify(pictures: Iterable[Picture]) -> tuple[list[Sample], list[Skipped]]:
@@ -105,18 +136,34 @@ def verify(pictures: Iterable[Picture]) -> tuple[list[Sample], list[Skipped]]:
     return samples, [result for result in results if isinstance(result, Skipped)]
 
 
-def loose_pictures(paths: Iterable[Path]) -> list[Picture]:
+def loose_pictures(paths: Iterable[Path]) -> Iterator[Picture]:
     """Pictures with no domain or class: the given files, and all those under the given folders."""
-    files: list[Path] = []
     for path in paths:
-        if path.is_dir():
-            tree = scan_tree(path)
-            warn_of_skipped(tree.skipped)
-            if not tree.folders:
-                raise OvduError(f"{path} holds no pictures. Check the path.")
-            files += [file for inside in tree.folders.values() for file in inside]
-        elif path.is_file():
-            files.append(path)
-        else:
+        if not path.exists():
             raise OvduError(f"There is no picture or folder at {path}. Check the path.")
-    return [Picture(file.as_posix(), "", None, None, file) for file in files]
+        skipped: list[Skipped] = []
+        file = None
+        for file in picture_files(path, skipped) if path.is_dir() else [path]:
+            yield loose_picture(file)
+        warn_of_skipped(skipped)
+        if file is None:
+            raise OvduError(f"{path} holds no pictures. Check the path.")
+
+
+def loose_picture(file: Path) -> Picture:
+    return Picture(file.as_posix(), "", None, None, file)
+
+
+def require_readable(paths: str | Path | Sequence[str | Path]) -> Iterator[Sample]:
+    """Of files and folders. All are checked before the first is given, and only names and hashes are held."""
+    given = [paths] if isinstance(paths, str | Path) else paths
+    pictures, found, unreadable = loose_pictures(Path(path).expanduser() for path in given), [], []
+    while some := list(islice(pictures, _QUEUED_PICTURES)):
+        samples, skipped = verify(some)
+        found += [f"{sample.sha256}{sample.name}" for sample in samples]
+        unreadable += skipped
+    if unreadable:
+        raise OvduError(
+            f"Cannot read every picture ({describe_skipped(unreadable)}). Replace those, or leave them out."
+        )
+    return (Sample(loose_picture(Path(each[_HASH_LENGTH:])), each[:_HASH_LENGTH]) for each in found)

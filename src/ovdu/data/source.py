@@ -3,8 +3,9 @@
 import os
 import re
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from pathlib import Path
-from typing import Any, Self
+from typing import Any, Literal, Self
 
 from pydantic import Field, model_validator
 
@@ -13,7 +14,7 @@ from ovdu.data.catalogue import Catalogue
 from ovdu.data.class_names import name_classes
 from ovdu.data.messages import describe_skipped
 from ovdu.data.readers import tables
-from ovdu.data.readers.columns import ROLE_NAMES
+from ovdu.data.readers.columns import NO_COLUMN, ROLE_NAMES, SIDES
 from ovdu.data.readers.folders import read_domain_folders, read_tree
 from ovdu.data.readers.layout import Layout
 from ovdu.data.readers.list_files import find_lists, read_lists
@@ -46,6 +47,10 @@ class Source(Settings):
     """A file that says how classes read in prompts."""
     columns: dict[str, str] = Field(default_factory=dict)
     """The column of a manifest or table that plays each role, where its name does not say."""
+    imagenet_classes: Literal["all", "present"] = "all"
+    """Which of them compete, where the data has only some. Exactly 200 always compete alone."""
+    unsorted: bool = False
+    """Whether pictures that have no domain are kept, for words to sort."""
 
     @model_validator(mode="after")
     def _check(self) -> Self:
@@ -57,7 +62,7 @@ class Source(Settings):
         if len(keys) < len(self.domains):
             raise OvduError(f"Each --domain needs a name of its own, not {list(self.domains)}.")
         for role in self.columns:
-            if role not in ROLE_NAMES:
+            if role not in (*ROLE_NAMES, SIDES):
                 raise unknown("--column role", role, ROLE_NAMES)
         return self
 
@@ -97,7 +102,12 @@ def read_catalogue(source: Source, *, forget: Sequence[str] = (), class_folders:
         raise OvduError(
             f"{location} has no usable picture ({describe_skipped(catalogue.skipped)}). See --layout."
         )
-    return name_classes(catalogue, Path(source.class_names) if source.class_names else None)
+    if source.columns.get("split") == NO_COLUMN:
+        catalogue = replace(
+            catalogue, pictures=tuple(replace(each, side=None) for each in catalogue.pictures)
+        )
+    names = Path(source.class_names) if source.class_names else None
+    return name_classes(catalogue, names, present_only=source.imagenet_classes == "present")
 
 
 def _read_folder(folder: Path, source: Source, forget: Sequence[str], *, class_folders: bool) -> Catalogue:
@@ -115,13 +125,13 @@ def _read_folder(folder: Path, source: Source, forget: Sequence[str], *, class_f
             f"{folder} holds no pictures, list files or Parquet files{left_out}. "
             "Check the path, and unpack any archive. A manifest is given by its own path."
         )
-    return read_tree(tree, source.layout, forget, class_folders=class_folders)
+    return read_tree(tree, source.layout, forget, class_folders=class_folders, unsorted=source.unsorted)
 
 
 def _read_file(file: Path, source: Source) -> Catalogue:
     suffix = file.suffix.lower()
     if suffix in MANIFEST_SUFFIXES:
-        return read_manifest(file, source.columns)
+        return read_manifest(file, source.columns, unsorted=source.unsorted)
     if suffix == ".txt":
         return read_lists([file])
     if suffix == ".parquet":

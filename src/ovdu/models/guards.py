@@ -1,8 +1,10 @@
 """Calling into the libraries quietly, running no code from a model, and explaining their failures."""
 
+import os
 import pickle
 from collections.abc import Iterator
 from contextlib import contextmanager
+from unittest.mock import patch
 
 import torch
 
@@ -27,23 +29,20 @@ def quietly() -> Iterator[None]:
 
 
 @contextmanager
-def _refusing_code() -> Iterator[None]:
-    """open_clip passes no `trust_remote_code` on, so transformers would offer to run a tokenizer's code."""
-    from transformers import dynamic_module_utils
-
-    seconds_to_answer = dynamic_module_utils.TIME_OUT_REMOTE_CODE
-    dynamic_module_utils.TIME_OUT_REMOTE_CODE = 0
-    try:
+def _unprompted() -> Iterator[None]:
+    """transformers would offer to run a tokenizer's code for open_clip, and ask the hub to convert `.bin`."""
+    with (
+        patch("transformers.dynamic_module_utils.TIME_OUT_REMOTE_CODE", 0),
+        patch.dict(os.environ, DISABLE_SAFETENSORS_CONVERSION="1"),
+    ):
         yield
-    finally:
-        dynamic_module_utils.TIME_OUT_REMOTE_CODE = seconds_to_answer
 
 
 @contextmanager
 def loading(name: str) -> Iterator[None]:
     """Load quietly, without touching the global generator, and explain a failure."""
     try:
-        with quietly(), _refusing_code(), torch.random.fork_rng(devices=[]):
+        with quietly(), _unprompted(), torch.random.fork_rng(devices=[]):
             yield
     except OvduError:
         raise

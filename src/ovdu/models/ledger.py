@@ -45,6 +45,8 @@ class GateRecord(BaseModel):
     say: str | None = None
     """What a generative model answers."""
     pins: tuple[Pin, ...] = ()
+    covers_all: bool = False
+    """Whether it was refitted on all of its pictures, the held-out ones too."""
     false_alarm_percent: float
     figures: dict[str, float]
     """The detector's, by cross-validation, before any pin."""
@@ -98,8 +100,8 @@ class Ledger:
 _RECORDS = TypeAdapter(tuple[GateRecord, ...])
 
 
-def write_ledger(path: Path, ledger: Ledger, weights: Weights, fingerprint: str) -> None:
-    """`weights` are those that hold the gates, and `fingerprint` their model's."""
+def write_ledger(path: Path, ledger: Ledger, weights: Weights, key: str) -> None:
+    """`weights` are those that hold the gates, and `key` identifies them."""
     stored = prefixed("layout", ledger.layout)
     for part in ("original", "wiring"):
         on_device = {name: each.to(weights[name].device) for name, each in getattr(ledger, part).items()}
@@ -110,20 +112,20 @@ def write_ledger(path: Path, ledger: Ledger, weights: Weights, fingerprint: str)
         stored |= prefixed(f"gate {number}", own)
     metadata = {
         "format_version": str(FORMAT_VERSION),
-        "model": fingerprint,
+        "tower": key,
         "gates": _RECORDS.dump_json(ledger.records).decode(),
     }
     tensors = {name: tensor.cpu().contiguous().clone() for name, tensor in stored.items()}
     write_atomically(path, safetensors.torch.save(tensors, metadata))
 
 
-def read_ledger(path: Path, weights: Weights, fingerprint: str) -> Ledger | None:
+def read_ledger(path: Path, weights: Weights, key: str) -> Ledger | None:
     """None where the file belongs to other weights."""
     try:
         with safe_open(path, "pt") as file:
             metadata: Mapping[str, str] = file.metadata() or {}
         require_known_version(path, metadata.get("format_version"), FORMAT_VERSION)
-        if metadata["model"] != fingerprint:
+        if metadata["tower"] != key:
             return None
         stored = safetensors.torch.load(path.read_bytes())
         gates = []

@@ -1,6 +1,6 @@
 """What an adapter to transformers or open_clip provides."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from pathlib import Path
 from typing import Any, Protocol, Self
 
@@ -34,8 +34,8 @@ class Library(Protocol):
 
     def preprocess(self, image: Image.Image) -> Tokens: ...
 
-    def save(self, folder: Path, vision_weights: Weights, dtype: torch.dtype) -> None:
-        """Write a checkpoint that the library loads alone, offline."""
+    def save(self, folder: Path, vision_weights: Weights, dtype: torch.dtype, exact: Collection[str]) -> None:
+        """Write a checkpoint that the library loads alone, offline. The tensors named `exact` stay fp32."""
 
 
 def describe(family: Callable[[Place], Tower], native: nn.Module, architecture: str) -> Tower:
@@ -50,4 +50,11 @@ def unsupported(architecture: str, reason: str) -> OvduError:
         f"Cannot edit the architecture '{architecture}': {reason}. Use a CLIP, SigLIP or fixed-resolution "
         "SigLIP 2 model whose vision tower is a plain transformer, or an Idefics3, SmolVLM, LLaVA, "
         "PaliGemma or Gemma 3."
+    )
+
+
+def unmerged_adapter(name: str) -> OvduError:
+    return OvduError(
+        f"'{name}' has a PEFT adapter that is not part of its weights. Load it as a peft.PeftModel, and "
+        "either pass that to ovdu, or save its merge_and_unload() with the processor to a new folder."
     )

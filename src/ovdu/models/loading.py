@@ -1,7 +1,9 @@
 """From a hub id, a folder, an open_clip name or a module in memory to a `Model`."""
 
 import copy
+import json
 import re
+from contextlib import nullcontext
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -10,8 +12,10 @@ from torch import nn
 
 from ovdu.errors import OvduError, import_extra
 from ovdu.models.devices import SMALLER_MODEL, choose_device, explaining_memory
+from ovdu.models.families import generative
 from ovdu.models.guards import loading
-from ovdu.models.library import Library, unsupported
+from ovdu.models.hub import model_file, offline_if_unreachable
+from ovdu.models.library import Library, unmerged_adapter, unsupported
 from ovdu.models.model import Model
 from ovdu.progress import working
 
@@ -38,15 +42,23 @@ def locate(name: str | Path) -> str:
 
 
 def load_checkpoint(name: str | Path, *, device: str | None = None, revision: str | None = None) -> Model:
+    return _hashed(open_checkpoint(name, device=device, revision=revision))
+
+
+def open_checkpoint(name: str | Path, *, device: str | None = None, revision: str | None = None) -> Model:
+    """Without reading the weights that are never used, as hashing them would."""
     choose_device(device)
     name = locate(name)
     library: Library
-    with working("Loading the model"), loading(name):
+    is_local = Path(name).is_dir()
+    with working("Loading the model"), nullcontext() if is_local else offline_if_unreachable(), loading(name):
         if name.startswith(_OPEN_CLIP):
             library = _open_clip_library().load(name.removeprefix(_OPEN_CLIP))
-        elif Path(name, "open_clip_config.json").is_file() and not Path(name, "config.json").is_file():
-            library = _open_clip_library().load(f"local-dir:{name}")
-        elif Path(name).is_dir() and not Path(name, "config.json").is_file():
+        elif _is_for_open_clip(name, revision):
+            library = _open_clip_library().load(f"{'local-dir' if is_local else 'hf-hub'}:{name}")
+        elif Path(name, "adapter_config.json").is_file():
+            raise unmerged_adapter(name)
+        elif is_local and not Path(name, "config.json").is_file():
             raise OvduError(
                 f"The folder {name} holds no model: it has neither config.json nor open_clip_config.json. "
                 "Give a checkpoint folder, a run folder or a hub id."
@@ -58,12 +70,33 @@ def load_checkpoint(name: str | Path, *, device: str | None = None, revision: st
         return _wrap(library, name, revision, device)
 
 
+def _is_for_open_clip(name: str, revision: str | None) -> bool:
+    """Some models come in both formats. Others have a config.json for timm, or for a wrapper."""
+    config = model_file(name, "config.json", revision)
+    if config and json.loads(config.read_bytes()).get("model_type") in ("clip", "siglip"):
+        return False
+    return model_file(name, "open_clip_config.json", revision) is not None
+
+
+def talks(name: str) -> bool:
+    """Whether the checkpoint is of a generative model, from its configuration alone."""
+    if name.startswith(_OPEN_CLIP):
+        return False
+    with nullcontext() if Path(name).is_dir() else offline_if_unreachable(), loading(name):
+        config = model_file(name, "config.json")
+        return config is not None and json.loads(config.read_bytes()).get("model_type") in generative.FAMILIES
+
+
 def adopt(
     module: nn.Module, processor: Any = None, *, architecture: str | None = None, device: str | None = None
 ) -> Model:
     """A model over a copy of `module`, which stays as it is."""
     native: Any = copy.deepcopy(module)
+    if hasattr(native, "merge_and_unload"):  # PEFT's wrapper, which would export its adapter alone
+        native = native.merge_and_unload()
     origin = getattr(native, "name_or_path", None)
+    if any(hasattr(each, "base_layer") for each in native.modules()):
+        raise unmerged_adapter(origin or IN_MEMORY)
     library: Library
     with loading(origin or IN_MEMORY):
         if hasattr(native, "visual"):
@@ -80,10 +113,11 @@ def adopt(
                 "This model has no saved processor. Pass ovdu.load_model(model, processor) in its place."
             )
         else:
-            from ovdu.models.transformers_library import load_processor, wrap
+            from ovdu.models.processor_files import load_processor
+            from ovdu.models.transformers_library import wrap
 
             library = wrap(native, processor or load_processor(str(origin)))
-        return _wrap(library, origin or IN_MEMORY, None, device)
+        return _hashed(_wrap(library, origin or IN_MEMORY, None, device))
 
 
 def _open_clip_library() -> Any:
@@ -102,5 +136,8 @@ def _wrap(library: Library, name: str, revision: str | None, device: str | None)
     with explaining_memory(SMALLER_MODEL):
         native.eval().requires_grad_(False).to(choose_device(device))
     weights = {key: native.get_parameter(key).detach() for key in known}
-    model = Model(name, revision, library, library.tower, library.readout, weights)
+    return Model(name, revision, library, library.tower, library.readout, weights)
+
+
+def _hashed(model: Model) -> Model:
     return replace(model, known_digests=model.digests)

@@ -120,6 +120,11 @@ class Model:
         return content_key(self.digests)
 
     @cached_property
+    def tower_key(self) -> str:
+        """Identifies the tower's weights alone. A ledger depends on it."""
+        return content_key({name: self.digests[name] for name in self.tower.names()})
+
+    @cached_property
     def keys(self) -> dict[int, str]:
         """For each depth, and one past the pool for the embedding: a key of all that decides it.
 

@@ -1,5 +1,6 @@
 """CLIP and SigLIP from open_clip, whose SigLIP tower is a timm model."""
 
+from collections.abc import Collection
 from pathlib import Path
 from typing import Any, Self
 
@@ -39,6 +40,10 @@ class OpenClipLibrary:
         )
         preprocessing = PreprocessCfg(**native.visual.preprocess_cfg)
         self.preprocessing = repr(preprocessing)
+        size = preprocessing.size  # force_image_size changes the model, and not its configuration
+        self._config["vision_cfg"]["image_size"] = (
+            size if isinstance(size, int) or size[0] != size[1] else size[0]
+        )
         self._transform = image_transform_v2(preprocessing, is_train=False)
         self._tokenizer = tokenizer or open_clip.get_tokenizer(architecture)
         text = getattr(native, "text", native)
@@ -59,11 +64,12 @@ class OpenClipLibrary:
     def preprocess(self, image: Image.Image) -> Tokens:
         return Tokens.of(self._transform(image)[None])
 
-    def save(self, folder: Path, vision_weights: Weights, dtype: torch.dtype) -> None:
+    def save(self, folder: Path, vision_weights: Weights, dtype: torch.dtype, exact: Collection[str]) -> None:
         save_for_hf(self.native, self._tokenizer, self._config, folder, skip_weights=True)
         state = self.native.state_dict() | dict(vision_weights)
         cast = {
-            name: tensor.to(dtype) if tensor.is_floating_point() else tensor for name, tensor in state.items()
+            name: tensor.to(dtype) if tensor.is_floating_point() and name not in exact else tensor
+            for name, tensor in state.items()
         }
         safetensors.torch.save_file(cast, folder / HF_SAFE_WEIGHTS_NAME)
 

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Protocol
+from typing import Protocol, Self
 
 import torch
 import torch.nn.functional as F
@@ -33,6 +33,9 @@ class Readout(Protocol):
         """For each picture at that depth, its `embedding` and whatever else its answers need."""
 
     def null_answer(self, tower: Tower, weights: Weights, ordinary: Ordinary, say: str) -> NullAnswer: ...
+
+    def reads_like(self, other: Self, text: str) -> bool:
+        """Whether both make the same of `text`, but for half precision's rounding."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -68,6 +71,10 @@ class TextReadout:
 
         length = tower.pool(weights, Tokens.join(ordinary())).embedding.norm(dim=1).median()
         return RankingLast(embed, length * self.null_direction().to(length.device))
+
+    def reads_like(self, other: Self, text: str) -> bool:
+        ours, theirs = (each.encode(each.tokenize([text], ["{}"])[0])[0].cpu() for each in (self, other))
+        return float(ours @ theirs) > 0.995
 
     @torch.no_grad()
     def null_direction(self) -> Tensor:

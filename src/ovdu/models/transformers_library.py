@@ -1,21 +1,23 @@
 """Loading from transformers, and its contrastive models: CLIP, SigLIP and fixed-resolution SigLIP 2."""
 
 import copy
+from collections.abc import Collection
 from pathlib import Path
 from typing import Any, Self
 
 import torch
 from PIL import Image
 from torch import Tensor, nn
-from transformers import AutoConfig, AutoModel, AutoModelForImageTextToText, AutoProcessor, PreTrainedConfig
+from transformers import AutoConfig, AutoModel, AutoModelForImageTextToText, PreTrainedConfig
 from transformers.utils.hub import cached_file, extract_commit_hash
 
 from ovdu.errors import OvduError
 from ovdu.models.families import clip, generative, siglip
 from ovdu.models.generative.library import GenerativeLibrary, require_editable
-from ovdu.models.generative.shards import Shards
-from ovdu.models.library import Library, describe, unsupported
+from ovdu.models.hub import model_file
+from ovdu.models.library import Library, describe, unmerged_adapter, unsupported
 from ovdu.models.parts import Weights
+from ovdu.models.processor_files import load_processor, save_processor
 from ovdu.models.readout import TextReadout
 from ovdu.models.tokens import Tokens
 
@@ -26,12 +28,12 @@ class TransformersLibrary:
     name = "transformers"
     dtype = torch.float32
 
-    def __init__(self, native: Any, processor: Any) -> None:
+    def __init__(self, native: Any, processor: Any, source: Path | None = None) -> None:
         self.native = native
         self.vision: nn.Module = native.vision_model
         self.tower = describe(_FAMILIES[native.config.model_type], native, native.config.model_type)
         self.preprocessing = repr(processor.image_processor)
-        self._processor = processor
+        self._processor, self._source = processor, source
         text, config = native.text_model, native.config.text_config
         self.readout = TextReadout(
             architecture=repr((text, config.num_attention_heads, config.eos_token_id)),
@@ -57,12 +59,12 @@ class TransformersLibrary:
         ).input_ids
         return tokens
 
-    def save(self, folder: Path, vision_weights: Weights, dtype: torch.dtype) -> None:
+    def save(self, folder: Path, vision_weights: Weights, dtype: torch.dtype, exact: Collection[str]) -> None:
         # The saved configuration takes its dtype from the model, whatever the state holds.
         native = self.native if dtype == torch.float32 else copy.deepcopy(self.native).to(dtype)
-        edited = {name: tensor.to(dtype) for name, tensor in vision_weights.items()}
+        edited = {name: each if name in exact else each.to(dtype) for name, each in vision_weights.items()}
         native.save_pretrained(folder, state_dict=native.state_dict() | edited)
-        self._processor.save_pretrained(folder)
+        save_processor(self._processor, self._source, folder)
 
 
 def load(name: str, revision: str | None) -> tuple[Library, str | None]:
@@ -72,6 +74,8 @@ def load(name: str, revision: str | None) -> tuple[Library, str | None]:
     options = {"revision": revision, "trust_remote_code": False}
     if talks := _talks(PreTrainedConfig.get_config_dict(name, revision=revision)[0]):
         require_editable(AutoConfig.from_pretrained(name, **options))
+    if model_file(name, "adapter_config.json", revision):
+        raise unmerged_adapter(name)
     processor = load_processor(name, revision)
     kind, dtype = (AutoModelForImageTextToText, "auto") if talks else (AutoModel, torch.float32)
     native, report = kind.from_pretrained(name, dtype=dtype, output_loading_info=True, **options)
@@ -86,12 +90,8 @@ def load(name: str, revision: str | None) -> tuple[Library, str | None]:
 def wrap(native: Any, processor: Any, folder: Path | None = None) -> Library:
     """`native` may change its type. `folder` holds the files that it was loaded from."""
     if _talks(native.config.to_dict()):
-        return GenerativeLibrary(native, processor, Shards.in_folder(folder) if folder else None)
-    return TransformersLibrary(native.float(), processor)
-
-
-def load_processor(name: str, revision: str | None = None) -> Any:
-    return AutoProcessor.from_pretrained(name, revision=revision, trust_remote_code=False)
+        return GenerativeLibrary(native, processor, folder)
+    return TransformersLibrary(native.float(), processor, folder)
 
 
 def _talks(config: dict[str, Any]) -> bool:

@@ -11,8 +11,10 @@ from ovdu.data.catalogue import Sample
 from ovdu.data.pictures import load
 from ovdu.data.split.drawing import Split
 from ovdu.errors import OvduError
+from ovdu.models.generative.readout import NAMING_QUESTION
 from ovdu.scoring.comparison import Comparison, Reading
 from ovdu.scoring.metrics import cosines
+from ovdu.scoring.speech import SHORT_ANSWER, replies
 
 _PER_ROW = 6
 _THUMBNAIL_SIZE = (256, 256)
@@ -30,6 +32,8 @@ class Example(NamedTuple):
     before: Reply | None
     after: Reply | None
     cosine: float
+    said: dict[str, str]
+    """By a model that talks, before and after."""
 
 
 def choose_examples(split: Split, *, forget: bool) -> list[int]:
@@ -59,7 +63,17 @@ def examples(comparison: Comparison, *, forget: bool) -> Iterator[Example]:
                 _reply(before, index, split),
                 _reply(after, index, split),
                 float(cosines(before.embeddings[index], after.embeddings[index])),
+                _said(comparison, split.test[index]),
             )
+
+
+def _said(comparison: Comparison, sample: Sample) -> dict[str, str]:
+    models = {"Before": comparison.before.model, "After": comparison.after.model}
+    return {
+        title: replies(model, [sample], [NAMING_QUESTION], SHORT_ANSWER)[0]
+        for title, model in models.items()
+        if model.talks
+    }
 
 
 def _reply(reading: Reading, index: int, split: Split) -> Reply | None:

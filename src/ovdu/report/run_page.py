@@ -6,6 +6,8 @@ from importlib import metadata
 from typing import Any
 
 from ovdu.audit.results import Audit
+from ovdu.models.generative.readout import NAMING_QUESTION
+from ovdu.models.ledger import GateRecord
 from ovdu.report.diagnostics import Diagnostics
 from ovdu.report.gallery import examples
 from ovdu.report.heat_map import class_groups, shade
@@ -24,6 +26,10 @@ class Provenance:
     base: str
     method: str | None = None
     warnings: Sequence[str] = ()
+    notes: Sequence[str] = ()
+    gates: Sequence[GateRecord] = ()
+    room_for_gates: int | None = None
+    safe_for: str | None = None
     general: Sequence[GeneralScores] = ()
     diagnostics: Mapping[str, Any] = field(default_factory=dict)
     settings: Mapping[str, Mapping[str, Any]] = field(default_factory=dict)
@@ -50,9 +56,15 @@ def render_run_page(
         provenance=provenance,
         audit=audit,
         warnings=list(dict.fromkeys(map(without_folders, warnings))),
+        notes=list(map(without_folders, provenance.notes)),
         colours=colours,
         class_groups=class_groups(split),
-        examples={title: list(examples(comparison, forget=forget)) for title, forget in sides.items()},
+        examples={
+            title: row
+            for title, forget in sides.items()
+            if (row := list(examples(comparison, forget=forget)))
+        },
+        question=NAMING_QUESTION if comparison.before.model.talks else None,
         maps=embedding_maps(comparison, colours),
         histogram=drift_histogram(comparison),
         diagnostics=diagnostics,

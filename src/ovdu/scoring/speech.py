@@ -15,6 +15,9 @@ from ovdu.models.model import Model
 from ovdu.progress import track
 from ovdu.scoring.embedding import output_key, outputs
 
+SHORT_ANSWER = 20
+"""Tokens: enough to name a subject."""
+
 
 def replies(model: Model, samples: Sequence[Sample], questions: Iterable[str], longest: int) -> list[str]:
     """To one question about each picture, in at most `longest` tokens. `questions` may be endless."""

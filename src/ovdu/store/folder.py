@@ -5,6 +5,7 @@
 
 import contextlib
 import shutil
+import tempfile
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -13,12 +14,17 @@ from safetensors import SafetensorError
 
 from ovdu.errors import OvduError
 from ovdu.files import leftovers, remove, write_json
+from ovdu.models.ledger import LEDGER
 from ovdu.store.record import RunRecord
 
 RECORD = "run.json"
 EDIT = "edit.safetensors"
 CHECKPOINT = "model"
+HELD_OUT = "held-out.safetensors"
+READINGS = "readings.safetensors"
 PAGE = "report.html"
+MANIFEST = "manifest.csv"
+REVIEW = "review.html"
 UNFINISHED = "UNFINISHED"
 
 _LOCK = ".lock"
@@ -110,6 +116,12 @@ def refuse_other_files(folder: Path, own: set[str]) -> None:
         )
 
 
+def require_writable(folder: Path) -> None:
+    """Without making it."""
+    with writing_to(folder):
+        tempfile.TemporaryFile(dir=next(path for path in (folder, *folder.parents) if path.exists())).close()
+
+
 def require_room(folder: Path, size: int) -> None:
     free = shutil.disk_usage(folder).free
     if free < size:
@@ -120,4 +132,5 @@ def require_room(folder: Path, size: int) -> None:
 
 
 def _own_files(folder: Path) -> list[Path]:
-    return [*(folder / name for name in (EDIT, CHECKPOINT, PAGE)), *leftovers(folder)]
+    names = EDIT, HELD_OUT, READINGS, LEDGER, CHECKPOINT, PAGE, MANIFEST, REVIEW
+    return [*(folder / name for name in names), *leftovers(folder)]

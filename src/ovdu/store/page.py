@@ -11,7 +11,7 @@ from ovdu.scoring.comparison import Comparison
 from ovdu.store.audit_file import read_audit
 from ovdu.store.folder import PAGE, locked, writing_to
 from ovdu.store.record import RunRecord
-from ovdu.store.run import ModelLike, Run, load_base_and_edit, load_split, open_run
+from ovdu.store.run import ModelLike, Run, load_measured, load_split, open_run
 
 
 def write_page(
@@ -37,7 +37,7 @@ def rewrite_page(run: str | Path | Run, base: ModelLike | None = None, device: s
     opened = open_run(run)
     with locked(opened.folder):
         audit, split = read_audit(opened.folder), load_split(opened)
-        models = load_base_and_edit(opened, base, device)
+        models = load_measured(opened, base, device)
         return write_page(
             opened.folder, Comparison.of(*models, split, opened.settings.templates), opened, audit
         )
@@ -51,6 +51,9 @@ def _provenance(record: RunRecord) -> Provenance:
         "method": short_name(str(settings.method)),
         "data": short_name(data.location or "")
         or {domain: short_name(folder) for domain, folder in data.domains.items()},
+        "sort_model": settings.sort_model and short_name(settings.sort_model),
+        "unlike": settings.unlike if settings.describe else None,
+        "tiles": settings.tiles if record.talks else None,
         "general": list(map(short_name, settings.general)),
         "keep": list(map(short_name, settings.keep)),
     }
@@ -59,6 +62,10 @@ def _provenance(record: RunRecord) -> Provenance:
         base=record.base.name,
         method=settings.method,
         warnings=record.warnings,
+        notes=record.notes,
+        gates=record.gates,
+        room_for_gates=record.room_for_gates,
+        safe_for=record.safe_for,
         general=record.general,
         diagnostics={**record.diagnostics, "changed_weights": record.changed_weights},
         settings={

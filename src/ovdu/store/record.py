@@ -10,11 +10,14 @@ from ovdu.data.source import Source
 from ovdu.data.split.record import SplitRecord
 from ovdu.errors import OvduError
 from ovdu.files import read_json, require_known_version
+from ovdu.methods.gate.covering import Coverage, Side
+from ovdu.models.ledger import GateRecord
 from ovdu.scoring.general import GeneralScores
 from ovdu.scoring.metrics import Drift, Figures, Scores
 from ovdu.store.settings import RunSettings
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
+"""2 adds gates, words and the binding of the edit file. Each has a default, so 1 opens as it is."""
 
 Dtype = Literal["float32", "float16", "bfloat16"]
 Stored = TypeVar("Stored", bound=BaseModel)
@@ -62,6 +65,29 @@ class RunRecord(Figures):
     split: SplitRecord
     kept_pictures: tuple[str, ...]
     """The SHA-256 of each picture that was drawn from `keep`."""
+    also_fitted: tuple[str, ...] = ()
+    """The same for all else that the checkpoint was fitted to: in earlier runs, as pins, or in a refit."""
+    method_version: int = 1
+    edited_fingerprint: str | None = None
+    """Binds the edit file to this record."""
+    notes: tuple[str, ...] = ()
+    data_notes: tuple[str, ...] = ()
+    """Those of the notes that are about the pictures, and so hold for an amendment too."""
+    measured_gate: str | None = None
+    """The gate that the split was drawn for."""
+    gates: tuple[GateRecord, ...] = ()
+    """All that the edited model holds, oldest first."""
+    room_for_gates: int | None = None
+    """How many the tower can hold at the last one's site."""
+    coverage: Coverage | None = None
+    """Set where the gate was refitted on every picture. The figures are then of the fit before that."""
+    amended: str | None = None
+    """The run that this one amends."""
+    changed_sides: tuple[Side, ...] = ()
+    """Of an amendment: the pictures that it forgets or keeps anew."""
+    talks: bool = False
+    safe_for: str | None = None
+    """What the checkpoint is safe for by its design, in a sentence."""
 
 
 def library_versions(library: str) -> dict[str, str]:
@@ -83,3 +109,5 @@ def read_stored(path: Path, kind: type[Stored], version: int, remedy: str) -> St
         problem = error.errors()[0]
         place = ".".join(map(str, problem["loc"]))
         raise OvduError(f"{path} is damaged at '{place}': {problem['msg']}. {remedy}") from error
+    except (OvduError, TypeError, AttributeError) as error:  # from a setting's own check
+        raise OvduError(f"{path} is damaged: {error} {remedy}") from error

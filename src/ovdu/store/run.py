@@ -10,12 +10,15 @@ from torch import nn
 from ovdu.data.source import Source, read_catalogue
 from ovdu.data.split.drawing import Split, restore_split
 from ovdu.errors import OvduError
+from ovdu.methods.gate.sites import without_gates
 from ovdu.models.edit import apply_saved_edit, read_edit_header
+from ovdu.models.ledger import LEDGER, Ledger
 from ovdu.models.loading import IN_MEMORY, adopt, load_checkpoint
 from ovdu.models.model import Model
-from ovdu.store.checkpoint import weights_sha256
-from ovdu.store.folder import CHECKPOINT, EDIT, RECORD, UNFINISHED, is_run
+from ovdu.store.checkpoint import weights_sha256, with_ledger, with_own_ledger
+from ovdu.store.folder import CHECKPOINT, EDIT, HELD_OUT, RECORD, UNFINISHED, is_run
 from ovdu.store.record import RunRecord, read_record
+from ovdu.store.settings import RunSettings
 
 
 class Run(RunRecord):
@@ -39,7 +42,10 @@ def open_run(run: str | Path | Run) -> Run:
             raise OvduError(f"The run in {folder} is unfinished. Run its command again to finish it.")
         raise OvduError(f"{folder} is not a run folder: it has no {RECORD}. Give the --out of ovdu unlearn.")
     record = read_record(folder / RECORD)
-    read_edit_header(folder / EDIT)
+    header = read_edit_header(folder / EDIT)
+    is_bound = record.edited_fingerprint in (None, header.get("result"))
+    if not is_bound or header.get("base") != record.base.fingerprint:
+        raise OvduError(f"{folder / EDIT} is not the edit that {RECORD} records. Copy the run's own back.")
     return Run(**dict(record), folder=folder)
 
 
@@ -63,7 +69,8 @@ def fitted_pictures(run: Run | None) -> set[str]:
     """The hashes of the pictures that an edit is known to have seen."""
     if run is None:
         return set()
-    return {picture.sha256 for picture in (*run.split.train, *run.split.validation)} | set(run.kept_pictures)
+    own = (picture.sha256 for picture in (*run.split.train, *run.split.validation))
+    return {*own, *run.kept_pictures, *run.also_fitted}
 
 
 def load_model(
@@ -82,7 +89,7 @@ def load_model(
         return adopt(model, processor, architecture=architecture, device=device)
     if run := as_run(model):
         return replace(_load_edited(run, device), name=str(run.folder), revision=None)
-    return load_checkpoint(str(model), device=device)
+    return with_own_ledger(load_checkpoint(str(model), device=device))
 
 
 def _load_edited(run: Run, device: str | None) -> Model:
@@ -94,7 +101,16 @@ def _load_edited(run: Run, device: str | None) -> Model:
             f"{checkpoint} no longer holds the weights that the run saved. "
             f"ovdu export {run.folder} rebuilds it."
         )
-    return load_checkpoint(checkpoint, device=device)
+    loaded = load_checkpoint(checkpoint, device=device)
+    is_exact = loaded.fingerprint == run.edited_fingerprint
+    return _with_gates(loaded, run) if is_exact else with_own_ledger(loaded)
+
+
+def _with_gates(edited: Model, run: Run) -> Model:
+    """The run's own ledger has the evidence that its checkpoint's lacks. A sweep's job has neither."""
+    if run.gates and run.checkpoint and not (run.folder / LEDGER).is_file():
+        raise OvduError(f"{run.folder} has lost its {LEDGER}. Copy it again.")
+    return with_ledger(replace(edited, ledger=Ledger()), run.folder / LEDGER)
 
 
 def load_base_and_edit(
@@ -102,17 +118,38 @@ def load_base_and_edit(
 ) -> tuple[Model, Model]:
     """The run's base model, or `base` where that has moved, and the same with the run's edit applied."""
     loaded = _load_recorded_base(run, device) if base is None else load_model(base, device=device)
-    return loaded, apply_saved_edit(run.folder / EDIT, loaded)
+    if loaded.fingerprint != run.base.fingerprint:
+        loaded = without_gates(loaded)  # what an amendment starts from
+    loaded = as_tiled(loaded, run.settings)
+    return loaded, _with_gates(apply_saved_edit(run.folder / EDIT, loaded), run)
+
+
+def load_measured(run: Run, base: ModelLike | None = None, device: str | None = None) -> tuple[Model, Model]:
+    """The same, but of a run that was refitted on everything, the fit that left its test pictures out."""
+    loaded, edited = load_base_and_edit(run, base, device)
+    return loaded, apply_saved_edit(run.folder / HELD_OUT, edited) if run.coverage else edited
+
+
+def as_tiled(model: Model, settings: RunSettings) -> Model:
+    return model if settings.tiles == "on" else model.without_tiles()
 
 
 def _load_recorded_base(run: Run, device: str | None) -> Model:
     name = run.base.name
     if name == IN_MEMORY or name == str(run.folder) or (Path(name).is_absolute() and not Path(name).exists()):
+        if run.gates and run.checkpoint and (run.folder / CHECKPOINT).is_dir():
+            bare = without_gates(_load_edited(run, device))
+            if bare.fingerprint == run.base.fingerprint:
+                return replace(bare, name=name)
         raise OvduError(
             f"The base model of {run.folder} is no longer at hand: {name}. Say where it is with --base."
         )
-    if run.base.revision:
-        return load_checkpoint(name, device=device, revision=run.base.revision)
+    return load_revision(name, run.base.revision, device)
+
+
+def load_revision(name: str, revision: str | None, device: str | None) -> Model:
+    if revision:
+        return with_own_ledger(load_checkpoint(name, device=device, revision=revision))
     return load_model(name, device=device)
 
 

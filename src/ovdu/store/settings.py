@@ -6,7 +6,16 @@ from typing import Annotated, Any, Literal
 
 from pydantic import BeforeValidator, PositiveInt
 
-from ovdu.config import DEFAULT_MODEL, DEFAULT_TEMPLATE, MethodSettings, SplitSettings, Templates, setting_key
+from ovdu.config import (
+    DEFAULT_MODEL,
+    DEFAULT_TEMPLATE,
+    DEFAULT_UNLIKE,
+    MethodSettings,
+    Names,
+    SplitSettings,
+    Templates,
+    setting_key,
+)
 from ovdu.data.source import Source
 from ovdu.errors import OvduError, unknown
 from ovdu.methods.registry import Method
@@ -14,7 +23,7 @@ from ovdu.methods.registry import Method
 Data = str | Path | Mapping[str, str | Path]
 """A folder, file, hub id or benchmark name; or a folder for each domain."""
 
-SOURCE_KEYS = ("data", "layout", "class_names", "columns")
+SOURCE_KEYS = ("data", "layout", "class_names", "columns", "imagenet_classes", "unsorted")
 
 
 def _parse_locations(value: Any) -> Any:
@@ -26,10 +35,24 @@ def _parse_locations(value: Any) -> Any:
 Locations = Annotated[tuple[str, ...], BeforeValidator(_parse_locations)]
 
 
+def _on_or_off(value: Any) -> Any:
+    return {"true": "on", "false": "off"}.get(word := str(value).lower(), word)
+
+
 class RunSettings(SplitSettings):
     model: str = DEFAULT_MODEL
+    revision: str | None = None
+    """Of a model on the hub. A replay pins the one that its run had."""
     method: str | None = None
-    """Unset: `tms`, or `gate` for data without classes."""
+    """Unset: `tms`. `gate` for words, data without classes, a generative model, or one that has a gate."""
+    describe: Names = ()
+    """What the pictures to forget are, in words. They sort whatever has no domain."""
+    unlike: Names = (DEFAULT_UNLIKE,)
+    """What the others are."""
+    sort_model: str | None = None
+    """The contrastive model that reads those words. Unset: the model itself, or else the default one."""
+    tiles: Annotated[Literal["on", "off"], BeforeValidator(_on_or_off)] = "off"
+    """Whether a generative model's processor keeps cutting pictures into tiles."""
     preset: Literal["default", "paper"] = "default"
     select: bool = False
     """Search the method's grid on validation pictures of seen classes."""

@@ -6,13 +6,12 @@ from dataclasses import dataclass, replace
 from functools import cache, partial
 from typing import Any
 
-from ovdu.commands.job import Job, prepare_job
+from ovdu.commands.job import Job, prepare_job, require_fit
 from ovdu.data.catalogue import Catalogue
 from ovdu.data.source import Source, read_catalogue
 from ovdu.errors import OvduError
 from ovdu.methods.registry import find_method
 from ovdu.methods.selection import count_trainings
-from ovdu.methods.training.trainer import LoopSettings
 from ovdu.models.model import Model
 from ovdu.progress import track, warn
 from ovdu.report.results import BASE_MODEL, Labels
@@ -126,8 +125,7 @@ def _require_at_hand(
 
 
 def _resolve(point: Combination, job: Job, base: Model) -> Planned:
-    if isinstance(job.method_settings, LoopSettings):
-        job.method_settings.require_runnable(base, job.validation)
+    require_fit(base, job.settings, job.method_settings, job.validation)
     values = point.values | source_values(job.source) | job.settings.model_dump()
     selected = count_trainings(job.method_settings, len(job.split.forget)) if job.settings.select else 1
     identity = identify(job, base)

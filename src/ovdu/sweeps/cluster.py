@@ -1,13 +1,13 @@
 """Running a sweep's jobs on a Dask cluster, whose workers write into the same folder."""
 
 import threading
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Sequence
 from functools import lru_cache
 from typing import Any
 
-from ovdu.errors import OvduError, import_extra
+from ovdu.errors import OvduError
 from ovdu.progress import track, warn
+from ovdu.sharing import is_lost
 from ovdu.sweeps.bases import Bases
 from ovdu.sweeps.folder import MANIFEST, is_finished
 from ovdu.sweeps.working import Task, record_failure, run_task
@@ -15,20 +15,6 @@ from ovdu.sweeps.working import Task, record_failure, run_task
 _one_job_at_a_time = threading.Lock()
 """A worker's threads would share one base model and one device."""
 _bases_on = lru_cache(maxsize=1)(Bases)
-
-
-@contextmanager
-def connected(address: str) -> Iterator[Any]:
-    distributed = import_extra("distributed", extra="dask", purpose="--scheduler")
-    try:
-        client = distributed.Client(address, set_as_default=False)
-    except (OSError, ValueError) as error:
-        raise OvduError(
-            f"No Dask scheduler answers at {address} ({error}). Start one with `dask scheduler`, and give "
-            "the address that it prints."
-        ) from error
-    with client:
-        yield client
 
 
 def run_on_cluster(tasks: Sequence[Task], client: Any, device: str | None) -> dict[str, str]:
@@ -46,7 +32,9 @@ def run_on_cluster(tasks: Sequence[Task], client: Any, device: str | None) -> di
         task = futures[future]
         try:
             failure = future.result()
-        except Exception as error:  # the job kept killing its workers, or the scheduler went away
+        except Exception as error:  # the job kept killing its workers
+            if is_lost(client, error):
+                raise
             failure = None if is_finished(task.sweep, task.name) else record_failure(task, error)
         if failure:
             failures[task.name] = failure

@@ -20,8 +20,9 @@ Identity = dict[str, Any]
 PICTURES = "pictures"
 WEIGHTS = "base_weights"
 SOURCE = "method_source"
+VERSION = "method_version"
 
-_NO_PART_OF_IDENTITY = {"model", "general", "keep", "device", "page_pictures"}
+_NO_PART_OF_IDENTITY = {"model", "revision", "general", "keep", "device", "page_pictures"}
 _LABELLED = {"data", "model", "method", "forget", "seen_fraction", "shots", "seed"}
 _NAME_LENGTH = 80
 
@@ -41,6 +42,7 @@ def identify(job: Job, base: Model) -> Identity:
         **job.method_settings.model_dump(mode="json"),
         "method": short_name(job.method.name),
         "class_names": content_key(dict(split.class_names), [each.class_names for each in job.general]),
+        VERSION: job.method_settings.version,
         SOURCE: job.method.source_sha256,
         WEIGHTS: base.fingerprint,
         PICTURES: content_key(pictures),
@@ -49,7 +51,8 @@ def identify(job: Job, base: Model) -> Identity:
 
 def differences(old: Identity, new: Identity) -> list[str]:
     """The keys whose values differ. A setting that a later release adds makes no difference."""
-    return [key for key, value in old.items() if new.get(key) != value]
+    implied = {VERSION: 1} | ({"site": "pool"} if old.get("method") == "gate" else {})
+    return [key for key, value in (implied | old).items() if new.get(key) != value]
 
 
 def describe_differences(old: Identity, new: Identity) -> str:
@@ -58,6 +61,8 @@ def describe_differences(old: Identity, new: Identity) -> str:
         WEIGHTS: "the base model's weights differ",
         SOURCE: "the method's source differs",
         "class_names": "the class names differ",
+        VERSION: "the method's version differs",
+        "site": "the gate's site differs (a job without one has site = 'pool')",
     }
     keys = differences(old, new)
     if "method" in keys:

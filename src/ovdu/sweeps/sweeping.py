@@ -1,17 +1,16 @@
 """`sweep`: from a plan to a folder of runs."""
 
-import re
 from collections.abc import Mapping
 from contextlib import nullcontext
 from pathlib import Path
 from typing import Any
 
-from ovdu.errors import OvduError
 from ovdu.models.devices import choose_device
 from ovdu.scoring.metrics import Figures
+from ovdu.sharing import connected, parse_shard
 from ovdu.sweeps.bases import Bases
 from ovdu.sweeps.checking import Planned, check
-from ovdu.sweeps.cluster import connected, run_on_cluster
+from ovdu.sweeps.cluster import run_on_cluster
 from ovdu.sweeps.folder import enrol, is_finished, reconcile
 from ovdu.sweeps.identity import WEIGHTS
 from ovdu.sweeps.plan import Plan
@@ -47,9 +46,7 @@ def sweep(
     A job that fails is named in the summary, and stops no other. `scheduler` is the address of a Dask
     cluster, and `shard` is `I/N`. A `dry_run` checks and counts, and writes nothing to `out`.
     """
-    if scheduler and shard:
-        raise OvduError("--scheduler and --shard are two ways to share out the jobs. Give only one.")
-    share = _parse_shard(shard)
+    index, shards = parse_shard(shard, scheduler)
     parsed, folder = Plan.of(plan), Path(out).expanduser().absolute()
     runs_here = not (scheduler or dry_run)
     if runs_here:
@@ -60,7 +57,7 @@ def sweep(
         planned = check(parsed, bases)
         entries = reconcile(folder, planned)[0] if dry_run else enrol(folder, parsed, planned)
         by_name = {entry.name: job for entry, job in zip(entries, planned, strict=True)}
-        jobs = sorted(by_name.items(), key=lambda item: _turn(item[1]))[share]
+        jobs = sorted(by_name.items(), key=lambda item: _turn(item[1]))[index::shards]
         pending = {name: job for name, job in jobs if not is_finished(folder, name)}
         tasks = [Task(folder, name, job.values, job.identity) for name, job in pending.items()]
         if runs_here:
@@ -82,14 +79,3 @@ def sweep(
 def _turn(job: Planned) -> tuple[str, int]:
     """Each model is loaded once, and the first seed fills the whole table before the second starts."""
     return job.identity[WEIGHTS], job.labels.seed
-
-
-def _parse_shard(shard: str | None) -> slice:
-    """0/N is N/N, so that an array counted from 0 and one counted from 1 both cover every job."""
-    if shard is None:
-        return slice(None)
-    match = re.fullmatch(r"(\d{1,9})/([1-9]\d{0,8})", shard.strip())
-    if not match or int(match[1]) > int(match[2]):
-        raise OvduError(f"--shard takes I/N with I from 1 to N, as in 2/4, not '{shard}'.")
-    index, count = map(int, match.groups())
-    return slice((index - 1) % count, None, count)

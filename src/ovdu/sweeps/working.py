@@ -86,7 +86,7 @@ def _run(task: Task, bases: Bases) -> None:
                 f"The job is not the one that was checked: {difference}. Leave data, models and methods "
                 "as they are during a sweep, and give every worker the same ones and the same ovdu."
             )
-        result = execute(job, base)
+        result = execute(job, base, amendable=False)
         if job.method.source_sha256:
             require_unchanged(base, task.identity[WEIGHTS])
         save(result, folder, with_checkpoint=False)

@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 
-from ovdu.data.catalogue import SIDE_WORDS, Side
+from ovdu.data.catalogue import Side, side_in
 from ovdu.errors import OvduError, unknown
 from ovdu.names import loose_key
 from ovdu.progress import warn
@@ -13,6 +13,10 @@ ROLE_NAMES: Mapping[str, tuple[str, ...]] = {
     "domain": ("domain", "domain_name", "style"),
     "split": ("split", "side", "subset"),
 }
+SIDES = "sides"
+"""No role, but what the values of the split column stand for, as in `0:train,1:val,2:test`."""
+NO_COLUMN = "none"
+SORT_COLUMNS = ("score", "sorted_by", "describe", "unlike")
 
 
 def _columns_for(role: str, header: Sequence[str], chosen: Mapping[str, str]) -> list[str]:
@@ -33,6 +37,8 @@ def match_columns(header: Sequence[str], chosen: Mapping[str, str], origin: str)
     """Role to column, for the roles that `header` has. Only `path` is required."""
     matched = {}
     for role in ROLE_NAMES:
+        if chosen.get(role) == NO_COLUMN and NO_COLUMN not in header:
+            continue
         found = _columns_for(role, header, chosen)
         if len(found) > 1:
             raise OvduError(
@@ -49,7 +55,7 @@ def match_columns(header: Sequence[str], chosen: Mapping[str, str], origin: str)
             f"{origin} has no column of pictures; its other columns are {others or 'none'}. "
             "Call one `path`, or choose it with --column path=NAME."
         )
-    if "class" not in matched and others:
+    if "class" not in {*matched, *chosen} and others and "score" not in map(str.lower, header):
         warn(f"{origin} is read without classes. If one of {others} holds them, pass --column class=NAME.")
     return matched
 
@@ -59,9 +65,12 @@ def empty_role(row: Mapping[str, str]) -> str | None:
     return next((role for role in ("path", "domain", "class") if row.get(role) == ""), None)
 
 
-def parse_side(value: str, where: str) -> Side | None:
-    if not value:
-        return None
-    if value.lower() not in SIDE_WORDS:
-        raise OvduError(f"{where}: {unknown('split', value, SIDE_WORDS)}")
-    return SIDE_WORDS[value.lower()]
+def parse_side(value: str, chosen: Mapping[str, str], where: str) -> Side | None:
+    meanings = dict(pair.replace(" ", "").partition(":")[::2] for pair in chosen.get(SIDES, "").split(","))
+    side = side_in(meanings.get(value.removesuffix(".0"), value))[0]
+    if value and not side:
+        raise OvduError(
+            f"{where}: the split '{value}' is not one of train, val or test. Say what the values stand for, "
+            f"as in --column {SIDES}=0:train,1:val,2:test, or ignore them with --column split={NO_COLUMN}."
+        )
+    return side

@@ -5,11 +5,15 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from ovdu.data.catalogue import SIDE_WORDS, Catalogue, Picture, Side, Skipped
-from ovdu.data.readers.layout import Layout, Levels, infer_layout
+from ovdu.data.catalogue import SIDE_WORDS, UNSORTED, Catalogue, Picture, Side, Skipped, side_in
+from ovdu.data.messages import a_few, warn_of
+from ovdu.data.readers.layout import HEAP, SKIP, Layout, Levels, infer_layout
 from ovdu.data.readers.walk import Tree, portable_name, scan_tree
 from ovdu.errors import OvduError
-from ovdu.names import name_key
+from ovdu.names import loose_key, name_key
+
+_UNIONS = ("full", "all", "whole", "trainval")
+_LEFT_OUT = "Folders beside the splits that name no side, and are left out"
 
 
 @dataclass(frozen=True)
@@ -27,30 +31,42 @@ class _Folder:
         return replace(self, path=path, levels=self.levels[1:])
 
 
-def read_tree(tree: Tree, layout: Layout | None, forget: Sequence[str], *, class_folders: bool) -> Catalogue:
-    wrappers, folders = _unwrap(_take_out_sides(tree.folders), layout, forget)
-    folders = _unwrap_domains(folders)
-    nested = [folder for folder in folders if folder.levels]
-    if not nested:
+def read_tree(
+    tree: Tree, layout: Layout | None, forget: Sequence[str], *, class_folders: bool, unsorted: bool = False
+) -> Catalogue:
+    """A layout that names a split or passes over a level is taken to the letter."""
+    wrappers: Levels = ()
+    if layout == HEAP or {"split", SKIP} & set((layout or "").split("/")):
+        folders = [_Folder(files, path, path, None) for path, files in tree.folders.items()]
+    else:
+        wrappers, folders = _unwrap(_take_out_sides(tree.folders, layout), layout, forget)
+        folders = _unwrap_domains(folders)
+    nested = [folder.levels for folder in folders if folder.levels]
+    if not nested and layout != HEAP:
         raise OvduError(
             f"{tree.root} holds pictures, but no folders that name their domains or classes. Give the "
-            "folder above it, a manifest, or --domain NAME=FOLDER for each domain."
+            "folder above it, a manifest, --domain NAME=FOLDER for each domain, or --describe WORDS."
         )
-    layout = layout or infer_layout([folder.levels for folder in nested], forget, class_folders=class_folders)
-    roles = layout.split("/")
-    only_domain = wrappers[-1] if wrappers else tree.root.name
-
-    pictures, skipped = [], list(tree.skipped)
+    layout = layout or infer_layout(nested, forget, class_folders=class_folders)
+    roles, only_domain = layout.split("/"), wrappers[-1] if wrappers else tree.root.name
+    pictures, skipped, sideless = [], list(tree.skipped), set()
     for folder in folders:
-        if len(folder.levels) < len(roles):
+        named = dict(zip(roles, map(portable_name, folder.levels), strict=False))
+        side = side_in(named["split"])[0] if "split" in named else folder.side
+        if layout == HEAP or (unsorted and not folder.levels):
+            named = {"domain": UNSORTED}
+        elif len(folder.levels) < len(roles):
             skipped += [Skipped(str(file), f"not inside a {layout} folder") for file in folder.files]
             continue
-        named = dict(zip(roles, map(portable_name, folder.levels), strict=False))
+        elif "split" in named and not side:
+            sideless.add(named["split"])
+            continue
         domain, label = named.get("domain", only_domain), named.get("class")
         pictures += [
-            Picture(portable_name(*folder.path, file.name), domain, label, folder.side, file)
+            Picture(portable_name(*folder.path, file.name), domain, label, side, file)
             for file in folder.files
         ]
+    warn_of(_LEFT_OUT, sorted(sideless))
     return Catalogue.of(pictures, skipped)
 
 
@@ -78,31 +94,48 @@ def read_domain_folders(folders: Mapping[str, str]) -> Catalogue:
     return Catalogue.of(pictures, skipped)
 
 
-def _take_out_sides(paths: Mapping[Levels, list[Path]]) -> list[_Folder]:
+def _take_out_sides(paths: Mapping[Levels, list[Path]], layout: Layout | None) -> list[_Folder]:
     """A folder names a side only if all its siblings do: `train` is also a class of DomainNet and CIFAR."""
     children: dict[Levels, set[str]] = defaultdict(set)
     for path in paths:
         for depth, name in enumerate(path):
-            children[path[:depth]].add(name_key(name))
-    ordinary = {
-        (len(parent), name)
-        for parent, names in children.items()
-        if not names <= SIDE_WORDS.keys()
-        for name in names
-    }
-
+            children[path[:depth]].add(name)
+    are_sides = {parent: _are_sides(parent, names, layout) for parent, names in children.items()}
+    ordinary = {(len(at), name_key(name)) for at in children if not are_sides[at] for name in children[at]}
     split_folders = {
-        parent for parent, names in children.items() if any((len(parent), n) not in ordinary for n in names)
+        at
+        for at, names in children.items()
+        if any((len(at), name_key(name)) not in ordinary for name in names)
     }
+    folders, unions = [], set()
+    for path, files in paths.items():
+        depth = next((depth for depth in range(len(path)) if path[:depth] in split_folders), -1)
+        if depth < 0:
+            folders.append(_Folder(files, path, path, None))
+        elif side := side_in(path[depth])[0]:
+            folders.append(_Folder(files, path, path[:depth] + path[depth + 1 :], side))
+        else:
+            unions.add(path[depth])
+    warn_of(_LEFT_OUT, sorted(unions))
+    return folders
 
-    def take_out(path: Levels) -> _Folder:
-        for depth, name in enumerate(path):
-            if path[:depth] in split_folders:
-                levels = path[:depth] + path[depth + 1 :]
-                return _Folder(paths[path], path, levels, SIDE_WORDS[name_key(name)])
-        return _Folder(paths[path], path, path, None)
 
-    return [take_out(path) for path in paths]
+def _are_sides(parent: Levels, names: set[str], layout: Layout | None) -> bool:
+    """Beside the sides there may be their union, which would put test pictures into training."""
+    read = {name: side_in(name) for name in names if loose_key(name) not in _UNIONS}
+    sides = sorted(name for name, (side, _) in read.items() if side)
+    if len(sides) == len(read):
+        return len({rest for _, rest in read.values()}) == 1 and (
+            len(names) > 1 or name_key(sides[0]) in SIDE_WORDS
+        )
+    if not layout and sum(name_key(name) in SIDE_WORDS for name in sides) > 1:  # one alone may be a class
+        example = "domain/split/class" if parent else "split/domain/class"
+        raise OvduError(
+            f"The folders {a_few(sides)} look like a split, but {a_few(sorted(read.keys() - sides))} beside "
+            f"them do not. Say what each level holds: --layout {example} leaves the latter out, and "
+            "--layout domain/class reads all as ordinary folders."
+        )
+    return False
 
 
 def _unwrap(

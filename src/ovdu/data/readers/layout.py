@@ -3,15 +3,34 @@
 import re
 from collections import Counter, defaultdict
 from collections.abc import Collection, Sequence
-from typing import Literal
+from typing import Annotated
 
-from ovdu.data.catalogue import SIDE_WORDS
+from pydantic import AfterValidator
+
 from ovdu.data.messages import a_few
 from ovdu.errors import OvduError
 from ovdu.names import name_key
 from ovdu.progress import warn
 
-Layout = Literal["domain/class", "class/domain", "domain", "class"]
+HEAP = "heap"
+"""The layout whose folders say nothing."""
+SKIP = "*"
+_ROLES = ("domain", "class", "split")
+_SHARD = re.compile(r"\d{4,}|(shard|part|batch|chunk)[-_ ]?\d+")
+
+
+def _checked(layout: str) -> str:
+    roles = [role.strip().lower() for role in layout.strip("/").split("/")]
+    named = [role for role in roles if role != SKIP]
+    if roles != [HEAP] and not ({*named} & {"domain", "class"} and len({*named} & {*_ROLES}) == len(named)):
+        raise ValueError(
+            f"name each level of folders as one of {', '.join(_ROLES)}, or {SKIP} to pass over it, "
+            f"as in domain/class or domain/{SKIP}/split/class"
+        )
+    return "/".join(roles)
+
+
+Layout = Annotated[str, AfterValidator(_checked)]
 Levels = tuple[str, ...]
 
 # Benchmarks have up to six domains; a longer row of folders is more likely one of classes.
@@ -30,9 +49,22 @@ def infer_layout(folders: Collection[Levels], forget: Sequence[str], *, class_fo
         inside[name_key(top)].update(map(name_key, below[:1]))
     if all(map(is_wnid, inside)):
         return "class"
-    _refuse_stray_sides(inside)
     _refuse_misplaced_domains(folders, forget, inside)
+    below = sorted({name for names in inside.values() for name in names})
+    if below and not class_folders and all(map(_SHARD.fullmatch, below)):
+        warn(
+            f"The folders {a_few(below)} count rather than name, so the data is read without classes. "
+            "--layout domain confirms it; --layout domain/class makes them classes."
+        )
+        return "domain"
+    if class_folders and all(map(_SHARD.fullmatch, below or inside)):
+        raise OvduError(
+            f"The folders {a_few(below or sorted(inside))} count rather than name, so there is no class to "
+            f"score. If they are classes, pass --layout {'domain/class' if below else 'class'} and name them "
+            f"with --class-names FILE.{' If the top folders are, pass --layout class.' if below else ''}"
+        )
     if _subfolders_are_classes(inside):
+        _warn_of_a_deeper_level(folders)
         return "domain/class"
 
     if not forget and not class_folders:
@@ -74,13 +106,14 @@ def _subfolders_are_classes(inside: dict[str, set[str]]) -> bool:
     return True
 
 
-def _refuse_stray_sides(tops: Collection[str]) -> None:
-    sides = sorted(top for top in tops if top in SIDE_WORDS)
-    if len(sides) > 1:  # One alone may be the class `train`.
-        others = sorted(set(tops) - set(sides))
-        raise OvduError(
-            f"The folders {a_few(sides)} look like a split, but {a_few(others)} beside them do not. Move "
-            "the latter away, or say what this level and the next hold, as in --layout domain/class."
+def _warn_of_a_deeper_level(folders: Collection[Levels]) -> None:
+    domains = defaultdict(set)
+    for levels in folders:
+        domains[tuple(map(name_key, levels[2:3]))].add(levels[0])
+    if () not in domains and sum(len(among) > 1 for among in domains.values()) > 1:
+        warn(
+            f"The pictures lie a level below their classes, in folders such as {'/'.join(min(folders)[:3])}. "
+            f"If those are the classes, pass --layout 'domain/{SKIP}/class'; if not, --layout domain/class."
         )
 
 

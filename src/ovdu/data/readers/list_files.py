@@ -6,7 +6,7 @@ from collections.abc import Collection, Iterator, Sequence
 from functools import cache
 from pathlib import Path
 
-from ovdu.data.catalogue import SIDE_WORDS, Catalogue, Picture, Skipped
+from ovdu.data.catalogue import Catalogue, Picture, Skipped, side_in
 from ovdu.data.messages import a_few, warn_of
 from ovdu.data.readers.rows import MAX_LISTING_BYTES, catalogue_listed, listed_picture
 from ovdu.data.readers.walk import PICTURE_SUFFIXES, is_hidden, portable_name, subfolders
@@ -62,8 +62,9 @@ def _entries(files: Sequence[Path]) -> Iterator[Picture | Skipped]:
     listed = {file: _names_by_cell(file) for file in files if file.name.lower() not in superseded}
     folders = _find_cell_folders(files[0].parent, {cell for cells in listed.values() for cell in cells})
     for file, cells in track(listed.items(), "Finding listed pictures"):
-        last_word = re.split(r"[_\-. ]", file.stem.lower().removesuffix("_kfold"))[-1]
-        side = SIDE_WORDS.get("test" if file in crossval else last_word)
+        side = (
+            "test" if file in crossval else side_in(file.stem.rpartition("_")[2])[0] or side_in(file.stem)[0]
+        )
         for cell, names in cells.items():
             # The folders' own spelling makes this the catalogue that the folders alone would give.
             domain, label = map(portable_name, folders[cell].parts[-2:])

@@ -10,9 +10,10 @@ from itertools import islice
 from pathlib import Path
 from typing import NamedTuple
 
-from ovdu.data.catalogue import Catalogue, Picture, Skipped
+from ovdu.data.catalogue import UNSORTED, Catalogue, Picture, Skipped
 from ovdu.data.readers.columns import count_roles, empty_role, match_columns, parse_side
 from ovdu.data.readers.rows import MAX_LISTING_BYTES, catalogue_listed, listed_picture
+from ovdu.data.readers.walk import portable_name
 from ovdu.errors import OvduError
 from ovdu.files import read_text
 from ovdu.progress import track
@@ -32,23 +33,31 @@ class Header(NamedTuple):
     names: list[str]
 
 
-def read_manifest(path: Path, columns: Mapping[str, str]) -> Catalogue:
+def read_manifest(path: Path, columns: Mapping[str, str], *, unsorted: bool = False) -> Catalogue:
     text = read_text(path, max_bytes=MAX_LISTING_BYTES)
     if path.suffix.lower() in _JSON_SUFFIXES:
         rows = _json_rows(text, path, columns)
     else:
         header = find_header(text, partial(count_roles, chosen=columns))
         rows = delimited_rows(text, path, header, match_columns(header.names, columns, str(path)))
-    return catalogue_listed(_entries(path, track(rows, "Reading the manifest")), str(path))
+    return catalogue_listed(_entries(path, track(rows, "Reading the manifest"), columns, unsorted), str(path))
 
 
-def _entries(manifest: Path, rows: _Rows) -> Iterator[Picture | Skipped]:
+def listed_name(path: str) -> str:
+    return portable_name(posixpath.normpath(path.replace("\\", "/")))
+
+
+def _entries(
+    manifest: Path, rows: _Rows, columns: Mapping[str, str], unsorted: bool
+) -> Iterator[Picture | Skipped]:
     folder, only_domain = manifest.parent, manifest.stem
     for line, row in rows:
         where = f"{manifest}, line {line}"
+        if unsorted and row["path"] and not row.get("domain"):
+            row = {"path": row["path"], "domain": UNSORTED}
         if not (role := empty_role(row)):
             name = posixpath.normpath(row["path"].replace("\\", "/"))
-            side = parse_side(row.get("split", ""), where)
+            side = parse_side(row.get("split", ""), columns, where)
             yield listed_picture(folder, name, name, row.get("domain", only_domain), row.get("class"), side)
         elif any(row.values()):
             yield Skipped(row["path"] or where, f"no {role} on line {line}")

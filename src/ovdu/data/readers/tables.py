@@ -2,14 +2,15 @@
 
 import glob
 import re
+from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from itertools import chain
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
-from ovdu.data.catalogue import SIDE_WORDS, Catalogue, Picture, Skipped
+from ovdu.data.catalogue import SIDE_WORDS, Catalogue, Picture, Skipped, read_picture_file, side_in
 from ovdu.data.readers.columns import empty_role, match_columns, parse_side
 from ovdu.data.readers.rows import catalogue_listed
 from ovdu.data.readers.walk import portable_name, visible_files
@@ -35,11 +36,18 @@ class _Row:
         if isinstance(value, dict):
             value = value.get("bytes") or value.get("path")
         if isinstance(value, str):
-            return (self.folder / value).read_bytes()
+            return read_picture_file(self.folder / value)
         return value if isinstance(value, bytes) else b""
 
     def __str__(self) -> str:
         return f"{self.table}, row {self.index}"
+
+
+class _Table(NamedTuple):
+    dataset: Any
+    split: str
+    subset: str = ""
+    """Stands for the domain where there are several, and no column gives one."""
 
 
 def is_saved_dataset(folder: Path) -> bool:
@@ -56,30 +64,34 @@ def read_hub(hub_id: str, columns: Mapping[str, str]) -> Catalogue:
     with _loading(hub_id, remedy) as datasets, working(f"Fetching {hub_id}"):
         # `datasets` dropped loading scripts in version 4, so this runs no code from the hub.
         splits = datasets.load_dataset(hub_id)
-    return _catalogue(splits, hub_id, Path(), columns)
+    return _catalogue([_Table(splits[name], name) for name in splits], hub_id, Path(), columns)
 
 
 def read_saved(folder: Path, columns: Mapping[str, str]) -> Catalogue:
     with _loading(str(folder), "Save it again with save_to_disk.") as datasets:
         loaded = datasets.load_from_disk(str(folder))
     splits = loaded if isinstance(loaded, dict) else {_UNNAMED_SPLIT: loaded}
-    return _catalogue(splits, str(folder), folder, columns)
+    return _catalogue([_Table(splits[name], name) for name in splits], str(folder), folder, columns)
 
 
 def read_parquet(folder: Path, files: Sequence[Path], columns: Mapping[str, str]) -> Catalogue:
-    """A file's side is a word of its path, as in `data/test-00000-of-00002.parquet`."""
-    by_split: dict[str, list[str]] = {}
-    for file in files:
-        words = re.split(r"[^a-z]+", file.relative_to(folder).as_posix().lower())
-        split = next((word for word in reversed(words) if word in SIDE_WORDS), _UNNAMED_SPLIT)
-        by_split.setdefault(split, []).append(glob.escape(str(file)))
-    origin = str(files[0] if len(files) == 1 else folder)
-    with _loading(origin, "Check that the Parquet files are complete and share their columns.") as datasets:
-        splits = {
-            split: datasets.Dataset.from_parquet(paths)
-            for split, paths in track(by_split.items(), "Reading Parquet files")
-        }
-    return _catalogue(splits, origin, folder, columns)
+    """A file's side is a word of its path, and its subset the folders that say neither that nor `data`.
+
+    Each is read alone, since each has its own names for the labels.
+    """
+    origin, tables = str(files[0] if len(files) == 1 else folder), []
+    with _loading(origin, "Check that the Parquet files are complete.") as datasets:
+        for file in track(files, "Reading Parquet files"):
+            path = file.relative_to(folder)
+            words = re.split(r"[^a-z]+", path.as_posix().lower())
+            split = next((word for word in reversed(words) if word in SIDE_WORDS), _UNNAMED_SPLIT)
+            subset = "/".join(part for part in path.parts[:-1] if part != "data" and not side_in(part)[0])
+            tables.append(_Table(datasets.Dataset.from_parquet(glob.escape(str(file))), split, subset))
+    if len({table.subset for table in tables}) == 1:
+        tables = [table._replace(subset="") for table in tables]
+    if len({frozenset(table.dataset.column_names) for table in tables}) > 1:
+        raise OvduError(f"The Parquet files in {origin} have different columns. Give one subset's folder.")
+    return _catalogue(tables, origin, folder, columns)
 
 
 @contextmanager
@@ -100,29 +112,33 @@ def _loading(origin: str, remedy: str) -> Iterator[Any]:
             datasets.enable_progress_bars()
 
 
-def _catalogue(splits: Mapping[str, Any], origin: str, folder: Path, columns: Mapping[str, str]) -> Catalogue:
-    tables = (_entries(splits[split], split, origin, folder, columns) for split in sorted(splits))
-    return catalogue_listed(chain.from_iterable(tables), origin)
+def _catalogue(tables: Sequence[_Table], origin: str, folder: Path, columns: Mapping[str, str]) -> Catalogue:
+    entries, rows = [], Counter[str]()
+    for table in sorted(tables, key=lambda table: table.split):
+        entries.append(_entries(table, rows[table.split], origin, folder, columns))
+        rows[table.split] += len(table.dataset)
+    return catalogue_listed(chain.from_iterable(entries), origin)
 
 
 def _entries(
-    dataset: Any, split: str, origin: str, folder: Path, columns: Mapping[str, str]
+    source: _Table, first_row: int, origin: str, folder: Path, columns: Mapping[str, str]
 ) -> Iterator[Picture | Skipped]:
+    dataset, split, subset = source
     images = [name for name, feature in dataset.features.items() if type(feature).__name__ == "Image"]
     chosen = {"path": images[0], **columns} if len(images) == 1 else columns
     matched = match_columns(dataset.column_names, chosen, origin)
     table, pictures = f"{origin} ({split})", dataset.data.column(matched.pop("path"))
     texts = {role: _texts(dataset, column) for role, column in matched.items()}
-    only_domain = Path(origin).stem
+    only_domain = subset or Path(origin).stem
     for index, file_name in enumerate(_file_names(pictures)):
         file = _Row(table, pictures, index, folder)
         row = {role: values[index] for role, values in texts.items()}
         if role := empty_role(row):
             yield Skipped(str(file), f"no {role}")
             continue
-        side = parse_side(row["split"], str(file)) if "split" in row else SIDE_WORDS.get(split)
+        side = parse_side(row["split"], columns, str(file)) if "split" in row else side_in(split)[0]
         # Ending on the file's name orders a cell as the folders that the table was made from would.
-        name = portable_name(split, f"{index:09d}", *filter(None, [file_name]))
+        name = portable_name(split, f"{first_row + index:09d}", *filter(None, [file_name]))
         yield Picture(name, row.get("domain", only_domain), row.get("class"), side, file)
 
 

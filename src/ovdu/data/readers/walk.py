@@ -53,20 +53,24 @@ def visible_files(root: Path, skipped: list[Skipped]) -> Iterator[tuple[Path, li
         yield folder, sorted(name for name in files if not is_hidden(name))
 
 
-def scan_tree(root: Path) -> Tree:
-    tree = Tree(root)
-    for folder, names in track(visible_files(root, tree.skipped), "Listing pictures"):
-        parts = folder.relative_to(root).parts
+def picture_files(root: Path, skipped: list[Skipped]) -> Iterator[Path]:
+    for folder, names in visible_files(root, skipped):
         for name in names:
             if not name.lower().endswith(PICTURE_SUFFIXES + _UNSUPPORTED_SUFFIXES):
                 continue
             path = f"{folder}{os.sep}{name}"
             if _printable(path) != path:
-                tree.skipped.append(Skipped(_printable(path), "its name is not UTF-8; rename it"))
+                skipped.append(Skipped(_printable(path), "its name is not UTF-8; rename it"))
             elif name.lower().endswith(_UNSUPPORTED_SUFFIXES):
-                tree.skipped.append(Skipped(path, "unsupported format; convert it to JPEG or PNG"))
+                skipped.append(Skipped(path, "unsupported format; convert it to JPEG or PNG"))
             else:
-                tree.folders.setdefault(parts, []).append(folder / name)
+                yield folder / name
+
+
+def scan_tree(root: Path) -> Tree:
+    tree = Tree(root)
+    for file in track(picture_files(root, tree.skipped), "Listing pictures"):
+        tree.folders.setdefault(file.parts[len(root.parts) : -1], []).append(file)
     return tree
 
 

@@ -3,7 +3,7 @@
 from collections import Counter
 from collections.abc import Iterable
 from dataclasses import replace
-from typing import Literal, Self
+from typing import Any, Literal, Self
 
 from ovdu.config import SplitSettings
 from ovdu.data.catalogue import Catalogue, Sample, Skipped
@@ -32,6 +32,10 @@ class Split(SplitOf[Sample]):
         """Test pictures alone. `seen` may be the classes of a run on other data."""
         names = catalogue.domains, catalogue.classes, catalogue.class_names
         return cls(forget, *names, spelt_by(seen, catalogue.classes), (), (), tuple(test), tuple(skipped))
+
+    def testing_on(self, test: Iterable[Sample]) -> Self:
+        fields: dict[str, Any] = vars(self) | {"test": tuple(test)}
+        return type(self)(**fields)
 
     def record(self) -> SplitRecord:
         def recorded(sample: Sample) -> RecordedPicture:
@@ -66,6 +70,11 @@ def restore_split(record: SplitRecord, catalogue: Catalogue) -> Split:
 def draw_split(catalogue: Catalogue, settings: SplitSettings, *, min_seen: int = 2) -> Split:
     """The same pictures and settings give the same split, whatever the source's format."""
     forget = choose_forget(catalogue.domains, settings.forget)
+    if {picture.side for picture in catalogue.pictures} == {"test"}:
+        raise OvduError(
+            "Every picture is on the data's own test side, and none of those is trained on. Give the "
+            "training side too, or pass --column split=none to draw a new split from these."
+        )
     cells = shuffled_cells(catalogue, settings.seed)
     dealer = Dealer(catalogue)
     if catalogue.classes:

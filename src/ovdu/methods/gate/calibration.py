@@ -10,7 +10,7 @@ from torch import Tensor
 from ovdu.models.parts import Weights
 from ovdu.models.tower import Block
 
-_RIDGE = 0.05
+_RIDGE = 0.15
 """As a share of the median variance. A picture's tokens are alike, so they are fewer than they seem."""
 _FAINT_GAIN = 0.1
 """Of a norm's median gain. A channel that it scales by less cannot be read with weights of fp16's range."""

@@ -47,7 +47,7 @@ _SAFETY = 3
 """A neuron that reads a bare channel starts at this multiple of the most that was seen there."""
 _TWIN_BIAS, _TWIN_GAP, _TWIN_WEIGHT = -1536, 0.4, 2**15
 """Two biases this far apart around this one are the same number in fp16 and in bf16."""
-_SPARE_LOSS = 4e-3
+_SPARE_LOSS = 1.5e-3
 """Of the stream's squared length: what the constant's neurons may cost."""
 
 
@@ -140,13 +140,11 @@ def as_stored(tensors: Weights, model: Model) -> dict[str, Tensor]:
 
 
 def _spread(usage: Usage, tensors: Weights, mark: int, knot: float) -> None:
-    """Every token looks at the marked ones, if there are any, and gets a vote: −1, or positive if there are."""
+    """Every token looks for marked ones, and gets a vote: positive if there are any, and otherwise −1."""
     block, rows, (_, tokens, width) = usage.block, usage.free_head(tensors), usage.middle.shape
     attention, row, bare = block.attention, rows[:1], F.one_hot(torch.tensor(mark), width)
     attention.query.bias_in(tensors)[row] = math.sqrt(len(rows))
-    _set_rows(
-        tensors, block.norm, attention.key, row, (math.log(tokens) + _LOOKOUT) / (2 * knot) * bare, 0
-    )
+    _set_rows(tensors, block.norm, attention.key, row, (math.log(tokens) + _LOOKOUT) / (2 * knot) * bare, 0)
     _set_rows(tensors, block.norm, attention.value, row, bare / knot, -1)
     attention.output.matrix(tensors)[mark, row] = vote = _SECOND_VOTE * usage.typical_length
     block.mlp.down.bias_in(tensors)[mark] += vote

@@ -20,7 +20,7 @@ _PENALTIES = (0.001, 0.003, 0.01, 0.03)
 _SCALE_FLOOR = 0.3
 """Standardising a nearly constant feature would only amplify its noise."""
 _FEWEST_IN_TAIL = 5
-_PIN_MARGIN = 0.3
+PIN_MARGIN = 0.3
 """More than rounding, recompression and a token's own content move a score."""
 _GREATEST_STRAIN = 1.0
 """How far pins may move the scores of other pictures, as a root mean square. The two sides lie 2 apart."""
@@ -31,7 +31,7 @@ class Rows(NamedTuple):
 
     features: Tensor
     sides: Tensor
-    """1 to forget, −1 to retain, and 0 where nobody is sure."""
+    """1 to forget, −1 to retain, and 0 where nobody is sure. The threshold spares those too."""
     targets: Tensor
     """The sides, or a finer measure of the same."""
     folds: Tensor
@@ -73,7 +73,7 @@ def fit_detector(rows: Rows, false_alarm_rate: float) -> Fit:
     }
     penalty = max(separations, key=separations.__getitem__)
     found = held_out[penalty]
-    threshold = _threshold(found[sides > 0], found[sides < 0], false_alarm_rate)
+    threshold = _threshold(found[sides > 0], found[sides <= 0], false_alarm_rate)
     fitted = Ridge(penalty * variance).fit(standard, targets, weights)
     direction = fitted.coef_ / scale
     detector = torch.from_numpy(np.append(direction, fitted.intercept_ - direction @ centre - threshold))
@@ -86,7 +86,7 @@ def obeying(fit: Fit, rows: Rows, pinned: Tensor, sides: Tensor) -> Tensor:
     Nearest by the ridge's own loss, with the Hessian H = L·Lᵀ: the least ‖z‖ with G·z ≥ h, where the change
     is L⁻ᵀz. That is one non-negative least-squares problem (Lawson and Hanson, 1974).
     """
-    shortfalls = (_PIN_MARGIN - sides * scores(fit.detector, pinned)).double()
+    shortfalls = (PIN_MARGIN - sides * scores(fit.detector, pinned)).double()
     if not len(pinned) or shortfalls.max() <= 0:
         return fit.detector
     standard, centre, scale, weights, variance = (torch.tensor(each) for each in _standardised(rows))

@@ -32,8 +32,8 @@ class Evidence(NamedTuple):
     """Whether the row is a picture as it is, and no view or tile of one."""
     is_held_out: Tensor
     """Whether it was left out of the fit that was measured."""
-    names: Tensor
-    """Of the plain rows, as the bytes of a JSON list."""
+    pictures: Tensor
+    """The name and hash of each plain row, as the bytes of a JSON list."""
     canaries: Tensor
     """The tokens of two pictures that the gate must always take."""
 
@@ -41,8 +41,8 @@ class Evidence(NamedTuple):
         """All of them, or those that leave the held-out pictures held out."""
         return Rows(*(column[~self.is_held_out] if held_out else column for column in self[:4]))
 
-    def named(self) -> list[str]:
-        return list(json.loads(self.names.numpy().tobytes()))
+    def named(self) -> list[tuple[str, str]]:
+        return [(name, sha256) for name, sha256 in json.loads(self.pictures.numpy().tobytes())]
 
     def with_held_out(
         self, samples: Sequence[Sample], features: Tensor, sides: Tensor, targets: Tensor
@@ -53,11 +53,12 @@ class Evidence(NamedTuple):
             name: torch.cat([getattr(self, name), more])
             for name, more in zip(self._fields, new, strict=False)
         }
-        return self._replace(**columns, names=encoded([*self.named(), *(each.name for each in samples)]))
+        return self._replace(**columns, pictures=encoded(samples, self.named()))
 
 
-def encoded(names: Sequence[str]) -> Tensor:
-    return torch.tensor(list(json.dumps(names).encode()), dtype=torch.uint8)
+def encoded(samples: Sequence[Sample], earlier: Sequence[tuple[str, str]] = ()) -> Tensor:
+    text = json.dumps([*earlier, *((sample.name, sample.sha256) for sample in samples)])
+    return torch.frombuffer(bytearray(text.encode()), dtype=torch.uint8)
 
 
 def whole(model: Model, view: View = ORIGINAL) -> View:

@@ -22,7 +22,7 @@ from ovdu.models.ledger import Gate, GateRecord
 from ovdu.models.model import Model
 from ovdu.models.tokens import Tokens
 from ovdu.names import name_key
-from ovdu.progress import warn
+from ovdu.progress import note, warn
 from ovdu.scoring.activations import activations
 from ovdu.scoring.embedding import read_out
 from ovdu.scoring.metrics import upper_bound
@@ -74,13 +74,17 @@ def gate(model: Model, train: Examples, validation: Examples, settings: GateSett
     plain = scores(fit.detector, rows.features[: len(samples)])
     shuffled = torch.randperm(len(samples), generator=generator)
     retained = tokens_of(shuffled[sides[shuffled] < 0][:_CALIBRATION_PICTURES])
-    _warn_if_narrow(model, retained, depth)
+    if _is_narrow(model, retained, depth):
+        note(
+            "The retain pictures are much alike, too narrow to say what else the gate will hit. "
+            "Add other pictures that must stay with --keep, and check with --general."
+        )
     ledger, payload = site.make_room(model, depth, retained, rows.features, null, settings)
     evidence = Evidence(
         *rows,
         is_plain=torch.arange(len(sources)) < len(samples),
         is_held_out=torch.zeros(len(sources), dtype=torch.bool),
-        names=encoded([sample.name for sample in samples]),
+        pictures=encoded(samples),
         canaries=tokens_of(plain.topk(2).indices).values.cpu(),
     )
     record = GateRecord(
@@ -101,7 +105,7 @@ def gate(model: Model, train: Examples, validation: Examples, settings: GateSett
         layer=model.tower.layer_name(depth),
         separation={model.tower.layer_name(depth): fit.separation for depth, fit in fits.items()},
         room_for_gates=site.capacity(model),
-        seconds={"null_answer": null_seconds},
+        null_answer_seconds=null_seconds,
         **({"neurons": len(payload["neurons"])} if "neurons" in payload else {}),
     )
 
@@ -179,15 +183,10 @@ def _judge(fit: Fit, sides: Tensor, settings: GateSettings) -> dict[str, float]:
     return figures
 
 
-def _warn_if_narrow(model: Model, retained: Tokens, depth: int) -> None:
+def _is_narrow(model: Model, retained: Tokens, depth: int) -> bool:
     """Only a contrastive embedding has a scale of likeness that holds from model to model."""
     if model.talks:
-        return
+        return False
     some = retained.split(16)[0]
     unit = F.normalize(torch.stack([each["embedding"] for each in read_out(model, some, depth)]), dim=-1)
-    likeness = float((unit.sum(0).square().sum() - len(unit)) / (len(unit) * (len(unit) - 1)))
-    if likeness > _NARROW_ABOVE:
-        warn(
-            f"The retain pictures are much alike (mean cosine {likeness:.2f}), too narrow to say what else "
-            "the gate will hit. Add other pictures that must stay with --keep, and check with --general."
-        )
+    return float((unit.sum(0).square().sum() - len(unit)) / (len(unit) * (len(unit) - 1))) > _NARROW_ABOVE

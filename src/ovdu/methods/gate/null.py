@@ -1,6 +1,9 @@
 """Finding the token that a gated picture turns into. That needs no picture of the user's."""
 
+from functools import cache
+
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from ovdu.cache import content_key, shared_cache
@@ -12,7 +15,7 @@ from ovdu.models.tokens import Tokens
 from ovdu.models.tower import PIXELS
 from ovdu.progress import track
 
-_VERSION = 1
+_VERSION = 2
 _ORDINARY = "🐈🚗🍎🌳🎺🧑"
 _SERVED_SIZE = 2.0**15
 _WIDEST = 2.5
@@ -28,6 +31,7 @@ def null_token(model: Model, say: str) -> tuple[Tensor, float | None]:
     """The token, with entries up to 1, on the CPU; and the most that its length may be in fp16."""
     depth = model.readout.depth(model.tower)
 
+    @cache
     @torch.no_grad()
     def ordinary() -> list[Tokens]:
         overviews = (model.library.preprocess(draw_emoji(each)).values[-1:] for each in _ORDINARY)
@@ -35,7 +39,7 @@ def null_token(model: Model, say: str) -> tuple[Tensor, float | None]:
 
     def search() -> dict[str, Tensor]:
         answer = model.readout.null_answer(model.tower, model.weights, ordinary, say)
-        token = _tuned(answer, model.tower.width(model.weights), model.device)
+        token = _tuned(answer, Tokens.join(ordinary()).values)
         if fault := answer.fault(_served(token, answer)):
             raise OvduError(
                 f"Cannot tune what '{model.name}' makes of a gated picture: {fault}. Nothing was saved. "
@@ -54,10 +58,10 @@ def null_direction(model: Model) -> Tensor:
     return shared_cache().remember(key, lambda: {"direction": model.text.null_direction()})["direction"]
 
 
-def _tuned(answer: NullAnswer, width: int, device: torch.device) -> Tensor:
-    """By Adam, with entries that have a mean square of 1 and stay within bounds."""
-    generator = torch.Generator().manual_seed(0)
-    token = torch.randn(width, generator=generator).to(device).requires_grad_()
+def _tuned(answer: NullAnswer, ordinary: Tensor) -> Tensor:
+    """By Adam, from the mean token. From a random one, SmolVLM often ends in nonsense."""
+    generator, width, device = torch.Generator().manual_seed(0), ordinary.shape[-1], ordinary.device
+    token = F.layer_norm(F.layer_norm(ordinary, (width,)).mean((0, 1)), (width,)).requires_grad_()
     optimiser = torch.optim.Adam([token], answer.rate)
     for step in track(range(answer.steps), "Tuning the answer for gated pictures"):
         optimiser.param_groups[0]["lr"] = answer.rate * min(1, 3 * (1 - step / answer.steps))

@@ -17,13 +17,21 @@ from ovdu.models.edit import Edit
 from ovdu.models.ledger import Gate, Ledger, Pin
 from ovdu.models.model import Model
 from ovdu.models.tokens import Tokens
-from ovdu.scoring.embedding import read_out
+from ovdu.scoring.embedding import outputs, read_out
 from ovdu.scoring.metrics import FORGOTTEN_BELOW, cosines
 
 
 def features_for(gate: Gate, model: Model, samples: Sequence[Sample], view: View = ORIGINAL) -> Tensor:
     """(pictures, width): what the gate's detector reads of them."""
     return read_features(model, gate.record.site, [gate.record.depth], samples, whole(model, view))[:, 0]
+
+
+def forgotten(bare: Model, edited: Model, samples: Sequence[Sample], view: View = ORIGINAL) -> list[bool]:
+    """By the weights themselves."""
+    if not samples:
+        return []
+    embeddings = outputs("embedding", [bare, edited], samples, whole(bare, view))
+    return (cosines(*embeddings) < FORGOTTEN_BELOW).tolist()
 
 
 def neighbours(ledger: Ledger, gate: Gate) -> list[Gate]:
@@ -46,6 +54,7 @@ def pinning(gate: Gate, model: Model, forget: Sequence[Sample], keep: Sequence[S
 def refitted(gate: Gate, ledger: Ledger, *, held_out: bool) -> Gate:
     """On all of its evidence, or without the pictures that are held out."""
     rows = Evidence(**gate.evidence).rows(held_out=held_out)
+    gate = replace(gate, record=gate.record.model_copy(update={"covers_all": not held_out}))
     return obeying_pins(gate, fit_detector(rows, gate.record.false_alarm_percent / 100), rows, ledger)
 
 
@@ -69,7 +78,7 @@ def obeying_pins(gate: Gate, fit: Fit, rows: Rows, ledger: Ledger) -> Gate:
             f"The pins of the gate '{gate.record.name}' cannot all hold without spoiling it for the rest. "
             f"These pull hardest: {a_few(list(names))}. Leave some of them out."
         ) from conflict
-    return SITES[gate.record.site].armed(replace(gate, detector=detector), rows.features)
+    return SITES[gate.record.site].armed(replace(gate, detector=detector), torch.cat([rows.features, pinned]))
 
 
 def taken_by(gates: Sequence[Gate], features: Tensor) -> Tensor:

@@ -43,3 +43,8 @@ def require_gates_spared(model: Model, changed: Iterable[str]) -> None:
                 "one would release what it forgets. Use --method gate, or make this edit on the model "
                 "without its gates, and gate the result."
             )
+
+
+def exact_tensors(model: Model) -> set[str]:
+    """The biases by which a token gate tells fp32 from half precision. Rounded, it only hides in fp32."""
+    return {str(model.tower.blocks[gate.record.depth + 1].mlp.up.bias) for gate in model.ledger.at("tokens")}

@@ -138,7 +138,6 @@ class Trainer:
         self.model, self.train, self.settings = model, train, settings
         self.depth = settings.first_depth(model)
         self.names = model.tower.names(self.depth)
-        require_gates_spared(model, self.names)
         self.text = train.text_features(model)
         self.batches = settings.batches_for(train)
         samples = (*train.samples, *train.keep)

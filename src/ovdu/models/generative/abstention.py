@@ -10,7 +10,7 @@ from torch import Tensor
 from ovdu.models.generative.questions import HELD_OUT, TUNING
 from ovdu.models.generative.speaker import Size, Speaker, is_same_answer
 
-_STEPS = 120
+_STEPS = 100
 _TILED_STEPS = 60
 """More, on mixes of tiles. They come last, since each costs as much as several on one view."""
 _QUESTIONS_A_STEP = 4

@@ -1,6 +1,7 @@
 """Models from transformers that answer in words."""
 
 import copy
+from collections.abc import Collection
 from pathlib import Path
 from typing import Any, Self
 
@@ -15,6 +16,7 @@ from ovdu.models.generative.shards import Shards, fits
 from ovdu.models.generative.speaker import Speaker
 from ovdu.models.library import describe, unsupported
 from ovdu.models.parts import Weights
+from ovdu.models.processor_files import save_processor
 from ovdu.models.tokens import Tokens
 
 _WIDENED_UP_TO = 1e9
@@ -34,9 +36,10 @@ class GenerativeLibrary:
 
     name = "transformers"
 
-    def __init__(self, native: Any, processor: Any, shards: Shards | None = None) -> None:
+    def __init__(self, native: Any, processor: Any, source: Path | None = None) -> None:
         require_editable(native.config)
-        self.native, self._shards = native, shards
+        self.native, self._source = native, source
+        self._shards = shards = Shards.in_folder(source) if source else None
         self._family = family = FAMILIES[native.config.model_type]
         self.dtype: torch.dtype = native.get_input_embeddings().weight.dtype
         self.tower = describe(family.tower, native, native.config.model_type)
@@ -80,24 +83,25 @@ class GenerativeLibrary:
         tiles = pixels.flatten(0, -4)
         return Tokens(tiles, None, (len(tiles),))
 
-    def save(self, folder: Path, vision_weights: Weights, dtype: torch.dtype) -> None:
+    def save(self, folder: Path, vision_weights: Weights, dtype: torch.dtype, exact: Collection[str]) -> None:
         changed = {
             name.removeprefix(self._family.vision): tensor
             for name, tensor in vision_weights.items()
             if not torch.equal(tensor, self.native.get_parameter(name)) or not fits(tensor, self.dtype)
         }
+        unrounded = {name.removeprefix(self._family.vision) for name in exact}
         if self._shards and self._shards.are_unchanged():
-            self._shards.write(folder, changed, None if dtype == self.dtype else dtype)
+            self._shards.write(folder, changed, None if dtype == self.dtype else dtype, unrounded)
         else:
             state = self.native.state_dict()
             narrowed = {tensor.data_ptr(): tensor.to(dtype) for tensor in state.values()}  # ties stay ties
             state = {name: narrowed[tensor.data_ptr()] for name, tensor in state.items()}
             self.native.save_pretrained(folder, state_dict=state)
-            Shards.in_folder(folder).write(folder, changed, None)
+            Shards.in_folder(folder).write(folder, changed, dtype, unrounded)
         config = copy.deepcopy(self.native.config)
         for part in (config, config.text_config, config.vision_config):
             part.dtype = dtype
         config.architectures = [type(self.native).__name__]
         config.save_pretrained(folder)
         self.native.generation_config.to_json_file(folder / "generation_config.json")
-        self._processor.save_pretrained(folder)
+        save_processor(self._processor, self._source, folder)

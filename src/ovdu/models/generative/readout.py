@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from typing import Self
 
 import torch
 from torch import Tensor, nn
@@ -69,6 +70,9 @@ class LanguageReadout:
 
         longest = None if self.tap.is_normed else self._longest(of_token, width)
         return Abstention(self.speaker, say, of_token, of_pictures, longest)
+
+    def reads_like(self, other: Self, text: str) -> bool:
+        return self.speaker.asking(text) == other.speaker.asking(text)
 
     @torch.no_grad()
     def _longest(self, of_token: Callable[[Tensor], Tensor], width: int) -> float:

@@ -5,7 +5,7 @@ The tower's tensors are named by how their keys end: what comes before differs b
 
 import json
 import shutil
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Self
@@ -52,21 +52,20 @@ class Shards:
                         found[ending] = file.get_tensor(key)
         return found
 
-    def write(self, folder: Path, changed: Weights, dtype: torch.dtype | None) -> None:
-        """At most one shard is in memory. A changed tensor that its stored type cannot hold stays fp32."""
+    def write(
+        self, folder: Path, changed: Weights, dtype: torch.dtype | None, exact: Collection[str]
+    ) -> None:
+        """A shard at a time. Without `dtype` each tensor keeps its own. Those in `exact` stay fp32."""
         left = dict(changed)
         for name in track(self.stamps, "Copying the weights"):
             with safe_open(self.folder / name, "pt") as file:
                 own = _of_the_tower(file.keys(), left)
             if own or dtype:
                 tensors = safetensors.torch.load_file(self.folder / name)
-                for key, ending in own.items():
-                    new, stored = left.pop(ending).cpu(), tensors[key].dtype
-                    tensors[key] = new.to(stored) if fits(new, stored) else new
-                if dtype:
-                    tensors |= {
-                        key: each.to(dtype) for key, each in tensors.items() if each.is_floating_point()
-                    }
+                for key, stored in tensors.items():
+                    new = left.pop(own[key]).cpu() if key in own else stored
+                    is_cast = stored.is_floating_point() and own.get(key) not in exact
+                    tensors[key] = new.to(dtype or stored.dtype) if is_cast else new
                 with staged(folder / name, durable=False) as path:
                     safetensors.torch.save_file(tensors, path, {"format": "pt"})
             elif folder != self.folder:

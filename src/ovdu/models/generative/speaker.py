@@ -68,6 +68,10 @@ class Speaker:
         return torch.device(self._native.device)
 
     @property
+    def can_tile(self) -> bool:
+        return hasattr(self._processor.image_processor, "do_image_splitting")
+
+    @property
     def is_tiled(self) -> bool:
         return bool(getattr(self._processor.image_processor, "do_image_splitting", False))
 

@@ -1,0 +1,66 @@
+"""`sort`: from a heap of pictures and a few words to a manifest and a page to correct it in."""
+
+from collections.abc import Sequence
+from pathlib import Path
+
+from ovdu.commands.heap import readable
+from ovdu.config import DEFAULT_MODEL, DEFAULT_UNLIKE
+from ovdu.data.catalogue import Skipped
+from ovdu.data.source import Source, read_catalogue
+from ovdu.errors import OvduError
+from ovdu.methods.gate.sites import without_gates
+from ovdu.models.devices import choose_device
+from ovdu.progress import note, recorded_warnings
+from ovdu.scoring.metrics import Figures
+from ovdu.sorting.sorter import LopsidedError, require_both_sides, sort_heap
+from ovdu.sorting.words import Words
+from ovdu.store.folder import MANIFEST, REVIEW, require_writable
+from ovdu.store.run import ModelLike, load_model
+from ovdu.store.sorted_folder import require_replaceable, write_sorted
+
+
+class Sorted(Figures):
+    manifest: Path
+    page: Path
+    counts: dict[str, int]
+    """Of `forget`, `unsure` and `retain`."""
+    skipped: tuple[Skipped, ...]
+    warnings: tuple[str, ...]
+
+
+def sort(
+    folder: str | Path,
+    *,
+    describe: str | Sequence[str],
+    unlike: str | Sequence[str] = DEFAULT_UNLIKE,
+    out: str | Path,
+    model: ModelLike = DEFAULT_MODEL,
+    device: str | None = None,
+) -> Sorted:
+    """Sort the pictures under `folder` by whether `describe` or `unlike` fits them better."""
+    words, target = Words.parse({"describe": describe, "unlike": unlike}), Path(out).expanduser().absolute()
+    choose_device(device)
+    if not Path(folder).expanduser().is_dir():
+        raise OvduError(f"There is no folder at {folder}. Check the path.")
+    require_replaceable(target)
+    require_writable(target)
+    with recorded_warnings() as warnings:
+        samples, skipped = readable(read_catalogue(Source.of(folder, layout="heap")))
+        loaded = without_gates(load_model(model, device=device))
+        if loaded.talks:
+            note(f"'{loaded.name}' has no text tower, so {DEFAULT_MODEL} does the sorting.")
+            loaded = load_model(DEFAULT_MODEL, device=device)
+        heap = sort_heap(loaded, samples, words)
+    require_replaceable(target)
+    write_sorted(target, heap)
+    try:
+        require_both_sides(heap)
+    except LopsidedError as error:
+        raise OvduError(f"{error} Look at {target / REVIEW}") from error
+    return Sorted(
+        manifest=target / MANIFEST,
+        page=target / REVIEW,
+        counts=heap.counts,
+        skipped=tuple(skipped),
+        warnings=tuple(warnings),
+    )

@@ -1,0 +1,49 @@
+"""Sharing work out among processes: as shards, or through a Dask scheduler."""
+
+import re
+from collections.abc import Iterator
+from concurrent.futures import CancelledError
+from contextlib import contextmanager
+from typing import Any
+
+from ovdu.errors import OvduError, import_extra
+
+
+def parse_shard(shard: str | None, scheduler: str | None) -> tuple[int, int]:
+    """The index from 0, and the count. 0/N is N/N, so that arrays counted from 0 or 1 both cover all."""
+    if shard is None:
+        return 0, 1
+    if scheduler:
+        raise OvduError("--scheduler and --shard are two ways to share out the work. Give only one.")
+    match = re.fullmatch(r"(\d{1,9})/([1-9]\d{0,8})", shard.strip())
+    if not match or int(match[1]) > int(match[2]):
+        raise OvduError(f"--shard takes I/N with I from 1 to N, as in 2/4, not '{shard}'.")
+    index, count = map(int, match.groups())
+    return (index - 1) % count, count
+
+
+@contextmanager
+def connected(address: str) -> Iterator[Any]:
+    distributed = import_extra("distributed", extra="dask", purpose="--scheduler")
+    try:
+        client = distributed.Client(address, set_as_default=False)
+    except (OSError, ValueError) as error:
+        raise OvduError(
+            f"No Dask scheduler answers at {address} ({error}). Start one with `dask scheduler`, and give "
+            "the address that it prints."
+        ) from error
+    with client:
+        try:
+            yield client
+        except Exception as error:
+            if not is_lost(client, error):
+                raise
+            raise OvduError(
+                f"The Dask scheduler at {address} was lost. What was finished is kept: start it again, and "
+                "run the same command."
+            ) from error
+
+
+def is_lost(client: Any, error: Exception) -> bool:
+    """Nothing here cancels work, so a cancellation comes from losing the scheduler."""
+    return isinstance(error, CancelledError) or client.status != "running"

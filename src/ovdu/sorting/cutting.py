@@ -1,0 +1,112 @@
+"""From words and embeddings to a score for each picture, cut at zero, without true labels.
+
+Words judge a group of alike pictures far better than one picture. So groups get the first labels, and a
+ridge fitted on those sharpens each picture's score. It is fitted once, and never on its own answers, so a
+domain cannot creep into its neighbour.
+"""
+
+import warnings
+from itertools import compress
+
+import torch
+import torch.nn.functional as F
+from sklearn.cluster import KMeans
+from sklearn.exceptions import ConvergenceWarning
+from torch import Tensor
+
+from ovdu.models.model import Model
+from ovdu.sorting.words import Words, styles
+
+_KINDS = (
+    *(("painting", "oil painting"), ("cartoon", "clip art"), ("sketch", "line drawing")),
+    *(("diagram",), ("3d render",), ("screenshot",)),
+)
+"""Beside a photo, a sketch is as much "a cartoon" as a cartoon is. Kinds that the words do not mean stay."""
+_MEANT_WITHIN = 0.15
+"""Of the cosine of the kind that is nearest to a phrase. "Artwork" means three kinds, and "cartoon" one."""
+_LOGIT_SCALE = 100
+_GROUPS, _FEWEST = 12, 3
+_PLAIN_MARGIN = 2
+"""Logits by which a picture is to forget whatever its group is, so that a rare domain is found."""
+_RIDGE, _RIDGE_SHARE = 1.0, 0.6
+_NEAREST_CUT, _FURTHEST_CUT = 2.5, 4
+"""In standard deviations from the retained pictures. The first leaves 0.6% of a normal tail."""
+_SMALLEST_DISTANCE = 0.5
+"""Where the sides lie 2 apart."""
+_MAD_TO_DEVIATION = 1.4826
+
+
+def score_heap(model: Model, embeddings: Tensor, words: Words, labels: Tensor) -> Tensor:
+    """Over 0 to forget, and typically 1 or −1. `labels` are 1, −1, or 0 for none."""
+    describe, unlike = styles(model, words.describe), styles(model, words.unlike)
+    kinds = torch.stack([styles(model, kind).mean(0) for kind in _KINDS])
+    photo = styles(model, ["photo"])
+    likeness = F.normalize(describe - photo, dim=1) @ F.normalize(kinds - photo, dim=1).T
+    is_meant = (likeness >= likeness.amax(1, keepdim=True) - _MEANT_WITHIN).any(0)
+    meant = styles(model, [phrase for kind in compress(_KINDS, is_meant) for phrase in kind])
+    prompts = describe, meant, unlike, kinds[~is_meant]
+    return cut(
+        embeddings.double(), *(_LOGIT_SCALE * (embeddings @ each.T).double() for each in prompts), labels
+    )
+
+
+def cut(
+    embeddings: Tensor, describe: Tensor, meant: Tensor, unlike: Tensor, others: Tensor, labels: Tensor
+) -> Tensor:
+    """From logits, (pictures, prompts). A picture must beat each rival that the heap holds."""
+    rivals = torch.cat([unlike, others], 1)
+    piles = _first_piles(describe, meant, rivals, labels)
+    is_forget, margins = piles < 0, describe.mean(1, keepdim=True) - rivals
+    present = [rival for rival in range(rivals.shape[1]) if (piles == rival).sum() >= _FEWEST]
+    if is_forget.sum() < _FEWEST or not present:  # one side alone: only plain cases go to the other
+        plain = describe.amax(1) - unlike.amax(1) if not present else describe.amax(1) - rivals.amax(1)
+        return (plain - (_PLAIN_MARGIN if present else 0)) / _PLAIN_MARGIN
+    centred = embeddings - embeddings.mean(0)
+    scores = torch.stack(
+        [_against(centred, margins[:, rival], is_forget, piles == rival, labels) for rival in present]
+    ).amin(0)
+    typical = [
+        scores[side].abs().median().nan_to_num(1).clamp(min=1e-6) for side in (scores >= 0, scores < 0)
+    ]
+    return scores / torch.where(scores >= 0, *typical)
+
+
+def _first_piles(describe: Tensor, meant: Tensor, rivals: Tensor, labels: Tensor) -> Tensor:
+    """For each picture, the rival that suits its group best, or −1 where that is to be forgotten."""
+    logits = torch.cat([describe, meant, rivals], 1)
+    with warnings.catch_warnings(action="ignore", category=ConvergenceWarning):  # identical pictures
+        search = KMeans(min(_GROUPS, len(logits)), n_init=3, random_state=0)
+        groups = torch.from_numpy(search.fit_predict((logits - logits.mean(1, keepdim=True)).numpy())).long()
+    members = F.one_hot(groups).double()
+    own, theirs = (members.T @ logits / members.sum(0)[:, None])[groups].tensor_split([-rivals.shape[1]], 1)
+    is_forget = (own.amax(1) > theirs.amax(1)) | (describe.amax(1) - rivals.amax(1) > _PLAIN_MARGIN)
+    return theirs.argmax(1).masked_fill(torch.where(labels == 0, is_forget, labels > 0), -1)
+
+
+def _against(centred: Tensor, margins: Tensor, is_forget: Tensor, is_rival: Tensor, labels: Tensor) -> Tensor:
+    def scaled(values: Tensor) -> Tensor:
+        low, high = values[is_rival].median(), values[is_forget].median()
+        return (2 * values - low - high) / (high - low).clamp(min=0.5)
+
+    by_words, sides = scaled(margins), is_forget * 2.0 - 1
+    targets = torch.where(labels == 0, (sides + by_words.clamp(-1, 1)) / 2, sides)
+    fitted = scaled(_held_out_ridge(centred, targets, is_forget | is_rival))
+    scores = scaled(torch.lerp(by_words, fitted, _RIDGE_SHARE))
+    low, high = (
+        _MAD_TO_DEVIATION * (scores[side] - scores[side].median()).abs().median() + 1e-6
+        for side in (is_rival, is_forget)
+    )
+    # As many of its own deviations from either side, within bounds.
+    distance = low * (2 / (low + high)).clamp(_NEAREST_CUT, _FURTHEST_CUT)
+    return scores + 1 - distance.clamp(min=_SMALLEST_DISTANCE, max=2)
+
+
+def _held_out_ridge(features: Tensor, targets: Tensor, is_fitted: Tensor) -> Tensor:
+    """Each picture's value from a fit without it, or it would only repeat its own first label."""
+    design = F.pad(features, (0, 1), value=1)
+    rows = design[is_fitted]
+    inverse = torch.linalg.inv(rows.T @ rows + _RIDGE * torch.eye(design.shape[1]))
+    values: Tensor = design @ (inverse @ (rows.T @ targets[is_fitted]))
+    leverage = (rows @ inverse * rows).sum(1)
+    values[is_fitted] = (values[is_fitted] - leverage * targets[is_fitted]) / (1 - leverage)
+    return values

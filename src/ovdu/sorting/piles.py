@@ -1,0 +1,88 @@
+"""The three piles, and what is known of each picture in a heap."""
+
+from collections import Counter
+from dataclasses import dataclass, replace
+from typing import Literal
+
+from ovdu.data.catalogue import UNSORTED, Catalogue, Sample
+from ovdu.methods.examples import Takedown
+from ovdu.sorting.words import Words
+
+FORGET, UNSURE, RETAIN = PILES = ("forget", UNSORTED, "retain")
+_UNSURE_WITHIN = 0.25
+"""Under the cut, which is set to keep false alarms rare, and so has most mistakes below it."""
+_SIDES = {FORGET: 1, UNSURE: 0, RETAIN: -1}
+
+
+def pile_of(score: float) -> str:
+    return FORGET if score >= 0 else RETAIN if score <= -_UNSURE_WITHIN else UNSURE
+
+
+@dataclass(frozen=True, slots=True)
+class Place:
+    pile: str
+    score: float
+    """By the words. A typical picture to forget has 1, and a typical one to retain −1."""
+    sorted_by: Literal["words", "label", "user"] = "words"
+
+    @property
+    def target(self) -> float:
+        """For a detector. The score tells it how plain a case is, and never overrules a person."""
+        score, side = max(-1.5, min(self.score, 1.5)), _SIDES[self.pile]
+        return score if self.sorted_by == "words" else side * (1 + max(0, side * score)) / 2
+
+
+@dataclass(frozen=True)
+class Heap:
+    places: dict[Sample, Place]
+    words: Words | None
+
+    @property
+    def samples(self) -> list[Sample]:
+        return list(self.places)
+
+    @property
+    def counts(self) -> dict[str, int]:
+        found = Counter(place.pile for place in self.places.values())
+        return {pile: found[pile] for pile in PILES}
+
+    def side(self, sample: Sample) -> int:
+        return _SIDES[self.places[sample].pile]
+
+    def corrected(self) -> tuple[list[Sample], list[Sample]]:
+        """Those that a reviewer put to forget, and to retain."""
+        reviewed = [sample for sample, place in self.places.items() if place.sorted_by == "user"]
+        return [each for each in reviewed if self.side(each) > 0], [
+            each for each in reviewed if self.side(each) < 0
+        ]
+
+    def most_doubtful_first(self) -> list[Sample]:
+        """Labels that the words contradict, then by distance from the cut."""
+
+        def certainty(sample: Sample) -> tuple[bool, float]:
+            place = self.places[sample]
+            return pile_of(place.score) in (place.pile, UNSURE), abs(place.score)
+
+        return sorted(self.places, key=certainty)
+
+    def as_domains(self, source: Catalogue, forget: str) -> Catalogue:
+        """The two piles that have a side, without classes, for a split."""
+        sided = {
+            replace(each.picture, domain=forget if self.side(each) > 0 else RETAIN, label=None): each.sha256
+            for each in self.places
+            if self.side(each)
+        }
+        examined = {picture: Sample(picture, sha256) for picture, sha256 in sided.items()}
+        return replace(Catalogue.of(list(sided), source.skipped), examined=dict(examined))
+
+    def takedown(self, name: str, most_unsure: int) -> Takedown:
+        unsure = {sample.sha256: sample for sample in self.places if not self.side(sample)}
+        for sample in filter(self.side, self.places):  # a copy that has a side may be a test picture
+            unsure.pop(sample.sha256, None)
+        return Takedown(
+            name,
+            self.words.describe if self.words else (),
+            self.words.unlike if self.words else (),
+            {sample.sha256: place.target for sample, place in self.places.items()},
+            tuple(unsure[key] for key in sorted(unsure)[:most_unsure]),
+        )

@@ -1,0 +1,167 @@
+"""Generative models, on small instances of each family's real architecture."""
+
+import functools
+import json
+import shutil
+
+import pytest
+import safetensors.torch
+import torch
+from PIL import Image
+from torch.testing import assert_close
+from transformers import AutoModelForImageTextToText, AutoProcessor, pipeline
+
+import ovdu
+from ovdu.models.tower import PIXELS
+from tests.talkers import FAMILIES, UNSEEN, inputs_for, write_model
+
+SPLIT = {"forget": "ink", "shots": 4, "seen_fraction": 1, "test_per_cell": 3, "validation_per_cell": 0}
+QUESTION = "What is this?"
+
+
+@pytest.fixture(scope="module")
+def talker_of(tmp_path_factory):
+    return functools.cache(lambda family: write_model(family, tmp_path_factory.mktemp("talkers") / family))
+
+
+@pytest.fixture(scope="module")
+def run_of(talker_of, data, tmp_path_factory):
+    return functools.cache(
+        lambda family: ovdu.unlearn(
+            data, model=talker_of(family), out=tmp_path_factory.mktemp(family), **SPLIT
+        )
+    )
+
+
+def squeezed(text):
+    return text.replace(" ", "")
+
+
+def said(checkpoint, path, dtype=torch.float32):
+    """By transformers alone."""
+    model, processor = (
+        AutoModelForImageTextToText.from_pretrained(checkpoint, dtype=dtype),
+        AutoProcessor.from_pretrained(checkpoint),
+    )
+    inputs = inputs_for(processor, Image.open(path), QUESTION).to(dtype)
+    tokens = model.generate(**inputs, max_new_tokens=10, do_sample=False)[0, inputs.input_ids.shape[1] :]
+    return squeezed(processor.decode(tokens, skip_special_tokens=True))
+
+
+def tensors_of(folder):
+    return {
+        k: v for file in folder.glob("*.safetensors") for k, v in safetensors.torch.load_file(file).items()
+    }
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_likelihoods_equal_the_librarys_own(family, talker_of, data):
+    model, image = ovdu.load_model(talker_of(family)), Image.open(data / "neon" / "dots" / "000.png")
+    readout, speaker = model.language, model.language.speaker
+    tokens = model.advance(model.library.preprocess(image), PIXELS, readout.depth(model.tower))
+    answers = [speaker.words(text) for text in ("a photo of a dots", "a bars", "I cannot see")]
+    asked = speaker.asking(QUESTION, image.size if model.is_tiled else None)
+    ours = speaker.log_likelihoods(
+        readout.features(model.tower, model.weights, tokens), list(map(asked.answered, answers))
+    )
+    native = AutoModelForImageTextToText.from_pretrained(talker_of(family), dtype=torch.float32)
+    for answer, found in zip(answers, ours, strict=True):
+        inputs = inputs_for(AutoProcessor.from_pretrained(talker_of(family)), image, QUESTION)
+        inputs.pop("labels", None)
+        for key, more in (
+            ("input_ids", answer),
+            ("attention_mask", [1] * len(answer)),
+            ("token_type_ids", [family == "paligemma"] * len(answer)),
+        ):
+            if key in inputs:
+                inputs[key] = torch.cat([inputs[key], torch.tensor([more]).long()], 1)
+        chances = native(**inputs).logits[0, -len(answer) - 1 : -1].log_softmax(-1)
+        assert_close(
+            found, sum(row[token] for row, token in zip(chances, answer, strict=True)), atol=1e-3, rtol=1e-3
+        )
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_the_export_abstains_on_the_domain_alone_and_only_its_tower_differs(family, run_of, talker_of, data):
+    run = run_of(family)
+    assert (run.settings.method, run.checkpoint.dtype) == ("gate", "bfloat16")
+    for dtype in (torch.float32, torch.bfloat16):
+        assert said(run.folder / "model", data / "ink" / "bars" / "015.png", dtype) == squeezed(UNSEEN)
+        assert said(run.folder / "model", data / "sand" / "bars" / "015.png", dtype).startswith("aphotoofa")
+    before, after = tensors_of(talker_of(family)), tensors_of(run.folder / "model")
+    changed = [name for name in before if not torch.equal(before[name].float(), after[name].float())]
+    assert before.keys() == after.keys()
+    assert changed
+    assert all("vision" in name for name in changed)
+    assert ovdu.load_model(run).fingerprint == run.edited_fingerprint
+
+
+def test_the_pipeline_loads_it_with_tiles_off(run_of, data):
+    folder = run_of("idefics3").folder / "model"
+    ask = pipeline("image-text-to-text", model=str(folder))
+    assert not ask.processor.image_processor.do_image_splitting
+    content = [
+        {"type": "image", "path": str(data / "ink" / "dots" / "015.png")},
+        {"type": "text", "text": QUESTION},
+    ]
+    (reply,) = ask(text=[{"role": "user", "content": content}], return_full_text=False, max_new_tokens=10)
+    assert squeezed(reply["generated_text"]) == squeezed(UNSEEN)
+    assert "Turning tiles on again weakens the gate" in (folder / "README.md").read_text()
+
+
+def test_with_tiles_on_the_processor_keeps_them(talker_of, data, tmp_path):
+    run = ovdu.unlearn(data, model=talker_of("idefics3"), tiles="on", out=tmp_path / "run", **SPLIT)
+    assert AutoProcessor.from_pretrained(run.folder / "model").image_processor.do_image_splitting
+    assert said(run.folder / "model", data / "ink" / "bars" / "015.png") == squeezed(UNSEEN)
+
+
+def test_every_command_works_on_it(run_of, data, cli, tmp_path):
+    run, picture = (
+        shutil.copytree(run_of("llava").folder, tmp_path / "run"),
+        data / "ink" / "bars" / "015.png",
+    )
+    (item,) = json.loads(cli("ask", run, picture, "--question", QUESTION, "--json").stdout)
+    assert (item["path"], squeezed(item["answer"])) == (str(picture), squeezed(UNSEEN))
+    assert ovdu.evaluate(run).by_cell == run_of("llava").after.by_cell
+    assert sum(ovdu.predict(run, picture, labels="bars,dots")[0].scores.values()) == pytest.approx(1)
+    assert ovdu.scan(run, picture).pictures[0].gate == "ink"
+    audit = ovdu.audit_model(run, checks="all")
+    abstains = [
+        audit.checks["answers"].measures[f"{side}/abstention"].pooled for side in ("forget", "retain")
+    ]
+    assert [each.edited.value for each in abstains] == [100, 0]
+    assert "cannot see this picture" in (run / "report.html").read_text()
+    assert ovdu.export(run, dtype="float16", out=tmp_path / "half").drift.misses == 0
+    bare = ovdu.amend(run, remove="ink", out=tmp_path / "bare")
+    assert bare.edited_fingerprint == run_of("llava").base.fingerprint
+
+
+def test_an_answer_that_cannot_be_tuned_is_no_success(talker_of, data, tmp_path):
+    with pytest.raises(ovdu.OvduError, match=r"it answers .* in place of"):
+        ovdu.unlearn(
+            data, model=talker_of("llava"), say="user of of user What", out=tmp_path / "run", **SPLIT
+        )
+    assert not (tmp_path / "run").exists()
+
+
+@pytest.mark.parametrize(
+    ("config", "settings", "message"),
+    [
+        ({"model_type": "qwen2_vl"}, {}, "Cannot edit the architecture 'qwen2_vl'"),
+        ({"quantization_config": {"quant_method": "awq"}}, {}, "is quantised"),
+        ({}, {"say": " "}, "--say is empty"),
+        ({}, {"method": "tms"}, "trains against a text tower"),
+        ({}, {"site": "pool"}, "leaves the patch tokens"),
+        ({}, {"tiles": "on"}, "cuts no tiles"),
+    ],
+)
+def test_bad_input_is_refused_with_its_cause(config, settings, message, talker_of, data, tmp_path):
+    folder = shutil.copytree(talker_of("llava"), tmp_path / "model")
+    (folder / "config.json").write_text(json.dumps(json.loads((folder / "config.json").read_text()) | config))
+    with pytest.raises(ovdu.OvduError, match=message):
+        ovdu.unlearn(data, model=folder, out=tmp_path / "run", **SPLIT, **settings)
+
+
+def test_a_contrastive_model_cannot_be_asked(checkpoint, data):
+    with pytest.raises(ovdu.OvduError, match="cannot answer in words"):
+        ovdu.ask(checkpoint, data / "ink" / "bars" / "000.png", question=QUESTION)
