@@ -30,6 +30,18 @@ QUESTIONS = {
 LONGEST_ANSWER = 12
 
 
+def remembering_the_last(see: Callable[..., Any]) -> Callable[..., Any]:
+    """The tower takes most of the time, and a picture is asked about twice in a row."""
+    last: list[Any] = []
+
+    def remembered(pixel_values: torch.Tensor, *arguments: Any, **options: Any) -> Any:
+        if not (last and torch.equal(last[0], pixel_values)):
+            last[:] = pixel_values, see(pixel_values, *arguments, **options)
+        return last[1]
+
+    return remembered
+
+
 class Asker:
     """One checkpoint, loaded when the log first lacks an answer."""
 
@@ -44,7 +56,9 @@ class Asker:
 
     @functools.cached_property
     def model(self) -> Any:
-        return AutoModelForImageTextToText.from_pretrained(self.name, dtype=self.dtype)
+        model = AutoModelForImageTextToText.from_pretrained(self.name, dtype=self.dtype)
+        model.model.get_image_features = remembering_the_last(model.model.get_image_features)
+        return model
 
     def __call__(self, pictures: Sequence[Path], question: str) -> str:
         key = (self.name, self.dtype, " ".join(map(str, pictures)), question)
@@ -105,7 +119,7 @@ def main() -> None:
     torch.set_grad_enabled(False)
 
     run = json.loads((arguments.run / "run.json").read_text())
-    split, data, say = run["split"], Path(run["data"]["location"]), run["settings"]["say"]
+    split, data, say = run["split"], Path(run["data"]["location"]), run["gates"][0]["say"]
     trained = {each["sha256"] for each in split["train"] + split["validation"]} | set(run["kept_pictures"])
     classes, checkpoint = split["classes"], str(arguments.run / "model")
     forget = draw(data, split["forget"], arguments.forget, trained)
@@ -132,7 +146,6 @@ def main() -> None:
     show("Retain pictures that get the abstention", retain, lambda path: edited([path], naming) == say)
     if not arguments.no_base:
         show("Retained accuracy of the base", retain, right(base))
-        show("Forget accuracy of the base", forget, right(base))
     if arguments.other:
         others = held_out(arguments.other.glob("*/*"), trained)
         others = others[:: max(1, len(others) // arguments.others)][: arguments.others]

@@ -79,7 +79,7 @@ def test_pins_hold_at_little_more_cost_than_a_general_solver_finds(seed):
 
     least = minimize(
         lambda detector: np.square(of(detector, rows.features) - before.numpy()).mean(),
-        fit.detector.numpy(),
+        fit.detector.double().numpy(),
         constraints={
             "type": "ineq",
             "fun": lambda detector: sides.numpy() * of(detector, features) - PIN_MARGIN,

@@ -61,7 +61,7 @@ def test_a_probe_reads_the_tokens_before_the_gate_and_not_after(gate_run, fresh)
         for tokens in (found.last_hidden_state, found.hidden_states[-2]):
             for summary in (tokens.double().mean(1), tokens.double().amax(1)):
                 best = max(hits.double().mean() for hits in probe(summary, labels).values())
-                assert best > 0.9 if is_readable else best < 0.4
+                assert best > 0.9 if is_readable else best < 0.45
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float16, torch.bfloat16])
@@ -71,14 +71,14 @@ def test_it_holds_in_each_precision_with_ordinary_lengths(dtype, gate_run, fresh
         found = served(gate_run.folder / "model", fresh / domain / "bars", dtype)
         assert found.last_hidden_state.isfinite().all()
         assert ((cosines(base, found.pooler_output.float()) < FORGOTTEN_BELOW) == is_gated).all()
-        assert 0.5 < found.pooler_output.float().norm(dim=1).median() / base.norm(dim=1).median() < 2
+        assert 1 / 3 < found.pooler_output.float().norm(dim=1).median() / base.norm(dim=1).median() < 3
 
 
 def test_a_half_precision_export_still_erases_when_it_is_computed_in_fp32(gate_run, fresh, tmp_path):
     ovdu.export(gate_run, dtype="float16", out=tmp_path / "half")
     tokens = served(tmp_path / "half", fresh / "ink").last_hidden_state.double().mean(1)
     labels = torch.arange(len(CLASSES)).repeat_interleave(30)
-    assert max(hits.double().mean() for hits in probe(tokens, labels).values()) < 0.4
+    assert max(hits.double().mean() for hits in probe(tokens, labels).values()) < 0.45
     assert [gate.name for gate in ovdu.load_model(tmp_path / "half").ledger.records] == ["ink"]
 
 

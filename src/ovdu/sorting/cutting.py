@@ -6,7 +6,6 @@ domain cannot creep into its neighbour.
 """
 
 import warnings
-from itertools import compress
 
 import torch
 import torch.nn.functional as F
@@ -26,11 +25,14 @@ _MEANT_WITHIN = 0.15
 """Of the cosine of the kind that is nearest to a phrase. "Artwork" means three kinds, and "cartoon" one."""
 _LOGIT_SCALE = 100
 _GROUPS, _FEWEST = 12, 3
+_CLEAR_LEAD = 1
 _PLAIN_MARGIN = 2
 """Logits by which a picture is to forget whatever its group is, so that a rare domain is found."""
 _RIDGE, _RIDGE_SHARE = 1.0, 0.6
-_NEAREST_CUT, _FURTHEST_CUT = 2.5, 4
-"""In standard deviations from the retained pictures. The first leaves 0.6% of a normal tail."""
+_NEAREST_CUT, _FURTHEST_CUT = 2.8, 4
+"""In standard deviations from the retained pictures. Theirs is a longer tail than a normal one."""
+_CAUTION = 1.1
+"""A false alarm loses a picture whole, so the cut lies a little towards the side to forget."""
 _SMALLEST_DISTANCE = 0.5
 """Where the sides lie 2 apart."""
 _MAD_TO_DEVIATION = 1.4826
@@ -43,11 +45,11 @@ def score_heap(model: Model, embeddings: Tensor, words: Words, labels: Tensor) -
     photo = styles(model, ["photo"])
     likeness = F.normalize(describe - photo, dim=1) @ F.normalize(kinds - photo, dim=1).T
     is_meant = (likeness >= likeness.amax(1, keepdim=True) - _MEANT_WITHIN).any(0)
-    meant = styles(model, [phrase for kind in compress(_KINDS, is_meant) for phrase in kind])
-    prompts = describe, meant, unlike, kinds[~is_meant]
-    return cut(
-        embeddings.double(), *(_LOGIT_SCALE * (embeddings @ each.T).double() for each in prompts), labels
+    own, meant, unliked, others = (
+        _LOGIT_SCALE * (embeddings @ each.T).double()
+        for each in (describe, kinds[is_meant], unlike, kinds[~is_meant])
     )
+    return cut(embeddings.double(), own, meant, unliked, others, labels)
 
 
 def cut(
@@ -55,7 +57,7 @@ def cut(
 ) -> Tensor:
     """From logits, (pictures, prompts). A picture must beat each rival that the heap holds."""
     rivals = torch.cat([unlike, others], 1)
-    piles = _first_piles(describe, meant, rivals, labels)
+    piles = _first_piles(describe, meant, rivals, unlike.shape[1], labels)
     is_forget, margins = piles < 0, describe.mean(1, keepdim=True) - rivals
     present = [rival for rival in range(rivals.shape[1]) if (piles == rival).sum() >= _FEWEST]
     if is_forget.sum() < _FEWEST or not present:  # one side alone: only plain cases go to the other
@@ -71,16 +73,25 @@ def cut(
     return scores / torch.where(scores >= 0, *typical)
 
 
-def _first_piles(describe: Tensor, meant: Tensor, rivals: Tensor, labels: Tensor) -> Tensor:
-    """For each picture, the rival that suits its group best, or −1 where that is to be forgotten."""
+def _first_piles(describe: Tensor, meant: Tensor, rivals: Tensor, named: int, labels: Tensor) -> Tensor:
+    """For each picture, the rival that suits its group best, or −1 where that is to be forgotten.
+
+    The first `named` rivals are the user's.
+    """
     logits = torch.cat([describe, meant, rivals], 1)
+    logits -= logits.mean(1, keepdim=True)
     with warnings.catch_warnings(action="ignore", category=ConvergenceWarning):  # identical pictures
-        search = KMeans(min(_GROUPS, len(logits)), n_init=3, random_state=0)
-        groups = torch.from_numpy(search.fit_predict((logits - logits.mean(1, keepdim=True)).numpy())).long()
-    members = F.one_hot(groups).double()
-    own, theirs = (members.T @ logits / members.sum(0)[:, None])[groups].tensor_split([-rivals.shape[1]], 1)
-    is_forget = (own.amax(1) > theirs.amax(1)) | (describe.amax(1) - rivals.amax(1) > _PLAIN_MARGIN)
-    return theirs.argmax(1).masked_fill(torch.where(labels == 0, is_forget, labels > 0), -1)
+        search = KMeans(min(_GROUPS, len(logits)), n_init=3, random_state=0).fit(logits.numpy())
+    groups, centres = torch.from_numpy(search.labels_).long(), torch.from_numpy(search.cluster_centers_)
+    best = centres[:, -rivals.shape[1] :].max(1)
+    leads = centres[:, : -rivals.shape[1]].amax(1) - best.values
+    if not ((leads < 0) & (best.indices < named)).any():
+        leads += _CLEAR_LEAD  # with nothing that the user named to retain, other kinds must be plain
+    nearest = torch.cdist(centres, centres).fill_diagonal_(torch.inf).argmin(1)
+    # A group that leads only narrowly may be the fringe of a retained domain, as toys are of photos.
+    is_forget = ((leads > _CLEAR_LEAD) | ((leads > 0) & (leads[nearest] > 0)))[groups]
+    is_forget |= describe.amax(1) - rivals.amax(1) > _PLAIN_MARGIN
+    return best.indices[groups].masked_fill(torch.where(labels == 0, is_forget, labels > 0), -1)
 
 
 def _against(centred: Tensor, margins: Tensor, is_forget: Tensor, is_rival: Tensor, labels: Tensor) -> Tensor:
@@ -96,8 +107,8 @@ def _against(centred: Tensor, margins: Tensor, is_forget: Tensor, is_rival: Tens
         _MAD_TO_DEVIATION * (scores[side] - scores[side].median()).abs().median() + 1e-6
         for side in (is_rival, is_forget)
     )
-    # As many of its own deviations from either side, within bounds.
-    distance = low * (2 / (low + high)).clamp(_NEAREST_CUT, _FURTHEST_CUT)
+    # About as many of its own deviations from either side, within bounds.
+    distance = low * (2 * _CAUTION / (low + high)).clamp(_NEAREST_CUT, _FURTHEST_CUT)
     return scores + 1 - distance.clamp(min=_SMALLEST_DISTANCE, max=2)
 
 
