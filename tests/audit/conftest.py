@@ -41,14 +41,14 @@ def subject_with(untouched):
 
 
 @pytest.fixture(scope="session")
-def _gate_run(ample_data, checkpoint, tmp_path_factory):
+def _pool_run(ample_data, checkpoint, tmp_path_factory):
     out = tmp_path_factory.mktemp("audited") / "run"
     return ovdu.unlearn(
-        ample_data, forget="ink", out=out, model=checkpoint, method="gate", shots=8, test_per_cell=10
+        ample_data, forget="ink", out=out, model=checkpoint, site="pool", shots=8, test_per_cell=10
     )
 
 
 @pytest.fixture
-def gate_run(_gate_run, tmp_path):
+def pool_run(_pool_run, tmp_path):
     """A copy of a finished run with 40 forget pictures to test on."""
-    return ovdu.open_run(shutil.copytree(_gate_run.folder, tmp_path / "run"))
+    return ovdu.open_run(shutil.copytree(_pool_run.folder, tmp_path / "run"))

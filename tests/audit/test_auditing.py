@@ -16,8 +16,8 @@ from ovdu.store.folder import locked
 from tests.tiny import CLASSES
 
 
-def test_the_audit_is_stored_and_reaches_the_page_and_the_card(cli, gate_run, tmp_path):
-    folder = gate_run.folder
+def test_the_audit_is_stored_and_reaches_the_page_and_the_card(cli, pool_run, tmp_path):
+    folder = pool_run.folder
     record, page = ((folder / name).read_bytes() for name in ("run.json", "report.html"))
     assert read_audit(folder) is None
     result = cli("audit", folder, "--checks", "all")
@@ -29,12 +29,12 @@ def test_the_audit_is_stored_and_reaches_the_page_and_the_card(cli, gate_run, tm
     assert len(audit.checks) == 9
     assert all(check.measures for check in audit.checks.values())
     usual = audit.checks["zero-shot"].measures["usual"].pooled
-    assert usual.edited.value == pytest.approx(gate_run.after.forget_accuracy)
+    assert usual.edited.value == pytest.approx(pool_run.after.forget_accuracy)
     assert audit.checks["depth"].measures["pool"].pooled.edited.value > 90  # the gate's limit
 
     assert (folder / "run.json").read_bytes() == record
     assert (folder / "report.html").read_bytes() != page
-    assert weights_sha256(folder / "model") == gate_run.checkpoint.sha256
+    assert weights_sha256(folder / "model") == pool_run.checkpoint.sha256
     for checkpoint in (folder / "model", ovdu.export(folder, out=tmp_path / "exported").folder):
         card = (checkpoint / "README.md").read_text()
         assert f"**{audit.verdict}**" in card
@@ -42,22 +42,22 @@ def test_the_audit_is_stored_and_reaches_the_page_and_the_card(cli, gate_run, tm
         assert str(tmp_path.parent) not in card
 
 
-def test_a_requirement_sets_the_exit_status_and_the_json_is_what_is_stored(cli, gate_run):
-    result = cli("audit", gate_run.folder, "--require", "erased-from-embeddings", "--json")
+def test_a_requirement_sets_the_exit_status_and_the_json_is_what_is_stored(cli, pool_run):
+    result = cli("audit", pool_run.folder, "--require", "erased-from-embeddings", "--json")
     assert result.exit_code == 1  # 40 pictures can never show erasure
     assert "below the required" in result.stderr
-    assert json.loads(result.stdout) == json.loads((gate_run.folder / "audit.json").read_text())
+    assert json.loads(result.stdout) == json.loads((pool_run.folder / "audit.json").read_text())
 
 
-def test_a_folder_that_cannot_be_written_still_gets_its_verdict(gate_run):
-    with locked(gate_run.folder):
-        busy = ovdu.audit_model(gate_run)
-    (gate_run.folder / "audit.json").mkdir()  # unlike permissions, this stops root too
-    blocked = ovdu.audit_model(gate_run)
+def test_a_folder_that_cannot_be_written_still_gets_its_verdict(pool_run):
+    with locked(pool_run.folder):
+        busy = ovdu.audit_model(pool_run)
+    (pool_run.folder / "audit.json").mkdir()  # unlike permissions, this stops root too
+    blocked = ovdu.audit_model(pool_run)
     assert "Another process" in busy.warnings[-1]
     assert "Cannot write" in blocked.warnings[-1]
     assert busy.checks == blocked.checks
-    assert "Not audited" in (gate_run.folder / "model" / "README.md").read_text()
+    assert "Not audited" in (pool_run.folder / "model" / "README.md").read_text()
 
 
 def test_a_run_without_a_checkpoint_is_audited_from_its_edit(data, model, tmp_path):
@@ -86,18 +86,18 @@ def test_a_run_without_classes_is_probed_for_clusters_or_labels(cli, data, check
     assert "nothing to choose" in cli("audit", run.folder, "--labels", "bars").stderr
 
 
-def test_with_forget_a_run_is_audited_on_all_that_it_did_not_train_on(gate_run):
-    audit = ovdu.audit_model(gate_run, forget="ink", test_per_cell="all")
-    fitted = [each for each in gate_run.split.train + gate_run.split.validation if each.domain == "ink"]
+def test_with_forget_a_run_is_audited_on_all_that_it_did_not_train_on(pool_run):
+    audit = ovdu.audit_model(pool_run, forget="ink", test_per_cell="all")
+    fitted = [each for each in pool_run.split.train + pool_run.split.validation if each.domain == "ink"]
     usual = audit.checks["zero-shot"].measures["usual"]
     assert (usual.pooled.trials, usual.unseen.trials) == (4 * 36 - len(fitted), 2 * 36)
-    assert read_audit(gate_run.folder) is None
+    assert read_audit(pool_run.folder) is None
 
 
-def test_a_run_s_checkpoint_is_never_scored_on_what_the_run_trained_on(cli, gate_run, ample_data, checkpoint):
+def test_a_run_s_checkpoint_is_never_scored_on_what_the_run_trained_on(cli, pool_run, ample_data, checkpoint):
     beside_its_base = ("--base", checkpoint, "--forget", "ink", "--test-per-cell", "all")
-    result = cli("audit", gate_run.folder / "model", ample_data, *beside_its_base, "--json")
-    fitted = [each for each in gate_run.split.train + gate_run.split.validation if each.domain == "ink"]
+    result = cli("audit", pool_run.folder / "model", ample_data, *beside_its_base, "--json")
+    fitted = [each for each in pool_run.split.train + pool_run.split.validation if each.domain == "ink"]
     usual = json.loads(result.stdout)["checks"]["zero-shot"]["measures"]["usual"]
     assert (usual["pooled"]["trials"], usual["unseen"]["trials"]) == (4 * 36 - len(fitted), 2 * 36)
     assert "must hold none" not in result.stderr
@@ -127,22 +127,22 @@ def test_models_in_memory_are_audited_into_a_folder_of_their_own(data, model, tm
         audit(model.with_weights({bias: model.weights[bias] + 1}))
 
 
-def test_moved_data_is_given_as_data_and_changed_data_is_refused(cli, gate_run, ample_data, tmp_path):
-    record = json.loads((gate_run.folder / "run.json").read_text())
+def test_moved_data_is_given_as_data_and_changed_data_is_refused(cli, pool_run, ample_data, tmp_path):
+    record = json.loads((pool_run.folder / "run.json").read_text())
     record["data"]["location"] = str(tmp_path / "gone")
-    (gate_run.folder / "run.json").write_text(json.dumps(record))
-    assert "give its new place as DATA" in cli("audit", gate_run.folder).stderr
+    (pool_run.folder / "run.json").write_text(json.dumps(record))
+    assert "give its new place as DATA" in cli("audit", pool_run.folder).stderr
     moved = shutil.copytree(ample_data, tmp_path / "moved")
-    assert cli("audit", gate_run.folder, moved).exit_code == 0
-    first, second = (moved / picture.name for picture in gate_run.split.test[:2])
+    assert cli("audit", pool_run.folder, moved).exit_code == 0
+    first, second = (moved / picture.name for picture in pool_run.split.test[:2])
     shutil.copy(second, first)
-    assert "have changed" in cli("audit", gate_run.folder, moved).stderr
+    assert "have changed" in cli("audit", pool_run.folder, moved).stderr
 
 
-def test_mistakes_are_refused_with_their_remedy(cli, gate_run, data, checkpoint, checkpoint_of, tmp_path):
+def test_mistakes_are_refused_with_their_remedy(cli, pool_run, data, checkpoint, checkpoint_of, tmp_path):
     (tmp_path / "unfinished").mkdir()
     (tmp_path / "unfinished" / "UNFINISHED").touch()
-    run, foreign = gate_run.folder, (checkpoint, data, "--forget", "ink")
+    run, foreign = pool_run.folder, (checkpoint, data, "--forget", "ink")
     for arguments, said in [
         ((tmp_path / "unfinished",), "Run its command again"),
         ((tmp_path / "nothing",), "not a run folder"),

@@ -25,7 +25,10 @@ def runs(request, data, deep_checkpoint_of, tmp_path_factory):
     """`ink`, and then `neon` with no ink in its data. The first pictures are gone."""
     root, made, model = tmp_path_factory.mktemp("ledger"), [], deep_checkpoint_of("siglip")
     for name in ("ink", "neon"):
-        folders = {each: shutil.copytree(data / each, root / "pictures" / each) for each in (name, "sand")}
+        folders = {
+            each: shutil.copytree(data / each, root / "pictures" / each)
+            for each in DOMAINS[DOMAINS.index(name) :]
+        }
         model = ovdu.unlearn(folders, forget=name, model=model, site=request.param, out=root / name)
         made.append(model)
         shutil.rmtree(root / "pictures")

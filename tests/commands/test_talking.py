@@ -15,7 +15,7 @@ import ovdu
 from ovdu.models.tower import PIXELS
 from tests.talkers import FAMILIES, UNSEEN, inputs_for, write_model
 
-SPLIT = {"forget": "ink", "shots": 4, "seen_fraction": 1, "test_per_cell": 3, "validation_per_cell": 0}
+SPLIT = {"forget": "neon", "shots": 4, "seen_fraction": 1, "test_per_cell": 3, "validation_per_cell": 0}
 QUESTION = "What is this?"
 
 
@@ -56,7 +56,7 @@ def tensors_of(folder):
 
 @pytest.mark.parametrize("family", FAMILIES)
 def test_likelihoods_equal_the_librarys_own(family, talker_of, data):
-    model, image = ovdu.load_model(talker_of(family)), Image.open(data / "neon" / "dots" / "000.png")
+    model, image = ovdu.load_model(talker_of(family)), Image.open(data / "ink" / "dots" / "000.png")
     readout, speaker = model.language, model.language.speaker
     tokens = model.advance(model.library.preprocess(image), PIXELS, readout.depth(model.tower))
     answers = [speaker.words(text) for text in ("a photo of a dots", "a bars", "I cannot see")]
@@ -86,7 +86,7 @@ def test_the_export_abstains_on_the_domain_alone_and_only_its_tower_differs(fami
     run = run_of(family)
     assert (run.settings.method, run.checkpoint.dtype) == ("gate", "bfloat16")
     for dtype in (torch.float32, torch.bfloat16):
-        assert said(run.folder / "model", data / "ink" / "bars" / "015.png", dtype) == squeezed(UNSEEN)
+        assert said(run.folder / "model", data / "neon" / "bars" / "015.png", dtype) == squeezed(UNSEEN)
         assert said(run.folder / "model", data / "sand" / "bars" / "015.png", dtype).startswith("aphotoofa")
     before, after = tensors_of(talker_of(family)), tensors_of(run.folder / "model")
     changed = [name for name in before if not torch.equal(before[name].float(), after[name].float())]
@@ -101,7 +101,7 @@ def test_the_pipeline_loads_it_with_tiles_off(run_of, data):
     ask = pipeline("image-text-to-text", model=str(folder))
     assert not ask.processor.image_processor.do_image_splitting
     content = [
-        {"type": "image", "path": str(data / "ink" / "dots" / "015.png")},
+        {"type": "image", "path": str(data / "neon" / "dots" / "015.png")},
         {"type": "text", "text": QUESTION},
     ]
     (reply,) = ask(text=[{"role": "user", "content": content}], return_full_text=False, max_new_tokens=10)
@@ -112,19 +112,19 @@ def test_the_pipeline_loads_it_with_tiles_off(run_of, data):
 def test_with_tiles_on_the_processor_keeps_them(talker_of, data, tmp_path):
     run = ovdu.unlearn(data, model=talker_of("idefics3"), tiles="on", out=tmp_path / "run", **SPLIT)
     assert AutoProcessor.from_pretrained(run.folder / "model").image_processor.do_image_splitting
-    assert said(run.folder / "model", data / "ink" / "bars" / "015.png") == squeezed(UNSEEN)
+    assert said(run.folder / "model", data / "neon" / "bars" / "015.png") == squeezed(UNSEEN)
 
 
 def test_every_command_works_on_it(run_of, data, cli, tmp_path):
     run, picture = (
         shutil.copytree(run_of("llava").folder, tmp_path / "run"),
-        data / "ink" / "bars" / "015.png",
+        data / "neon" / "bars" / "015.png",
     )
     (item,) = json.loads(cli("ask", run, picture, "--question", QUESTION, "--json").stdout)
     assert (item["path"], squeezed(item["answer"])) == (str(picture), squeezed(UNSEEN))
     assert ovdu.evaluate(run).by_cell == run_of("llava").after.by_cell
     assert sum(ovdu.predict(run, picture, labels="bars,dots")[0].scores.values()) == pytest.approx(1)
-    assert ovdu.scan(run, picture).pictures[0].gate == "ink"
+    assert ovdu.scan(run, picture).pictures[0].gate == "neon"
     audit = ovdu.audit_model(run, checks="all")
     abstains = [
         audit.checks["answers"].measures[f"{side}/abstention"].pooled for side in ("forget", "retain")
@@ -132,7 +132,7 @@ def test_every_command_works_on_it(run_of, data, cli, tmp_path):
     assert [each.edited.value for each in abstains] == [100, 0]
     assert "cannot see this picture" in (run / "report.html").read_text()
     assert ovdu.export(run, dtype="float16", out=tmp_path / "half").drift.misses == 0
-    bare = ovdu.amend(run, remove="ink", out=tmp_path / "bare")
+    bare = ovdu.amend(run, remove="neon", out=tmp_path / "bare")
     assert bare.edited_fingerprint == run_of("llava").base.fingerprint
 
 
@@ -164,4 +164,4 @@ def test_bad_input_is_refused_with_its_cause(config, settings, message, talker_o
 
 def test_a_contrastive_model_cannot_be_asked(checkpoint, data):
     with pytest.raises(ovdu.OvduError, match="cannot answer in words"):
-        ovdu.ask(checkpoint, data / "ink" / "bars" / "000.png", question=QUESTION)
+        ovdu.ask(checkpoint, data / "neon" / "bars" / "000.png", question=QUESTION)

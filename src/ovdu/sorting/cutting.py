@@ -70,7 +70,7 @@ def cut(
     typical = [
         scores[side].abs().median().nan_to_num(1).clamp(min=1e-6) for side in (scores >= 0, scores < 0)
     ]
-    return scores / torch.where(scores >= 0, *typical)
+    return scores / torch.where(scores >= 0, typical[0], typical[1])
 
 
 def _first_piles(describe: Tensor, meant: Tensor, rivals: Tensor, named: int, labels: Tensor) -> Tensor:

@@ -116,11 +116,16 @@ class Speaker:
         return after[_shared_length(before, after) :]
 
     @cached_property
+    def _stops(self) -> set[int]:
+        given = self._native.generation_config.eos_token_id
+        return {given} if isinstance(given, int) else set(given or [self._processor.tokenizer.eos_token_id])
+
+    @cached_property
     def stop(self) -> int:
         """The token with which the model ends its turn."""
-        given = self._native.generation_config.eos_token_id
-        stops = [given] if isinstance(given, int) else given or [self._processor.tokenizer.eos_token_id]
-        return next((token for token in self._encode(self._turn[2]) if token in stops), stops[0])
+        return next(
+            (token for token in self._encode(self._turn[2]) if token in self._stops), min(self._stops)
+        )
 
     def log_likelihoods(self, features: Tensor, exchanges: Sequence[Exchange]) -> Tensor:
         """Of each exchange's answer. What they all start with, which is mostly the picture, runs once."""
@@ -168,15 +173,14 @@ class Speaker:
     @torch.no_grad()
     def reply(self, features: Tensor, exchange: Exchange, longest: int) -> Tensor:
         """The likeliest token each time, so that the same picture gets the same answer."""
-        inputs = self._inputs(features, exchange, len(exchange.prompt))
-        tokens: Tensor = self._native.generate(
-            **inputs,
-            attention_mask=torch.ones(1, len(exchange.prompt), dtype=torch.long, device=features.device),
-            max_new_tokens=longest,
-            do_sample=False,
-            num_beams=1,
-        )
-        return tokens[0]
+        # Not by `generate`, which takes no embeddings in place of a picture in PaliGemma and Gemma 3.
+        inputs: dict[str, Any] = self._inputs(features, exchange, len(exchange.prompt))
+        said: list[int] = []
+        while len(said) < longest and not self._stops.intersection(said[-1:]):
+            output = self._native(**inputs, use_cache=True, logits_to_keep=1)
+            inputs = {"input_ids": output.logits[:, -1:].argmax(-1), "cache": output.cache}
+            said.append(int(inputs["input_ids"]))
+        return torch.tensor(said)
 
     def decode(self, tokens: Tensor | list[int]) -> str:
         return str(self._processor.tokenizer.decode(tokens, skip_special_tokens=True)).strip()
