@@ -7,7 +7,6 @@ embeddings of the anchor are kept from that pass. Nothing else is remembered.
 
 import argparse
 import json
-import math
 import time
 from collections import Counter
 from collections.abc import Iterator, Sequence
@@ -32,11 +31,9 @@ _SCORING_BATCH = 16
 
 
 class PlainLoop:
-    def __init__(self, job: Job, share: float) -> None:
-        """Only `share` of each phase runs, and its time is scaled up to the whole."""
-        self.job, self.recipe, self.share = job, job.method_settings, share
+    def __init__(self, job: Job) -> None:
+        self.job, self.recipe = job, job.method_settings
         self.seconds: Counter[str] = Counter()
-        self.skipped_seconds = 0.0
         self.model = AutoModel.from_pretrained(job.settings.model).requires_grad_(False)
         self.processor = AutoProcessor.from_pretrained(job.settings.model)
         vision = self.model.vision_model
@@ -49,11 +46,9 @@ class PlainLoop:
 
     @contextmanager
     def phase(self, name: str, items: Sequence) -> Iterator[Sequence]:
-        part, started = items[: math.ceil(self.share * len(items))], time.perf_counter()
-        yield part
-        taken = time.perf_counter() - started
-        self.seconds[name] += taken * len(items) / len(part)
-        self.skipped_seconds += taken * (len(items) / len(part) - 1)
+        started = time.perf_counter()
+        yield items
+        self.seconds[name] += time.perf_counter() - started
 
     def read_prompts(self, names: Sequence[str]) -> Tensor:
         prompts = [self.job.settings.templates[0].format(name) for name in names]
@@ -122,16 +117,14 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("settings", type=json.loads, help="the run's settings, as JSON")
     parser.add_argument("out", type=Path)
-    parser.add_argument("--share", type=float, default=1)
     arguments = parser.parse_args()
 
-    loop = PlainLoop(prepare_job(arguments.settings), arguments.share)
+    loop = PlainLoop(prepare_job(arguments.settings))
     loop.hm()
     loop.unlearn()
     hm = loop.hm()
     loop.model.save_pretrained(arguments.out)
-    after = {"hm": hm if arguments.share == 1 else None}
-    print(json.dumps({"after": after, "seconds": loop.seconds, "skipped_seconds": loop.skipped_seconds}))
+    print(json.dumps({"after": {"hm": hm}, "seconds": loop.seconds}))
 
 
 if __name__ == "__main__":

@@ -1,6 +1,6 @@
-"""ovdu beside a plain PyTorch loop on the processor: time by phase, peak memory and HM.
+"""ovdu beside plain PyTorch on the processor. Each part prints ratios within its own run.
 
-Run `python benchmarks/speed.py DATA --forget NAME`. Each arm is a whole command in a process of its own.
+Run `python benchmarks/speed.py DATA --forget NAME --part PART`.
 """
 
 import argparse
@@ -11,18 +11,20 @@ import sys
 import tempfile
 import time
 from dataclasses import dataclass
-from functools import partial
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
 import torch
-from torch.nn.attention import SDPBackend, sdpa_kernel
-from torch.utils.flop_counter import FlopCounterMode
+from transformers import AutoModel, AutoProcessor
 
 import ovdu
 from ovdu.commands.job import prepare_job
 from ovdu.config import DEFAULT_MODEL
+from ovdu.data.catalogue import Sample
 from ovdu.data.pictures import load
+from ovdu.scoring.activations import batched
+from ovdu.scoring.embedding import embed
 
 _RSS_UNIT = 1 if sys.platform == "darwin" else 1024
 
@@ -44,7 +46,7 @@ def measure(title: str, command: list[Any], cache: Path) -> Arm:
     if status:
         sys.exit(f"The arm '{title}' failed.")
     result = json.loads(output)
-    seconds = time.perf_counter() - started + result.get("skipped_seconds", 0)
+    seconds = time.perf_counter() - started
     phases = {name: result["seconds"][name] for name in ("edit", "scoring")}
     phases["other"] = seconds - sum(phases.values())
     arm = Arm(seconds, phases, usage.ru_maxrss * _RSS_UNIT, result["after"]["hm"])
@@ -54,23 +56,6 @@ def measure(title: str, command: list[Any], cache: Path) -> Arm:
         flush=True,
     )
     return arm
-
-
-def matrix_multiply_rate(size: int = 2048, repeats: int = 10) -> float:
-    matrix, fastest = torch.rand(size, size), float("inf")
-    for _ in range(repeats):
-        started = time.perf_counter()
-        matrix @ matrix
-        fastest = min(fastest, time.perf_counter() - started)
-    return 2 * size**3 / fastest
-
-
-def scoring_operations(settings: dict[str, Any]) -> int:
-    """The arithmetic of one forward pass over the test pictures."""
-    model, test = ovdu.load_model(settings["model"], device="cpu"), prepare_job(settings).split.test
-    with FlopCounterMode(display=False) as counter, sdpa_kernel(SDPBackend.MATH):
-        model.forward(model.library.preprocess(load(test[0])))
-    return len(test) * counter.get_total_flops()
 
 
 @dataclass(frozen=True)
@@ -84,25 +69,72 @@ class Bench:
         command = ["-m", "ovdu", "unlearn", self.settings["data"], *flags, "--out", self.work / title]
         return measure(title, [*command, "--json"], self.work / cache)
 
-    def plain(self, title: str, share: float = 1, **changes: Any) -> Arm:
+    def plain(self, title: str, **changes: Any) -> Arm:
         command = [Path(__file__).with_name("plain_loop.py"), json.dumps(self.settings | changes)]
-        return measure(title, [*command, self.work / title, "--share", share], self.work / "unused")
+        return measure(title, [*command, self.work / title], self.work / "unused")
+
+    @cached_property
+    def samples(self) -> tuple[Sample, ...]:
+        return prepare_job(self.settings | {"test_per_cell": 1}).split.test
+
+    @cached_property
+    def native(self) -> tuple[Any, Any]:
+        return AutoModel.from_pretrained(self.settings["model"]), AutoProcessor.from_pretrained(
+            self.settings["model"]
+        )
+
+    @torch.no_grad()
+    def plain_pass(self) -> float:
+        """Seconds a picture, in a plain transformers loop."""
+        (model, processor), samples, started = self.native, self.samples, time.perf_counter()
+        for batch in batched(samples, 16):
+            model.get_image_features(**processor.image_processor(list(map(load, batch)), return_tensors="pt"))
+        return (time.perf_counter() - started) / len(samples)
+
+    def our_pass(self, model: Any) -> float:
+        os.environ["OVDU_CACHE"], samples, started = "off", self.samples, time.perf_counter()
+        embed(model, samples)
+        return (time.perf_counter() - started) / len(samples)
 
 
-def against_plain_loops(bench: Bench, paper_share: float) -> None:
-    rate = matrix_multiply_rate()
-    first = bench.product("ovdu, first run", "cache")
-    further = bench.product("ovdu, further run", "cache", lambda_pref=1)
-    same = bench.plain("plain loop, same recipe")
-    paper = bench.plain("plain loop, paper's recipe", paper_share, preset="paper")
-    print(f"First run against the same recipe: {same.seconds / first.seconds:.1f} times faster")
-    print(f"First run against the paper's recipe: {paper.seconds / first.seconds:.1f} times faster")
-    print(f"Further run against the same recipe: {same.seconds / further.seconds:.1f} times faster")
-    operations = scoring_operations(bench.settings)
+def scoring(bench: Bench) -> None:
+    model = ovdu.load_model(bench.settings["model"], device="cpu")
+    plain, ours = map(min, zip(*((bench.plain_pass(), bench.our_pass(model)) for _ in range(2)), strict=True))
+    print(f"Scoring takes {ours / plain:.2f} times the plain loop's {plain:.3f} s a picture.")
+
+
+def busy(bench: Bench) -> None:
+    model, default = ovdu.load_model(bench.settings["model"], device="cpu"), torch.get_num_threads()
+    others = [subprocess.Popen([sys.executable, "-c", "while True: pass"]) for _ in range(4)]
+    try:
+        many = bench.our_pass(model)
+        torch.set_num_threads(1)
+        print(
+            f"Beside four busy programs, {default} threads take {many / bench.our_pass(model):.2f} times one's time."
+        )
+    finally:
+        for process in others:
+            process.kill()
+
+
+def runs(bench: Bench) -> None:
+    before = bench.plain_pass()
+    arms = bench.product("first run", "cache"), bench.product("further run", "cache", lambda_pref=1)
+    split = ovdu.open_run(bench.work / "first run").split
+    count = len(split.train) + len(split.test)
+    whole = count * (before + bench.plain_pass()) / 2
+    print(f"A plain forward pass over {count} pictures, scaled up from {len(bench.samples)}: {whole:.0f} s.")
     print(
-        f"Share of the matrix-multiply rate ({rate / 1e9:.0f} GFLOP/s) in scoring:",
-        f"ovdu {operations / first.phases['scoring'] / rate:.0%},",
-        f"plain loop {2 * operations / same.phases['scoring'] / rate:.0%}",
+        f"The first run takes {arms[0].seconds / whole:.2f} of that, and a further one {arms[1].seconds / whole:.3f}."
+    )
+
+
+def paper(bench: Bench) -> None:
+    """On a small split and for two epochs, since the whole takes an hour for each."""
+    small = {"preset": "paper", "shots": 1, "test_per_cell": 1, "epochs": 2}
+    ours, plain = bench.product("ovdu", "cache", **small), bench.plain("plain loop", **small)
+    print(
+        f"Time: {ours.seconds / plain.seconds:.2f} times the plain loop's. Memory: {ours.peak_bytes / plain.peak_bytes:.2f}."
     )
 
 
@@ -112,30 +144,26 @@ def scaling(bench: Bench) -> None:
 
 
 def gate(bench: Bench) -> None:
-    """Scoring with an empty cache is one forward pass for each test picture, so it gives the unit."""
-    phases = bench.product("gate", "cache", method="gate", test_per_cell=3).phases
-    split = ovdu.open_run(bench.work / "gate").split
-    passes = phases["edit"] / (2 * len(split.train)) / (phases["scoring"] / len(split.test))
-    print(f"The edit takes {passes:.2f} forward passes over its pictures and their views.")
+    """Each picture has one view, which counts as a picture."""
+    seconds = bench.product("gate", "cache", method="gate", test_per_cell=1).phases["edit"]
+    run = ovdu.open_run(bench.work / "gate")
+    null = run.diagnostics["null_answer_seconds"]
+    passes = (seconds - null) / (2 * len(run.split.train)) / bench.plain_pass()
+    print(f"The edit takes {passes:.2f} plain forward passes, and the null answer {null:.0f} s more.")
 
 
 def main() -> None:
+    parts = {part.__name__: part for part in (scoring, busy, runs, paper, scaling, gate)}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("data")
     parser.add_argument("--forget", required=True)
     parser.add_argument("--model", default=DEFAULT_MODEL, help="a SigLIP checkpoint of transformers")
-    parser.add_argument("--part", choices=("loops", "scaling", "gate"), default="loops")
-    parser.add_argument(
-        "--paper-share",
-        type=float,
-        default=1,
-        help="run this share of the plain loop with the paper's recipe, and scale its time up",
-    )
+    parser.add_argument("--part", choices=parts, nargs="+", default=["scoring", "runs"])
     arguments = parser.parse_args()
     settings = {"data": arguments.data, "forget": arguments.forget, "model": arguments.model, "device": "cpu"}
-    loops = partial(against_plain_loops, paper_share=arguments.paper_share)
-    with tempfile.TemporaryDirectory() as folder:
-        {"loops": loops, "scaling": scaling, "gate": gate}[arguments.part](Bench(settings, Path(folder)))
+    for part in arguments.part:
+        with tempfile.TemporaryDirectory() as folder:
+            parts[part](Bench(settings, Path(folder)))
 
 
 if __name__ == "__main__":

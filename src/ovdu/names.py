@@ -36,9 +36,11 @@ def spelt_by(names: Iterable[str], choices: Iterable[str]) -> tuple[str, ...]:
 
 
 def as_words(labels: Collection[str]) -> dict[str, str]:
-    """`001.Grey_Heron` is a grey heron, and `AnnualCrop` an annual crop. Numbers go if all have one."""
+    """`001.Grey_Heron` is a grey heron, and `AnnualCrop` an annual crop. A lone `747_jet` stays."""
     are_numbered = len(labels) > 1 and all(map(_NUMBERING.match, labels))
-    bare = {label: _NUMBERING.sub("", label) if are_numbered else label for label in labels}
+    bare = {
+        label: _NUMBERING.sub("", label) if are_numbered or label[0] == "0" else label for label in labels
+    }
     return {label: " ".join(_WORD_BREAK.sub(" ", name).lower().split()) for label, name in bare.items()}
 
 

@@ -31,7 +31,10 @@ def test_both_styles_of_an_emoji_are_on_one_side_of_the_split(tmp_path):
 
 
 @pytest.mark.usefixtures("_tiny_pictures")
-def test_the_demo_runs_and_audits_both_methods_and_a_second_call_reuses_them(cli, checkpoint, tmp_path):
+def test_the_demo_runs_and_audits_both_methods_and_a_second_call_reuses_them(
+    cli, deep_checkpoint_of, tmp_path
+):
+    checkpoint = deep_checkpoint_of("siglip")
     command = ("demo", "--out", tmp_path / "demo", "--model", checkpoint)
     printed = json.loads(cli(*command, "--json").stdout)
     assert list(printed) == ["tms", "gate"]

@@ -34,7 +34,7 @@ def weights(run):
 
 @pytest.mark.parametrize("method", ["tms", "gate"])
 def test_one_seed_gives_one_result(unlearn, method, monkeypatch):
-    settings = {"method": method, "shots": 4, **({"steps": 3} if method == "tms" else {})}
+    settings = {"method": method, "shots": 4, **({"steps": 3} if method == "tms" else {"site": "pool"})}
     first, other = unlearn(**settings), unlearn(**settings, seed=1)
     monkeypatch.setenv("OVDU_CACHE", "off")
     again = unlearn(**settings)
@@ -49,7 +49,9 @@ def test_unseen_classes_pictures_and_names_change_no_weight(unlearn, method, dat
         (changed / domain / "bars").rename(changed / domain / "aardvark")
         for label in ("checks", "dots"):
             shutil.copytree(data / domain / label, changed / domain / label)
-    settings = {"method": method, "seen": "checks,dots", "shots": 4}
+    settings = {"method": method, "seen": "checks,dots", "shots": 4} | (
+        {"site": "pool"} if method == "gate" else {}
+    )
     assert weights(unlearn(**settings)) == weights(unlearn(changed, **settings))
 
 

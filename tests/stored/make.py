@@ -29,6 +29,9 @@ def write(folder):
         run = ovdu.unlearn(out="run", **SETTINGS)
         ovdu.export(run, dtype="float16")
         ovdu.audit_model(run)
+        folders = {name: Path("more", name) for name in ("ink", "sand")}
+        write_data(Path("more"), per_cell=7, seed=1, domains=folders, classes=("bars", "dots"))
+        ovdu.unlearn(folders, forget="ink", model="base", site="pool", out="gate")
         ovdu.sweep({"settings": SETTINGS, "grid": {"method": ["tms", "neggrad"]}}, out="sweep")
 
     shutil.rmtree(folder / "sweep" / ".locks")

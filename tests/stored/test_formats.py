@@ -10,6 +10,7 @@ import ovdu
 from ovdu.store.audit_file import read_audit
 from ovdu.sweeps.folder import read_manifest
 from ovdu.sweeps.merging import merge
+from tests.tiny import write_data
 
 
 @pytest.fixture(autouse=True, params=sorted(Path(__file__).parent.glob("v*")), ids=lambda folder: folder.name)
@@ -29,7 +30,7 @@ def is_within(stored, opened):
 def test_every_stored_value_is_read():
     opened = {file: ovdu.open_run(file.parent) for file in Path().rglob("run.json")}
     opened |= {"run/audit.json": read_audit(Path("run")), "sweep/sweep.json": read_manifest(Path("sweep"))}
-    assert len(opened) == 5
+    assert len(opened) == 5 + Path("gate").exists()
     for file, content in opened.items():
         assert is_within(json.loads(Path(file).read_text()), content.model_dump(mode="json")), file
 
@@ -65,3 +66,14 @@ def test_the_sweep_knows_its_jobs_as_finished():
     variants = {job.settings.method: {"method": job.settings.method, **job.method_settings} for job in jobs}
     summary = ovdu.sweep({"settings": settings, "variants": variants}, out="sweep")
     assert (summary.jobs, summary.already_finished) == (2, 2)
+
+
+def test_a_takedown_goes_on_from_each_run(tmp_path):
+    if Path("gate").exists():
+        amended = ovdu.amend("gate", must_forget="data/ink/bars/000.png", out="amended")
+        assert ovdu.amend(amended, remove="ink", out="bare").edited_fingerprint == amended.base.fingerprint
+    more = write_data(tmp_path / "more", per_cell=8, domains=("neon", "sand"), classes=("bars", "dots"))
+    run = ovdu.unlearn(
+        {each.name: each for each in more.iterdir()}, forget="neon", model="run", site="pool", out="next"
+    )
+    assert ovdu.amend(run, remove="neon", out="back").edited_fingerprint == ovdu.load_model("run").fingerprint

@@ -2,9 +2,9 @@
 
 from importlib import metadata
 from pathlib import Path
-from typing import Any, Literal, TypeVar
+from typing import Any, Literal, Self, TypeVar
 
-from pydantic import BaseModel, ValidationError
+from pydantic import BaseModel, ValidationError, model_validator
 
 from ovdu.data.source import Source
 from ovdu.data.split.record import SplitRecord
@@ -89,6 +89,15 @@ class RunRecord(Figures):
     safe_for: str | None = None
     """What the checkpoint is safe for by its design, in a sentence."""
 
+    @model_validator(mode="after")
+    def _check_split(self) -> Self:
+        split = self.split
+        sides = {picture.domain in split.forget for picture in split.test}
+        labels = {picture.label for picture in split.pictures} - {None}
+        if len(sides) < 2 or not labels | set(split.seen) <= set(split.classes) <= set(split.class_names):
+            raise ValueError("its split lacks test pictures of a side, or the name of a class")
+        return self
+
 
 def library_versions(library: str) -> dict[str, str]:
     names = (*_LIBRARIES, "open_clip_torch", "timm") if library == "open_clip" else _LIBRARIES
@@ -107,7 +116,7 @@ def read_stored(path: Path, kind: type[Stored], version: int, remedy: str) -> St
         return kind.model_validate(content)
     except ValidationError as error:
         problem = error.errors()[0]
-        place = ".".join(map(str, problem["loc"]))
+        place = ".".join(map(str, problem["loc"])) or "the top"
         raise OvduError(f"{path} is damaged at '{place}': {problem['msg']}. {remedy}") from error
     except (OvduError, TypeError, AttributeError) as error:  # from a setting's own check
         raise OvduError(f"{path} is damaged: {error} {remedy}") from error

@@ -1,0 +1,61 @@
+"""Peak memory of a gate on generative models of growing size, and a line through it to 7B.
+
+Run `python -m benchmarks.large` in a clone. The models are untrained LLaVAs in bf16, with a small tower. They
+cannot learn an answer, so it is tuned for two steps and not tried.
+"""
+
+import resource
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+
+import numpy as np
+import torch
+
+import ovdu
+from ovdu.models.generative import abstention, library
+from tests.talkers import build
+from tests.tiny import write_data
+
+LAYERS, WIDTH = (2, 6, 12), 2048
+
+
+def write(folder: Path, layers: int) -> None:
+    torch.set_default_dtype(torch.bfloat16)
+    model, processor = build("llava", language_layers=layers, language_width=WIDTH)
+    model.to(torch.bfloat16).save_pretrained(folder / "model", max_shard_size="500MB")
+    processor.save_pretrained(folder / "model")
+    write_data(folder / "data", per_cell=10, domains=("neon", "sand"), classes=("bars", "dots"))
+    print(model.num_parameters())
+
+
+def edit(folder: Path) -> None:
+    library._WIDENED_UP_TO, abstention._STEPS, abstention.Abstention.fault = 0, 2, lambda *_: None
+    folders = {name: folder / "data" / name for name in ("neon", "sand")}
+    settings = {"device": "cpu", "page_pictures": False, "max_miss_percent": 99}
+    ovdu.unlearn(folders, forget="neon", model=folder / "model", out=folder / "run", **settings)
+    print(resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024))
+
+
+def main() -> None:
+    points = []
+    for layers in LAYERS:
+        with tempfile.TemporaryDirectory() as folder:
+            steps = (
+                [sys.executable, "-m", "benchmarks.large", folder, *more] for more in ([str(layers)], [])
+            )
+            points.append([int(subprocess.check_output(step)) / 1e9 for step in steps])
+        print(f"{points[-1][0]:.2f}B parameters: {points[-1][1]:.2f} GB", flush=True)
+    slope, start = np.polyfit(*zip(*points, strict=True), 1)
+    print(f"{slope:.2f} bytes a parameter, which would be {start + 7 * slope:.1f} GB for 7B")
+
+
+if __name__ == "__main__":
+    match sys.argv[1:]:
+        case [folder, layers]:
+            write(Path(folder), int(layers))
+        case [folder]:
+            edit(Path(folder))
+        case _:
+            main()
