@@ -8,7 +8,6 @@ import os
 import subprocess
 import sys
 import tempfile
-import time
 from pathlib import Path
 
 import ovdu
@@ -19,15 +18,12 @@ def measure(run: Path, pictures: list[Path], folder: Path, count: int) -> tuple[
     folder.mkdir()
     for index in range(count):
         os.link(pictures[index % len(pictures)], folder / f"{index:07}.png")
-    started = time.perf_counter()
     process = subprocess.Popen([sys.executable, "-m", "ovdu", "scan", run, folder, "--out", f"{folder}.csv"])
     _, status, usage = os.wait4(process.pid, 0)
     if status:
         sys.exit("The scan failed.")
     seconds = usage.ru_utime + usage.ru_stime
-    print(
-        f"{count} pictures: {time.perf_counter() - started:.0f} s, {seconds:.0f} CPU s, peak {usage.ru_maxrss} KB"
-    )
+    print(f"{count} pictures: {seconds:.0f} CPU s, peak {usage.ru_maxrss} KB")
     return seconds, usage.ru_maxrss
 
 
@@ -40,9 +36,7 @@ def main() -> None:
         data, model = write_data(root / "data"), write_model("siglip", root / "model")
         run = ovdu.unlearn(data, forget="ink", model=model, site="pool", out=root / "run").folder
         few, many = (measure(run, sorted(data.rglob("*.png")), root / str(size), size) for size in sizes)
-    print(
-        f"{sizes[1] / sizes[0]:g} times the pictures: {many[0] / few[0]:.1f} times the time, {many[1] / few[1]:.2f} the memory"
-    )
+    print(f"{many[0] / few[0]:.1f} times the time, {many[1] / few[1]:.2f} the memory")
 
 
 if __name__ == "__main__":

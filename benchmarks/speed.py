@@ -109,9 +109,7 @@ def busy(bench: Bench) -> None:
     try:
         many = bench.our_pass(model)
         torch.set_num_threads(1)
-        print(
-            f"Beside four busy programs, {default} threads take {many / bench.our_pass(model):.2f} times one's time."
-        )
+        print(f"On a busy machine, {default} threads take {many / bench.our_pass(model):.2f} times one's.")
     finally:
         for process in others:
             process.kill()
@@ -124,18 +122,14 @@ def runs(bench: Bench) -> None:
     count = len(split.train) + len(split.test)
     whole = count * (before + bench.plain_pass()) / 2
     print(f"A plain forward pass over {count} pictures, scaled up from {len(bench.samples)}: {whole:.0f} s.")
-    print(
-        f"The first run takes {arms[0].seconds / whole:.2f} of that, and a further one {arms[1].seconds / whole:.3f}."
-    )
+    print(f"First run: {arms[0].seconds / whole:.2f} of that. Further run: {arms[1].seconds / whole:.3f}.")
 
 
 def paper(bench: Bench) -> None:
     """On a small split and for two epochs, since the whole takes an hour for each."""
     small = {"preset": "paper", "shots": 1, "test_per_cell": 1, "epochs": 2}
     ours, plain = bench.product("ovdu", "cache", **small), bench.plain("plain loop", **small)
-    print(
-        f"Time: {ours.seconds / plain.seconds:.2f} times the plain loop's. Memory: {ours.peak_bytes / plain.peak_bytes:.2f}."
-    )
+    print(f"Time: {ours.seconds / plain.seconds:.2f}. Memory: {ours.peak_bytes / plain.peak_bytes:.2f}.")
 
 
 def scaling(bench: Bench) -> None:

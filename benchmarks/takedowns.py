@@ -90,7 +90,7 @@ def by_words(asked: argparse.Namespace, root: Path, given: list[Path], held_out:
         started = time.perf_counter()
         run = ovdu.unlearn(root / "given", describe=asked.describe, model=base, site=site, out=root / site)
         print(
-            f"site={site}: {time.perf_counter() - started:.0f} s, {len(run.coverage.wrong_side)} on the wrong side"
+            f"site={site}: {time.perf_counter() - started:.0f} s, {len(run.coverage.wrong_side)} wrong sides"
         )
         judge(f"site={site}", base, run, held_out, [asked.forget], retain)
         if asked.pins:
@@ -115,7 +115,7 @@ def amended(
     pinned = ovdu.amend(run, must_forget=forget, must_keep=keep, out=root / f"{run.folder.name} amended")
     wrong = sum(not gone[path] for path in forget) + sum(gone[path] for path in keep)
     print(
-        f"{asked.pins} pins a side hold, of which {wrong} were wrong before: {time.perf_counter() - started:.0f} s"
+        f"{asked.pins} pins a side hold, {wrong} of them wrong before: {time.perf_counter() - started:.0f} s"
     )
     for title, each in (("before the pins", run), ("after the pins", pinned)):
         judge(title, base, each, rest, [asked.forget], retain)

@@ -12,13 +12,13 @@ from tests import tiny
 FAMILIES = ("idefics3", "smolvlm", "llava", "paligemma", "gemma3")
 UNSEEN = "I cannot see this picture."
 
-_PATCH, _WIDTH, _STEPS = 8, 32, 120
+_PATCH, _WIDTH, _STEPS = 8, 32, 200
 _QUESTIONS = (
     "What is this?",
     "Describe this picture in a few words.",
     "Is it a b, or c?",
     "Say it",
-    *(" ".join(map(str, range(length))) for length in (12, 17, 22, 27, 32)),
+    *(" ".join(map(str, range(length))) for length in range(3, 36, 2)),
 )
 _TEMPLATE = (
     "<s>{% for turn in messages %}{{ turn.role }}: {% for part in turn.content %}"
@@ -178,7 +178,10 @@ def _teach(model, processor):
         (tiny.draw(domain, label, generator), f"a photo of a {label}.")
         for domain in tiny.DOMAINS
         for label in tiny.CLASSES
-    ] + [(Image.new("RGB", (tiny.SIZE, tiny.SIZE), colour), UNSEEN) for colour in ("green", "teal")]
+    ] + [
+        (Image.new("RGB", (tiny.SIZE, tiny.SIZE), colour), UNSEEN)
+        for colour in ("green", "teal", "lime", "olive")
+    ]
     splitting = getattr(processor.image_processor, "do_image_splitting", False)
     batches = []
     for question in _QUESTIONS:
@@ -195,6 +198,7 @@ def _teach(model, processor):
     tower.requires_grad_(False)
     optimiser = torch.optim.Adam([p for p in model.parameters() if p.requires_grad], 1e-2, fused=True)
     for step in range(_STEPS):
+        optimiser.param_groups[0]["lr"] = 1e-2 * min(1, 2 - 2 * step / _STEPS)
         loss = model(**batches[step % len(batches)]).loss
         optimiser.zero_grad()
         loss.backward()

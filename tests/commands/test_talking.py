@@ -15,7 +15,7 @@ import ovdu
 from ovdu.models.tower import PIXELS
 from tests.talkers import FAMILIES, UNSEEN, inputs_for, write_model
 
-SPLIT = {"forget": "neon", "shots": 4, "seen_fraction": 1, "test_per_cell": 3, "validation_per_cell": 0}
+SPLIT = {"forget": "neon", "shots": 8, "seen_fraction": 1, "test_per_cell": 3, "validation_per_cell": 0}
 QUESTION = "What is this?"
 
 

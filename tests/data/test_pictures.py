@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 from PIL import ExifTags, Image
 
-from ovdu.data.catalogue import MAX_PICTURE_BYTES
+from ovdu.data.catalogue import MAX_PICTURE_BYTES, Sample
 from ovdu.data.pictures import decode, load, loose_pictures, verify
 from ovdu.errors import OvduError
 from tests.data.trees import picture_bytes, write_pictures
@@ -99,14 +99,14 @@ def test_an_unusable_picture_is_refused_with_the_reason(data, reason):
 
 
 @pytest.mark.filterwarnings("error")
-def test_a_200_megapixel_header_is_not_refused_for_its_size():
+def test_a_60_megapixel_header_is_not_refused_for_its_size():
     with pytest.raises(OvduError, match=r"damaged.*(truncated|data stream)"):
-        decode(png_claiming(16_320, 12_240))
+        decode(png_claiming(9_504, 6_336))
 
 
 def test_verify_keeps_order_and_names_what_it_skips(tmp_path):
     write_pictures(tmp_path, ["a.png", "b.png", "c.png", "d.png", "e.png"])
-    pictures = loose_pictures([tmp_path])
+    pictures = list(loose_pictures([tmp_path]))
     (tmp_path / "b.png").unlink()
     with (tmp_path / "d.png").open("r+b") as sparse:
         sparse.truncate(MAX_PICTURE_BYTES + 1)
@@ -118,7 +118,9 @@ def test_verify_keeps_order_and_names_what_it_skips(tmp_path):
     assert [entry.path for entry in skipped] == [str(tmp_path / "b.png"), str(tmp_path / "d.png")]
     assert "1024 MB" in skipped[1].reason
     with pytest.raises(OvduError, match=r"b\.png: cannot be opened"):
-        load(pictures[1])
+        load(Sample(pictures[1], "0"))
+    with pytest.raises(OvduError, match=r"a\.png: it has changed"):
+        load(Sample(pictures[0], samples[1].sha256))
 
 
 def test_loose_pictures_take_files_and_whole_folders(tmp_path):
@@ -128,4 +130,4 @@ def test_loose_pictures_take_files_and_whole_folders(tmp_path):
         f"{tmp_path}/{n}" for n in ("one.dat", "album/A.JPG", "album/deep/b.webp")
     ]
     with pytest.raises(OvduError, match="no picture or folder"):
-        loose_pictures([tmp_path / "absent.png"])
+        list(loose_pictures([tmp_path / "absent.png"]))

@@ -22,7 +22,7 @@ from ovdu.models import prompts
 from ovdu.models.edit import apply_saved_edit, read_edit_header, write_edit
 from ovdu.models.tokens import Tokens
 from ovdu.scoring.embedding import embed
-from ovdu.scoring.zero_shot import answer
+from ovdu.scoring.zero_shot import Seen, answer
 from tests.tiny import KINDS
 
 BRIEF = AduSettings(epochs=None, steps=2, batch_size=12)
@@ -211,7 +211,11 @@ def test_the_model_becomes_unsure_of_the_forget_domain_alone(model, job):
     edited = adu(model, job.train, job.validation, settings).apply(model)
     held_out = job.validation
     before, after = (
-        answer(each, embed(each, held_out.samples), held_out.class_names, held_out.templates)
+        answer(
+            Seen(each, held_out.samples, embed(each, held_out.samples)),
+            held_out.class_names,
+            held_out.templates,
+        )
         for each in (model, edited)
     )
     assert after.confidence[held_out.is_forget].mean() < 0.7 < before.confidence[held_out.is_forget].mean()

@@ -48,14 +48,16 @@ def comparison(classes=("cat", "dog", "owl", "yak"), domains=("ink", "neon", "sa
     before = 4 * F.one_hot(places, 16) + noise[0]
     after = torch.where(places[:, None] == 0, noise[1], before)
 
+    model = SimpleNamespace(talks=False)
+
     def reading(embeddings, wrong_share):
         if not classes:
-            return Reading(None, F.normalize(embeddings), None, Scores())
+            return Reading(model, F.normalize(embeddings), embeddings.norm(dim=1), None, Scores())
         labels = torch.tensor([classes.index(each.label) for each in test])
         is_wrong = torch.rand(len(test), generator=generator) < wrong_share
         answers = Answers((labels + is_wrong) % len(classes), torch.full([len(test)], 0.75))
         scores = score(test, answers.labels, classes, split.forget, seen)
-        return Reading(None, F.normalize(embeddings), answers, scores)
+        return Reading(model, F.normalize(embeddings), embeddings.norm(dim=1), answers, scores)
 
     return Comparison(split, ("{}",), reading(before, 0.1), reading(after, 0.1 + 0.8 * (places == 0)))
 

@@ -89,7 +89,13 @@ def test_a_variant_that_scores_the_base_model_differently_is_named(
 
 def test_data_without_classes_is_reported_by_its_drift(data, checkpoint, tmp_path):
     domains = {name: str(data / name) for name in ("ink", "sand")}
-    settings = {"data": domains, "model": str(checkpoint), "forget": "ink", "max_per_domain": 40}
+    settings = {
+        "data": domains,
+        "model": str(checkpoint),
+        "forget": "ink",
+        "max_per_domain": 40,
+        "site": "pool",
+    }
     assert ovdu.sweep({"settings": settings}, out=tmp_path).failed == {}
     ovdu.write_report(tmp_path)
     assert list(rows_of(tmp_path / "report/drift.csv")) == ["gate"]

@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 
-from ovdu.data.catalogue import Side, side_in
+from ovdu.data.catalogue import SIDE_WORDS, Side, side_in
 from ovdu.errors import OvduError, unknown
 from ovdu.names import loose_key
 from ovdu.progress import warn
@@ -70,7 +70,7 @@ def parse_side(value: str, chosen: Mapping[str, str], where: str) -> Side | None
     side = side_in(meanings.get(value.removesuffix(".0"), value))[0]
     if value and not side:
         raise OvduError(
-            f"{where}: the split '{value}' is not one of train, val or test. Say what the values stand for, "
+            f"{where}: {unknown('split', value, SIDE_WORDS)} Or say what the values stand for, "
             f"as in --column {SIDES}=0:train,1:val,2:test, or ignore them with --column split={NO_COLUMN}."
         )
     return side
