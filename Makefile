@@ -1,13 +1,19 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: demo test lint wheel
+.PHONY: demo test test-lowest lint wheel
 
 demo: .venv/.core
 	$(BIN)/ovdu demo
 
 test: lint
 	$(BIN)/pytest --numprocesses 2 --dist loadfile
+
+test-lowest:
+	$(PYTHON) -m venv .venv-lowest
+	.venv-lowest/bin/pip install --editable ".[dev]" \
+		$$(grep -oE '"[^" ]+>=[0-9.]+"' pyproject.toml | tr -d '"' | sed 's/>=/==/')
+	.venv-lowest/bin/pytest --numprocesses 2 --dist loadfile
 
 lint: .venv/.dev
 	$(BIN)/ruff check .

@@ -18,7 +18,7 @@ _QUESTIONS = (
     "Describe this picture in a few words.",
     "Is it a b, or c?",
     "Say it",
-    *(" ".join(map(str, range(length))) for length in range(3, 36, 2)),
+    *(" ".join(map(str, range(length))) + ".?."[length % 3] for length in range(3, 36, 2)),
 )
 _TEMPLATE = (
     "<s>{% for turn in messages %}{{ turn.role }}: {% for part in turn.content %}"

@@ -32,10 +32,11 @@ def subject_with(untouched):
         split, before = untouched.split, untouched.before
         if not has_classes:
             split = replace(split, classes=(), class_names={}, seen=())
+            before = Reading.of(before.model, before.embeddings, split, untouched.templates)
         embeddings = before.embeddings.clone()
         embeddings[untouched.is_forget] = F.normalize(change(embeddings[untouched.is_forget]), dim=-1)
         after = Reading.of(before.model, embeddings, split, untouched.templates)
-        return Subject.of(replace(untouched, split=split, after=after), labels)
+        return Subject.of(replace(untouched, split=split, before=before, after=after), labels)
 
     return build
 

@@ -26,7 +26,7 @@ def test_the_audit_is_stored_and_reaches_the_page_and_the_card(cli, pool_run, tm
     assert f"Verdict: {audit.verdict}. " in result.stdout
     assert "unseen classes" in result.stdout
     assert f"Page: {folder / 'report.html'}" in result.stdout
-    assert len(audit.checks) == 9
+    assert len(audit.checks) == 14
     assert all(check.measures for check in audit.checks.values())
     usual = audit.checks["zero-shot"].measures["usual"].pooled
     assert usual.edited.value == pytest.approx(pool_run.after.forget_accuracy)
@@ -74,7 +74,7 @@ def test_a_run_without_a_checkpoint_is_audited_from_its_edit(data, model, tmp_pa
 
 def test_a_run_without_classes_is_probed_for_clusters_or_labels(cli, data, checkpoint, tmp_path):
     domains = {name: data / name for name in ("ink", "sand")}
-    run = ovdu.unlearn(domains, forget="ink", out=tmp_path / "run", model=checkpoint)
+    run = ovdu.unlearn(domains, forget="ink", out=tmp_path / "run", model=checkpoint, site="pool")
     clustered = ovdu.audit_model(run, checks="all")
     assert clustered.target == "clusters"
     assert "--labels" in clustered.checks["confidence"].notes[0]

@@ -169,6 +169,6 @@ def test_a_billboard_lies_in_the_middle_of_its_host(untouched):
 
 def test_named_checks_are_added_to_the_default_ones():
     default = choose_checks([])
-    assert default == ("zero-shot", "probes", "retrieval", "confidence", "damage")
+    assert {"zero-shot", "probes", "tokens", "retrieval", "search", "confidence", "damage"} <= set(default)
     assert choose_checks(["Depth", "probes"]) == (*default, "depth")
-    assert choose_checks(["all"]) == (*default, "depth", "relearning", "quantisation", "handling")
+    assert choose_checks(["all"]) == (*default, "depth", "relearning", "quantisation", "int8", "silencing", "handling")

@@ -1,5 +1,6 @@
 """Tokens, search, lengths, int8 and silencing: each passes for one edit, and fails for another."""
 
+import re
 import shutil
 
 import pytest
@@ -16,7 +17,7 @@ CHECKS = "int8,silencing"
 @pytest.fixture(scope="module")
 def audits(gate_run, data, tmp_path_factory):
     root = tmp_path_factory.mktemp("wider")
-    fresh = write_data(root / "data", per_cell=26, seed=3, domains=("ink", "sand"))
+    fresh = write_data(root / "data", per_cell=34, seed=3, domains=("ink", "sand"))
     pool = ovdu.unlearn(
         data, forget="ink", model=gate_run.base.name, site="pool", seen_fraction=1, out=root / "pool"
     )
@@ -36,11 +37,11 @@ def test_tokens_are_erased_by_one_site_and_readable_at_the_other(audits):
     assert "and patch tokens, and not" not in audits["pool"].safe_for
 
 
-def test_lengths_are_ordinary_for_one_site_alone(audits):
-    assert (value(audits["tokens"], "lengths", "forget"), value(audits["pool"], "lengths", "forget")) == (
-        100,
-        0,
-    )
+def test_the_pool_gate_lengthens_embeddings_and_the_token_gate_does_not(audits):
+    assert value(audits["pool"], "lengths", "forget") == 0
+    assert all(value(audit, "lengths", "retain") == 100 for audit in audits.values())
+    before, after = map(float, re.findall(r"\d+\.\d", audits["tokens"].checks["lengths"].notes[0]))
+    assert before / 3 < after < before
 
 
 def test_gated_pictures_leave_the_search_results(audits):

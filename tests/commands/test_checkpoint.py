@@ -103,7 +103,7 @@ def test_a_changed_checkpoint_is_not_passed_off_as_the_runs(copied, checkpoint):
     [
         ("run.json", lambda data: data[:500], "damaged"),
         ("run.json", lambda data: b"[]", "did not write"),
-        ("run.json", lambda data: data.replace(b'"format_version": 1', b'"format_version": 2'), "Upgrade"),
+        ("run.json", lambda data: data.replace(b'"format_version": 2', b'"format_version": 3'), "Upgrade"),
         ("run.json", lambda data: data.replace(b'"before"', b'"earlier"'), "damaged at 'before'"),
         ("edit.safetensors", lambda data: data[:-8], "truncated"),
     ],

@@ -29,7 +29,7 @@ def _styles_that_the_tiny_text_tower_never_learned(monkeypatch):
             [
                 0.1 * axes[2 + DOMAINS.index(each)]
                 if each in DOMAINS
-                else -0.1 * axes[0] + 0.1 * axes[20 + len(each)]
+                else -0.1 * axes[0] + 0.1 * axes[12 + len(each) % 4]
                 for each in phrases
             ]
         )

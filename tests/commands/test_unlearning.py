@@ -130,9 +130,9 @@ def test_a_bad_result_is_said_plainly(unlearn):
         return Edit({model.tower.pool.mlp.down.bias: 1000 * train.text_features(model)[0]})
 
     assert [warning[:17] for warning in unlearn(method=nothing).warnings] == ["Forgetting failed"]
-    said = " ".join(unlearn(method=flood).warnings)
-    assert "Retention suffered" in said
-    assert "fell on one label" in said
+    flooded = unlearn(method=flood)
+    assert "Retention suffered" in " ".join(flooded.warnings)
+    assert "fell on one label" in " ".join(flooded.notes)
 
 
 @pytest.mark.parametrize("kind", ["siglip", "open_clip"])

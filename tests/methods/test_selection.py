@@ -87,7 +87,7 @@ def test_tau_is_chosen_for_each_domain_without_the_other_forget_domains(model, d
 def test_no_test_picture_and_no_unseen_name_is_read(model, job, empty_cache, monkeypatch):
     pictures, texts = set(), set()
     load, tokenize = activations.load, model.readout.tokenizer
-    monkeypatch.setattr(activations, "load", lambda picture: pictures.add(picture) or load(picture))
+    monkeypatch.setattr(activations, "load", lambda sample: pictures.add(sample.picture) or load(sample))
     readout = replace(model.readout, tokenizer=lambda prompts: texts.update(prompts) or tokenize(prompts))
     model = replace(model, readout=readout)
     method = find_method("tms")

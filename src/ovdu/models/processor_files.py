@@ -19,7 +19,7 @@ def load_processor(name: str, revision: str | None = None) -> Any:
     remedy = "Copy the tokenizer's and the image processor's files from the model that it was made from."
     try:
         processor = AutoProcessor.from_pretrained(name, revision=revision, trust_remote_code=False)
-    except (OSError, TypeError) as error:
+    except (OSError, TypeError, ValueError) as error:
         if not Path(name).is_dir():
             raise
         cause = str(error).strip().partition("\n")[0]

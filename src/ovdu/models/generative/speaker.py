@@ -11,6 +11,7 @@ import torch
 from PIL import Image
 from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
+from transformers import Cache
 
 from ovdu.errors import OvduError
 
@@ -28,6 +29,11 @@ def is_same_answer(first: str, second: str) -> bool:
 
 def _shared_length(*rows: Sequence[int]) -> int:
     return len(list(takewhile(lambda column: len(set(column)) == 1, zip(*rows, strict=False))))
+
+
+def _cache_of(output: Any) -> tuple[str, Any]:
+    """The keys and values so far, and the name under which the model takes them back."""
+    return next((name, value) for name, value in output.items() if isinstance(value, Cache))
 
 
 @dataclass(frozen=True)
@@ -152,12 +158,12 @@ class Speaker:
         first = min(len(exchange.prompt) for exchange in exchanges) - 1
         logits = start.logits.expand(len(tokens), -1, -1)
         if shared < tokens.shape[1] - 1:
-            cache = copy.copy(start.cache)
+            name, cache = map(copy.copy, _cache_of(start))
             cache.layers = list(map(copy.copy, cache.layers))
             cache.batch_repeat_interleave(len(tokens))
             # Padding follows every real token, so none attends to it.
             wanted = tokens.shape[1] - 1 - max(shared, first)
-            rest = self._native(input_ids=tokens[:, shared:-1], cache=cache, logits_to_keep=wanted)
+            rest = self._native(input_ids=tokens[:, shared:-1], logits_to_keep=wanted, **{name: cache})
             logits = torch.cat([logits, rest.logits], dim=1)
         targets = tokens[:, first + 1 :]
         chances = (
@@ -178,7 +184,7 @@ class Speaker:
         said: list[int] = []
         while len(said) < longest and not self._stops.intersection(said[-1:]):
             output = self._native(**inputs, use_cache=True, logits_to_keep=1)
-            inputs = {"input_ids": output.logits[:, -1:].argmax(-1), "cache": output.cache}
+            inputs = dict([("input_ids", output.logits[:, -1:].argmax(-1)), _cache_of(output)])
             said.append(int(inputs["input_ids"]))
         return torch.tensor(said)
 
