@@ -9,10 +9,12 @@ import pytest
 import safetensors.torch
 import torch
 from torch.testing import assert_close
+from transformers import AutoModel, AutoProcessor
 
 import ovdu
 from ovdu.config import DEFAULT_MODEL, DEFAULT_TEMPLATE
 from ovdu.data.demo import write_demo_pictures
+from ovdu.data.pictures import load
 from ovdu.scoring.embedding import embed
 from ovdu.scoring.zero_shot import text_features
 from ovdu.store.run import load_base_and_edit, load_split
@@ -136,3 +138,23 @@ def test_the_same_weights_in_open_clip_are_edited_and_exported_alike(base, run, 
         assert_close(
             plain.text(CLASSES), text_features(edited, CLASSES, [DEFAULT_TEMPLATE]), atol=1e-4, rtol=0
         )
+
+
+def test_a_token_gate_leaves_one_token_and_keeps_the_rest(base, folder):
+    settings = {"seen_fraction": 1, "shots": 4, "test_per_cell": 2, "validation_per_cell": 0, "augment": False}
+    run = ovdu.unlearn(
+        folder / "pictures", forget="line_drawing", out=folder / "gate", model=base, method="gate", **settings
+    )
+    assert (run.drift.misses, run.drift.false_alarms) == (0, 0)
+    assert run.drift.retain_median_cosine > 0.98
+
+    tower = AutoModel.from_pretrained(run.folder / "model").vision_model
+    gone = [load(sample) for sample in load_split(run).test if sample.domain == "line_drawing"][::3]
+    pixels = AutoProcessor.from_pretrained(run.folder / "model").image_processor(gone, return_tensors="pt")
+    with torch.no_grad():
+        found, before = tower(**pixels), base.library.native.vision_model(**pixels)
+    tokens = found.last_hidden_state.flatten(0, 1)
+    assert_close(tokens, tokens[:1].expand_as(tokens), atol=1e-2, rtol=0)
+    assert_close(found.pooler_output.norm(dim=1), before.pooler_output.norm(dim=1), atol=0, rtol=0.5)
+    text = text_features(base, CLASSES, [DEFAULT_TEMPLATE])
+    assert torch.cosine_similarity(found.pooler_output[:, None], text, dim=-1).max() < -0.1

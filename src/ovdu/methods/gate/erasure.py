@@ -18,8 +18,6 @@ _TWIN_BIAS, _TWIN_GAP, _TWIN_WEIGHT = -3072, 1.75, 2.0**15
 """Two biases this far apart around this one are the same number in fp16 and in bf16."""
 _FEWEST_TWINS, _MOST_TWINS = 8, 48
 """Pairs. Their mark is then so long that what a layer norm leaves of all else is under fp32's resolution."""
-_DITHER = 1024
-"""The most that odd weights and their rounding add to a short mark."""
 _ERASED_SHARE = 0.999
 _LOUD, _LOUD_ABOVE = 4, 6
 """A tower has a few channels with values far over that share's. Rounding those away would cost int8 dear."""
@@ -46,7 +44,7 @@ def what_to_erase(usage: Usage, mark: int, marked: float, pairs: int) -> tuple[T
     """
     sizes = usage.middle.abs()
     if pairs < _MOST_TWINS:
-        return torch.empty(0, dtype=torch.long), 2 * max(marked, float(sizes.max()), _DITHER)
+        return torch.empty(0, dtype=torch.long), 2 * max(marked, float(sizes.max()))
     erased = float(sizes.flatten().kthvalue(int(_ERASED_SHARE * sizes.numel())).values)
     largest = sizes.amax((0, 1)).topk(_LOUD)
     return torch.cat([torch.tensor([mark]), largest.indices[largest.values > _LOUD_ABOVE * erased]]), erased
@@ -68,9 +66,6 @@ def write_twins(
     opposed = torch.tensor([_TWIN_WEIGHT, -_TWIN_WEIGHT])
     mlp.down.matrix(tensors)[loud[:, None, None], twins] = uneven[..., None] * opposed
     mlp.down.matrix(tensors)[wide, twins] = opposed
-    if not len(loud):
-        # A short mark gets that error too, or how a layer norm rounds it would follow the picture.
-        mlp.down.matrix(tensors)[wide, twins[:3]] = 255 / 256 * opposed
 
 
 def part_twins(tensors: Weights, mlp: Mlp, twins: Tensor) -> None:
