@@ -1,11 +1,10 @@
 """Every method and the audit, on a pretend accelerator that fails where tensors of two devices meet."""
 
-from dataclasses import replace
-
 import pytest
 import torch
+from torch._C._functorch import get_unwrapped, is_functorch_wrapped_tensor
 from torch.overrides import TorchFunctionMode
-from torch.utils._pytree import tree_flatten, tree_map
+from torch.utils._pytree import tree_leaves
 
 import ovdu
 from ovdu.audit.checks import examine
@@ -17,46 +16,54 @@ from ovdu.methods.registry import _BUILT_IN_MODULES
 PRETEND = torch.device("cpu", 1)
 
 
-class Far(torch.Tensor):
-    """Computed on the processor, under an accelerator's rules."""
-
-    @classmethod
-    def __torch_function__(cls, function, types, args=(), kwargs=None):
-        name, kwargs = getattr(function, "__name__", ""), kwargs or {}
-        if function == torch.Tensor.device.__get__:
-            return PRETEND
-        if function == torch.Tensor.is_cpu.__get__:
-            return False
-        if name in ("numpy", "__array__"):
-            raise TypeError("A tensor on the device cannot become an array.")
-        if name == "cpu":
-            return args[0].as_subclass(torch.Tensor)
-        # Indices and single numbers may come from the host, and copies may cross.
-        checked = args[:1] if name in ("__getitem__", "__setitem__") else (args, kwargs)
-        tensors = [each for each in tree_flatten(checked)[0] if isinstance(each, torch.Tensor)]
-        if name not in _CROSSING and any(not isinstance(each, Far) and each.ndim for each in tensors):
-            raise RuntimeError(f"Tensors of two devices meet in {name}.")
-        return super().__torch_function__(function, types, args, kwargs)
+_CROSSING = ("copy_", "__set__", "grad", "backward")
 
 
-_CROSSING = ("copy_", "to", "__set__", "_has_compatible_shallow_copy_type")
+def storage(tensor):
+    """Views and `torch.func`'s wrappers share it, so it carries the device."""
+    while is_functorch_wrapped_tensor(tensor):
+        tensor = get_unwrapped(tensor)
+    return tensor.untyped_storage()
+
+
+def tensors_in(tree):
+    return [each for each in tree_leaves(tree) if isinstance(each, torch.Tensor)]
+
+
+def is_far(tensor):
+    return getattr(storage(tensor), "is_far", False)
+
+
+def sent(tree):
+    for tensor in tensors_in(tree):
+        storage(tensor).is_far = True
+    return tree
 
 
 class Pretending(TorchFunctionMode):
+    """Computes on the processor, under an accelerator's rules."""
+
     def __torch_function__(self, function, types, args=(), kwargs=None):
-        kwargs = kwargs or {}
-        devices = [each for each in (*args, *kwargs.values()) if isinstance(each, torch.device)]
-        if not devices:
-            return function(*args, **kwargs)
-        args, kwargs = tree_map(
-            lambda each: torch.device("cpu") if isinstance(each, torch.device) else each, (args, kwargs)
-        )
+        name, kwargs = getattr(function, "__name__", ""), kwargs or {}
+        # Indices and single numbers may come from the host.
+        given = tensors_in(args[:1] if name in ("__getitem__", "__setitem__") else (args, kwargs))
+        far = any(map(is_far, given))
+        if far and function in (torch.Tensor.device.__get__, torch.Tensor.is_cpu.__get__):
+            return PRETEND if function == torch.Tensor.device.__get__ else False
+        if far and name in ("numpy", "__array__"):
+            raise TypeError("A tensor on the device cannot become an array.")
+
+        places = [each for each in (*args, *kwargs.values()) if isinstance(each, torch.device) or (isinstance(each, str) and each == 'cpu')]
+        if name in ("to", "cpu"):
+            ends_far = name == "to" and (places[0] == PRETEND if places else is_far(given[-1]))
+            moved = function(*args, **kwargs)
+            made = moved if ends_far == is_far(args[0]) else moved.clone()
+            return sent(made) if ends_far else made
+        if far and name not in _CROSSING and any(each.ndim and not is_far(each) for each in given):
+            raise RuntimeError(f"Tensors of two devices meet in {name}.")
         made = function(*args, **kwargs)
-        return (
-            made.as_subclass(Far if devices[0] == PRETEND else torch.Tensor)
-            if isinstance(made, torch.Tensor)
-            else made
-        )
+        ends_far = places[0] == PRETEND if places else far and name != "copy_"
+        return sent(made) if ends_far else made
 
 
 @pytest.fixture
@@ -67,18 +74,9 @@ def far_model(deep_checkpoint_of, monkeypatch):
         "ovdu.scoring.activations._in_threads", lambda work, items, *_, **__: map(work, items)
     )
     model = ovdu.load_model(deep_checkpoint_of("clip"), device="cpu")
-    for module in model.library.native.modules():
-        for held in (module._parameters, module._buffers):
-            held.update(
-                {name: each.detach().as_subclass(Far) for name, each in held.items() if each is not None}
-            )
-    readout = replace(model.readout, log_scale=model.readout.log_scale.detach().as_subclass(Far))
+    sent([*model.library.native.parameters(), *model.library.native.buffers(), model.readout.log_scale])
     with Pretending():
-        yield replace(
-            model,
-            readout=readout,
-            weights={name: each.as_subclass(Far) for name, each in model.weights.items()},
-        )
+        yield model
 
 
 def test_the_pretence_catches_a_tensor_that_was_left_behind(far_model):
