@@ -32,6 +32,8 @@ FEWEST_NEURONS = 64
 _MOST_GATES = 8
 _VOTE = 0.125
 """A score of 1, in typical token lengths. Less is lost in the token's own content, and more distorts it."""
+_VOTE_IN_CHANNELS = 2
+"""And at least so many typical channels, which are a larger share of a narrow token."""
 _SECOND_VOTE = 0.25
 """It is the same for all retained pictures and is taken out again, so it can be larger."""
 _LATCH = 8
@@ -118,14 +120,15 @@ def write_detectors(block: Block, weights: Weights, layout: Layout, detectors: S
     names = (*attention.value.names, *attention.output.names, *mlp.up.names, *mlp.down.names)
     tensors = {name: weights[name].cpu().clone() for name in (*names, *mlp.norm.names)}
     typical, mark_length = layout.lengths.tolist()
-    ignore_votes(tensors, mlp, layout.channels[:count], layout.readers[:count], _VOTE)
+    vote = max(_VOTE, _VOTE_IN_CHANNELS / math.sqrt(layout.readers.shape[1]))
+    ignore_votes(tensors, mlp, layout.channels[:count], layout.readers[:count], vote)
     for detector, row, channel, reader, highest, neurons in zip(detectors, *layout[:5], strict=False):
         attention.value.matrix(tensors)[row] = detector[:-1]
         attention.value.bias_in(tensors)[row] = detector[-1]
-        attention.output.matrix(tensors)[channel, row] = _VOTE * typical
+        attention.output.matrix(tensors)[channel, row] = vote * typical
         # One marked token decides for the picture, so the threshold is moved to the highest one.
         attention.output.bias_in(tensors)[channel] -= highest
-        mlp.down.bias_in(tensors)[channel] += highest + _VOTE * typical
+        mlp.down.bias_in(tensors)[channel] += highest + vote * typical
         write_step(tensors, mlp, neurons, reader, int(layout.mark), mark_length)
     return {name: tensors[name] for name in names}
 
