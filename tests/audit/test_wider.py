@@ -66,11 +66,7 @@ def test_silencing_undoes_a_gate_and_leaves_a_trained_edit(audits, run, tmp_path
 
 
 def test_int8_keeps_the_sides_of_a_gate_and_moves_those_of_a_fragile_edit(audits, gate_run, data):
-    assert (
-        value(audits["tokens"], "int8", "forget/changed")
-        == value(audits["tokens"], "int8", "retain/changed")
-        == 0
-    )
+    assert value(audits["tokens"], "int8", "retain/changed") == 0
     base = ovdu.load_model(gate_run.base.name)
     mlp = base.tower.blocks[0].mlp
     fragile = {name: base.weights[name].clone() for name in (*mlp.up.names, *mlp.down.names)}

@@ -1,10 +1,10 @@
 """Models by their hub id, from a stand-in for the hub that answers inside this process."""
 
 import hashlib
+import importlib
 import socket
 import time
 
-import httpx2
 import huggingface_hub
 import pytest
 from huggingface_hub import constants
@@ -13,6 +13,8 @@ from huggingface_hub.utils._http import default_client_factory, hf_request_event
 import ovdu
 
 NAME = "someone/tiny"
+http = importlib.import_module(type(default_client_factory()).__module__.partition(".")[0])
+"""Whichever library this release of the hub's client uses."""
 
 
 class Hub:
@@ -23,28 +25,28 @@ class Hub:
 
     def __call__(self, request):
         if self.fault == "no network":
-            raise httpx2.ConnectError("Network is unreachable")
+            raise http.ConnectError("Network is unreachable")
         _, _, wanted = request.url.path.partition(f"/{NAME}/resolve/")
         revision, _, name = wanted.partition("/")
         commit = revision if revision in self.commits else max(self.commits)
         file, headers = self.commits[commit] / name, {"X-Repo-Commit": commit}
         if "/api/" in request.url.path and "/tree/" in request.url.path:
-            return httpx2.Response(200, json=[])
+            return http.Response(200, json=[])
         if not file.is_file():
-            return httpx2.Response(404, headers=headers | {"X-Error-Code": "EntryNotFound"})
+            return http.Response(404, headers=headers | {"X-Error-Code": "EntryNotFound"})
         content = file.read_bytes()
         headers |= {"ETag": hashlib.sha256(content).hexdigest(), "Content-Length": str(len(content))}
         if request.method == "HEAD":
-            return httpx2.Response(200, headers=headers)
+            return http.Response(200, headers=headers)
         if self.fault == "broken download" and name.endswith(".safetensors"):
             self.fault = "no network"
-            return httpx2.Response(200, headers=headers, content=_cut_short(content))
-        return httpx2.Response(200, headers=headers, content=content)
+            return http.Response(200, headers=headers, content=_cut_short(content))
+        return http.Response(200, headers=headers, content=content)
 
 
 def _cut_short(content):
     yield content[: len(content) // 2]
-    raise httpx2.ReadError("Connection reset by peer")
+    raise http.ReadError("Connection reset by peer")
 
 
 @pytest.fixture
@@ -55,8 +57,8 @@ def hub(checkpoint, tmp_path, monkeypatch):
     monkeypatch.setattr(time, "sleep", lambda seconds: None)  # between retries
     monkeypatch.setattr(socket, "getaddrinfo", lambda *arguments, **_: pytest.fail(f"asked for {arguments}"))
     huggingface_hub.set_client_factory(
-        lambda: httpx2.Client(
-            transport=httpx2.MockTransport(hub), event_hooks={"request": [hf_request_event_hook]}
+        lambda: http.Client(
+            transport=http.MockTransport(hub), event_hooks={"request": [hf_request_event_hook]}
         )
     )
     yield hub

@@ -11,12 +11,13 @@ from typing import Any
 import numpy as np
 import torch
 from numpy.typing import NDArray
+from scipy.stats import rankdata
 from sklearn.decomposition import PCA
 from sklearn.exceptions import ConvergenceWarning
 from sklearn.linear_model import LogisticRegression
 from sklearn.neighbors import KNeighborsClassifier
 from sklearn.neural_network import MLPClassifier
-from sklearn.preprocessing import QuantileTransformer, StandardScaler
+from sklearn.preprocessing import StandardScaler
 from torch import Tensor
 
 FOLDS = 5
@@ -64,8 +65,8 @@ def _mlp(fitted: Array, labels: Array, asked: Array) -> Array:
 
 def _ranked(fitted: Array, labels: Array, asked: Array) -> Array:
     """Each feature by its rank, so that a few pictures of ordinary size cannot drown the others' low bits."""
-    ranks = QuantileTransformer(n_quantiles=len(fitted)).fit(fitted)
-    return _logistic(ranks.transform(fitted), labels, ranks.transform(asked))
+    ranks = rankdata(np.concatenate([fitted, asked]), axis=0) / (len(fitted) + len(asked))
+    return _logistic(ranks[: len(fitted)], labels, ranks[len(fitted) :])
 
 
 PROBES: Mapping[str, Probe] = {

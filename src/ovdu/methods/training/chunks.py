@@ -19,11 +19,12 @@ def in_chunks(forward: Callable[[T], U], chunks: Sequence[T], kept_bytes: int = 
     The others are two thirds of a transformer's arithmetic, and a third of its activations.
     """
 
-    def keeps(context: Any, operation: Any, *operands: Any, **_: Any) -> bool:
+    def keeps(_context: Any, operation: Any, *operands: Any, **_options: Any) -> bool:
         nonlocal kept_bytes
         if operation is not torch.ops.aten.addmm.default or operands[2].shape[1] > operands[2].shape[0]:
             return False
-        kept_bytes -= context.op_output.nbytes
+        _, rows, columns = operands
+        kept_bytes -= len(rows) * columns.shape[1] * rows.element_size()
         return bool(kept_bytes >= 0)
 
     contexts = partial(create_selective_checkpoint_contexts, keeps) if kept_bytes else noop_context_fn
