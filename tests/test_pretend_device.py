@@ -53,7 +53,11 @@ class Pretending(TorchFunctionMode):
         if far and name in ("numpy", "__array__"):
             raise TypeError("A tensor on the device cannot become an array.")
 
-        places = [each for each in (*args, *kwargs.values()) if isinstance(each, torch.device) or (isinstance(each, str) and each == 'cpu')]
+        places = [
+            each
+            for each in (*args, *kwargs.values())
+            if isinstance(each, torch.device) or (isinstance(each, str) and each == "cpu")
+        ]
         if name in ("to", "cpu"):
             ends_far = name == "to" and (places[0] == PRETEND if places else is_far(given[-1]))
             moved = function(*args, **kwargs)

@@ -141,7 +141,13 @@ def test_the_same_weights_in_open_clip_are_edited_and_exported_alike(base, run, 
 
 
 def test_a_token_gate_leaves_one_token_and_keeps_the_rest(base, folder):
-    settings = {"seen_fraction": 1, "shots": 4, "test_per_cell": 2, "validation_per_cell": 0, "augment": False}
+    settings = {
+        "seen_fraction": 1,
+        "shots": 4,
+        "test_per_cell": 2,
+        "validation_per_cell": 0,
+        "augment": False,
+    }
     run = ovdu.unlearn(
         folder / "pictures", forget="line_drawing", out=folder / "gate", model=base, method="gate", **settings
     )

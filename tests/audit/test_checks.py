@@ -171,4 +171,12 @@ def test_named_checks_are_added_to_the_default_ones():
     default = choose_checks([])
     assert {"zero-shot", "probes", "tokens", "retrieval", "search", "confidence", "damage"} <= set(default)
     assert choose_checks(["Depth", "probes"]) == (*default, "depth")
-    assert choose_checks(["all"]) == (*default, "depth", "relearning", "quantisation", "int8", "silencing", "handling")
+    assert choose_checks(["all"]) == (
+        *default,
+        "depth",
+        "relearning",
+        "quantisation",
+        "int8",
+        "silencing",
+        "handling",
+    )

@@ -47,7 +47,9 @@ def test_a_private_run_shows_no_picture_file_or_folder(data, checkpoint, tmp_pat
     private = shutil.copytree(data, tmp_path / "some one" / "data")
     (private / "ink" / "bars" / "broken.png").write_bytes(b"")
     domains = {folder.name: folder for folder in private.iterdir()}
-    run = ovdu.unlearn(domains, forget="ink", out=tmp_path / "run", model=checkpoint, site="pool", page_pictures=False)
+    run = ovdu.unlearn(
+        domains, forget="ink", out=tmp_path / "run", model=checkpoint, site="pool", page_pictures=False
+    )
     html = (run.folder / PAGE).read_text(encoding="utf-8")
     assert "Skipped pictures (1)." in text_of(html, "warnings")
     assert f"Misses {run.diagnostics['detector']['misses']:.1f}%" in text_of(html, "detector")

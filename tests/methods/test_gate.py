@@ -88,6 +88,15 @@ def test_pins_hold_at_little_more_cost_than_a_general_solver_finds(seed):
     assert np.corrcoef(of(least.x, rows.features), scores(found, rows.features))[0, 1] > 0.999
 
 
+def test_classes_that_stray_far_do_not_lift_the_threshold_over_the_fitted_pictures():
+    generator = torch.Generator().manual_seed(0)
+    sides, folds = torch.tensor([1.0, -1, -1, -1]).repeat(16), torch.arange(64) // 16
+    signal = sides + 1.5 * (folds % 2) + 0.01 * torch.randn(64, generator=generator)
+    features = torch.cat([signal[:, None], F.one_hot(folds).float()], 1)
+    detector = fit_detector(Rows(features, sides, sides, folds), 0.01).detector
+    assert torch.equal(scores(detector, features) > 0, sides > 0)
+
+
 def test_pins_that_contradict_each_other_are_named():
     rows = overlapping(200, 0)
     with pytest.raises(ConflictError) as conflict:

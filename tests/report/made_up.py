@@ -30,7 +30,9 @@ AWKWARD_NAMES = (
 def sample(domain, label, number):
     name = f"{domain}/{label}/secret-{number}.jpg"
     digest, buffer = hashlib.sha256(name.encode()).digest(), io.BytesIO()
-    Image.new("RGB", (40, 30), tuple(digest[:3])).save(buffer, "JPEG", comment=f"taken at home {digest.hex()}")
+    Image.new("RGB", (40, 30), tuple(digest[:3])).save(
+        buffer, "JPEG", comment=f"taken at home {digest.hex()}"
+    )
     file = SimpleNamespace(read_bytes=buffer.getvalue)
     return Sample(Picture(name, domain, label, None, file), hashlib.sha256(buffer.getvalue()).hexdigest())
 

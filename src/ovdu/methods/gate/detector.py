@@ -75,6 +75,10 @@ def fit_detector(rows: Rows, false_alarm_rate: float) -> Fit:
     found = held_out[penalty]
     threshold = _threshold(found[sides > 0], found[sides <= 0], false_alarm_rate)
     fitted = Ridge(penalty * variance).fit(standard, targets, weights)
+    forget, retained = (fitted.predict(standard[side]) for side in (sides > 0, sides <= 0))
+    if retained.max() < forget.min() and np.median(forget) < threshold:
+        # Held-out classes can stray so far that their threshold would miss the very pictures of the fit.
+        threshold = float(retained.max() + forget.min()) / 2
     direction = fitted.coef_ / scale
     detector = torch.from_numpy(np.append(direction, fitted.intercept_ - direction @ centre - threshold))
     return Fit(_rescaled(detector, rows), penalty, torch.from_numpy(found - threshold), separations[penalty])

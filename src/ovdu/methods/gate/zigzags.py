@@ -23,6 +23,8 @@ from ovdu.scoring.metrics import cosines
 # Scores are in units of the range that the zigzags cover, which starts at the detector's threshold.
 _HEADROOM = 1.3
 """That range, in highest scores seen. Past its end the noise would be a constant, which hides nothing."""
+_LEAST_RANGE = 0.1
+"""A detector that fires on nothing must not turn the zigzags round."""
 _STEEPNESS = 400.0
 """The least. It makes GELU's bend narrower than the space between two knots."""
 _ONSET = 0.02
@@ -93,7 +95,7 @@ def armed(payload: Weights, detector: Tensor, features: Tensor) -> Weights:
     """`payload` with the hinges of a detector that was fitted on `features`."""
     neurons, noise, flood = payload["neurons"], float(payload["noise"]), payload["flood"]
     generator = torch.Generator().manual_seed(int(payload["seed"]))
-    top = _HEADROOM * float(scores(detector, features).max())
+    top = _HEADROOM * max(float(scores(detector, features).max()), _LEAST_RANGE)
     direction, offset = detector[:-1] / top, float(detector[-1]) / top
 
     ramp = _STEEPNESS * torch.tensor([_ONSET, _ONSET + _RAMP])
