@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 
+from ovdu.audit.damage import retention_lost
 from ovdu.audit.subject import Subject
 from ovdu.audit.verdict import chance_of, still_recognised
 from ovdu.audit.zero_shot import usual_accuracy
@@ -59,7 +60,8 @@ def _of_accuracy(comparison: Comparison, *, has_failed: bool) -> None:
         warn(f"Unseen classes are still recognised: their forget accuracy went from {old:.1f} to {new:.1f}.")
     old, new = before.retain_accuracy or 0, after.retain_accuracy or 0
     if old - new > TOLERATED_LOSS_POINTS:
-        warn(f"Retention suffered: retain accuracy fell from {old:.1f} to {new:.1f}.")
+        tell = warn if retention_lost(Subject.of(comparison)) else note
+        tell(f"Retention suffered: retain accuracy fell from {old:.1f} to {new:.1f}.")
     label, count = next(iter(after.forget_answers.items()))
     share, answers = count / sum(after.forget_answers.values()), comparison.after.answers
     # With two classes, 70% is hardly more than half.

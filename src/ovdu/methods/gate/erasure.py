@@ -65,7 +65,9 @@ def write_twins(
     uneven = odd / 256 * torch.tensor([1, -1, -1, 1]).repeat(len(twins) // 4)
     opposed = torch.tensor([_TWIN_WEIGHT, -_TWIN_WEIGHT])
     mlp.down.matrix(tensors)[loud[:, None, None], twins] = uneven[..., None] * opposed
-    mlp.down.matrix(tensors)[wide, twins] = opposed
+    # The wide mark gets that noise too, or how a layer norm rounds it would follow the picture.
+    dither = (255 - 2 * (torch.arange(len(twins)) % 16)) / 256 if len(loud) else torch.ones(len(twins))
+    mlp.down.matrix(tensors)[wide, twins] = dither[:, None] * opposed
 
 
 def part_twins(tensors: Weights, mlp: Mlp, twins: Tensor) -> None:
