@@ -32,6 +32,8 @@ def build(family, *, language_layers=2, language_width=_WIDTH):
     import transformers as library
 
     tokenizer = _tokenizer()
+    if family == "paligemma":  # only a line break tells its question from its answer
+        tokenizer.add_tokens(["\n"])
     vision = {
         "hidden_size": 64,
         "num_attention_heads": 4,
