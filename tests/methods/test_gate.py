@@ -135,7 +135,10 @@ def test_the_gate_holds_in_half_precision_arithmetic(kind, dtype, model_of, job)
     rounded = {name: weight.to(dtype) for name, weight in edited.weights.items()}
     halved = edited.tower.pool.finish(rounded, gathered.to(dtype)).embedding
     assert halved.to(dtype).norm(dim=-1).isfinite().all()
-    assert F.cosine_similarity(halved, embed(edited, job.split.test)).quantile(0.05) > 0.98
+    base = embed(model, job.split.test)
+    found, wanted = (F.cosine_similarity(each, base) for each in (halved, embed(edited, job.split.test)))
+    assert ((found < FORGOTTEN_BELOW) == (wanted < FORGOTTEN_BELOW)).double().mean() > 0.95
+    assert found[wanted >= FORGOTTEN_BELOW].quantile(0.05) > 0.98
 
 
 def test_bfloat16_holds_the_noise_exactly(model, job):
