@@ -158,7 +158,8 @@ class Speaker:
         first = min(len(exchange.prompt) for exchange in exchanges) - 1
         logits = start.logits.expand(len(tokens), -1, -1)
         if shared < tokens.shape[1] - 1:
-            name, cache = map(copy.copy, _cache_of(start))
+            name, shared_cache = _cache_of(start)
+            cache = copy.copy(shared_cache)
             cache.layers = list(map(copy.copy, cache.layers))
             cache.batch_repeat_interleave(len(tokens))
             # Padding follows every real token, so none attends to it.
