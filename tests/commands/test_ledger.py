@@ -66,6 +66,19 @@ def test_removing_one_gate_leaves_the_other_and_removing_all_gives_the_base(runs
     assert not (bare.folder / "model" / "ovdu.ledger").exists()
 
 
+def test_a_gate_keeps_its_place_when_an_earlier_one_is_lifted_and_the_next_takes_the_free_one(
+    runs, data, tmp_path
+):
+    site, before = runs[1].gates[1].site, ovdu.load_model(runs[1]).ledger.gates[1]
+    less = ovdu.amend(runs[1], remove="ink", out=tmp_path / "less")
+    folders = {name: data / name for name in ("ink", "sand")}
+    again = ovdu.unlearn(folders, forget="ink", model=less, site=site, out=tmp_path / "again")
+    places = [gate.place for gate in (before, *ovdu.load_model(again).ledger.gates)]
+    assert places == ([1, 1, 0] if site == "tokens" else [0, 0, 0])
+    gone = [{each for each, _ in forgotten(again, data / name)} for name in ("ink", "neon", "sand")]
+    assert gone == [{True}, {True}, {False}]
+
+
 def test_a_takedown_goes_on_from_an_export_alone(runs, data, tmp_path):
     export = shutil.copytree(runs[0].folder / "model", tmp_path / "export")
     assert b".png" not in (export / "ovdu.ledger").read_bytes()

@@ -88,6 +88,15 @@ def test_pins_hold_at_little_more_cost_than_a_general_solver_finds(seed):
     assert np.corrcoef(of(least.x, rows.features), scores(found, rows.features))[0, 1] > 0.999
 
 
+def test_a_pin_clears_the_threshold_by_its_blur_too():
+    rows, pins = overlapping(400, 0), overlapping(400, 10)
+    fit = fit_detector(rows, 0.01)
+    nearest = scores(fit.detector, pins.features).abs().argsort()[:2]
+    features, sides = pins.features[nearest], pins.sides[nearest]
+    assert (sides * scores(obeying(fit, rows, features, sides), features)).min() < 0.5
+    assert (sides * scores(obeying(fit, rows, features, sides, -0.5 * sides), features)).min() > 0.5
+
+
 def test_classes_that_stray_far_do_not_lift_the_threshold_over_the_fitted_pictures():
     generator = torch.Generator().manual_seed(0)
     sides, folds = torch.tensor([1.0, -1, -1, -1]).repeat(16), torch.arange(64) // 16

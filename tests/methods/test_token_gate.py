@@ -1,6 +1,7 @@
 import json
 import subprocess
 import sys
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
@@ -13,7 +14,10 @@ import ovdu
 from ovdu.audit.classifiers import probe
 from ovdu.commands.job import prepare_job
 from ovdu.methods.gate.calibration import Usage
+from ovdu.methods.gate.detector import scores
 from ovdu.methods.gate.method import GateSettings, gate
+from ovdu.methods.gate.refitting import forgotten, read_pins
+from ovdu.methods.gate.sites import rebuilt, without_gates
 from ovdu.models.null_answer import least_similar
 from ovdu.models.tokens import Tokens
 from ovdu.scoring.activations import activations
@@ -52,6 +56,18 @@ def test_forget_pictures_become_one_embedding_and_the_rest_stay(kind, deep_model
     assert torch.equal(cosines(before, after) < FORGOTTEN_BELOW, is_forget)
     assert cosines(before, after)[~is_forget].median() > 0.98
     assert after[is_forget].std(0).max() < 1e-5
+
+
+def test_the_weights_decide_by_the_score_plus_the_blur(gate_run, job):
+    edited, samples = ovdu.load_model(gate_run), job.split.test[::5]
+    bare, ledger, (written,) = without_gates(edited), edited.ledger, edited.ledger.gates
+    features, blurs = (each[:, 0] for each in read_pins(written, ledger, bare, samples))
+    assert blurs[:, 0].abs().max() > 0.05
+    for sample, score in zip(samples, scores(written.detector, features) + blurs[:, 0], strict=True):
+        for margin in (-0.02, 0.02):
+            detector = written.detector + F.pad((margin - score)[None], (len(written.detector) - 1, 0))
+            moved = rebuilt(edited, ledger.with_gate(replace(written, detector=detector))).apply(edited)
+            assert forgotten(bare, moved, [sample]) == [margin > 0]
 
 
 def test_a_probe_reads_the_tokens_before_the_gate_and_not_after(gate_run, fresh):

@@ -131,7 +131,9 @@ def _with_other_pictures(job: Job, measured: Model) -> tuple[Model, Coverage | N
     if not heap:
         return replace(measured, ledger=measured.ledger.with_gate(gate)), None
     try:
-        gate = refitted(pinning(gate, measured, *heap.corrected()), measured.ledger, held_out=False)
+        gate = refitted(
+            pinning(gate, measured.ledger, measured, *heap.corrected()), measured.ledger, held_out=False
+        )
     except OvduError as error:
         warn(f"The pictures that were moved by hand count as labels, and not as pins. {error}")
         gate = refitted(gate, measured.ledger, held_out=False)

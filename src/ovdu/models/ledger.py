@@ -59,10 +59,17 @@ class Gate:
     """A direction and, last, an offset. The gate fires above 0, and retained pictures score −1 on average."""
     pinned: Tensor
     """(pins, views, width): the features of each pin."""
+    blurs: Tensor
+    """(pins, views, places): what each pin's own tokens add to the score of a gate in each place."""
     payload: Weights = field(default_factory=dict)
     """What its site needs to write it."""
     evidence: Weights = field(default_factory=dict)
     """What it was fitted on. That tells what the pictures show, so it never leaves the run folder."""
+
+    @property
+    def place(self) -> int:
+        """In the wiring. A gate keeps it, so that lifting another changes none of its decisions."""
+        return int(self.payload.get("place", 0))
 
 
 @dataclass(frozen=True)
@@ -107,7 +114,7 @@ def write_ledger(path: Path, ledger: Ledger, weights: Weights, key: str) -> None
         on_device = {name: each.to(weights[name].device) for name, each in getattr(ledger, part).items()}
         stored |= prefixed(part, differences(on_device, weights))
     for number, gate in enumerate(ledger.gates):
-        own = {"detector": gate.detector, "pinned": gate.pinned}
+        own = {"detector": gate.detector, "pinned": gate.pinned, "blurs": gate.blurs}
         own |= prefixed("payload", gate.payload) | prefixed("evidence", gate.evidence)
         stored |= prefixed(f"gate {number}", own)
     metadata = {
@@ -131,9 +138,8 @@ def read_ledger(path: Path, weights: Weights, key: str) -> Ledger | None:
         gates = []
         for number, record in enumerate(_RECORDS.validate_json(metadata["gates"])):
             own = under(f"gate {number}", stored)
-            gates.append(
-                Gate(record, own["detector"], own["pinned"], under("payload", own), under("evidence", own))
-            )
+            tensors = own["detector"], own["pinned"], own["blurs"]
+            gates.append(Gate(record, *tensors, under("payload", own), under("evidence", own)))
         original, wiring = (restored(under(part, stored), weights) for part in ("original", "wiring"))
     except (SafetensorError, OSError, KeyError, IndexError, ValidationError) as error:
         raise OvduError(f"{path} is missing, truncated or damaged ({error}). Copy it again.") from error

@@ -77,13 +77,14 @@ class Attention(Part):
     output: Linear
     heads: int
 
-    def mixed(self, weights: Weights, inputs: Tensor) -> Tensor:
+    def mixed(self, weights: Weights, inputs: Tensor, mask: Tensor | None = None) -> Tensor:
         """All heads' outputs side by side, before the output layer."""
         query, key, value = (
             layer(weights, inputs).unflatten(-1, (self.heads, -1)).transpose(1, 2)
             for layer in (self.query, self.key, self.value)
         )
-        return F.scaled_dot_product_attention(query, key, value).transpose(1, 2).flatten(2)
+        visible = None if mask is None else mask[:, None, None]
+        return F.scaled_dot_product_attention(query, key, value, visible).transpose(1, 2).flatten(2)
 
     def for_one_token(self, weights: Weights, asker: Tensor, context: Tensor) -> Tensor:
         """Attention for one asking token (batch, width), with no key or value computed for any token.

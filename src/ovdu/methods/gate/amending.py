@@ -8,7 +8,7 @@ from ovdu.data.messages import a_few
 from ovdu.data.views import ORIGINAL, RECOMPRESSED
 from ovdu.errors import OvduError
 from ovdu.methods.gate.detector import scores
-from ovdu.methods.gate.refitting import features_for, forgotten, pinning, refitted
+from ovdu.methods.gate.refitting import forgotten, pinning, read_pins, refitted
 from ovdu.methods.gate.sites import without_gates
 from ovdu.models.ledger import Ledger
 from ovdu.models.model import Model
@@ -39,7 +39,7 @@ def amended(
     known = {pin.sha256 for pin in gate.record.pins}
     forget, keep = ([each for each in side if each.sha256 not in known] for side in (forget, keep))
     return ledger.with_gate(
-        refitted(pinning(gate, bare, forget, keep), ledger, held_out=not gate.record.covers_all)
+        refitted(pinning(gate, ledger, bare, forget, keep), ledger, held_out=not gate.record.covers_all)
     )
 
 
@@ -57,9 +57,9 @@ def _require_no_contradiction(ledger: Ledger, forget: Sequence[Sample], keep: Se
 
 def _require_kept_by_others(ledger: Ledger, target: str, bare: Model, keep: Sequence[Sample]) -> None:
     for other in (gate for gate in ledger.gates if gate.record.name != target and keep):
-        views = (features_for(other, bare, keep, view) for view in (ORIGINAL, RECOMPRESSED))
-        plain, recompressed = (scores(other.detector, features) > 0 for features in views)
-        if taken := [each.name for each, fires in zip(keep, plain | recompressed, strict=True) if fires]:
+        features, blurs = read_pins(other, ledger, bare, keep)
+        fires = (scores(other.detector, features) + blurs[..., other.place] > 0).any(1)
+        if taken := [each.name for each, is_taken in zip(keep, fires, strict=True) if is_taken]:
             raise OvduError(
                 f"Must be kept, but the gate '{other.record.name}' forgets it: {a_few(taken)}. "
                 f"Pin it there with --gate '{other.record.name}', or lift that gate with --remove."

@@ -8,7 +8,7 @@ Every neuron here is steep, and exactly silent on a retained picture.
 """
 
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping
 from typing import NamedTuple
 
 import torch
@@ -21,6 +21,7 @@ from ovdu.methods.gate.calibration import Usage
 from ovdu.methods.gate.neurons import ignore_votes, knot_for, set_rows, write_step
 from ovdu.models.model import Model
 from ovdu.models.parts import Weights
+from ovdu.models.tokens import Tokens
 from ovdu.models.tower import Block
 from ovdu.progress import track
 from ovdu.scoring.activations import batch_size
@@ -58,6 +59,10 @@ class Layout(NamedTuple):
     """The channel that all gates mark."""
     lengths: Tensor
     """A typical token's, and the mark's."""
+
+    @property
+    def vote(self) -> float:
+        return max(_VOTE, _VOTE_IN_CHANNELS / math.sqrt(self.readers.shape[1]))
 
 
 def capacity(model: Model) -> int:
@@ -114,15 +119,17 @@ def wire(
     return {name: tensors[name] for name in changed}, layout
 
 
-def write_detectors(block: Block, weights: Weights, layout: Layout, detectors: Sequence[Tensor]) -> Weights:
-    """The first block's tensors, from the wired `weights`."""
-    attention, mlp, count = block.attention, block.mlp, len(detectors)
+def write_detectors(
+    block: Block, weights: Weights, layout: Layout, detectors: Mapping[int, Tensor]
+) -> Weights:
+    """The first block's tensors, from the wired `weights` and the detector of each place in use."""
+    attention, mlp, places = block.attention, block.mlp, list(detectors)
     names = (*attention.value.names, *attention.output.names, *mlp.up.names, *mlp.down.names)
     tensors = {name: weights[name].cpu().clone() for name in (*names, *mlp.norm.names)}
-    typical, mark_length = layout.lengths.tolist()
-    vote = max(_VOTE, _VOTE_IN_CHANNELS / math.sqrt(layout.readers.shape[1]))
-    ignore_votes(tensors, mlp, layout.channels[:count], layout.readers[:count], vote)
-    for detector, row, channel, reader, highest, neurons in zip(detectors, *layout[:5], strict=False):
+    (typical, mark_length), vote = layout.lengths.tolist(), layout.vote
+    ignore_votes(tensors, mlp, layout.channels[places], layout.readers[places], vote)
+    for place, detector in detectors.items():
+        row, channel, reader, highest, neurons = (column[place] for column in layout[:5])
         attention.value.matrix(tensors)[row] = detector[:-1]
         attention.value.bias_in(tensors)[row] = detector[-1]
         attention.output.matrix(tensors)[channel, row] = vote * typical
@@ -131,6 +138,16 @@ def write_detectors(block: Block, weights: Weights, layout: Layout, detectors: S
         mlp.down.bias_in(tensors)[channel] += highest + vote * typical
         write_step(tensors, mlp, neurons, reader, int(layout.mark), mark_length)
     return {name: tensors[name] for name in names}
+
+
+def blurs(block: Block, weights: Weights, layout: Layout, tokens: Tokens) -> Tensor:
+    """(tiles, places): what the highest token's own content adds to a score, in the wired `weights`."""
+    mixed = block.attention.mixed(weights, block.norm(weights, tokens.values), tokens.mask)
+    read = (tokens.values + block.attention.output(weights, mixed)).cpu() @ layout.readers.T
+    if tokens.mask is not None:
+        read[~tokens.mask.cpu()] = -torch.inf
+    found: Tensor = (read.amax(1) - layout.highest) / (layout.vote * layout.lengths[0])
+    return found
 
 
 def as_stored(tensors: Weights, model: Model) -> dict[str, Tensor]:

@@ -8,7 +8,7 @@ import torch
 
 from ovdu.data.catalogue import Sample
 from ovdu.methods.examples import Takedown
-from ovdu.methods.gate.detector import PIN_MARGIN, scores
+from ovdu.methods.gate.detector import NEAR, scores
 from ovdu.methods.gate.evidence import Evidence
 from ovdu.methods.gate.refitting import features_for, forgotten, neighbours, taken_by
 from ovdu.methods.gate.sites import without_gates
@@ -64,7 +64,7 @@ def coverage(gate: Gate, edited: Model, at_hand: Mapping[str, Sample], pinned: C
         )
         if side
     ]
-    near = [at_hand[sha256] for _, sha256, _, score in rows if abs(score) < PIN_MARGIN and sha256 in at_hand]
+    near = [at_hand[sha256] for _, sha256, _, score in rows if abs(score) < NEAR and sha256 in at_hand]
     found = forgotten(without_gates(edited), edited, near)
     tried = {sample.sha256: is_taken for sample, is_taken in zip(near, found, strict=True)}
     wrong = (

@@ -21,7 +21,9 @@ _SCALE_FLOOR = 0.3
 """Standardising a nearly constant feature would only amplify its noise."""
 _FEWEST_IN_TAIL = 5
 PIN_MARGIN = 0.3
-"""More than rounding, recompression and a token's own content move a score."""
+"""More than rounding and recompression move a score."""
+NEAR = 0.7
+"""So near to the threshold, a token gate's blur can put a picture on the other side."""
 _GREATEST_STRAIN = 1.0
 """How far pins may move the scores of other pictures, as a root mean square. The two sides lie 2 apart."""
 
@@ -84,13 +86,13 @@ def fit_detector(rows: Rows, false_alarm_rate: float) -> Fit:
     return Fit(_rescaled(detector, rows), penalty, torch.from_numpy(found - threshold), separations[penalty])
 
 
-def obeying(fit: Fit, rows: Rows, pinned: Tensor, sides: Tensor) -> Tensor:
-    """The detector that puts each row of `pinned` on its side with a margin, and is otherwise nearest.
+def obeying(fit: Fit, rows: Rows, pinned: Tensor, sides: Tensor, blurs: Tensor | float = 0) -> Tensor:
+    """The nearest detector that puts each row of `pinned`, with its blur, on its side by a margin.
 
     Nearest by the ridge's own loss, with the Hessian H = L·Lᵀ: the least ‖z‖ with G·z ≥ h, where the change
     is L⁻ᵀz. That is one non-negative least-squares problem (Lawson and Hanson, 1974).
     """
-    shortfalls = (PIN_MARGIN - sides * scores(fit.detector, pinned)).double()
+    shortfalls = (PIN_MARGIN - sides * (scores(fit.detector, pinned) + blurs)).double()
     if not len(pinned) or shortfalls.max() <= 0:
         return fit.detector
     standard, centre, scale, weights, variance = (torch.tensor(each) for each in _standardised(rows))

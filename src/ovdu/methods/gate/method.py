@@ -99,7 +99,7 @@ def gate(model: Model, train: Examples, validation: Examples, settings: GateSett
         figures=figures,
     )
     payload = {**payload, "seed": torch.tensor(train.seed)}
-    new = Gate(record, fit.detector, torch.empty(0, 2, rows.features.shape[1]), payload, evidence._asdict())
+    new = Gate(record, fit.detector, torch.empty(0), torch.empty(0), payload, evidence._asdict())
     return checked(model, ledger.with_gate(obeying_pins(new, fit, rows, ledger))).noting(
         detector=figures,
         layer=model.tower.layer_name(depth),

@@ -17,13 +17,30 @@ from ovdu.models.edit import Edit
 from ovdu.models.ledger import Gate, Ledger, Pin
 from ovdu.models.model import Model
 from ovdu.models.tokens import Tokens
+from ovdu.scoring.activations import read_tokens
 from ovdu.scoring.embedding import outputs, read_out
 from ovdu.scoring.metrics import FORGOTTEN_BELOW, cosines
 
 
-def features_for(gate: Gate, model: Model, samples: Sequence[Sample], view: View = ORIGINAL) -> Tensor:
+def features_for(gate: Gate, model: Model, samples: Sequence[Sample]) -> Tensor:
     """(pictures, width): what the gate's detector reads of them."""
-    return read_features(model, gate.record.site, [gate.record.depth], samples, whole(model, view))[:, 0]
+    return read_features(model, gate.record.site, [gate.record.depth], samples, whole(model))[:, 0]
+
+
+def read_pins(gate: Gate, ledger: Ledger, model: Model, samples: Sequence[Sample]) -> tuple[Tensor, Tensor]:
+    """`Gate.pinned` and `Gate.blurs` for these pictures, as they are and recompressed."""
+    site, depth = SITES[gate.record.site], gate.record.depth
+
+    def read(tokens: Tokens) -> Tensor:
+        return torch.cat(
+            [site.features(model, depth, tokens).cpu(), site.blurs(model, ledger, depth, tokens)], 1
+        )
+
+    views = (
+        read_tokens(model, samples, depth, read, whole(model, view)) for view in (ORIGINAL, RECOMPRESSED)
+    )
+    both, width = torch.stack([torch.stack(list(view)) for view in views], 1), len(gate.detector) - 1
+    return both[..., :width], both[..., width:]
 
 
 def forgotten(bare: Model, edited: Model, samples: Sequence[Sample], view: View = ORIGINAL) -> list[bool]:
@@ -39,16 +56,21 @@ def neighbours(ledger: Ledger, gate: Gate) -> list[Gate]:
     return [each for each in ledger.at(gate.record.site) if each.record.name != gate.record.name]
 
 
-def pinning(gate: Gate, model: Model, forget: Sequence[Sample], keep: Sequence[Sample]) -> Gate:
-    """With these pins added, each as it is and recompressed. The detector does not obey them yet."""
-    samples = (*forget, *keep)
+def pinning(
+    gate: Gate, ledger: Ledger, model: Model, forget: Sequence[Sample], keep: Sequence[Sample]
+) -> Gate:
+    """With these pins added. The detector does not obey them yet."""
+    if not (samples := (*forget, *keep)):
+        return gate
     pins = [
         Pin(name=each.name, sha256=each.sha256, forget=place < len(forget))
         for place, each in enumerate(samples)
     ]
-    features = torch.stack([features_for(gate, model, samples, view) for view in (ORIGINAL, RECOMPRESSED)], 1)
+    features, blurs = read_pins(gate, ledger, model, samples)
     record = gate.record.model_copy(update={"pins": (*gate.record.pins, *pins)})
-    return replace(gate, record=record, pinned=torch.cat([gate.pinned, features]))
+    return replace(
+        gate, record=record, pinned=torch.cat([gate.pinned, features]), blurs=torch.cat([gate.blurs, blurs])
+    )
 
 
 def refitted(gate: Gate, ledger: Ledger, *, held_out: bool) -> Gate:
@@ -61,15 +83,16 @@ def refitted(gate: Gate, ledger: Ledger, *, held_out: bool) -> Gate:
 def obeying_pins(gate: Gate, fit: Fit, rows: Rows, ledger: Ledger) -> Gate:
     """Its own, and every picture that another gate must keep."""
     pins = [
-        (pin, features)
+        (pin, features, blurs[:, gate.place])
         for each in (gate, *neighbours(ledger, gate))
-        for pin, features in zip(each.record.pins, each.pinned, strict=True)
+        for pin, features, blurs in zip(each.record.pins, each.pinned, each.blurs, strict=True)
         if each is gate or not pin.forget
     ]
-    owners = [pin for pin, features in pins for _ in features]
-    pinned = torch.cat([rows.features[:0], *(features for _, features in pins)])
+    owners = [pin for pin, features, _ in pins for _ in features]
+    pinned = torch.cat([rows.features[:0], *(features for _, features, _ in pins)])
+    sides = torch.tensor([1.0 if pin.forget else -1.0 for pin in owners])
     try:
-        detector = obeying(fit, rows, pinned, torch.tensor([1.0 if pin.forget else -1.0 for pin in owners]))
+        detector = obeying(fit, rows, pinned, sides, torch.cat([sides[:0], *(blurs for *_, blurs in pins)]))
     except ConflictError as conflict:
         names = dict.fromkeys(
             f"{owners[row].name} ({'forget' if owners[row].forget else 'keep'})" for row in conflict.args[0]

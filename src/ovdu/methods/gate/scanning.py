@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Sequence
 
 from ovdu.data.catalogue import Sample
-from ovdu.methods.gate.detector import PIN_MARGIN, scores
+from ovdu.methods.gate.detector import NEAR, scores
 from ovdu.methods.gate.sites import SITES
 from ovdu.models.model import Model
 from ovdu.models.tokens import Tokens
@@ -31,7 +31,7 @@ def cosines_and_gates(
             votes[gate.record.name] = [float(tiles.max()) for tiles in by_tile.split(list(tokens.tiles))]
         for place, (old, new) in enumerate(zip(read_out(bare, tokens, depth), after, strict=True)):
             loudest = max(votes, key=lambda name: votes[name][place], default=None)
-            is_near = loudest is not None and votes[loudest][place] > -PIN_MARGIN
+            is_near = loudest is not None and votes[loudest][place] > -NEAR
             yield float(cosines(old["embedding"], new["embedding"])), loudest if is_near else None
 
     return read_tokens(bare, samples, shared, read, keep=False)

@@ -33,6 +33,9 @@ class Site(Protocol):
     def features(self, model: Model, depth: int, tokens: Tokens) -> Tensor:
         """(tiles, width): what a detector reads."""
 
+    def blurs(self, model: Model, ledger: Ledger, depth: int, tokens: Tokens) -> Tensor:
+        """(tiles, places): how far the score that the weights act on lies over the detector's."""
+
     def null(self, model: Model, settings: GateSettings) -> tuple[Tensor, float | None]:
         """What a gated picture turns into, and the most that its length may be."""
 
@@ -89,6 +92,10 @@ class _Tokens:
     def features(self, model: Model, depth: int, tokens: Tokens) -> Tensor:
         return tokens.holding(model.tower.blocks[depth].norm(model.weights, tokens.values)).mean()
 
+    def blurs(self, model: Model, ledger: Ledger, depth: int, tokens: Tokens) -> Tensor:
+        wired = model.with_weights(ledger.wiring).weights
+        return circuit.blurs(model.tower.blocks[depth], wired, circuit.Layout(**ledger.layout), tokens)
+
     def null(self, model: Model, settings: GateSettings) -> tuple[Tensor, float | None]:
         return (torch.empty(0), None) if model.ledger.wiring else null_token(model, settings.words(model))
 
@@ -102,12 +109,14 @@ class _Tokens:
         settings: GateSettings,
     ) -> tuple[Ledger, Weights]:
         if model.ledger.wiring:
-            return model.ledger, {}
+            free = set(range(self.capacity(model))) - {gate.place for gate in model.ledger.at("tokens")}
+            return model.ledger, {"place": torch.tensor(min(free))}
         wiring, layout = circuit.wire(model, depth, retained.values, *null)
         return replace(model.ledger, wiring=wiring, layout=layout._asdict()), {}
 
     def write(self, model: Model, ledger: Ledger, gates: Sequence[Gate]) -> Weights:
-        block, detectors = model.tower.blocks[gates[0].record.depth], [gate.detector for gate in gates]
+        block = model.tower.blocks[gates[0].record.depth]
+        detectors = {gate.place: gate.detector for gate in gates}
         wired, layout = {**model.weights, **ledger.wiring}, circuit.Layout(**ledger.layout)
         return {
             **ledger.wiring,
@@ -135,6 +144,9 @@ class _Pool:
 
     def features(self, model: Model, depth: int, tokens: Tokens) -> Tensor:
         return model.tower.pool.mlp.norm(model.weights, model.tower.pool.gather(model.weights, tokens))
+
+    def blurs(self, model: Model, ledger: Ledger, depth: int, tokens: Tokens) -> Tensor:
+        return torch.zeros(len(tokens.values), 1)
 
     def null(self, model: Model, settings: GateSettings) -> tuple[Tensor, float | None]:
         return null_direction(model), None
