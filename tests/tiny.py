@@ -16,7 +16,7 @@ DOMAINS = ("ink", "neon", "sand")
 CLASSES = ("bars", "checks", "dots", "rungs")
 KINDS = ("siglip", "clip", "open_clip", "open_clip_siglip")
 SIZE = 32
-RECIPE = {"layers": 1, "steps": 24, "learning_rate": 3e-3, "batch_size": 32, "anchor": 30}
+RECIPE = {"layers": 1, "steps": 24, "learning_rate": 3e-3, "batch_size": 32, "anchor": 30, "token_noise": 0}
 """Training settings under which the tiny models forget, whatever the defaults are."""
 
 _COLOURS = {

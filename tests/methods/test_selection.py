@@ -1,4 +1,5 @@
 from dataclasses import replace
+from types import SimpleNamespace
 from typing import ClassVar
 
 import pytest
@@ -11,7 +12,7 @@ from ovdu.methods.registry import find_method
 from ovdu.methods.selection import TAU_GRID, count_trainings, select, validate
 from ovdu.methods.training.masked import MaskSettings
 from ovdu.scoring import activations
-from tests.tiny import RECIPE
+from tests.tiny import CLASSES, RECIPE
 
 
 @pytest.fixture(scope="module")
@@ -82,6 +83,37 @@ def test_tau_is_chosen_for_each_domain_without_the_other_forget_domains(model, d
         *[(("ink", "neon"), {"ink", "neon", "sand"}, settings.tau)] * 2,
     ]
     assert count_trainings(Masked(), 2) == len(calls)
+
+
+def test_a_candidate_that_suits_only_its_own_classes_loses_where_classes_are_held_out(
+    model, data, monkeypatch
+):
+    class Fitting(MethodSettings):
+        grid: ClassVar = {"reach": ("own", "any")}
+        reach: str = "own"
+
+    shown, judged = [], []
+
+    def method(model, train, validation, settings: Fitting):
+        shown.append({*train.classes, *(sample.label for sample in train.samples + validation.samples)})
+        return Edit(diagnostics={"forgets": train.classes if settings.reach == "own" else CLASSES})
+
+    def scores(model, edit, validation):
+        judged.append(set(validation.samples))
+        return SimpleNamespace(
+            hm=sum(each.label in edit.diagnostics["forgets"] for each in validation.samples)
+        )
+
+    monkeypatch.setattr("ovdu.methods.selection.validate", scores)
+    job = prepare_job(
+        {"data": data, "forget": "ink", "shots": 2, "test_per_cell": 2, "seen_fraction": 1}, method
+    )
+    settings, edit = select(job.method, model, job.train, job.validation, job.method_settings, job.held_out)
+    held_out = set(edit.diagnostics["held_out_classes"])
+    assert (settings.reach, len(held_out)) == ("any", 2)
+    assert shown == [set(CLASSES) - held_out] * 2 + [set(CLASSES)]
+    assert judged[0] == {*job.split.validation, *(each for each in job.split.train if each.label in held_out)}
+    assert count_trainings(settings, 1, job.held_out) == len(shown)
 
 
 def test_no_test_picture_and_no_unseen_name_is_read(model, job, empty_cache, monkeypatch):

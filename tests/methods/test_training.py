@@ -9,6 +9,7 @@ from ovdu.methods.baselines.neggrad import NegGradSettings
 from ovdu.methods.tms import TmsSettings, tms
 from ovdu.methods.training import inputs, masked
 from ovdu.methods.training.trainer import Outputs, Trainer, fine_tune
+from ovdu.models.tokens import Tokens
 from tests.plain import load_plain
 from tests.tiny import KINDS, RECIPE
 
@@ -64,6 +65,31 @@ def test_training_from_prefixes_follows_a_plain_loop(kind, model_of, checkpoint_
         atol=1e-3,
         rtol=1e-3,
     )
+
+
+def test_a_perturbed_picture_is_some_of_its_own_tokens_moved_one_way():
+    values = torch.randn(3, 20, 512, generator=torch.Generator().manual_seed(0))
+    values *= torch.arange(1, 21)[:, None]
+    plain, moved = (
+        inputs.perturbed(Tokens.of(values), 5, noise, torch.Generator().manual_seed(1)).values
+        for noise in (0, 0.5)
+    )
+    places = (plain[:, :, None] == values[:, None]).all(-1).nonzero()[:, 2].view(3, 5)
+    assert all(own[0] == 0 and len(set(own)) == 5 for own in places.tolist())
+    assert len(places.unique(dim=0)) == 3
+    ways = (moved - plain) / plain.std(-1, keepdim=True)
+    assert ways.std(1).max() < 1e-4 < ways.std(0).mean()
+    assert float(ways.std()) == pytest.approx(0.5, abs=0.03)
+
+
+def test_the_anchor_holds_a_perturbed_picture_where_the_base_puts_that_view(model, job):
+    trainer = Trainer(model, job.train, QUICK.replace(token_sample=4, token_noise=0.5))
+    trainer.prepare()
+    first, again = (trainer.forward(model, trainer.batches[0]) for _ in range(2))
+    assert torch.equal(first.embeddings, again.embeddings)
+    assert abs(float(first.anchor)) < 1e-4
+    unperturbed = model.forward(trainer.inputs[trainer.batches[0]], trainer.depth).embedding
+    assert torch.cosine_similarity(first.embeddings, unperturbed).mean() < 0.99
 
 
 def test_one_edit_whatever_is_cached_or_held(model, job, empty_cache, monkeypatch):

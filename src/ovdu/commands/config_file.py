@@ -11,7 +11,7 @@ from ovdu.methods.registry import find_method, is_built_in
 from ovdu.models.loading import IN_MEMORY
 from ovdu.store.folder import RECORD
 from ovdu.store.record import read_record
-from ovdu.store.settings import normalise_keys, source_values
+from ovdu.store.settings import earlier_defaults, normalise_keys, source_values
 
 _RIVALS = ({"seen", "seen_fraction"}, {"steps", "epochs"})
 """Two ways to say one thing. A flag for either replaces both of the file's."""
@@ -43,13 +43,15 @@ def _replayed(path: Path, given: Mapping[str, Any]) -> dict[str, Any]:
         raise OvduError(f"The run of {path} started from a model in memory. Give that model with --model.")
     is_same_method = _built_in_name(str(given.get("method", method))) == _built_in_name(method)
     is_same_recipe = is_same_method and given.get("preset", settings.preset) == settings.preset
-    implied = {"site": "pool"} if method == "gate" else {}  # of a run from before there were two
+    stored = record.method_settings | settings.model_dump(exclude_unset=True)
+    implied = earlier_defaults(stored) if is_same_recipe else {}
     pinned = {} if "model" in given else {"revision": record.base.revision}
     return {
         # First, so that a stray key among them cannot replace the method that was checked above.
-        **(implied | record.method_settings if is_same_recipe else {}),
+        **(record.method_settings if is_same_recipe else {}),
         **source_values(record.data),
         **settings.model_dump(exclude={"device"}),
+        **{key: value for key, value in implied.items() if key not in stored},
         **pinned,
     }
 

@@ -46,7 +46,9 @@ def execute(job: Job, base: Model, *, amendable: bool = True) -> Result:
     started, base = time.perf_counter(), as_tiled(base, job.settings)
     with recorded_warnings() as warnings, recorded_notes() as notes:
         if job.settings.select:
-            method_settings, edit = select(job.method, base, job.train, job.validation, job.method_settings)
+            method_settings, edit = select(
+                job.method, base, job.train, job.validation, job.method_settings, job.held_out
+            )
         else:
             method_settings = job.method_settings
             edit = job.method(base, job.train, job.validation, method_settings)

@@ -22,7 +22,7 @@ from ovdu.methods.gate.settings import GateSettings
 from ovdu.methods.gate.sites import without_gates
 from ovdu.methods.gate.traces import gated_depths
 from ovdu.methods.registry import Method, MethodFunction, find_method
-from ovdu.methods.selection import require_selectable
+from ovdu.methods.selection import held_out_classes, require_selectable
 from ovdu.methods.training.masked import MaskSettings
 from ovdu.methods.training.trainer import LoopSettings
 from ovdu.models.devices import choose_device
@@ -52,6 +52,11 @@ class Job:
     """Every picture that was handed in, where the gate must cover them all."""
     inherited: frozenset[str]
     """The hashes of the pictures that the model's earlier edits were fitted to."""
+
+    @property
+    def held_out(self) -> list[str]:
+        """The seen classes that `select` keeps out of its trainings."""
+        return held_out_classes(self.train) if self.settings.hold_out_classes else []
 
 
 def prepare_job(

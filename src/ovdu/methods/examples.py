@@ -73,6 +73,16 @@ class Examples:
     def text_features(self, model: Model) -> Tensor:
         return text_features(model, self.class_names, self.templates).to(model.device)
 
+    def of_classes(self, classes: Collection[str]) -> Self:
+        """As if no other class had been seen."""
+        kept = {
+            label: name
+            for label, name in zip(self.classes, self.class_names, strict=True)
+            if label in classes
+        }
+        samples = tuple(sample for sample in self.samples if sample.label in kept)
+        return replace(self, samples=samples, classes=tuple(kept), class_names=tuple(kept.values()))
+
     def forgetting_only(self, domains: Collection[str]) -> Self:
         """Without the pictures of the other forget domains."""
         kept = (

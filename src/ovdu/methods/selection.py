@@ -1,7 +1,8 @@
 """`--select`: choosing settings on validation pictures of seen classes."""
 
-from collections.abc import Collection, Iterator
-from dataclasses import dataclass
+import random
+from collections.abc import Collection, Iterator, Sequence
+from dataclasses import dataclass, replace
 from itertools import product
 from typing import Any
 
@@ -18,11 +19,22 @@ from ovdu.scoring.metrics import Scores, score
 from ovdu.scoring.zero_shot import Seen, answer
 
 TAU_GRID = (0.1, 0.3, 0.5, 0.7)
+_FEWEST_TO_HOLD_OUT = 4
+"""Seen classes. Training takes two, and no fewer can stand for the unseen ones."""
 
 
-def count_trainings(settings: MethodSettings, forget_domains: int) -> int:
+def held_out_classes(train: Examples) -> list[str]:
+    """A third of the seen classes, and two at least. None where they are few."""
+    if len(train.classes) < _FEWEST_TO_HOLD_OUT:
+        return []
+    return sorted(
+        random.Random(f"{train.seed}/select").sample(train.classes, max(2, len(train.classes) // 3))
+    )
+
+
+def count_trainings(settings: MethodSettings, forget_domains: int, held_out: Sequence[str] = ()) -> int:
     thresholds = len(TAU_GRID) * forget_domains if isinstance(settings, MaskSettings) else 0
-    return thresholds + len(list(_grid(settings)))
+    return thresholds + len(list(_grid(settings))) + bool(held_out)
 
 
 def require_selectable(method: Method, validation: Examples) -> None:
@@ -42,19 +54,32 @@ def require_selectable(method: Method, validation: Examples) -> None:
 
 
 def select(
-    method: Method, model: Model, train: Examples, validation: Examples, settings: MethodSettings
+    method: Method,
+    model: Model,
+    train: Examples,
+    validation: Examples,
+    settings: MethodSettings,
+    held_out: Sequence[str] = (),
 ) -> tuple[MethodSettings, Edit]:
-    """First τ for each forget domain alone, then the method's grid. The best validation HM wins."""
+    """First τ for each forget domain alone, then the method's grid. The best validation HM wins.
+
+    Where classes are held out, their training pictures validate too, and the winner is trained again on all.
+    """
     search = _Search(method, model, [])
+    fitted = train.of_classes(set(train.classes) - set(held_out))
+    judged = replace(validation, samples=validation.samples + train.of_classes(held_out).samples)
     if isinstance(settings, MaskSettings):
         thresholds = {}
         for domain in train.forget:
-            alone = train.forgetting_only([domain]), validation.forgetting_only([domain])
+            alone = (each.forgetting_only([domain]) for each in (fitted, judged))
             best, _ = search.best(settings, [{"tau": tau} for tau in TAU_GRID], *alone)
             thresholds[domain] = best["tau"]
         settings = settings.replace(tau=thresholds)
-    best, edit = search.best(settings, list(_grid(settings)), train, validation)
-    return settings.replace(**best), edit.noting(selection=search.trials)
+    best, edit = search.best(settings, list(_grid(settings)), fitted, judged)
+    settings = settings.replace(**best)
+    if held_out:
+        edit = method(model, train, validation, settings)
+    return settings, edit.noting(selection=search.trials, held_out_classes=held_out)
 
 
 def _grid(settings: MethodSettings) -> Iterator[dict[str, Any]]:
@@ -79,7 +104,8 @@ class _Search:
         for changes in track(candidates, "Selecting settings"):
             trial = {"forget": list(train.forget), "settings": changes}
             try:
-                edit = self.method(self.model, train, validation, settings.replace(**changes))
+                shown = validation.of_classes(train.classes)
+                edit = self.method(self.model, train, shown, settings.replace(**changes))
                 hm = validate(self.model, edit, validation).hm or 0.0
             except OvduError as error:  # an empty mask or a diverged loss rules out this candidate alone
                 self.trials.append(trial | {"error": str(error)})

@@ -20,6 +20,9 @@ class TmsSettings(NegGradFisherSettings):
         "m_confuse": (0.3, 0.5, 0.75),
     }
 
+    anchor: float = Field(100, ge=0)
+    token_sample: int | None = Field(32, ge=2)
+    token_noise: float = Field(0.5, ge=0)
     lambda_pref: float = Field(2, ge=0)
     """The weight of the two scattering losses beside the cross-entropies."""
     beta: float = Field(0.1, gt=0)

@@ -56,6 +56,8 @@ class RunSettings(SplitSettings):
     preset: Literal["default", "paper"] = "default"
     select: bool = False
     """Search the method's grid on validation pictures of seen classes."""
+    hold_out_classes: bool = True
+    """Whether that search keeps some seen classes out of its trainings, where there are enough."""
     templates: Templates = (DEFAULT_TEMPLATE,)
     general: Locations = ()
     """Labelled sets that are scored before and after."""
@@ -66,6 +68,30 @@ class RunSettings(SplitSettings):
     page_pictures: bool = True
     """Whether `report.html` shows example pictures."""
     device: str | None = None
+
+
+_EARLIER_DEFAULTS: tuple[tuple[tuple[str, ...], dict[str, Any]], ...] = (
+    ((), {"hold_out_classes": False}),
+    (("gate",), {"site": "pool"}),
+    (
+        ("tms", "neggrad", "neggrad-fisher", "semu", "sam"),
+        {"anchor": 30.0, "token_sample": None, "token_noise": 0.0},
+    ),
+)
+"""Each with the methods that it is of, or with none if it is of all."""
+
+
+def earlier_defaults(stored: Mapping[str, Any]) -> dict[str, Any]:
+    """For the settings of a stored run or job: the defaults of its release, where they have changed since.
+
+    Each change added a setting, so one that lacks it is from before.
+    """
+    changes = (
+        change
+        for methods, change in _EARLIER_DEFAULTS
+        if (not methods or stored.get("method") in methods) and change.keys() - stored.keys()
+    )
+    return {key: value for change in changes for key, value in change.items()}
 
 
 def normalise_keys(values: Mapping[str, Any]) -> dict[str, Any]:

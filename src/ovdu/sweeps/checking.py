@@ -13,6 +13,7 @@ from ovdu.errors import OvduError
 from ovdu.methods.registry import find_method
 from ovdu.methods.selection import count_trainings
 from ovdu.models.model import Model
+from ovdu.names import short_name
 from ovdu.progress import track, warn
 from ovdu.report.results import BASE_MODEL, Labels
 from ovdu.store.settings import RunSettings, run_settings_of, source_of, source_values
@@ -24,6 +25,9 @@ _RECORD_BYTES_PER_PICTURE = 200
 _PAGE_BYTES = 150_000
 _ANY = "*"
 """Stands for a forget domain, so that `<x>/<pictures>` folders are read as domains."""
+
+Defaults = dict[str, dict[str, Any]]
+"""By method: values that stand in for its defaults."""
 
 
 @dataclass(frozen=True)
@@ -51,7 +55,7 @@ class _Catalogues:
         return self._read[key]
 
 
-def check(plan: Plan, bases: Bases) -> list[Planned]:
+def check(plan: Plan, bases: Bases, defaults: Defaults) -> list[Planned]:
     """The plan's jobs, in its own order. Raises for the first that could not run."""
     read = _Catalogues()
     points = _without_foreign_settings(
@@ -68,7 +72,16 @@ def check(plan: Plan, bases: Bases) -> list[Planned]:
     for place, point in track(by_model, "Checking jobs"):
         with _naming(point):
             job = prepare_job({**point.values, "device": "cpu"}, read=read)
-            planned[place] = _resolve(point, job, bases.load(job.settings.model))
+            of_preset = job.method.settings.paper_preset if job.settings.preset == "paper" else {}
+            kept = {
+                key: value
+                for key, value in defaults.get(short_name(job.method.name), {}).items()
+                if key not in of_preset
+            }
+            resolved = replace(point, values=kept | point.values)
+            if kept:
+                job = prepare_job({**resolved.values, "device": "cpu"}, read=read)
+            planned[place] = _resolve(resolved, job, bases.load(job.settings.model))
     jobs = _distinct(planned[place] for place in sorted(planned))
     _warn_of_stray_figures(plan, jobs)
     return jobs
@@ -127,7 +140,11 @@ def _require_at_hand(
 def _resolve(point: Combination, job: Job, base: Model) -> Planned:
     require_fit(base, job.settings, job.method_settings, job.validation)
     values = point.values | source_values(job.source) | job.settings.model_dump()
-    selected = count_trainings(job.method_settings, len(job.split.forget)) if job.settings.select else 1
+    selected = (
+        count_trainings(job.method_settings, len(job.split.forget), job.held_out)
+        if job.settings.select
+        else 1
+    )
     identity = identify(job, base)
     return Planned(label(point, job), identity, values, selected, _disk_bytes(job, base))
 

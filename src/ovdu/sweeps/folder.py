@@ -18,8 +18,17 @@ from ovdu.progress import warn
 from ovdu.report.results import Labels
 from ovdu.store.folder import RECORD, is_run, writing_to
 from ovdu.store.record import read_record, read_stored
-from ovdu.sweeps.checking import Planned
-from ovdu.sweeps.identity import PICTURES, SOURCE, Identity, describe_differences, differences, folder_name
+from ovdu.store.settings import earlier_defaults
+from ovdu.sweeps.checking import Defaults, Planned
+from ovdu.sweeps.identity import (
+    PICTURES,
+    SOURCE,
+    Identity,
+    completed,
+    describe_differences,
+    differences,
+    folder_name,
+)
 from ovdu.sweeps.plan import Plan, Printed
 
 FORMAT_VERSION = 1
@@ -47,6 +56,8 @@ class Manifest(BaseModel):
     title: str
     printed: tuple[Printed, ...]
     jobs: tuple[Entry, ...]
+    defaults: Defaults = {}
+    """Those of the release that began the sweep. It keeps them, and so never mixes two recipes."""
 
 
 def is_finished(sweep: Path, name: str) -> bool:
@@ -61,6 +72,14 @@ def read_manifest(sweep: Path) -> Manifest:
     return read_stored(sweep / MANIFEST, Manifest, FORMAT_VERSION, "Copy it again.")
 
 
+def kept_defaults(sweep: Path) -> Defaults:
+    if not (sweep / MANIFEST).is_file():
+        return {}
+    manifest = read_manifest(sweep)
+    found = {str(job.identity.get("method")): earlier_defaults(job.identity) for job in manifest.jobs}
+    return {method: values for method, values in found.items() if values} | manifest.defaults
+
+
 def enrol(sweep: Path, plan: Plan, jobs: Sequence[Planned]) -> list[Entry]:
     """Record the plan in the folder, in turn with any other process that shares it."""
     _require_own(sweep)
@@ -73,7 +92,10 @@ def enrol(sweep: Path, plan: Plan, jobs: Sequence[Planned]) -> list[Entry]:
                 (sweep / SUPERSEDED).mkdir(exist_ok=True)
                 shutil.rmtree(sweep / SUPERSEDED / name, ignore_errors=True)
                 (sweep / JOBS / name).rename(sweep / SUPERSEDED / name)
-            write_json(sweep / MANIFEST, Manifest(title=plan.title, printed=plan.printed, jobs=entries))
+            manifest = Manifest(
+                title=plan.title, printed=plan.printed, jobs=entries, defaults=kept_defaults(sweep)
+            )
+            write_json(sweep / MANIFEST, manifest)
     if superseded:
         warn(
             f"A method's source has changed, so its jobs run again. The old ones are in {sweep / SUPERSEDED}."
@@ -102,7 +124,8 @@ def reconcile(sweep: Path, jobs: Sequence[Planned]) -> tuple[list[Entry], list[s
     # By the keys that each recorded job has, since a later release may have more.
     names: dict[tuple[str, ...], dict[str, str]] = defaultdict(dict)
     for entry in begun.values():
-        names[tuple(entry.identity)][content_key(*entry.identity.values())] = entry.name
+        identity = completed(entry.identity)
+        names[tuple(identity)][content_key(*identity.values())] = entry.name
 
     given: dict[str, str] = {}
     entries = []

@@ -12,6 +12,7 @@ from ovdu.data.split.choices import DEFAULT_SEEN_FRACTION
 from ovdu.models.model import Model
 from ovdu.names import short_name
 from ovdu.report.results import Labels
+from ovdu.store.settings import earlier_defaults
 from ovdu.sweeps.plan import Combination
 
 Identity = dict[str, Any]
@@ -49,10 +50,14 @@ def identify(job: Job, base: Model) -> Identity:
     }
 
 
+def completed(stored: Identity) -> Identity:
+    """With what its release left unsaid."""
+    return {VERSION: 1} | earlier_defaults(stored) | stored
+
+
 def differences(old: Identity, new: Identity) -> list[str]:
     """The keys whose values differ. A setting that a later release adds makes no difference."""
-    implied = {VERSION: 1} | ({"site": "pool"} if old.get("method") == "gate" else {})
-    return [key for key, value in (implied | old).items() if new.get(key) != value]
+    return [key for key, value in completed(old).items() if new.get(key) != value]
 
 
 def describe_differences(old: Identity, new: Identity) -> str:
@@ -62,7 +67,6 @@ def describe_differences(old: Identity, new: Identity) -> str:
         SOURCE: "the method's source differs",
         "class_names": "the class names differ",
         VERSION: "the method's version differs",
-        "site": "the gate's site differs (a job without one has site = 'pool')",
     }
     keys = differences(old, new)
     if "method" in keys:
@@ -70,7 +74,8 @@ def describe_differences(old: Identity, new: Identity) -> str:
     elif set(keys) - digests.keys():  # other settings draw other pictures, which is no news
         keys = [key for key in keys if key != PICTURES]
     return "; ".join(
-        digests.get(key) or f"{key} was {json.dumps(old[key])} and is now {json.dumps(new.get(key))}"
+        digests.get(key)
+        or f"{key} was {json.dumps(completed(old)[key])} and is now {json.dumps(new.get(key))}"
         for key in keys
     )
 

@@ -11,7 +11,7 @@ from ovdu.sharing import connected, parse_shard
 from ovdu.sweeps.bases import Bases
 from ovdu.sweeps.checking import Planned, check
 from ovdu.sweeps.cluster import run_on_cluster
-from ovdu.sweeps.folder import enrol, is_finished, reconcile
+from ovdu.sweeps.folder import enrol, is_finished, kept_defaults, reconcile
 from ovdu.sweeps.identity import WEIGHTS
 from ovdu.sweeps.plan import Plan
 from ovdu.sweeps.working import Task, run_here
@@ -54,7 +54,7 @@ def sweep(
     bases = Bases(device if runs_here else "cpu")
 
     with connected(scheduler) if scheduler else nullcontext() as client:
-        planned = check(parsed, bases)
+        planned = check(parsed, bases, kept_defaults(folder))
         entries = reconcile(folder, planned)[0] if dry_run else enrol(folder, parsed, planned)
         by_name = {entry.name: job for entry, job in zip(entries, planned, strict=True)}
         jobs = sorted(by_name.items(), key=lambda item: _turn(item[1]))[index::shards]

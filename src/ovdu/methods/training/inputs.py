@@ -4,9 +4,11 @@ import random
 from collections.abc import Iterable, Sequence
 
 import torch
+import torch.nn.functional as F
 
 from ovdu.data.catalogue import Sample
 from ovdu.data.pictures import load
+from ovdu.models.devices import send
 from ovdu.models.model import Model
 from ovdu.models.tokens import Tokens
 from ovdu.progress import track
@@ -38,6 +40,21 @@ class Prefixes:
 
     def _read(self, indices: Sequence[int]) -> Iterable[Tokens]:
         return activations(self._model, [self._samples[index] for index in indices], self._depth)
+
+
+def perturbed(tokens: Tokens, sample: int | None, noise: float, generator: torch.Generator) -> Tokens:
+    """Each picture as a `sample` of its tokens, all moved one random way, by `noise` times their own spread.
+
+    A few pictures then stand for the region around them, where those of other classes lie.
+    """
+    views = []
+    for values in tokens.values:
+        # The first token stays, since CLIP reads its class token there.
+        others = torch.randperm(len(values) - 1, generator=generator)[: sample and sample - 1] + 1
+        chosen = values[send(F.pad(others.sort().values, (1, 0)), values.device)]
+        way = send(torch.randn(values.shape[-1], generator=generator), values.device)
+        views.append(chosen + noise * chosen.std(-1, keepdim=True) * way)
+    return tokens.holding(torch.stack(views))
 
 
 class Crops:

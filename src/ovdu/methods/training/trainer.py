@@ -1,6 +1,7 @@
 """The one training loop."""
 
 import math
+import random
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
@@ -19,7 +20,7 @@ from ovdu.methods.gate.traces import require_gates_spared
 from ovdu.methods.training.batches import draw_batches, shuffled_epochs
 from ovdu.methods.training.chunks import in_chunks
 from ovdu.methods.training.descent import Descent, confine
-from ovdu.methods.training.inputs import Crops, Prefixes
+from ovdu.methods.training.inputs import Crops, Prefixes, perturbed
 from ovdu.methods.training.losses import anchor_loss
 from ovdu.models.devices import explaining_memory, send
 from ovdu.models.edit import Edit
@@ -86,12 +87,18 @@ class TrainSettings(LoopSettings):
         "batch_size": 64,
         "epochs": 10,
         "anchor": 0,
+        "token_sample": None,
+        "token_noise": 0,
     }
 
     layers: PositiveInt | Literal["all"] = 1
     """How many of the last layers train. The last is SigLIP's pooling head, or CLIP's last block."""
     anchor: float = Field(30, ge=0)
     """The weight that holds retained embeddings at the base model's."""
+    token_sample: int | None = Field(None, ge=2)
+    """Each step sees so many of a picture's tokens. Unset: all."""
+    token_noise: float = Field(0.0, ge=0)
+    """Each step moves a picture's tokens one random way, by this share of their spread."""
 
     def batches_for(self, train: Examples) -> list[list[int]]:
         """The anchor's pictures of `keep` come last, numbered on from the others."""
@@ -143,6 +150,13 @@ class Trainer:
         samples = (*train.samples, *train.keep)
         self.inputs = Crops(model, samples, train.seed) if crops else Prefixes(model, samples, self.depth)
         self._anchor = settings.anchor if isinstance(settings, TrainSettings) else 0
+        self._perturb = None
+        if (
+            isinstance(settings, TrainSettings)
+            and self.depth != PIXELS
+            and (settings.token_sample or settings.token_noise)
+        ):
+            self._perturb = partial(perturbed, sample=settings.token_sample, noise=settings.token_noise)
         self._base_embeddings: dict[int, Tensor] = {}
 
     def trainable_copies(self) -> dict[str, Tensor]:
@@ -155,14 +169,15 @@ class Trainer:
             yield self.inputs[chunk], send(self.train.labels[chunk], self.model.device)
 
     def forward(self, model: Model, batch: list[int]) -> Outputs:
-        pooled = self._pool(model, batch)
+        chunks = self._chunks(batch)
+        pooled = self._pool(model, chunks)
         embeddings = F.normalize(pooled.embedding, dim=-1)
         labelled = [index for index in batch if index < len(self.train)]
         count = len(labelled)
         is_forget = send(self.train.is_forget[labelled], model.device)
         anchor = embeddings.new_zeros(())
         if self._anchor:
-            base = torch.stack([self._base_embeddings[index] for index in batch])
+            base = self._of_base(batch, chunks)
             anchor = self._anchor * anchor_loss(embeddings, base, F.pad(is_forget, (0, len(batch) - count)))
         return Outputs(
             features=pooled.feature[:count],
@@ -182,13 +197,26 @@ class Trainer:
         chunks = rows.split(_TEXTS_PER_PICTURE * self.settings.micro_batch)
         return torch.cat(in_chunks(model.text.encode, chunks))
 
-    def _pool(self, model: Model, batch: list[int]) -> Pooled:
+    def _chunks(self, batch: list[int]) -> list[Tokens]:
+        size = len(batch) if self.depth == self.model.tower.pool_depth else self.settings.micro_batch
+        chunks = [self.inputs[chunk] for chunk in batched(batch, size)]
+        if not self._perturb:
+            return chunks
+        # Seeded by the batch, so that a method which reads it twice sees the same.
+        generator = torch.Generator().manual_seed(random.Random(f"{self.train.seed}/{batch}").getrandbits(32))
+        return [self._perturb(chunk, generator=generator) for chunk in chunks]
+
+    @torch.no_grad()
+    def _of_base(self, batch: list[int], chunks: list[Tokens]) -> Tensor:
+        if self._perturb:
+            return torch.cat([self.model.forward(chunk, self.depth).embedding for chunk in chunks])
+        return torch.stack([self._base_embeddings[index] for index in batch])
+
+    def _pool(self, model: Model, chunks: list[Tokens]) -> Pooled:
         device, precision = model.device.type, self.settings.precision
         if precision == "auto" and device == "cuda" and torch.cuda.is_bf16_supported(False):
             precision = "bfloat16"
-        size = len(batch) if self.depth == model.tower.pool_depth else self.settings.micro_batch
-        chunks = [self.inputs[chunk] for chunk in batched(batch, size)]
-        kept_bytes = _KEPT_BYTES * size if device == "cpu" else 0
+        kept_bytes = _KEPT_BYTES * self.settings.micro_batch if device == "cpu" else 0
         with torch.autocast(device, torch.bfloat16, enabled=precision == "bfloat16"):
             pooled = in_chunks(partial(model.forward, start=self.depth), chunks, kept_bytes)
         return Pooled(*map(torch.cat, zip(*pooled, strict=True)))
@@ -208,7 +236,7 @@ class Trainer:
         """Compute what the batches need of the base model."""
         used = sorted(set(chain.from_iterable(self.batches)))
         self.inputs.prepare(used)
-        for chunk in batched(used if self._anchor else (), self.settings.micro_batch):
+        for chunk in batched(used if self._anchor and not self._perturb else (), self.settings.micro_batch):
             embeddings = self.model.forward(self.inputs[chunk], self.depth).embedding
             self._base_embeddings.update(zip(chunk, embeddings, strict=True))
 
