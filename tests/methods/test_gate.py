@@ -97,6 +97,14 @@ def test_a_pin_clears_the_threshold_by_its_blur_too():
     assert (sides * scores(obeying(fit, rows, features, sides, -0.5 * sides), features)).min() > 0.5
 
 
+def test_a_few_wrong_labels_leave_the_threshold_in_the_middle_of_a_wide_gap():
+    truth = torch.tensor([1.0, -1, -1, -1]).repeat(250)
+    features = truth[:, None] + 0.05 * torch.randn(1000, 1, generator=torch.Generator().manual_seed(0))
+    sides = truth.index_fill(0, torch.tensor([1, 2, 3]), 1)
+    detector = fit_detector(Rows(features, sides, sides, torch.arange(1000) // 125), 0.01).detector
+    assert float(-detector[1] / detector[0]) == pytest.approx(0, abs=0.05)
+
+
 def test_classes_that_stray_far_do_not_lift_the_threshold_over_the_fitted_pictures():
     generator = torch.Generator().manual_seed(0)
     sides, folds = torch.tensor([1.0, -1, -1, -1]).repeat(16), torch.arange(64) // 16

@@ -20,6 +20,8 @@ _PENALTIES = (0.001, 0.003, 0.01, 0.03)
 _SCALE_FLOOR = 0.3
 """Standardising a nearly constant feature would only amplify its noise."""
 _FEWEST_IN_TAIL = 5
+_STRAGGLERS = 0.05
+"""The share of forget pictures that may lie inside a gap between the sides."""
 PIN_MARGIN = 0.3
 """More than rounding and recompression move a score."""
 NEAR = 0.7
@@ -139,6 +141,8 @@ def _threshold(forget: np.ndarray, retained: np.ndarray, false_alarm_rate: float
     if retained.max() < forget.min():
         return float(retained.max() + forget.min()) / 2
     if len(retained) * false_alarm_rate >= _FEWEST_IN_TAIL:
-        return float(np.quantile(retained, 1 - false_alarm_rate))
+        # A few mislabelled pictures must not hide a gap, which is the margin for new kinds of picture.
+        lowest = float(np.quantile(retained, 1 - false_alarm_rate))
+        return max(lowest, (lowest + float(np.quantile(forget, _STRAGGLERS))) / 2)
     # One odd picture would decide so thin a tail. A normal fit is steadier, and half the rate is its margin.
     return float(retained.mean() + retained.std() * NormalDist().inv_cdf(1 - false_alarm_rate / 2))
