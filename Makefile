@@ -7,13 +7,13 @@ demo: .venv/.core
 	$(BIN)/ovdu demo
 
 test: lint
-	$(BIN)/pytest --numprocesses 2 --dist loadfile
+	$(BIN)/pytest --numprocesses 2 --dist loadfile --no-loadscope-reorder
 
 test-lowest:
 	$(PYTHON) -m venv .venv-lowest
 	.venv-lowest/bin/pip install --editable ".[dev]" \
 		$$(grep -oE '"[^" ]+>=[0-9.]+"' pyproject.toml | tr -d '"' | sed 's/>=/==/')
-	.venv-lowest/bin/pytest --numprocesses 2 --dist loadfile
+	.venv-lowest/bin/pytest --numprocesses 2 --dist loadfile --no-loadscope-reorder
 
 lint: .venv/.dev
 	$(BIN)/ruff check .

@@ -9,6 +9,11 @@ from ovdu.progress import recorded_warnings
 os.environ.setdefault("OMP_NUM_THREADS", "1")
 
 
+def pytest_collection_modifyitems(items):
+    """The slowest file first, or one worker would run it alone at the end."""
+    items.sort(key=lambda item: item.path.name != "test_real_model.py")
+
+
 @pytest.fixture(scope="session", autouse=True)
 def _own_cache(tmp_path_factory):
     os.environ["OVDU_CACHE"] = str(tmp_path_factory.mktemp("cache"))

@@ -68,7 +68,7 @@ class Gate:
 
     @property
     def place(self) -> int:
-        """In the wiring. A gate keeps it, so that lifting another changes none of its decisions."""
+        """In the wiring. A gate keeps it, since each place blurs a score in its own way."""
         return int(self.payload.get("place", 0))
 
 
