@@ -168,7 +168,7 @@ def _judge(fit: Fit, sides: Tensor, settings: GateSettings) -> dict[str, float]:
             f"No detector tells these domains apart: on held-out pictures the best misses "
             f"{figures['misses']:.0f}% of {forget} to forget, with "
             f"{figures['false_alarms']:.1f}% false alarms on {retain} to retain. "
-            "Nothing was saved. Check the folders, add pictures, or accept more errors by raising "
+            "Nothing was saved. Check how they were sorted, add pictures, or accept more errors by raising "
             "false_alarm_percent or max_miss_percent with --set."
         )
     if (
