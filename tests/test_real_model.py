@@ -24,7 +24,6 @@ pytestmark = pytest.mark.real_model
 
 CLASSES = ("bird", "building", "fruit")
 SETTINGS = {"forget": "line_drawing", "device": "cpu", "validation_per_cell": 0, "method": "tms"}
-SETTINGS |= {"layers": 1, "learning_rate": 2e-4, "batch_size": 32, "anchor": 30}
 
 _TO_OPEN_CLIP = {
     r"vision_model.embeddings.patch_embedding": "visual.trunk.patch_embed.proj",
