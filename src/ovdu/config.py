@@ -57,6 +57,7 @@ def _distinct(labels: tuple[str, ...]) -> tuple[str, ...]:
     return tuple(first.values())
 
 
+Grid = Mapping[str, Sequence[Any]]
 Seed = Annotated[int, Field(ge=0, lt=2**32)]
 Names = Annotated[tuple[str, ...], BeforeValidator(parse_names)]
 
@@ -165,5 +166,9 @@ class MethodSettings(Settings):
     needs_classes: ClassVar[bool] = True
     paper_preset: ClassVar[Mapping[str, Any]] = {}
     """What `--preset paper` changes."""
-    grid: ClassVar[Mapping[str, Sequence[Any]]] = {}
+    plain_preset: ClassVar[Mapping[str, Any]] = {}
+    """What `--preset plain` changes after that."""
+    grid: ClassVar[Grid] = {}
     """What `--select` searches."""
+    plain_grid: ClassVar[Grid] = {}
+    """What it searches instead, with `--preset plain`."""

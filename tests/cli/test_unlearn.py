@@ -70,7 +70,7 @@ def test_flags_overrule_the_config_file(unlearn, data, tmp_path):
         ("--forget ink --seen bars", "--seen"),
         ("--forget ink --seen bars,dots --seen-fraction 0.5", "--seen"),
         ("--forget ink --method tsm", "Did you mean 'tms'.*gate"),
-        ("--forget ink --preset papr", "'preset'.*'default' or 'paper'"),
+        ("--forget ink --preset papr", "'preset'.*'default', 'paper' or 'plain'"),
         ("--forget ink --set lerning_rate=1", "Did you mean 'learning_rate'"),
         ("--forget ink --set steps=many", "'many' for 'steps'"),
         ("--forget ink --set learning_rate=nan", "'learning_rate'"),

@@ -8,6 +8,7 @@ import safetensors.torch
 import torch
 
 import ovdu
+from ovdu.data.pictures import load
 from ovdu.methods.baselines.adu import (
     AduSettings,
     adu,
@@ -21,8 +22,10 @@ from ovdu.methods.training.trainer import Outputs
 from ovdu.models import prompts
 from ovdu.models.edit import apply_saved_edit, read_edit_header, write_edit
 from ovdu.models.tokens import Tokens
-from ovdu.scoring.embedding import embed
+from ovdu.models.tower import PIXELS
+from ovdu.scoring.embedding import embed, embed_with_each
 from ovdu.scoring.zero_shot import Seen, answer
+from ovdu.store.settings import earlier_defaults
 from tests.tiny import KINDS
 
 BRIEF = AduSettings(epochs=None, steps=2, batch_size=12)
@@ -138,6 +141,53 @@ def test_vision_prompts_replace_the_last_ones_and_are_then_carried_along(kind, m
     torch.testing.assert_close(prompts.prompted(model, {prompts.VISION: deep}).forward(pixels), expected)
 
 
+@pytest.mark.parametrize("kind", ["siglip", "clip"])
+@pytest.mark.parametrize("before_pool", [0, 1])
+def test_late_prompts_reach_the_pool_and_share_the_layers_before_them(kind, before_pool, model_of, job):
+    model, own, pixels = model_of(kind), noise(1, 4, 32), noise(2, 3, 32, 32)
+    start = model.tower.pool_depth - before_pool
+    tokens = model.advance(Tokens.of(pixels), PIXELS, start).values
+    place = {prompts.START: torch.tensor(float(start)), prompts.POOLED: torch.tensor(1.0)}
+    prompted = prompts.prompted(model, {prompts.VISION: own, **place})
+    expected = model.forward(torch.cat([tokens, own.expand(2, -1, -1)], dim=1), start)
+    torch.testing.assert_close(prompted.forward(pixels), expected)
+    assert [depth for depth, key in prompted.keys.items() if key == model.keys[depth]] == list(
+        range(PIXELS, start + 1)
+    )
+    samples = job.validation.samples[:2]
+    whole = prompted.forward(
+        Tokens.join([model.library.preprocess(load(each)) for each in samples])
+    ).embedding
+    torch.testing.assert_close(
+        embed_with_each([model, prompted], samples)[1], torch.nn.functional.normalize(whole)
+    )
+
+
+@pytest.mark.parametrize("first", [2, "pool"])
+def test_training_from_cached_layers_equals_training_from_pixels(first, model, job, monkeypatch):
+    settings = BRIEF.replace(first_prompted=first, augment=False, text_prompts="fixed")
+    assert settings.first_depth(model) > 0
+    cached = adu(model, job.train, job.validation, settings).add_ons
+    monkeypatch.setattr(AduSettings, "first_depth", lambda *_: PIXELS)
+    torch.testing.assert_close(cached, adu(model, job.train, job.validation, settings).add_ons)
+
+
+@pytest.mark.parametrize(
+    ("changes", "message"),
+    [
+        ({"first_prompted": 99}, "past the last block"),
+        ({"first_prompted": "pool", "pool_prompts": False}, "nothing reads"),
+    ],
+)
+def test_prompts_that_nothing_would_read_are_refused(changes, message, model, job):
+    with pytest.raises(ovdu.OvduError, match=message):
+        BRIEF.replace(**changes).require_runnable(model, job.validation)
+
+
+def test_a_run_from_before_the_head_read_prompts_replays_without():
+    assert earlier_defaults({"method": "adu", "hold_out_classes": True}) == {"pool_prompts": False}
+
+
 @pytest.mark.parametrize("kind", KINDS)
 def test_text_prompts_stand_exactly_where_the_words_stood(kind, model_of):
     model, entering = model_of(kind), []
@@ -185,7 +235,8 @@ def test_the_switches_decide_what_is_learned_and_for_how_long(model, job):
         head_outputs="domains",
     )
     edit = adu(model, job.train, job.validation, settings)
-    assert {name: tensor.shape for name, tensor in edit.add_ons.items()} == {prompts.VISION: (2, 3, 32)}
+    shapes = {name: tensor.shape for name, tensor in edit.add_ons.items()}
+    assert shapes == {prompts.VISION: (2, 3, 32), prompts.START: (), prompts.POOLED: ()}
     assert not edit.tensors
     assert len(edit.diagnostics["curves"]["total"]) == 2 * 3
     assert edit.diagnostics["curves"]["domain_ce"][0] == pytest.approx(math.log(3), abs=0.15)

@@ -5,7 +5,8 @@ from torch.testing import assert_close
 
 from ovdu.methods.training.fisher import diagonal_fisher
 from ovdu.methods.training.losses import log_odds_against
-from ovdu.methods.training.trainer import Trainer, TrainSettings
+from ovdu.methods.training.settings import TrainSettings
+from ovdu.methods.training.trainer import Trainer
 from tests.plain import load_plain
 from tests.tiny import KINDS
 

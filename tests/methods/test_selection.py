@@ -9,7 +9,7 @@ import ovdu
 from ovdu.commands.job import prepare_job
 from ovdu.methods import Edit, MethodSettings
 from ovdu.methods.registry import find_method
-from ovdu.methods.selection import TAU_GRID, count_trainings, select, validate
+from ovdu.methods.selection import TAU_GRID, Search, select, validate
 from ovdu.methods.training.masked import MaskSettings
 from ovdu.scoring import activations
 from tests.tiny import CLASSES, RECIPE
@@ -38,7 +38,9 @@ def test_the_first_best_candidate_wins_and_a_failure_rules_out_only_itself(model
             return Edit({name: torch.full_like(tensor, torch.nan) for name, tensor in good.tensors.items()})
         return good if "good" in settings.outcome else Edit()
 
-    settings, edit = select(find_method(method), model, job.train, job.validation, Choice(untouched=7))
+    settings, edit = select(
+        find_method(method), model, job.train, job.validation, Choice(untouched=7), Search.of(Choice())
+    )
     assert settings == Choice(outcome="good", untouched=7)
     assert edit.tensors is good.tensors
     assert edit.diagnostics["curves"] == good.diagnostics["curves"]
@@ -56,7 +58,7 @@ def test_when_all_fail_the_cause_is_named_and_a_bug_is_not_swallowed(error, mess
         raise error(settings.outcome)
 
     with pytest.raises(error, match=message):
-        select(find_method(method), model, job.train, job.validation, Choice())
+        select(find_method(method), model, job.train, job.validation, Choice(), Search.of(Choice()))
 
 
 def test_tau_is_chosen_for_each_domain_without_the_other_forget_domains(model, data):
@@ -76,13 +78,13 @@ def test_tau_is_chosen_for_each_domain_without_the_other_forget_domains(model, d
     job = prepare_job(
         {"data": data, "forget": "ink,neon", "shots": 2, "test_per_cell": 2, "select": True}, method
     )
-    settings, _ = select(job.method, model, job.train, job.validation, job.method_settings)
+    settings, _ = select(job.method, model, job.train, job.validation, job.method_settings, job.search)
     assert settings.tau == {"ink": 0.5, "neon": 0.7}
     assert calls == [
         *(((domain,), {domain, "sand"}, tau) for domain in ("ink", "neon") for tau in TAU_GRID),
         *[(("ink", "neon"), {"ink", "neon", "sand"}, settings.tau)] * 2,
     ]
-    assert count_trainings(Masked(), 2) == len(calls)
+    assert job.search.trainings(2) == len(calls)
 
 
 def test_a_candidate_that_suits_only_its_own_classes_loses_where_classes_are_held_out(
@@ -108,12 +110,12 @@ def test_a_candidate_that_suits_only_its_own_classes_loses_where_classes_are_hel
     job = prepare_job(
         {"data": data, "forget": "ink", "shots": 2, "test_per_cell": 2, "seen_fraction": 1}, method
     )
-    settings, edit = select(job.method, model, job.train, job.validation, job.method_settings, job.held_out)
+    settings, edit = select(job.method, model, job.train, job.validation, job.method_settings, job.search)
     held_out = set(edit.diagnostics["held_out_classes"])
     assert (settings.reach, len(held_out)) == ("any", 2)
     assert shown == [set(CLASSES) - held_out] * 2 + [set(CLASSES)]
     assert judged[0] == {*job.split.validation, *(each for each in job.split.train if each.label in held_out)}
-    assert count_trainings(settings, 1, job.held_out) == len(shown)
+    assert job.search.trainings(1) == len(shown)
 
 
 def test_no_test_picture_and_no_unseen_name_is_read(model, job, empty_cache, monkeypatch):
@@ -123,7 +125,14 @@ def test_no_test_picture_and_no_unseen_name_is_read(model, job, empty_cache, mon
     readout = replace(model.readout, tokenizer=lambda prompts: texts.update(prompts) or tokenize(prompts))
     model = replace(model, readout=readout)
     method = find_method("tms")
-    select(method, model, job.train, job.validation, method.settings(**RECIPE | {"steps": 1}))
+    select(
+        method,
+        model,
+        job.train,
+        job.validation,
+        method.settings(**RECIPE | {"steps": 1}),
+        Search.of(method.settings()),
+    )
     assert pictures == {sample.picture for sample in job.split.train + job.split.validation}
     assert texts == {f"a photo of a {label}." for label in job.split.seen}
 
@@ -131,7 +140,7 @@ def test_no_test_picture_and_no_unseen_name_is_read(model, job, empty_cache, mon
 @pytest.mark.parametrize("name", ["tms", "neggrad", "neggrad-fisher", "semu", "sam", "adu"])
 def test_every_trained_method_has_twelve_valid_candidates(name):
     settings = find_method(name).settings
-    assert count_trainings(settings(), forget_domains=0) == 12
+    assert len(Search.of(settings()).candidates) == 12
     for key, values in settings.grid.items():
         preset = settings.parse(settings.paper_preset)
         assert [getattr(preset.replace(**{key: value}), key) for value in values] == list(values)
@@ -173,3 +182,27 @@ def test_a_faulty_grid_is_refused_before_any_training(given, message, data):
 
     with pytest.raises(ovdu.OvduError, match=message):
         prepare_job({"data": data, "forget": "ink", "shots": 2, "test_per_cell": 2, "select": True}, method)
+
+
+def test_the_plain_preset_has_no_aid_and_gives_every_method_the_same_search(data):
+    def job_of(method, preset="plain"):
+        return prepare_job({"data": data, "forget": "ink", "method": method, "preset": preset})
+
+    plain, paper = (job_of("tms", preset).method_settings.model_dump() for preset in ("plain", "paper"))
+    assert {key for key in plain if plain[key] != paper[key]} == {
+        "layers",
+        "learning_rate",
+        "batch_size",
+        "steps",
+        "epochs",
+    }
+    assert (plain["layers"], plain["anchor"], plain["forget_cap"], plain["fisher_unit_norm"]) == (
+        3,
+        0,
+        None,
+        False,
+    )
+    searches = [job_of(method).search for method in ("tms", "neggrad-fisher", "neggrad", "sam", "semu")]
+    assert {(*search.grid, search.trainings(1)) for search in searches} == {
+        ("learning_rate", "steps", "epochs", 6)
+    }

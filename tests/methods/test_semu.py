@@ -45,6 +45,11 @@ def test_the_rank_counts_the_singular_values_that_stay_within_the_threshold(thre
     )
 
 
+@pytest.mark.parametrize(("asked", "rank"), [(3, 3), (9, 4)])
+def test_a_rank_that_is_asked_for_overrules_the_threshold(asked, rank):
+    assert top_subspace(torch.eye(4)[None], 0.1, asked).core.shape == (1, rank, rank)
+
+
 def test_a_stack_shares_its_largest_rank_and_a_zero_gradient_has_rank_one():
     stack = torch.stack([torch.diag(torch.tensor([9.0, 0.1, 0.1, 0.1])), torch.eye(4), torch.zeros(4, 4)])
     assert top_subspace(stack, 0.8).core.shape == (3, 3, 3)

@@ -4,6 +4,7 @@ import ovdu
 from ovdu import OvduError
 from ovdu.sweeps.bases import Bases
 from ovdu.sweeps.checking import check
+from ovdu.sweeps.estimate import Pace
 from ovdu.sweeps.plan import Plan
 
 
@@ -94,6 +95,28 @@ def test_a_dry_run_counts_and_writes_nothing(plan_of, tmp_path):
     summary = ovdu.sweep(plan, out=tmp_path / "sweep", dry_run=True)
     assert (summary.jobs, summary.finished, summary.trainings) == (2, 0, 1 + 4 + 12)
     assert not (tmp_path / "sweep").exists()
+
+
+def test_the_estimate_of_time_follows_the_work_that_is_left(plan_of, tmp_path, monkeypatch):
+    def estimate(pace, grid=None, **settings):
+        monkeypatch.setattr(Pace, "of", lambda *_: pace)
+        return ovdu.sweep(plan_of(grid, settings), out=tmp_path / "sweep", dry_run=True).seconds
+
+    updates, passes = Pace(forward=0, update=1), Pace(forward=1, update=0)
+    assert estimate(updates, method="neggrad", steps=7) == 7
+    assert estimate(updates, method="sam", steps=7) == 2 * 7
+    assert estimate(updates, method="neggrad", steps=7, select=True) == 12 * 7
+    one = estimate(passes, steps=1)
+    assert one < estimate(passes, {"anchor": [1, 2]}, steps=1) < 1.2 * one  # they share the frozen layers
+    assert estimate(passes, steps=9, layers="all") > 2 * estimate(passes, steps=9)
+    ovdu.sweep(plan_of(), out=tmp_path / "sweep")
+    assert estimate(passes) == 0
+
+
+def test_a_dry_run_times_the_processor_where_the_jobs_device_is_absent(plan_of, tmp_path):
+    summary = ovdu.sweep(plan_of(), out=tmp_path / "sweep", dry_run=True, device="cuda:99")
+    assert summary.timed_on == "cpu"
+    assert summary.seconds > 0
 
 
 @pytest.mark.parametrize("layers", [1, "all"])

@@ -8,7 +8,8 @@ from torch import Tensor
 
 from ovdu.audit.subject import NotMeasuredError, Rows, Subject, check
 from ovdu.methods.examples import Examples
-from ovdu.methods.training.trainer import Outputs, Terms, TrainSettings, fine_tune
+from ovdu.methods.training.settings import TrainSettings
+from ovdu.methods.training.trainer import Outputs, Terms, fine_tune
 from ovdu.models.model import Model
 
 _SHOTS = {"forget": 2, "retain": 8}

@@ -17,7 +17,7 @@ def sweep(
     scheduler: options.Scheduler = None,
     shard: options.Shard = None,
     dry_run: Annotated[
-        bool, Option("--dry-run", help="Check the plan, its models and its data, and count the work.")
+        bool, Option("--dry-run", help="Check the plan, its models and its data, and estimate the work.")
     ] = False,
     device: options.Device = None,
     as_json: options.Json = False,
@@ -31,6 +31,9 @@ def sweep(
         say("The plan is valid, and its models and data are at hand.")
         say(f"Jobs: {done.jobs}, of which finished: {done.already_finished}")
         say(f"Trainings to run: {done.trainings}")
+        minutes = (done.seconds or 0) / 60
+        length = f"{minutes / 60:,.1f} hours" if minutes > 90 else f"{minutes:.1f} minutes"
+        say(f"Time needed: about {length}, in one process on {done.timed_on} here, with an empty cache")
         say(f"Disk needed: about {done.disk_bytes / 1e6:,.0f} MB, besides the cache")
     else:
         say(f"{done.finished} of {done.jobs} jobs are finished ({done.already_finished} were already).")

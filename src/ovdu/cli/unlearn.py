@@ -41,7 +41,11 @@ def unlearn(
         ),
     ] = None,
     preset: Annotated[
-        str | None, Option(metavar="default|paper", help="What works, or the paper to the letter.")
+        str | None,
+        Option(
+            metavar="default|paper|plain",
+            help="What works, the paper exactly, or its losses alone.",
+        ),
     ] = None,
     seen_fraction: Annotated[float | None, _of_split("seen_fraction")] = None,
     seen: Annotated[list[str] | None, _of_split("seen", "CLASS,...")] = None,

@@ -47,7 +47,7 @@ def execute(job: Job, base: Model, *, amendable: bool = True) -> Result:
     with recorded_warnings() as warnings, recorded_notes() as notes:
         if job.settings.select:
             method_settings, edit = select(
-                job.method, base, job.train, job.validation, job.method_settings, job.held_out
+                job.method, base, job.train, job.validation, job.method_settings, job.search
             )
         else:
             method_settings = job.method_settings

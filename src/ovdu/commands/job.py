@@ -22,9 +22,9 @@ from ovdu.methods.gate.settings import GateSettings
 from ovdu.methods.gate.sites import without_gates
 from ovdu.methods.gate.traces import gated_depths
 from ovdu.methods.registry import Method, MethodFunction, find_method
-from ovdu.methods.selection import held_out_classes, require_selectable
+from ovdu.methods.selection import Search, held_out_classes, require_selectable
 from ovdu.methods.training.masked import MaskSettings
-from ovdu.methods.training.trainer import LoopSettings
+from ovdu.methods.training.settings import LoopSettings
 from ovdu.models.devices import choose_device
 from ovdu.models.ledger import LEDGER
 from ovdu.models.loading import IN_MEMORY, locate, talks
@@ -54,9 +54,9 @@ class Job:
     """The hashes of the pictures that the model's earlier edits were fitted to."""
 
     @property
-    def held_out(self) -> list[str]:
-        """The seen classes that `select` keeps out of its trainings."""
-        return held_out_classes(self.train) if self.settings.hold_out_classes else []
+    def search(self) -> Search:
+        held_out = held_out_classes(self.train) if self.settings.hold_out_classes else []
+        return Search.of(self.method_settings, self.settings.preset, held_out)
 
 
 def prepare_job(
@@ -108,7 +108,7 @@ def prepare_job(
         train = replace(train, takedown=handed.heap.takedown(handed.name, settings.max_per_domain // 2))
     validation = Examples.of(split, split.validation, settings.templates, settings.seed)
     if settings.select:
-        require_selectable(method, validation)
+        require_selectable(method, Search.of(method_settings, settings.preset), validation)
     if isinstance(method_settings, MaskSettings):
         method_settings.thresholds(split.forget)
     settings = settings.replace(

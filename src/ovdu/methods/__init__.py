@@ -5,7 +5,8 @@ The names exported here are what a method in a user's own file builds on.
 
 from ovdu.config import MethodSettings
 from ovdu.methods.examples import Examples
-from ovdu.methods.training.trainer import Outputs, TrainSettings, fine_tune
+from ovdu.methods.training.settings import TrainSettings
+from ovdu.methods.training.trainer import Outputs, fine_tune
 from ovdu.models.edit import Edit
 from ovdu.models.model import Model
 

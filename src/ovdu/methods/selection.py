@@ -1,12 +1,12 @@
 """`--select`: choosing settings on validation pictures of seen classes."""
 
 import random
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass, replace
 from itertools import product
-from typing import Any
+from typing import Any, Self
 
-from ovdu.config import MethodSettings
+from ovdu.config import Grid, MethodSettings
 from ovdu.errors import OvduError, unknown
 from ovdu.methods.examples import Examples
 from ovdu.methods.registry import Method
@@ -32,15 +32,34 @@ def held_out_classes(train: Examples) -> list[str]:
     )
 
 
-def count_trainings(settings: MethodSettings, forget_domains: int, held_out: Sequence[str] = ()) -> int:
-    thresholds = len(TAU_GRID) * forget_domains if isinstance(settings, MaskSettings) else 0
-    return thresholds + len(list(_grid(settings))) + bool(held_out)
+@dataclass(frozen=True)
+class Search:
+    """What `select` tries."""
+
+    grid: Grid
+    thresholds: Sequence[float] = ()
+    """Of the Fisher mask, for each forget domain alone."""
+    held_out: Sequence[str] = ()
+    """The seen classes that it keeps out of its trainings."""
+
+    @classmethod
+    def of(cls, settings: MethodSettings, preset: str = "default", held_out: Sequence[str] = ()) -> Self:
+        if preset == "plain" and settings.plain_grid:  # no τ, which would give the masked methods more tries
+            return cls(settings.plain_grid, (), held_out)
+        return cls(settings.grid, TAU_GRID if isinstance(settings, MaskSettings) else (), held_out)
+
+    @property
+    def candidates(self) -> list[dict[str, Any]]:
+        return [dict(zip(self.grid, values, strict=True)) for values in product(*self.grid.values())]
+
+    def trainings(self, forget_domains: int) -> int:
+        return len(self.thresholds) * forget_domains + len(self.candidates) + bool(self.held_out)
 
 
-def require_selectable(method: Method, validation: Examples) -> None:
-    if not method.settings.grid:
+def require_selectable(method: Method, search: Search, validation: Examples) -> None:
+    if not search.grid:
         raise OvduError(f"The method {method.name} has no grid to search. Leave out --select.")
-    for key, values in method.settings.grid.items():
+    for key, values in search.grid.items():
         if key not in method.settings.model_fields:
             raise unknown(f"setting in the grid of {method.name}", key, method.settings.model_fields)
         if isinstance(values, str) or not isinstance(values, Collection) or not len(values):
@@ -59,36 +78,31 @@ def select(
     train: Examples,
     validation: Examples,
     settings: MethodSettings,
-    held_out: Sequence[str] = (),
+    search: Search,
 ) -> tuple[MethodSettings, Edit]:
     """First τ for each forget domain alone, then the method's grid. The best validation HM wins.
 
     Where classes are held out, their training pictures validate too, and the winner is trained again on all.
     """
-    search = _Search(method, model, [])
+    trials, held_out = _Trials(method, model, []), search.held_out
     fitted = train.of_classes(set(train.classes) - set(held_out))
     judged = replace(validation, samples=validation.samples + train.of_classes(held_out).samples)
-    if isinstance(settings, MaskSettings):
+    if search.thresholds:
         thresholds = {}
         for domain in train.forget:
             alone = (each.forgetting_only([domain]) for each in (fitted, judged))
-            best, _ = search.best(settings, [{"tau": tau} for tau in TAU_GRID], *alone)
+            best, _ = trials.best(settings, [{"tau": tau} for tau in search.thresholds], *alone)
             thresholds[domain] = best["tau"]
         settings = settings.replace(tau=thresholds)
-    best, edit = search.best(settings, list(_grid(settings)), fitted, judged)
+    best, edit = trials.best(settings, search.candidates, fitted, judged)
     settings = settings.replace(**best)
     if held_out:
         edit = method(model, train, validation, settings)
-    return settings, edit.noting(selection=search.trials, held_out_classes=held_out)
-
-
-def _grid(settings: MethodSettings) -> Iterator[dict[str, Any]]:
-    for values in product(*settings.grid.values()):
-        yield dict(zip(settings.grid, values, strict=True))
+    return settings, edit.noting(selection=trials.trials, held_out_classes=held_out)
 
 
 @dataclass(frozen=True)
-class _Search:
+class _Trials:
     method: Method
     model: Model
     trials: list[dict[str, Any]]

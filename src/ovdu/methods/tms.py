@@ -1,10 +1,10 @@
 """Targeted Manifold Scattering (equations 7 and 8), the paper's method."""
 
-from collections.abc import Mapping, Sequence
-from typing import Any, ClassVar
+from typing import ClassVar
 
 from pydantic import Field
 
+from ovdu.config import Grid
 from ovdu.methods.baselines.neggrad import NegGradFisherSettings
 from ovdu.methods.examples import Examples
 from ovdu.methods.training.losses import confusion_loss, retention_loss
@@ -15,7 +15,7 @@ from ovdu.models.model import Model
 
 
 class TmsSettings(NegGradFisherSettings):
-    grid: ClassVar[Mapping[str, Sequence[Any]]] = {
+    grid: ClassVar[Grid] = {
         "lambda_pref": (0.5, 1, 2, 5),
         "m_confuse": (0.3, 0.5, 0.75),
     }

@@ -131,10 +131,12 @@ class Model:
         Two models have the same keys up to their first differing weight, and so share that prefix.
         """
         add_ons = {name: self.digests[name] for name in self.add_ons}
-        arithmetic = type(self.tower).__name__, self.device.type
-        key = content_key(_KEY_VERSION, self.library.preprocessing, arithmetic, add_ons)
+        arithmetic = type(self.library.tower).__name__, self.device.type
+        key = content_key(_KEY_VERSION, self.library.preprocessing, arithmetic, {})
         keys = {PIXELS: key}
         for depth, layer in self.tower.layers().items():
+            if add_ons and depth == self.tower.add_on_depth:
+                key = content_key(key, add_ons)
             key = keys[depth + 1] = content_key(key, layer, [self.digests[name] for name in layer.names])
         if self.talks:  # its embedding comes from the connector
             keys[depth + 1] = content_key(key, self.readout_key)

@@ -87,18 +87,21 @@ class Attention(Part):
         return F.scaled_dot_product_attention(query, key, value, visible).transpose(1, 2).flatten(2)
 
     def for_one_token(self, weights: Weights, asker: Tensor, context: Tensor) -> Tensor:
-        """Attention for one asking token (batch, width), with no key or value computed for any token.
+        return self.for_few_tokens(weights, asker[:, None], context)[:, 0]
+
+    def for_few_tokens(self, weights: Weights, askers: Tensor, context: Tensor) -> Tensor:
+        """Attention for askers (batch or 1, few, width), with no key or value computed for any token.
 
         q·(Kx) is (Kᵀq)·x, and a weighted mean of Vx is V of the weighted mean. The key bias shifts all
         scores alike, so softmax ignores it.
         """
-        query = self.query(weights, asker).unflatten(-1, (self.heads, -1))
+        query = self.query(weights, askers).unflatten(-1, (self.heads, -1))
         key, value = (
             layer.matrix(weights).unflatten(0, (self.heads, -1)) for layer in (self.key, self.value)
         )
-        directions = torch.einsum("bhd,hdw->bhw", query, key) * query.shape[-1] ** -0.5
-        means = (directions @ context.mT).softmax(-1) @ context
-        mixed = torch.einsum("bhw,hdw->bhd", means, value).flatten(1)
+        directions = torch.einsum("bahd,hdw->bahw", query, key) * query.shape[-1] ** -0.5
+        means = (directions.flatten(1, 2) @ context.mT).softmax(-1) @ context
+        mixed = torch.einsum("bahw,hdw->bahd", means.unflatten(1, (-1, self.heads)), value).flatten(2)
         offset = self.value.offset(weights)
         return self.output(weights, mixed if offset is None else mixed + offset)
 

@@ -1,24 +1,27 @@
 """Learned prompts (ADU's): tensors that run beside a model's weights and fit in no ordinary checkpoint."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import ExitStack
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, fields, replace
 from functools import partial
 from typing import Any
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor, nn
 
 from ovdu.errors import OvduError
 from ovdu.models.model import Model
-from ovdu.models.parts import Linear, Norm, Weights
+from ovdu.models.parts import Attention, Linear, Norm, Weights
 from ovdu.models.readout import TextReadout
 from ovdu.models.tokens import Tokens
-from ovdu.models.tower import Tower
+from ovdu.models.tower import Pool, Tower
 
 VISION = "vision_prompts"
-"""(blocks, tokens, width): extra tokens for each of the first blocks."""
+"""(layers, tokens, width): extra tokens for each of some layers in a row."""
+START = "prompt_start"
+"""The depth of the first of those layers. Absent: 0."""
+POOLED = "prompts_pooled"
+"""Whether an attention head reads the prompts, as a class token always does. Absent: it does not."""
 TEXT = "text_prompts"
 """(blocks, tokens, width): they stand in for the words before the class name."""
 
@@ -49,46 +52,61 @@ def prompted(model: Model, tensors: Weights) -> Model:
     """`model.with_weights`, with a tower and a readout that read any prompts among them."""
     model = model.with_weights(tensors)
     if VISION in tensors:
-        model = replace(model, tower=_PromptedTower(**vars(model.library.tower)))
+        start, pooled = (int(tensors.get(name, 0)) for name in (START, POOLED))
+        tower = model.library.tower
+        tower = _PromptedTower(tower.stem, tower.blocks, tower.end, start, pooled=bool(pooled))
+        model = replace(model, tower=tower)
     if TEXT in tensors:
         readout = _PromptedReadout(**vars(model.library.readout), prompts=model.weights[TEXT])
         model = replace(model, readout=readout)
     return model
 
 
+@dataclass(frozen=True, kw_only=True)
+class _PromptedPool(Pool):
+    entering: Callable[[Weights, Tokens], Tokens]
+
+    def gather(self, weights: Weights, tokens: Tokens) -> Tensor:
+        return super().gather(weights, self.entering(weights, tokens))
+
+
+@dataclass(frozen=True, kw_only=True)
 class _PromptedTower(Tower):
+    pooled: bool
+
+    @property
+    def pool(self) -> Pool:
+        parts = {field.name: getattr(self.end, field.name) for field in fields(self.end)}
+        return _PromptedPool(**parts, entering=partial(self._entering, depth=self.pool_depth))
+
     def advance(self, weights: Weights, tokens: Tokens, start: int, stop: int) -> Tokens:
         for depth in range(start, stop):
-            tokens = super().advance(weights, tokens, depth, depth + 1)
-            tokens = tokens.holding(self._entering(weights, depth + 1, tokens.values))
+            tokens = super().advance(weights, self._entering(weights, tokens, depth), depth, depth + 1)
         return tokens
 
-    def _entering(self, weights: Weights, depth: int, values: Tensor) -> Tensor:
+    def _entering(self, weights: Weights, tokens: Tokens, depth: int) -> Tokens:
         """The tokens as the layer at `depth` reads them: with its own prompts in place of the last ones."""
-        blocks, count, _ = weights[VISION].shape
-        picture = values[:, :-count] if depth else values
-        if depth == self.pool_depth and self.pool.probe:
-            return picture  # an attention head would average the prompts in as if they were patches
-        if depth >= blocks:
-            return values
-        prompts = weights[VISION][depth].expand(len(values), -1, -1)
+        layers, count, _ = weights[VISION].shape
+        place = depth - self.add_on_depth
+        picture = tokens.values[:, :-count] if place > 0 else tokens.values
+        if depth == self.pool_depth and super().pool.probe and not self.pooled:
+            return tokens.holding(picture)
+        if not 0 <= place < layers:
+            return tokens
+        prompts = weights[VISION][place][None]
         if depth == 0 and self.stem.norm:
             prompts = self.stem.norm(weights, prompts)
-        if depth == blocks - 1 and _LINEARS["query"].weight in weights:
+        if place == layers - 1 and _LINEARS["query"].weight in weights:
             patches = picture[:, 1:] if self.stem.class_token else picture
-            prompts = generate(weights, prompts, patches, self.pool.attention.heads)
-        return torch.cat([picture, prompts], dim=1)
+            prompts = generate(weights, prompts, patches, super().pool.attention.heads)
+        return tokens.holding(torch.cat([picture, prompts.expand(len(picture), -1, -1)], dim=1))
 
 
 def generate(add_ons: Weights, prompts: Tensor, patches: Tensor, heads: int) -> Tensor:
     """InstaPG: the prompts attend to this picture's patches."""
+    attention = Attention(_LINEARS["query"], _LINEARS["key"], _LINEARS["value"], _LINEARS["output"], heads)
     asking, patches = _NORMS["prompts"](add_ons, prompts), _NORMS["patches"](add_ons, patches)
-    query, key, value = (
-        _LINEARS[name](add_ons, inputs).unflatten(-1, (heads, -1)).transpose(1, 2)
-        for name, inputs in (("query", asking), ("key", patches), ("value", patches))
-    )
-    attended = F.scaled_dot_product_attention(query, key, value).transpose(1, 2).flatten(2)
-    mixed = _NORMS["mlp"](add_ons, asking + _LINEARS["output"](add_ons, attended))
+    mixed = _NORMS["mlp"](add_ons, asking + attention.for_few_tokens(add_ons, asking, patches))
     hidden = _LINEARS["up"](add_ons, mixed)
     return mixed + _LINEARS["down"](add_ons, hidden * torch.sigmoid(1.702 * hidden))
 

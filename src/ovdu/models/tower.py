@@ -88,6 +88,8 @@ class Tower:
     blocks: tuple[Block, ...]
     end: Pool | Norm
     """A generative model's tower ends in a norm, and passes on every token."""
+    add_on_depth: int = PIXELS
+    """The first layer that reads any add-ons."""
 
     @property
     def pool(self) -> Pool:

@@ -53,7 +53,7 @@ class RunSettings(SplitSettings):
     """The contrastive model that reads those words. Unset: the model itself, or else the default one."""
     tiles: Annotated[Literal["on", "off"], BeforeValidator(_on_or_off)] = "off"
     """Whether a generative model's processor keeps cutting pictures into tiles."""
-    preset: Literal["default", "paper"] = "default"
+    preset: Literal["default", "paper", "plain"] = "default"
     select: bool = False
     """Search the method's grid on validation pictures of seen classes."""
     hold_out_classes: bool = True
@@ -73,6 +73,7 @@ class RunSettings(SplitSettings):
 _EARLIER_DEFAULTS: tuple[tuple[tuple[str, ...], dict[str, Any]], ...] = (
     ((), {"hold_out_classes": False}),
     (("gate",), {"site": "pool"}),
+    (("adu",), {"pool_prompts": False}),
     (
         ("tms", "neggrad", "neggrad-fisher", "semu", "sam"),
         {"anchor": 30.0, "token_sample": None, "token_noise": 0.0},
@@ -123,6 +124,11 @@ def run_settings_of(values: Mapping[str, Any]) -> RunSettings:
     return RunSettings.parse({key: value for key, value in values.items() if key in RunSettings.model_fields})
 
 
+def preset_of(method: Method, preset: str) -> dict[str, Any]:
+    paper, plain = method.settings.paper_preset, method.settings.plain_preset
+    return {"paper": {**paper}, "plain": {**paper, **plain}}.get(preset, {})
+
+
 def method_settings_of(values: Mapping[str, Any], method: Method, preset: str) -> MethodSettings:
     """The method's defaults, then the preset, then what was given."""
     taken = (*SOURCE_KEYS, *RunSettings.model_fields)
@@ -135,7 +141,7 @@ def method_settings_of(values: Mapping[str, Any], method: Method, preset: str) -
     for key in given:
         if key not in own:
             raise unknown(f"{method.name} setting", key, (*taken, *own))
-    from_preset = dict(method.settings.paper_preset) if preset == "paper" else {}
+    from_preset = preset_of(method, preset)
     if "steps" in given and "epochs" in own:
         from_preset["epochs"] = None  # they would overrule the steps that were asked for
     return method.settings.parse(from_preset | given)

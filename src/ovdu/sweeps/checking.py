@@ -11,18 +11,16 @@ from ovdu.data.catalogue import Catalogue
 from ovdu.data.source import Source, read_catalogue
 from ovdu.errors import OvduError
 from ovdu.methods.registry import find_method
-from ovdu.methods.selection import count_trainings
 from ovdu.models.model import Model
 from ovdu.names import short_name
 from ovdu.progress import track, warn
 from ovdu.report.results import BASE_MODEL, Labels
-from ovdu.store.settings import RunSettings, run_settings_of, source_of, source_values
+from ovdu.store.settings import RunSettings, preset_of, run_settings_of, source_of, source_values
 from ovdu.sweeps.bases import Bases
+from ovdu.sweeps.estimate import Work, disk_bytes, work_of
 from ovdu.sweeps.identity import Identity, identify, label
 from ovdu.sweeps.plan import Combination, Plan, Printed, expand
 
-_RECORD_BYTES_PER_PICTURE = 200
-_PAGE_BYTES = 150_000
 _ANY = "*"
 """Stands for a forget domain, so that `<x>/<pictures>` folders are read as domains."""
 
@@ -38,6 +36,7 @@ class Planned:
     """What `prepare_job` takes, with absolute paths, for a process in any working directory."""
     trainings: int
     disk_bytes: int
+    work: Work
 
 
 class _Catalogues:
@@ -72,14 +71,10 @@ def check(plan: Plan, bases: Bases, defaults: Defaults) -> list[Planned]:
     for place, point in track(by_model, "Checking jobs"):
         with _naming(point):
             job = prepare_job({**point.values, "device": "cpu"}, read=read)
-            of_preset = job.method.settings.paper_preset if job.settings.preset == "paper" else {}
-            kept = {
-                key: value
-                for key, value in defaults.get(short_name(job.method.name), {}).items()
-                if key not in of_preset
-            }
+            kept = defaults.get(short_name(job.method.name), {})
+            kept = {key: kept[key] for key in kept.keys() - preset_of(job.method, job.settings.preset).keys()}
             resolved = replace(point, values=kept | point.values)
-            if kept:
+            if kept:  # the method is known only now, since the data can decide it
                 job = prepare_job({**resolved.values, "device": "cpu"}, read=read)
             planned[place] = _resolve(resolved, job, bases.load(job.settings.model))
     jobs = _distinct(planned[place] for place in sorted(planned))
@@ -140,22 +135,11 @@ def _require_at_hand(
 def _resolve(point: Combination, job: Job, base: Model) -> Planned:
     require_fit(base, job.settings, job.method_settings, job.validation)
     values = point.values | source_values(job.source) | job.settings.model_dump()
-    selected = (
-        count_trainings(job.method_settings, len(job.split.forget), job.held_out)
-        if job.settings.select
-        else 1
-    )
+    selected = job.search.trainings(len(job.split.forget)) if job.settings.select else 1
     identity = identify(job, base)
-    return Planned(label(point, job), identity, values, selected, _disk_bytes(job, base))
-
-
-def _disk_bytes(job: Job, base: Model) -> int:
-    """As if every weight of the trained layers changed. A method that names no layers counts as one."""
-    sizes = [sum(base.weights[name].nbytes for name in layer.names) for layer in base.tower.layers().values()]
-    layers = getattr(job.method_settings, "layers", 1)
-    trained = sizes[-layers:] if isinstance(layers, int) else sizes
-    pictures = len(job.split.train) + len(job.split.validation) + len(job.split.test)
-    return sum(trained) + pictures * _RECORD_BYTES_PER_PICTURE + _PAGE_BYTES
+    return Planned(
+        label(point, job), identity, values, selected, disk_bytes(job, base), work_of(job, base, selected)
+    )
 
 
 def _distinct(jobs: Iterable[Planned]) -> list[Planned]:

@@ -1,24 +1,27 @@
 """ADU (Kawamura et al., 2025): prompts that tell domains apart, and sow doubt on the forgotten ones."""
 
 import math
-from collections.abc import Mapping, Sequence
 from itertools import combinations
-from typing import Any, ClassVar, Literal
+from typing import ClassVar, Literal
 
 import torch
 import torch.nn.functional as F
 from pydantic import Field, PositiveInt
 from torch import Tensor
 
+from ovdu.config import Grid
 from ovdu.errors import OvduError
 from ovdu.methods.examples import Examples
+from ovdu.methods.gate.traces import require_gates_spared
 from ovdu.methods.training.descent import Descent
 from ovdu.methods.training.losses import masked_mean
-from ovdu.methods.training.trainer import LoopSettings, Outputs, Terms, Trainer
+from ovdu.methods.training.settings import LoopSettings
+from ovdu.methods.training.trainer import Outputs, Terms, Trainer
 from ovdu.models import prompts
 from ovdu.models.devices import send
 from ovdu.models.edit import Edit
 from ovdu.models.model import Model
+from ovdu.models.tower import PIXELS
 from ovdu.progress import warn
 
 _WARM_UP_RATE = 1e-5
@@ -28,7 +31,7 @@ _PROMPT_SPREAD = 0.02
 class AduSettings(LoopSettings):
     """The defaults follow the authors' code, where it differs from their paper."""
 
-    grid: ClassVar[Mapping[str, Sequence[Any]]] = {
+    grid: ClassVar[Grid] = {
         "domain_weight": (3, 10, 30),
         "mmd_weight": (0, 0.5, 2, 10),
     }
@@ -36,8 +39,12 @@ class AduSettings(LoopSettings):
     text_prompts: Literal["learned", "fixed"] = "learned"
     """`fixed` keeps the run's templates."""
     prompt_tokens: PositiveInt = 8
+    first_prompted: PositiveInt | Literal["pool"] = 1
+    """The first vision block that gets prompts. Without `augment`, those before it run once a picture."""
     prompt_depth: PositiveInt = 9
-    """How many of each tower's first blocks get prompts, as far as it has them."""
+    """The last block of each tower that gets prompts, as far as it has them."""
+    pool_prompts: bool = True
+    """SigLIP's pooling head reads the prompts, as CLIP's class token does."""
     instance_prompts: bool = True
     """InstaPG: the last of those vision blocks gets prompts that are generated from each picture."""
     forget_loss: Literal["entropy", "uniform"] = "entropy"
@@ -58,8 +65,24 @@ class AduSettings(LoopSettings):
     steps: PositiveInt = 100
     epochs: PositiveInt | None = 50
 
+    def prompted_depths(self, model: Model) -> range:
+        tower = model.tower
+        first = tower.pool_depth if self.first_prompted == "pool" else self.first_prompted - 1
+        if self.first_prompted != "pool" and first >= tower.block_count:
+            raise OvduError(
+                f"first_prompted is {first + 1}, past the last block, {tower.block_count}. Lower it."
+            )
+        if first == tower.block_count and not self.pool_prompts:
+            raise OvduError("first_prompted=pool needs pool_prompts=true, or nothing reads the prompts.")
+        return range(first, max(first + 1, min(tower.block_count, self.prompt_depth)))
+
+    def first_depth(self, model: Model) -> int:
+        return PIXELS if self.augment else self.prompted_depths(model).start
+
     def require_runnable(self, model: Model, validation: Examples) -> None:
         super().require_runnable(model, validation)
+        self.prompted_depths(model)
+        require_gates_spared(model, [prompts.VISION])
         if model.add_ons:
             raise OvduError(
                 f"'{model.name}' already has learned prompts, and new ones would undo what they forget. "
@@ -130,20 +153,21 @@ def adu(model: Model, train: Examples, validation: Examples, settings: AduSettin
     parameters = {name: tensor.requires_grad_() for name, tensor in (add_ons | head).items()}
     rates = learning_rates(settings.learning_rate, len(trainer.batches), settings.warm_up)
     descent = Descent(parameters, rates, settings.weight_decay, settings.momentum)
-    return trainer.fit(loss, lambda: Edit(add_ons=add_ons), descent.step)
+    place = {prompts.START: settings.prompted_depths(model).start, prompts.POOLED: settings.pool_prompts}
+    edit = Edit(add_ons=add_ons | {name: torch.tensor(float(value)) for name, value in place.items()})
+    return trainer.fit(loss, lambda: edit, descent.step)
 
 
 def _new_prompts(model: Model, settings: AduSettings, generator: torch.Generator) -> dict[str, Tensor]:
     def draw(blocks: int, width: int) -> Tensor:
-        shape = (min(blocks, settings.prompt_depth), settings.prompt_tokens, width)
-        return _PROMPT_SPREAD * torch.randn(shape, generator=generator)
+        return _PROMPT_SPREAD * torch.randn((blocks, settings.prompt_tokens, width), generator=generator)
 
-    tower, width = model.tower, model.tower.width(model.weights)
-    tensors = {prompts.VISION: draw(tower.block_count, width)}
+    width = model.tower.width(model.weights)
+    tensors = {prompts.VISION: draw(len(settings.prompted_depths(model)), width)}
     if settings.instance_prompts:
         tensors |= prompts.new_generator(width, generator)
     if settings.text_prompts == "learned":
-        tensors[prompts.TEXT] = draw(len(model.text.blocks), model.text.width)
+        tensors[prompts.TEXT] = draw(min(len(model.text.blocks), settings.prompt_depth), model.text.width)
     return {name: tensor.to(model.device) for name, tensor in tensors.items()}
 
 

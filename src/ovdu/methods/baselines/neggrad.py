@@ -1,14 +1,16 @@
 """NegGrad (equation 1): descend on retain pictures and ascend on forget pictures, masked or not."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from typing import Any, ClassVar
 
 from pydantic import Field
 
+from ovdu.config import Grid
 from ovdu.methods.examples import Examples
 from ovdu.methods.training.losses import neggrad_loss
 from ovdu.methods.training.masked import MaskSettings, fine_tune_masked
-from ovdu.methods.training.trainer import Outputs, Terms, TrainSettings, fine_tune
+from ovdu.methods.training.settings import TrainSettings
+from ovdu.methods.training.trainer import Outputs, Terms, fine_tune
 from ovdu.models.edit import Edit
 from ovdu.models.model import Model
 
@@ -21,7 +23,7 @@ class AscentSettings(TrainSettings):
 
 
 class NegGradSettings(AscentSettings):
-    grid: ClassVar[Mapping[str, Sequence[Any]]] = {
+    grid: ClassVar[Grid] = {
         "forget_weight": (0.1, 0.25, 0.5, 0.75),
         "anchor": (0, 30, 300),
     }

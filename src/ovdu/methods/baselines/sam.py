@@ -1,12 +1,13 @@
 """Sharpness-aware unlearning (Tang and Khanna, 2025): NegGrad with SAM, and Sharp MinMax."""
 
-from collections.abc import Callable, Mapping, Sequence
-from typing import Any, ClassVar, Literal, NamedTuple
+from collections.abc import Callable
+from typing import ClassVar, Literal, NamedTuple
 
 import torch
 from pydantic import Field
 from torch import Tensor
 
+from ovdu.config import Grid
 from ovdu.methods.baselines.neggrad import AscentSettings
 from ovdu.methods.examples import Examples
 from ovdu.methods.training.descent import Descent, confine, gradient
@@ -22,7 +23,7 @@ _SGD_MOMENTUM = 0.9
 
 
 class SamSettings(AscentSettings):
-    grid: ClassVar[Mapping[str, Sequence[Any]]] = {"alpha": (0.5, 0.75, 0.9, 0.99), "rho": (0.01, 0.1, 1)}
+    grid: ClassVar[Grid] = {"alpha": (0.5, 0.75, 0.9, 0.99), "rho": (0.01, 0.1, 1)}
 
     variant: Literal["neggrad", "minmax"] = "neggrad"
     optimiser: Literal["adamw", "sgd"] = "adamw"

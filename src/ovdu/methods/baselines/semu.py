@@ -8,13 +8,15 @@ import torch.nn.functional as F
 from pydantic import Field, PositiveInt
 from torch import Tensor
 
+from ovdu.config import Grid
 from ovdu.errors import OvduError
 from ovdu.methods.examples import Examples
 from ovdu.methods.selection import validate
 from ovdu.methods.training.descent import Descent
 from ovdu.methods.training.fisher import forget_gradient
 from ovdu.methods.training.losses import masked_mean
-from ovdu.methods.training.trainer import Outputs, Terms, Trainer, TrainSettings
+from ovdu.methods.training.settings import TrainSettings
+from ovdu.methods.training.trainer import Outputs, Terms, Trainer
 from ovdu.models.devices import send
 from ovdu.models.edit import Edit
 from ovdu.models.model import Model
@@ -26,7 +28,13 @@ _LEAST_GAIN = 0.01
 
 class SemuSettings(TrainSettings):
     paper_preset: ClassVar[Mapping[str, Any]] = {**TrainSettings.paper_preset, "patience": 2}
-    grid: ClassVar[Mapping[str, Sequence[Any]]] = {
+    plain_preset: ClassVar[Mapping[str, Any]] = {
+        **TrainSettings.plain_preset,
+        "learning_rate": 1e-2,
+        "patience": None,
+    }
+    plain_grid: ClassVar[Grid] = {**TrainSettings.plain_grid, "learning_rate": (1e-3, 1e-2, 1e-1)}
+    grid: ClassVar[Grid] = {
         "learning_rate": (1e-5, 1e-4, 1e-3, 1e-2),
         "explained_variance": (0.8, 0.95, 0.99),
     }
@@ -36,6 +44,8 @@ class SemuSettings(TrainSettings):
     weight_decay: float = Field(5e-4, ge=0)
     explained_variance: float = Field(0.95, gt=0, le=1)
     """The share of each gradient's squared singular values that its subspace may hold."""
+    rank: PositiveInt | None = None
+    """If set, it is that of every subspace, as far as its matrix allows."""
     project: bool = True
     """Take each weight's own direction out of its gradient."""
     squared_norm: bool = True
@@ -67,11 +77,12 @@ def project_out(gradient: Tensor, weight: Tensor, *, squared_norm: bool) -> Tens
     return gradient - (gradient * weight).sum() / scale.clamp(min=1e-30) * weight
 
 
-def top_subspace(gradients: Tensor, explained_variance: float) -> Subspace:
+def top_subspace(gradients: Tensor, explained_variance: float, rank: int | None = None) -> Subspace:
     """For (stack, outputs, inputs). The stack shares its largest rank, and the core starts at zero."""
     left, values, right = torch.linalg.svd(gradients, full_matrices=False)
     explained = values.cpu().double().square().cumsum(-1)
-    rank = max(1, int((explained / explained[:, -1:] <= explained_variance).sum(-1).max()))
+    rank = rank or max(1, int((explained / explained[:, -1:] <= explained_variance).sum(-1).max()))
+    rank = min(rank, values.shape[-1])
     core = gradients.new_zeros(len(gradients), rank, rank, requires_grad=True)
     return Subspace(left[..., :rank].clone(), core, right[:, :rank].clone())
 
@@ -133,7 +144,7 @@ def _subspaces(trainer: Trainer, settings: SemuSettings) -> dict[Linear, Subspac
         if settings.project:
             weight = _matrices(layer, trainer.model.weights)
             gradient = project_out(gradient, weight, squared_norm=settings.squared_norm)
-        subspaces[layer] = top_subspace(gradient, settings.explained_variance)
+        subspaces[layer] = top_subspace(gradient, settings.explained_variance, settings.rank)
     return subspaces
 
 

@@ -19,7 +19,8 @@ from ovdu.methods.training.masks import (
     sensitivity_ratio,
     threshold_mask,
 )
-from ovdu.methods.training.trainer import MEMORY_REMEDY, Loss, Trainer, TrainSettings
+from ovdu.methods.training.settings import TrainSettings
+from ovdu.methods.training.trainer import MEMORY_REMEDY, Loss, Trainer
 from ovdu.models.devices import explaining_memory
 from ovdu.models.edit import Edit
 from ovdu.models.model import Model
