@@ -5,6 +5,7 @@ import pytest
 
 import ovdu
 from ovdu.methods.baselines.semu import SemuSettings
+from ovdu.methods.registry import _BUILT_IN_MODULES
 from ovdu.report.results import Labels
 from ovdu.store.settings import run_settings_of
 from ovdu.sweeps.plan import Plan, expand
@@ -17,7 +18,7 @@ DOMAINS = {
     "mini-domainnet": ("clipart", "painting", "real", "sketch"),
 }
 JOBS = {"table1": 576, "table2": 72, "table3": 192, "table4": 36, "table5": 24, "table6": 24, "table7": 48}
-JOBS |= {"figure3": 288, "figure4": 18}
+JOBS |= {"figure3": 288, "figure4": 18, "laptop": 64}
 
 
 @pytest.fixture(scope="module")
@@ -48,7 +49,7 @@ def test_every_printed_figure_stands_beside_a_job(name):
     assert len(points) == JOBS[name]
     rows = {
         Labels(
-            point.axes["data"],
+            point.axes.get("data", ""),
             "",
             variant,
             tuple(run_settings_of(point.values).forget),
@@ -62,7 +63,7 @@ def test_every_printed_figure_stands_beside_a_job(name):
     assert all(any(map(printed.matches, rows)) for printed in plan.printed)
 
 
-@pytest.mark.parametrize("name", JOBS)
+@pytest.mark.parametrize("name", sorted(JOBS.keys() - {"laptop"}))
 def test_a_shipped_plan_runs_to_its_tables(name, home, checkpoint_of, tmp_path, monkeypatch, no_pages):
     """With one step, few shots, and the first seed and seen fraction. Figure 3 forgets one domain."""
     monkeypatch.chdir(home)
@@ -86,3 +87,21 @@ def test_a_shipped_plan_runs_to_its_tables(name, home, checkpoint_of, tmp_path, 
     assert (tmp_path / "report" / ("shots-1.png" if name == "figure3" else "methods-1.png")).is_file()
     # Figure 3 prints no figure for so few shots, and Figure 4 none at all.
     assert ("(printed)" in (tmp_path / "report/tables.md").read_text()) == name.startswith("table")
+
+
+def test_the_laptop_plan_runs_every_method(data, checkpoint, tmp_path, no_pages):
+    plan = tomllib.loads(ovdu.plan("laptop"))
+    plan["settings"] |= {
+        "data": str(data),
+        "model": str(checkpoint),
+        "shots": 6,
+        "test_per_cell": 2,
+        "steps": 1,
+    }
+    plan["grid"] |= {"forget": "ink", "seen_fraction": [1]}
+    for variant in plan["variants"].values():
+        variant.pop("grid", None)
+        variant.pop("steps", None)
+    assert {variant["method"] for variant in plan["variants"].values()} == set(_BUILT_IN_MODULES)
+    summary = ovdu.sweep(plan, out=tmp_path)
+    assert (summary.failed, summary.finished) == ({}, len(_BUILT_IN_MODULES))

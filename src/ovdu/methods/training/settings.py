@@ -62,9 +62,9 @@ class TrainSettings(LoopSettings):
     }
     plain_preset: ClassVar[Mapping[str, Any]] = {
         "layers": 3,
-        "learning_rate": 1e-4,
+        "learning_rate": 3e-4,
         "batch_size": 8,
-        "steps": 24,
+        "steps": 12,
         "epochs": None,
     }
     plain_grid: ClassVar[Grid] = {"learning_rate": (3e-5, 1e-4, 3e-4), "steps": (12, 24), "epochs": (None,)}
