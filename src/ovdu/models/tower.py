@@ -41,6 +41,11 @@ class Block(Part):
         bias = None if mask is None else torch.where(mask, 0, -torch.inf).to(values.dtype)[:, None, None]
         return tokens.holding(self.module(weights, self.names, values, bias))
 
+    def attend(self, weights: Weights, stream: Tensor, mask: Tensor | None = None) -> tuple[Tensor, Tensor]:
+        """The heads' outputs side by side, and the stream that then enters the MLP."""
+        mixed = self.attention.mixed(weights, self.norm(weights, stream), mask)
+        return mixed, stream + self.attention.output(weights, mixed)
+
 
 class Pooled(NamedTuple):
     feature: Tensor

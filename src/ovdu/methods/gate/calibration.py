@@ -40,8 +40,7 @@ class Usage:
     def add(self, stream: Tensor) -> Tensor:
         """Returns the block's output."""
         block, weights = self.block, self._weights
-        mixed = block.attention.mixed(weights, block.norm(weights, stream))
-        middle = stream + block.attention.output(weights, mixed)
+        mixed, middle = block.attend(weights, stream)
         hidden = block.mlp.hidden(weights, middle)
         care, heads, neurons = (
             middle.square().sum(-1).reciprocal().flatten(),

@@ -142,8 +142,7 @@ def write_detectors(
 
 def blurs(block: Block, weights: Weights, layout: Layout, tokens: Tokens) -> Tensor:
     """(tiles, places): what the highest token's own content adds to a score, in the wired `weights`."""
-    mixed = block.attention.mixed(weights, block.norm(weights, tokens.values), tokens.mask)
-    read = (tokens.values + block.attention.output(weights, mixed)).cpu() @ layout.readers.T
+    read = block.attend(weights, tokens.values, tokens.mask)[1].cpu() @ layout.readers.T
     if tokens.mask is not None:
         read[~tokens.mask.cpu()] = -torch.inf
     found: Tensor = (read.amax(1) - layout.highest) / (layout.vote * layout.lengths[0])
