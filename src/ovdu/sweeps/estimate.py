@@ -26,6 +26,8 @@ from ovdu.scoring.embedding import read_out
 
 _RECORD_BYTES_PER_PICTURE = 200
 _PAGE_BYTES = 150_000
+_POOL_IN_BLOCKS = 0.03
+_TOKEN_GATE_BLOCKS = 4
 _TEXT_PASS = 0.3
 """Of a picture's. A prompt has about a third of its tokens."""
 
@@ -98,20 +100,22 @@ def work_of(job: Job, base: Model, trainings: int) -> Work:
     settings, tower = job.method_settings, base.tower
     tested = [*job.split.test, *(sample for each in job.general for sample in each.samples)]
     judged = job.validation.samples if job.settings.select else ()
-    depth, passes, updates = tower.pool_depth, 0.0, 0
+    depth = tower.pool_depth
     if isinstance(settings, LoopSettings):
         depth = settings.first_depth(base)
-    trained = (tower.pool_depth - max(depth, 0) + 0.1) / tower.pool_depth  # the pool: a tenth of a block
-    if isinstance(settings, LoopSettings):
-        passes, updates = _training(job, settings, trained)
-    elif isinstance(settings, GateSettings):
-        passes = (len(job.train) + len(job.validation)) * (1 + settings.augment) + len(tested) / 2
+    elif isinstance(settings, GateSettings) and settings.site == "tokens":
+        depth -= _TOKEN_GATE_BLOCKS
+    trained = (tower.pool_depth - max(depth, 0) + _POOL_IN_BLOCKS) / tower.pool_depth
+    cached = {sample.sha256 for sample in (*job.train.samples, *judged, *tested)}
+    passes, updates = _training(job, settings, trained) if isinstance(settings, LoopSettings) else (0.0, 0)
+    if isinstance(settings, GateSettings):
+        cached |= {f"view of {sample.sha256}" for sample in job.train.samples if settings.augment}
+        passes = len(cached) * trained
     passes = trainings * (passes + len(judged) * trained) + len(tested) * trained
-    cached = frozenset(sample.sha256 for sample in (*job.train.samples, *judged, *tested))
     picture_bytes = 4 * tower.tokens_per_tile(base.weights) * tower.width(base.weights)
     if not shared_cache().has_room_for(len(tested) * picture_bytes):
         passes += len(tested) * (1 - trained)
-    return Work(depth, _shared(cached), passes, trainings * updates, job.split.test[0])
+    return Work(depth, _shared(frozenset(cached)), passes, trainings * updates, job.split.test[0])
 
 
 def _training(job: Job, settings: LoopSettings, trained: float) -> tuple[float, int]:
