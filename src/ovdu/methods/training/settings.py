@@ -67,7 +67,7 @@ class TrainSettings(LoopSettings):
         "steps": 12,
         "epochs": None,
     }
-    plain_grid: ClassVar[Grid] = {"learning_rate": (3e-5, 1e-4, 3e-4), "steps": (12, 24), "epochs": (None,)}
+    plain_grid: ClassVar[Grid] = {"learning_rate": (1e-4, 3e-4, 1e-3), "steps": (12, 24), "epochs": (None,)}
 
     layers: PositiveInt | Literal["all"] = 1
     """How many of the last layers train. The last is SigLIP's pooling head, or CLIP's last block."""
