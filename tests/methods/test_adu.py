@@ -18,7 +18,8 @@ from ovdu.methods.baselines.adu import (
     squared_mmd,
 )
 from ovdu.methods.training.inputs import Crops
-from ovdu.methods.training.trainer import Outputs
+from ovdu.methods.training.settings import TrainSettings
+from ovdu.methods.training.trainer import Outputs, Trainer
 from ovdu.models import prompts
 from ovdu.models.edit import apply_saved_edit, read_edit_header, write_edit
 from ovdu.models.tokens import Tokens
@@ -176,12 +177,20 @@ def test_training_from_cached_layers_equals_training_from_pixels(first, model, j
     ("changes", "message"),
     [
         ({"first_prompted": 99}, "past the last block"),
+        ({"first_prompted": 2, "prompt_depth": 1}, "prompt_depth is 1"),
         ({"first_prompted": "pool", "pool_prompts": False}, "nothing reads"),
     ],
 )
 def test_prompts_that_nothing_would_read_are_refused(changes, message, model, job):
     with pytest.raises(ovdu.OvduError, match=message):
         BRIEF.replace(**changes).require_runnable(model, job.validation)
+
+
+def test_a_later_training_samples_the_picture_and_spares_its_prompts(model, job):
+    edited = adu(model, job.train, job.validation, BRIEF).apply(model)
+    trainer = Trainer(edited, job.train, TrainSettings(token_sample=3, token_noise=0.5))
+    (view,), whole = trainer._chunks([0]), trainer.inputs[[0]]
+    assert torch.equal(view.values[:, 3:], whole.values[:, -BRIEF.prompt_tokens :])
 
 
 def test_a_run_from_before_the_head_read_prompts_replays_without():

@@ -9,7 +9,7 @@ import ovdu
 from ovdu.commands.job import prepare_job
 from ovdu.methods import Edit, MethodSettings
 from ovdu.methods.registry import find_method
-from ovdu.methods.selection import TAU_GRID, Search, select, validate
+from ovdu.methods.selection import TAU_GRID, Search, held_out_classes, select, validate
 from ovdu.methods.training.masked import MaskSettings
 from ovdu.scoring import activations
 from tests.tiny import CLASSES, RECIPE
@@ -116,6 +116,19 @@ def test_a_candidate_that_suits_only_its_own_classes_loses_where_classes_are_hel
     assert shown == [set(CLASSES) - held_out] * 2 + [set(CLASSES)]
     assert judged[0] == {*job.split.validation, *(each for each in job.split.train if each.label in held_out)}
     assert job.search.trainings(1) == len(shown)
+
+
+@pytest.mark.parametrize("seed", range(8))
+def test_both_parts_of_the_classes_have_pictures_to_forget_or_none_is_held_out(seed, data):
+    train = replace(prepare_job({"data": data, "forget": "ink", "seen_fraction": 1}).train, seed=seed)
+
+    def held_out_with_ink_in(classes):
+        samples = tuple(each for each in train.samples if each.domain != "ink" or each.label in classes)
+        return set(held_out_classes(replace(train, samples=samples)))
+
+    two = set(train.classes[:2])
+    assert len(held_out_with_ink_in(two) & two) == 1
+    assert not held_out_with_ink_in(train.classes[:1])
 
 
 def test_no_test_picture_and_no_unseen_name_is_read(model, job, empty_cache, monkeypatch):

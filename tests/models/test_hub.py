@@ -104,3 +104,23 @@ def test_a_run_keeps_its_base_when_the_hub_moves_on(hub, data, checkpoint_of, tm
     hub.commits["2" * 40] = checkpoint_of("clip")
     assert ovdu.load_model(NAME).fingerprint != run.base.fingerprint
     assert ovdu.export(run).sha256 == run.checkpoint.sha256
+
+
+def test_a_replay_keeps_the_revision_until_another_model_is_given(
+    hub, cli, data, model, checkpoint_of, tmp_path
+):
+    first, second, third = (tmp_path / name for name in "abc")
+    ovdu.unlearn(data, forget="ink", model=NAME, out=first, shots=1, test_per_cell=1, steps=1)
+    hub.commits["2" * 40] = checkpoint_of("clip")
+    assert cli("unlearn", "--config", first, "--out", second).exit_code == 0
+    assert ovdu.open_run(second).base.fingerprint == model.fingerprint
+    assert cli("unlearn", "--config", second, "--model", NAME, "--out", third).exit_code == 0
+    assert ovdu.open_run(third).base.revision == "2" * 40
+
+
+def test_a_plan_runs_on_the_revision_that_it_names(hub, data, model, checkpoint_of, tmp_path):
+    hub.commits["2" * 40] = checkpoint_of("clip")
+    settings = {"data": data, "forget": "ink", "shots": 1, "test_per_cell": 1, "steps": 1}
+    ovdu.sweep({"settings": settings | {"model": NAME, "revision": "1" * 40}}, out=tmp_path / "sweep")
+    (job,) = (tmp_path / "sweep/jobs").iterdir()
+    assert ovdu.open_run(job).base.fingerprint == model.fingerprint

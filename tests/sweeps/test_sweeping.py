@@ -5,8 +5,10 @@ import pytest
 
 import ovdu
 from ovdu import OvduError
+from ovdu.methods.registry import find_method
 from ovdu.sweeps import bases, sweeping
 from ovdu.sweeps.folder import read_manifest
+from ovdu.sweeps.identity import differences
 
 pytestmark = pytest.mark.usefixtures("no_pages")
 
@@ -20,8 +22,8 @@ def stamps(sweep):
 
 
 def test_jobs_share_one_base_and_their_split_and_equal_a_lone_run(plan_of, tmp_path, monkeypatch, data):
-    loads = []
-    monkeypatch.setattr(bases, "load_model", lambda *a, **k: loads.append(a) or ovdu.load_model(*a, **k))
+    loads, load = [], bases.load_revision
+    monkeypatch.setattr(bases, "load_revision", lambda *given: loads.append(given) or load(*given))
     plan = plan_of({"method": ["tms", "neggrad"]})
     summary = ovdu.sweep(plan, out=tmp_path / "sweep")
     first, second = runs(tmp_path / "sweep").values()
@@ -44,12 +46,38 @@ def test_added_jobs_and_new_axes_redo_nothing(plan_of, tmp_path):
     assert before.items() < stamps(tmp_path).items()
 
 
-def test_a_setting_that_a_later_release_adds_redoes_nothing(plan_of, tmp_path):
+def as_if_older(sweep, lacking, **changes):
+    manifest = json.loads((sweep / "sweep.json").read_text())
+    for job in manifest["jobs"]:
+        del job["identity"][lacking]
+    (sweep / "sweep.json").write_text(json.dumps(manifest | changes))
+
+
+def test_a_job_from_before_a_setting_stands_for_its_default_alone(plan_of, tmp_path):
     ovdu.sweep(plan_of(), out=tmp_path)
-    manifest = json.loads((tmp_path / "sweep.json").read_text())
-    del manifest["jobs"][0]["identity"]["weight_decay"]
-    (tmp_path / "sweep.json").write_text(json.dumps(manifest))
+    as_if_older(tmp_path, "weight_decay")
+    with pytest.raises(OvduError, match=r"weight_decay was 0\.01 and is now 0\.5"):
+        ovdu.sweep(plan_of({"weight_decay": [0.5]}), out=tmp_path)
+    summary = ovdu.sweep(plan_of({"weight_decay": [0.5, 0.01]}), out=tmp_path)
+    assert (summary.already_finished, len(stamps(tmp_path))) == (1, 2)
+
+
+def test_a_sweep_keeps_the_defaults_of_every_release_that_it_has_passed(plan_of, tmp_path):
+    ovdu.sweep(plan_of(settings={"hold_out_classes": False, "anchor": 5}), out=tmp_path)
+    as_if_older(tmp_path, "hold_out_classes", defaults={"neggrad": {"anchor": 5}})
     assert ovdu.sweep(plan_of(), out=tmp_path).already_finished == 1
+
+
+def test_a_job_without_a_version_has_the_first_and_a_later_one_is_refused(plan_of, tmp_path, monkeypatch):
+    for name in ("first", "second"):
+        ovdu.sweep(plan_of(), out=tmp_path / name)
+        as_if_older(tmp_path / name, "method_version")
+    stored = read_manifest(tmp_path / "first").jobs[0].identity
+    assert differences(stored, stored) == []
+    assert ovdu.sweep(plan_of(), out=tmp_path / "first").already_finished == 1
+    monkeypatch.setattr(find_method("neggrad").settings, "version", 2)
+    with pytest.raises(OvduError, match="version differs"):
+        ovdu.sweep(plan_of(), out=tmp_path / "second")
 
 
 def test_other_settings_data_or_weights_are_refused_with_the_difference(

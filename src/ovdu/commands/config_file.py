@@ -45,14 +45,13 @@ def _replayed(path: Path, given: Mapping[str, Any]) -> dict[str, Any]:
     is_same_recipe = is_same_method and given.get("preset", settings.preset) == settings.preset
     stored = record.method_settings | settings.model_dump(exclude_unset=True)
     implied = earlier_defaults(stored) if is_same_recipe else {}
-    pinned = {} if "model" in given else {"revision": record.base.revision}
     return {
         # First, so that a stray key among them cannot replace the method that was checked above.
         **(record.method_settings if is_same_recipe else {}),
         **source_values(record.data),
         **settings.model_dump(exclude={"device"}),
         **{key: value for key, value in implied.items() if key not in stored},
-        **pinned,
+        "revision": None if "model" in given else record.base.revision,
     }
 
 

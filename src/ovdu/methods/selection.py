@@ -21,15 +21,23 @@ from ovdu.scoring.zero_shot import Seen, answer
 TAU_GRID = (0.1, 0.3, 0.5, 0.7)
 _FEWEST_TO_HOLD_OUT = 4
 """Seen classes. Training takes two, and no fewer can stand for the unseen ones."""
+_DRAWS = 20
 
 
 def held_out_classes(train: Examples) -> list[str]:
-    """A third of the seen classes, and two at least. None where they are few."""
+    """A third of the seen classes, and two at least. None where they are few, or a part would lack a side."""
     if len(train.classes) < _FEWEST_TO_HOLD_OUT:
         return []
-    return sorted(
-        random.Random(f"{train.seed}/select").sample(train.classes, max(2, len(train.classes) // 3))
-    )
+    generator = random.Random(f"{train.seed}/select")
+    for _ in range(_DRAWS):
+        held_out = set(generator.sample(train.classes, max(2, len(train.classes) // 3)))
+        if all(_has_every_side(train.of_classes(part)) for part in (held_out, set(train.classes) - held_out)):
+            return sorted(held_out)
+    return []
+
+
+def _has_every_side(examples: Examples) -> bool:
+    return {sample.domain for sample in examples.samples} > set(examples.forget)
 
 
 @dataclass(frozen=True)
@@ -64,8 +72,7 @@ def require_selectable(method: Method, search: Search, validation: Examples) -> 
             raise unknown(f"setting in the grid of {method.name}", key, method.settings.model_fields)
         if isinstance(values, str) or not isinstance(values, Collection) or not len(values):
             raise OvduError(f"The grid of {method.name} must list values for '{key}', not {values!r}.")
-    domains = {sample.domain for sample in validation.samples}
-    if not validation.classes or not domains > set(validation.forget):
+    if not validation.classes or not _has_every_side(validation):
         raise OvduError(
             "--select needs validation pictures, with classes, of each forget domain and of a retained one. "
             "Add pictures, or lower --shots or --test-per-cell, which are served first."

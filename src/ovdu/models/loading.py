@@ -17,7 +17,7 @@ from ovdu.models.guards import loading
 from ovdu.models.hub import model_file, offline_if_unreachable
 from ovdu.models.library import Library, unmerged_adapter, unsupported
 from ovdu.models.model import Model
-from ovdu.progress import working
+from ovdu.progress import warn, working
 
 IN_MEMORY = "(in memory)"
 _OPEN_CLIP = "open_clip:"
@@ -66,8 +66,10 @@ def open_checkpoint(name: str | Path, *, device: str | None = None, revision: st
         else:
             from ovdu.models import transformers_library
 
-            library, revision = transformers_library.load(name, revision)
-        return _wrap(library, name, revision, device)
+            return _wrap(*transformers_library.load(name, revision), name, device)
+        if revision:
+            warn(f"open_clip cannot load a given revision of {name}, so its latest is used.")
+        return _wrap(library, None, name, device)
 
 
 def _is_for_open_clip(name: str, revision: str | None) -> bool:
@@ -117,7 +119,7 @@ def adopt(
             from ovdu.models.transformers_library import wrap
 
             library = wrap(native, processor or load_processor(str(origin)))
-        return _hashed(_wrap(library, origin or IN_MEMORY, None, device))
+        return _hashed(_wrap(library, None, origin or IN_MEMORY, device))
 
 
 def _open_clip_library() -> Any:
@@ -127,7 +129,7 @@ def _open_clip_library() -> Any:
     return open_clip_library
 
 
-def _wrap(library: Library, name: str, revision: str | None, device: str | None) -> Model:
+def _wrap(library: Library, revision: str | None, name: str, device: str | None) -> Model:
     native, known = library.native, library.tower.names()
     vision = {id(tensor) for tensor in library.vision.parameters()}
     for key, tensor in native.named_parameters():

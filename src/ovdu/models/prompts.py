@@ -79,6 +79,9 @@ class _PromptedTower(Tower):
         parts = {field.name: getattr(self.end, field.name) for field in fields(self.end)}
         return _PromptedPool(**parts, entering=partial(self._entering, depth=self.pool_depth))
 
+    def added_tokens(self, weights: Weights, depth: int) -> int:
+        return weights[VISION].shape[1] if depth > self.add_on_depth else 0
+
     def advance(self, weights: Weights, tokens: Tokens, start: int, stop: int) -> Tokens:
         for depth in range(start, stop):
             tokens = super().advance(weights, self._entering(weights, tokens, depth), depth, depth + 1)
@@ -86,9 +89,8 @@ class _PromptedTower(Tower):
 
     def _entering(self, weights: Weights, tokens: Tokens, depth: int) -> Tokens:
         """The tokens as the layer at `depth` reads them: with its own prompts in place of the last ones."""
-        layers, count, _ = weights[VISION].shape
-        place = depth - self.add_on_depth
-        picture = tokens.values[:, :-count] if place > 0 else tokens.values
+        layers, place = len(weights[VISION]), depth - self.add_on_depth
+        picture = tokens.values[:, : -self.added_tokens(weights, depth) or None]
         if depth == self.pool_depth and super().pool.probe and not self.pooled:
             return tokens.holding(picture)
         if not 0 <= place < layers:

@@ -137,6 +137,10 @@ class Tower:
     def tokens_per_tile(self, weights: Weights) -> int:
         return weights[self.stem.positions].shape[-2]
 
+    def added_tokens(self, weights: Weights, depth: int) -> int:
+        """How many of the last tokens at `depth` are add-ons, and no part of the picture."""
+        return 0
+
     def advance(self, weights: Weights, tokens: Tokens, start: int, stop: int) -> Tokens:
         """The tokens at depth `stop`, from the pixels or tokens at depth `start`."""
         for depth in range(start, stop):

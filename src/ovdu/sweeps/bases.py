@@ -5,7 +5,8 @@ from dataclasses import replace
 from ovdu.errors import OvduError
 from ovdu.models.loading import locate
 from ovdu.models.model import Model
-from ovdu.store.run import load_model
+from ovdu.store.run import load_revision
+from ovdu.store.settings import RunSettings
 
 
 class Bases:
@@ -13,14 +14,14 @@ class Bases:
 
     def __init__(self, device: str | None) -> None:
         self.device = device
-        self._held: dict[str, Model] = {}
+        self._held: dict[tuple[str, str | None], Model] = {}
 
-    def load(self, name: str) -> Model:
-        name = locate(name)
-        if name not in self._held:
+    def load(self, settings: RunSettings) -> Model:
+        key = locate(settings.model), settings.revision
+        if key not in self._held:
             self.drop()
-            self._held[name] = load_model(name, device=self.device)
-        return self._held[name]
+            self._held[key] = load_revision(*key, self.device)
+        return self._held[key]
 
     def drop(self) -> None:
         self._held.clear()

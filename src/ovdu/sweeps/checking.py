@@ -76,7 +76,7 @@ def check(plan: Plan, bases: Bases, defaults: Defaults) -> list[Planned]:
             resolved = replace(point, values=kept | point.values)
             if kept:  # the method is known only now, since the data can decide it
                 job = prepare_job({**resolved.values, "device": "cpu"}, read=read)
-            planned[place] = _resolve(resolved, job, bases.load(job.settings.model))
+            planned[place] = _resolve(resolved, job, bases.load(job.settings))
     jobs = _distinct(planned[place] for place in sorted(planned))
     _warn_of_stray_figures(plan, jobs)
     return jobs
@@ -121,7 +121,7 @@ def _require_at_hand(
         source = source_of(point.values)
         attempts[source.model_dump_json()] = partial(read, source, forget=each.forget)
         attempts |= {name: partial(read, Source.of(name), class_folders=True) for name in each.general}
-    attempts |= {each.model: partial(bases.load, each.model) for each in settings}
+    attempts |= {each.model: partial(bases.load, each) for each in settings}
     problems = []
     for attempt in attempts.values():
         try:

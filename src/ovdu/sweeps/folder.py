@@ -77,7 +77,8 @@ def kept_defaults(sweep: Path) -> Defaults:
         return {}
     manifest = read_manifest(sweep)
     found = {str(job.identity.get("method")): earlier_defaults(job.identity) for job in manifest.jobs}
-    return {method: values for method, values in found.items() if values} | manifest.defaults
+    kept = {name: found.get(name, {}) | manifest.defaults.get(name, {}) for name in found | manifest.defaults}
+    return {method: values for method, values in kept.items() if values}
 
 
 def enrol(sweep: Path, plan: Plan, jobs: Sequence[Planned]) -> list[Entry]:

@@ -3,16 +3,18 @@
 import json
 import re
 from collections.abc import Mapping
+from functools import cache
 from pathlib import PurePath
 from typing import Any
 
 from ovdu.cache import content_key
 from ovdu.commands.job import Job
 from ovdu.data.split.choices import DEFAULT_SEEN_FRACTION
+from ovdu.methods.registry import find_method, is_built_in
 from ovdu.models.model import Model
 from ovdu.names import short_name
 from ovdu.report.results import Labels
-from ovdu.store.settings import earlier_defaults
+from ovdu.store.settings import earlier_defaults, method_settings_of
 from ovdu.sweeps.plan import Combination
 
 Identity = dict[str, Any]
@@ -52,11 +54,20 @@ def identify(job: Job, base: Model) -> Identity:
 
 def completed(stored: Identity) -> Identity:
     """With what its release left unsaid."""
-    return {VERSION: 1} | earlier_defaults(stored) | stored
+    later = {} if stored.get(SOURCE) else _defaults_of(str(stored.get("method")), str(stored.get("preset")))
+    return {VERSION: 1} | later | earlier_defaults(stored) | stored
+
+
+@cache
+def _defaults_of(method: str, preset: str) -> dict[str, Any]:
+    if not is_built_in(method):
+        return {}
+    return method_settings_of({}, find_method(method), preset).model_dump(mode="json")
 
 
 def differences(old: Identity, new: Identity) -> list[str]:
-    """The keys whose values differ. A setting that a later release adds makes no difference."""
+    """The keys whose values differ. A setting that a later release adds makes none at its default."""
+    new = completed(new)
     return [key for key, value in completed(old).items() if new.get(key) != value]
 
 
@@ -75,7 +86,7 @@ def describe_differences(old: Identity, new: Identity) -> str:
         keys = [key for key in keys if key != PICTURES]
     return "; ".join(
         digests.get(key)
-        or f"{key} was {json.dumps(completed(old)[key])} and is now {json.dumps(new.get(key))}"
+        or f"{key} was {json.dumps(completed(old)[key])} and is now {json.dumps(completed(new).get(key))}"
         for key in keys
     )
 

@@ -11,6 +11,8 @@ from ovdu.models.devices import choose_device
 from ovdu.progress import working
 from ovdu.scoring.metrics import Figures
 from ovdu.sharing import connected, parse_shard
+from ovdu.store.run import as_tiled
+from ovdu.store.settings import run_settings_of
 from ovdu.sweeps.bases import Bases
 from ovdu.sweeps.checking import Planned, check
 from ovdu.sweeps.cluster import run_on_cluster
@@ -97,10 +99,11 @@ def _at_hand(device: str | None) -> str:
 
 def _estimate(jobs: Iterable[Planned], bases: Bases) -> float:
     seconds = 0.0
-    for _, group in groupby(jobs, lambda job: job.identity[WEIGHTS]):
+    for _, group in groupby(jobs, lambda job: (job.identity[WEIGHTS], job.identity["tiles"])):
         same = list(group)
+        settings = run_settings_of(same[0].values)
         with working("Timing the model"):
-            pace = Pace.of(bases.load(same[0].values["model"]), same[0].work.example)
+            pace = Pace.of(as_tiled(bases.load(settings), settings), same[0].work.example)
         seconds += pace.seconds(job.work for job in same)
     return seconds
 

@@ -77,10 +77,10 @@ def _run(task: Task, bases: Bases) -> None:
     with claimed(folder):
         require_enrolled(task.sweep, task.name)
         job = prepare_job({**task.values, "device": bases.device})
-        base = bases.load(job.settings.model)
+        base = bases.load(job.settings)
         if base.fingerprint != task.identity[WEIGHTS]:  # a worker outlives a sweep, and a model may not
             bases.drop()
-            base = bases.load(job.settings.model)
+            base = bases.load(job.settings)
         if difference := describe_differences(task.identity, identify(job, base)):
             raise OvduError(
                 f"The job is not the one that was checked: {difference}. Leave data, models and methods "

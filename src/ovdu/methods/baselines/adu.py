@@ -68,13 +68,15 @@ class AduSettings(LoopSettings):
     def prompted_depths(self, model: Model) -> range:
         tower = model.tower
         first = tower.pool_depth if self.first_prompted == "pool" else self.first_prompted - 1
-        if self.first_prompted != "pool" and first >= tower.block_count:
+        last = min(tower.block_count, self.prompt_depth)
+        if self.first_prompted != "pool" and first >= last:
             raise OvduError(
-                f"first_prompted is {first + 1}, past the last block, {tower.block_count}. Lower it."
+                f"first_prompted is {first + 1}, past the last block that gets prompts: prompt_depth is "
+                f"{self.prompt_depth}, and the model has {tower.block_count}. Lower it."
             )
         if first == tower.block_count and not self.pool_prompts:
             raise OvduError("first_prompted=pool needs pool_prompts=true, or nothing reads the prompts.")
-        return range(first, max(first + 1, min(tower.block_count, self.prompt_depth)))
+        return range(first, max(first + 1, last))
 
     def first_depth(self, model: Model) -> int:
         return PIXELS if self.augment else self.prompted_depths(model).start

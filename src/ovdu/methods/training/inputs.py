@@ -42,18 +42,22 @@ class Prefixes:
         return activations(self._model, [self._samples[index] for index in indices], self._depth)
 
 
-def perturbed(tokens: Tokens, sample: int | None, noise: float, generator: torch.Generator) -> Tokens:
+def perturbed(
+    tokens: Tokens, sample: int | None, noise: float, generator: torch.Generator, added: int = 0
+) -> Tokens:
     """Each picture as a `sample` of its tokens, all moved one random way, by `noise` times their own spread.
 
-    A few pictures then stand for the region around them, where those of other classes lie.
+    A few pictures then stand for the region around them, where those of other classes lie. The last `added`
+    tokens are learned prompts, which stay as they are.
     """
     views = []
-    for values in tokens.values:
+    for whole in tokens.values:
+        values, prompts = whole.tensor_split([len(whole) - added])
         # The first token stays, since CLIP reads its class token there.
         others = torch.randperm(len(values) - 1, generator=generator)[: sample and sample - 1] + 1
         chosen = values[send(F.pad(others.sort().values, (1, 0)), values.device)]
         way = send(torch.randn(values.shape[-1], generator=generator), values.device)
-        views.append(chosen + noise * chosen.std(-1, keepdim=True) * way)
+        views.append(torch.cat([chosen + noise * chosen.std(-1, keepdim=True) * way, prompts]))
     return tokens.holding(torch.stack(views))
 
 

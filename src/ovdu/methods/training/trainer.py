@@ -80,7 +80,10 @@ class Trainer:
             and self.depth != PIXELS
             and (settings.token_sample or settings.token_noise)
         ):
-            self._perturb = partial(perturbed, sample=settings.token_sample, noise=settings.token_noise)
+            added = model.tower.added_tokens(model.weights, self.depth)
+            self._perturb = partial(
+                perturbed, sample=settings.token_sample, noise=settings.token_noise, added=added
+            )
         self._base_embeddings: dict[int, Tensor] = {}
 
     def trainable_copies(self) -> dict[str, Tensor]:
