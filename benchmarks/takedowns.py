@@ -17,7 +17,7 @@ import ovdu
 from ovdu.config import DEFAULT_MODEL
 from ovdu.data.pictures import require_readable
 from ovdu.scoring.embedding import embed_with_each
-from ovdu.scoring.metrics import FORGOTTEN_BELOW, cosines
+from ovdu.scoring.metrics import FORGOTTEN_BELOW, cosines, upper_bound
 
 
 def domain_of(path: Path) -> str:
@@ -47,7 +47,8 @@ def heap_of(paths: Sequence[Path], folder: Path) -> dict[str, Path]:
 def errors(title: str, gone: dict[Path, bool], forget: Collection[str], retain: Collection[str]) -> None:
     def share(domains: Collection[str], wanted: bool) -> str:
         wrong = [is_gone != wanted for path, is_gone in gone.items() if domain_of(path) in domains]
-        return f"{100 * sum(wrong) / len(wrong):.1f}% of {len(wrong)}"
+        count, total = sum(wrong), len(wrong)
+        return f"{100 * count / total:.1f}% (at most {upper_bound(count, total):.1f}%) of {total}"
 
     misses = ", ".join(f"{share([domain], True)} {domain}" for domain in forget)
     print(f"{title}: misses {misses}; false alarms {share(retain, False)}", flush=True)
