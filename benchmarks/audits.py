@@ -53,6 +53,7 @@ def row(run: ovdu.Run, base: Any) -> dict[str, Any]:
         "false_alarms": run.drift.false_alarms,
         "false_alarms_upper_bound": run.drift.false_alarms_upper_bound,
         "confident_wrong": edited("confidence", "confident-wrong"),
+        "best_base_probe": max(each.pooled.base.value for each in audit.checks["probes"].measures.values()),
         "best_probe": edited("probes"),
         "best_token_probe": edited("tokens"),
         "top_10_by_cosine": edited("search", "cosine"),
