@@ -66,10 +66,11 @@ def open_checkpoint(name: str | Path, *, device: str | None = None, revision: st
         else:
             from ovdu.models import transformers_library
 
-            return _wrap(*transformers_library.load(name, revision), name, device)
+            library, revision = transformers_library.load(name, revision)
+            return _wrap(library, name, revision, device)
         if revision:
             warn(f"open_clip cannot load a given revision of {name}, so its latest is used.")
-        return _wrap(library, None, name, device)
+        return _wrap(library, name, None, device)
 
 
 def _is_for_open_clip(name: str, revision: str | None) -> bool:
@@ -119,7 +120,7 @@ def adopt(
             from ovdu.models.transformers_library import wrap
 
             library = wrap(native, processor or load_processor(str(origin)))
-        return _hashed(_wrap(library, None, origin or IN_MEMORY, device))
+        return _hashed(_wrap(library, origin or IN_MEMORY, None, device))
 
 
 def _open_clip_library() -> Any:
@@ -129,7 +130,7 @@ def _open_clip_library() -> Any:
     return open_clip_library
 
 
-def _wrap(library: Library, revision: str | None, name: str, device: str | None) -> Model:
+def _wrap(library: Library, name: str, revision: str | None, device: str | None) -> Model:
     native, known = library.native, library.tower.names()
     vision = {id(tensor) for tensor in library.vision.parameters()}
     for key, tensor in native.named_parameters():

@@ -79,14 +79,14 @@ def describe_differences(old: Identity, new: Identity) -> str:
         "class_names": "the class names differ",
         VERSION: "the method's version differs",
     }
+    old, new = completed(old), completed(new)
     keys = differences(old, new)
     if "method" in keys:
         keys = ["method"]
     elif set(keys) - digests.keys():  # other settings draw other pictures, which is no news
         keys = [key for key in keys if key != PICTURES]
     return "; ".join(
-        digests.get(key)
-        or f"{key} was {json.dumps(completed(old)[key])} and is now {json.dumps(completed(new).get(key))}"
+        digests.get(key) or f"{key} was {json.dumps(old[key])} and is now {json.dumps(new.get(key))}"
         for key in keys
     )
 
