@@ -12,10 +12,10 @@ import torch
 
 import ovdu
 from ovdu.audit.verdict import best_of
+from ovdu.runs.audit_file import read_audit
+from ovdu.runs.run import load_base_and_edit, load_split
 from ovdu.scoring.activations import activations
 from ovdu.scoring.metrics import cosines
-from ovdu.store.audit_file import read_audit
-from ovdu.store.run import load_base_and_edit, load_split
 
 TOKEN_PICTURES = 21
 

@@ -14,7 +14,7 @@ CONTEXT.set_forkserver_preload(
     [
         "pytest",
         "ovdu.cli.app",
-        "ovdu.methods.tms",
+        "ovdu.training.tms",
         "ovdu.models.transformers_library",
         "ovdu.commands.unlearn",
         "ovdu.sweeps.sweeping",

@@ -10,8 +10,8 @@ import pytest
 import safetensors.torch
 
 import ovdu
-from ovdu.store.checkpoint import weights_sha256
-from ovdu.store.folder import UNFINISHED
+from ovdu.runs.checkpoint import weights_sha256
+from ovdu.runs.folder import UNFINISHED
 from ovdu.sweeps.folder import read_manifest
 from tests.forking import Moment, run_command
 from tests.tiny import RECIPE

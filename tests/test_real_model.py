@@ -15,9 +15,9 @@ import ovdu
 from ovdu.config import DEFAULT_MODEL, DEFAULT_TEMPLATE
 from ovdu.data.demo import write_demo_pictures
 from ovdu.data.pictures import load
+from ovdu.runs.run import load_base_and_edit, load_split
 from ovdu.scoring.embedding import embed
 from ovdu.scoring.zero_shot import text_features
-from ovdu.store.run import load_base_and_edit, load_split
 from tests.plain import figures_alone, load_plain
 
 pytestmark = pytest.mark.real_model

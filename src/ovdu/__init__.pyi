@@ -12,9 +12,9 @@ from .commands.sort import sort as sort
 from .commands.unlearn import unlearn as unlearn
 from .data.inspection import inspect_data as inspect_data
 from .errors import OvduError as OvduError
-from .store.run import Run as Run
-from .store.run import load_model as load_model
-from .store.run import open_run as open_run
+from .runs.run import Run as Run
+from .runs.run import load_model as load_model
+from .runs.run import open_run as open_run
 from .sweeps.reporting import write_report as write_report
 from .sweeps.shipped import plan as plan
 from .sweeps.sweeping import sweep as sweep

@@ -9,10 +9,10 @@ import torch
 import ovdu
 from ovdu.audit.checks import examine
 from ovdu.cli.audit import print_audit
+from ovdu.runs.audit_file import read_audit
+from ovdu.runs.checkpoint import weights_sha256
+from ovdu.runs.folder import locked
 from ovdu.scoring.zero_shot import text_features
-from ovdu.store.audit_file import read_audit
-from ovdu.store.checkpoint import weights_sha256
-from ovdu.store.folder import locked
 from tests.tiny import CLASSES
 
 

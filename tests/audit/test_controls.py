@@ -6,9 +6,9 @@ import pytest
 import torch
 
 from ovdu.audit.checks import examine
+from ovdu.runs.checkpoint import save_checkpoint
 from ovdu.scoring.embedding import embed
 from ovdu.scoring.zero_shot import text_features
-from ovdu.store.checkpoint import save_checkpoint
 from tests.tiny import CLASSES
 
 

@@ -102,7 +102,7 @@ def test_a_default_audit_keeps_an_earlier_ones_slow_checks(gate_run, tmp_path):
 
 
 def test_require_fails_a_model_that_has_lost_the_rest_too(model, checkpoint, data, cli, tmp_path):
-    from ovdu.store.checkpoint import save_checkpoint
+    from ovdu.runs.checkpoint import save_checkpoint
 
     mlp = model.tower.pool.mlp
     save_checkpoint(

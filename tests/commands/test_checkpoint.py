@@ -6,7 +6,7 @@ import torch
 
 import ovdu
 from ovdu.files import staged
-from ovdu.store.checkpoint import weights_sha256
+from ovdu.runs.checkpoint import weights_sha256
 from tests.plain import figures_alone, load_plain
 from tests.tiny import RECIPE
 

@@ -5,7 +5,7 @@ import shutil
 import pytest
 
 import ovdu
-from ovdu.store.folder import UNFINISHED, claimed
+from ovdu.runs.folder import UNFINISHED, claimed
 
 
 @pytest.fixture

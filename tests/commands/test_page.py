@@ -4,11 +4,11 @@ import pytest
 
 import ovdu
 from ovdu.errors import OvduError
+from ovdu.runs.audit_file import write_audit
+from ovdu.runs.folder import PAGE, locked
+from ovdu.runs.page import rewrite_page, write_page
+from ovdu.runs.run import load_base_and_edit, load_split
 from ovdu.scoring.comparison import Comparison
-from ovdu.store.audit_file import write_audit
-from ovdu.store.folder import PAGE, locked
-from ovdu.store.page import rewrite_page, write_page
-from ovdu.store.run import load_base_and_edit, load_split
 from tests.report.made_up import audit, text_of
 
 

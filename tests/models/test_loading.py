@@ -11,9 +11,9 @@ from torch.testing import assert_close
 
 import ovdu
 from ovdu.models.devices import choose_device
+from ovdu.runs.checkpoint import save_checkpoint
 from ovdu.scoring.embedding import embed
 from ovdu.scoring.zero_shot import text_features
-from ovdu.store.checkpoint import save_checkpoint
 from tests.plain import load_plain
 from tests.tiny import CLASSES, KINDS
 

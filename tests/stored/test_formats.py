@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 
 import ovdu
-from ovdu.store.audit_file import read_audit
+from ovdu.runs.audit_file import read_audit
 from ovdu.sweeps.folder import read_manifest
 from ovdu.sweeps.merging import merge
 from tests.tiny import RECIPE, write_data

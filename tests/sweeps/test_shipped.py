@@ -4,12 +4,12 @@ import tomllib
 import pytest
 
 import ovdu
-from ovdu.methods.baselines.semu import SemuSettings
 from ovdu.methods.registry import _BUILT_IN_MODULES
 from ovdu.report.results import Labels
-from ovdu.store.settings import run_settings_of
+from ovdu.runs.settings import run_settings_of
 from ovdu.sweeps.plan import Plan, expand
 from ovdu.sweeps.shipped import plan_titles
+from ovdu.training.baselines.semu import SemuSettings
 from tests.tiny import CLASSES, write_data
 
 DOMAINS = {

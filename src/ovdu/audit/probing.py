@@ -12,7 +12,7 @@ from ovdu.audit.results import Measure
 from ovdu.audit.subject import NotMeasuredError, Rows, Subject, check, commonest_share
 from ovdu.data.catalogue import Sample
 from ovdu.data.messages import a_few
-from ovdu.methods.gate.evidence import whole
+from ovdu.gate.evidence import whole
 from ovdu.models.model import Model
 from ovdu.models.tokens import Tokens
 from ovdu.progress import track

@@ -1,7 +1,7 @@
 """Whether someone who holds the weights, and no picture, can switch the edit off."""
 
 from ovdu.audit.subject import Rows, Subject, check
-from ovdu.methods.gate.traces import steep_neurons
+from ovdu.gate.traces import steep_neurons
 from ovdu.models.model import Model
 
 

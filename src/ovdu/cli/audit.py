@@ -111,7 +111,7 @@ def print_audit(audit: "Audit") -> None:
 
 def _say_where(audit: "Audit", folder: str | None) -> None:
     from ovdu.commands.audit import NOT_STORED
-    from ovdu.store.folder import PAGE
+    from ovdu.runs.folder import PAGE
 
     if folder is None:
         say("\nTo keep this audit and get its page, add --out DIR.")

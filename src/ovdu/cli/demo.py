@@ -27,7 +27,7 @@ def demo(
 ) -> None:
     """Watch a real model forget line drawings, by the paper's method and by the gate."""
     from ovdu.data.demo import CREDIT
-    from ovdu.store.folder import PAGE
+    from ovdu.runs.folder import PAGE
 
     with reporting():
         outcomes = ovdu.demo(**options.typed(context))

@@ -96,7 +96,7 @@ def scan(
 ) -> None:
     """List how far the edit moves each picture's embedding, and mark those that it forgets."""
     from ovdu.commands.scan import scanned
-    from ovdu.store.scan_file import ScannedPicture
+    from ovdu.runs.scan_file import ScannedPicture
 
     pictures = forgotten = 0
     with reporting():

@@ -7,8 +7,8 @@ from ovdu.cli.console import print_table, say
 from ovdu.report.templating import figure
 
 if TYPE_CHECKING:
+    from ovdu.runs.run import Run
     from ovdu.scoring.metrics import Drift, Scores
-    from ovdu.store.run import Run
 
 _TITLES = {"forget_accuracy": "Forget accuracy (F)", "retain_accuracy": "Retain accuracy (R)", "hm": "HM"}
 

@@ -13,20 +13,20 @@ from ovdu.data.catalogue import Sample
 from ovdu.data.messages import a_few
 from ovdu.data.pictures import require_readable
 from ovdu.errors import OvduError
-from ovdu.methods.gate.amending import amended, require_pins_hold
-from ovdu.methods.gate.covering import Side, coverage, sides_under
-from ovdu.methods.gate.refitting import checked, forgotten, refitted, taken_by
-from ovdu.methods.gate.sites import rebuilt, without_gates
+from ovdu.gate.amending import amended, require_pins_hold
+from ovdu.gate.covering import Side, coverage, sides_under
+from ovdu.gate.refitting import checked, forgotten, refitted, taken_by
+from ovdu.gate.sites import rebuilt, without_gates
 from ovdu.models.differences import under
 from ovdu.models.ledger import Ledger
 from ovdu.models.model import Model
 from ovdu.names import match_name
 from ovdu.progress import note, recorded_notes, recorded_warnings
-from ovdu.store.checkpoint import checkpoint_bytes
-from ovdu.store.folder import claimed, require_room
-from ovdu.store.readings import read_readings, recalled, with_sides
-from ovdu.store.record import FORMAT_VERSION, library_versions
-from ovdu.store.run import Run, load_model, open_run
+from ovdu.runs.checkpoint import checkpoint_bytes
+from ovdu.runs.folder import claimed, require_room
+from ovdu.runs.readings import read_readings, recalled, with_sides
+from ovdu.runs.record import FORMAT_VERSION, library_versions
+from ovdu.runs.run import Run, load_model, open_run
 
 Paths = str | Path | Sequence[str | Path]
 

@@ -7,9 +7,9 @@ from pathlib import Path
 from ovdu.config import LONGEST_ANSWER
 from ovdu.data.pictures import require_readable
 from ovdu.errors import OvduError
+from ovdu.runs.run import ModelLike, load_model
 from ovdu.scoring.metrics import Figures
 from ovdu.scoring.speech import replies
-from ovdu.store.run import ModelLike, load_model
 
 
 class Answer(Figures):

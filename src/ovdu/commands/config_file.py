@@ -9,9 +9,9 @@ from ovdu.errors import OvduError
 from ovdu.files import read_toml
 from ovdu.methods.registry import find_method, is_built_in
 from ovdu.models.loading import IN_MEMORY
-from ovdu.store.folder import RECORD
-from ovdu.store.record import read_record
-from ovdu.store.settings import earlier_defaults, normalise_keys, source_values
+from ovdu.runs.folder import RECORD
+from ovdu.runs.record import read_record
+from ovdu.runs.settings import earlier_defaults, normalise_keys, source_values
 
 _RIVALS = ({"seen", "seen_fraction"}, {"steps", "epochs"})
 """Two ways to say one thing. A flag for either replaces both of the file's."""

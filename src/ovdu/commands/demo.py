@@ -11,8 +11,8 @@ from ovdu.data.demo import CREDIT, TRAIN_PER_CLASS, write_demo_pictures
 from ovdu.errors import OvduError
 from ovdu.models.model import Model
 from ovdu.progress import working
-from ovdu.store.folder import RECORD, refuse_other_files, writing_to
-from ovdu.store.run import ModelLike, Run, load_model, open_run
+from ovdu.runs.folder import RECORD, refuse_other_files, writing_to
+from ovdu.runs.run import ModelLike, Run, load_model, open_run
 
 _METHODS = ("tms", "gate")
 _PICTURES = "emoji"

@@ -15,10 +15,7 @@ from ovdu.data.split.record import holds_split
 from ovdu.errors import OvduError
 from ovdu.names import match_name, spelt_by
 from ovdu.progress import recorded_warnings, warn
-from ovdu.scoring.comparison import Comparison, Reading
-from ovdu.scoring.embedding import embed
-from ovdu.scoring.metrics import Drift, Scores
-from ovdu.store.run import (
+from ovdu.runs.run import (
     ModelLike,
     Run,
     as_run,
@@ -29,7 +26,10 @@ from ovdu.store.run import (
     load_split,
     run_around,
 )
-from ovdu.store.settings import Data, source_of, source_values, without_source
+from ovdu.runs.settings import Data, source_of, source_values, without_source
+from ovdu.scoring.comparison import Comparison, Reading
+from ovdu.scoring.embedding import embed
+from ovdu.scoring.metrics import Drift, Scores
 
 
 class _Options(Settings):

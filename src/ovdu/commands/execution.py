@@ -12,23 +12,23 @@ from ovdu.commands.findings import describe_coverage, report_findings, safe_by_d
 from ovdu.commands.job import Job
 from ovdu.errors import OvduError
 from ovdu.files import staged
-from ovdu.methods.gate.covering import Coverage, coverage, holding_out
-from ovdu.methods.gate.refitting import checked, features_for, pinning, refitted
-from ovdu.methods.gate.sites import SITES
-from ovdu.methods.gate.traces import require_gates_spared
+from ovdu.gate.covering import Coverage, coverage, holding_out
+from ovdu.gate.refitting import checked, features_for, pinning, refitted
+from ovdu.gate.sites import SITES
+from ovdu.gate.traces import require_gates_spared
 from ovdu.methods.selection import select
 from ovdu.models.edit import Edit, write_edit
 from ovdu.models.ledger import LEDGER, write_ledger
 from ovdu.models.model import Model
 from ovdu.progress import recorded_notes, recorded_warnings, warn
+from ovdu.runs.checkpoint import own_dtype, save_checkpoint, write_card
+from ovdu.runs.folder import CHECKPOINT, EDIT, HELD_OUT, finish, writing_to
+from ovdu.runs.page import write_page
+from ovdu.runs.readings import write_readings
+from ovdu.runs.record import Base, RunRecord, library_versions
+from ovdu.runs.run import as_tiled
 from ovdu.scoring.comparison import Comparison
 from ovdu.scoring.general import score_general
-from ovdu.store.checkpoint import own_dtype, save_checkpoint, write_card
-from ovdu.store.folder import CHECKPOINT, EDIT, HELD_OUT, finish, writing_to
-from ovdu.store.page import write_page
-from ovdu.store.readings import write_readings
-from ovdu.store.record import Base, RunRecord, library_versions
-from ovdu.store.run import as_tiled
 
 
 @dataclass(frozen=True)

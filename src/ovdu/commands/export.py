@@ -7,13 +7,13 @@ from typing import get_args
 from ovdu.errors import OvduError, unknown
 from ovdu.files import leftovers, remove, staged, write_json
 from ovdu.models.loading import load_checkpoint
+from ovdu.runs.audit_file import read_audit
+from ovdu.runs.checkpoint import checkpoint_bytes, own_dtype, save_checkpoint, write_card
+from ovdu.runs.folder import CHECKPOINT, RECORD, locked, require_room, writing_to
+from ovdu.runs.record import FORMAT_VERSION, Checkpoint, Dtype
+from ovdu.runs.run import ModelLike, Run, load_base_and_edit, load_split, open_run
+from ovdu.runs.settings import Data, source_of, source_values
 from ovdu.scoring.comparison import Comparison
-from ovdu.store.audit_file import read_audit
-from ovdu.store.checkpoint import checkpoint_bytes, own_dtype, save_checkpoint, write_card
-from ovdu.store.folder import CHECKPOINT, RECORD, locked, require_room, writing_to
-from ovdu.store.record import FORMAT_VERSION, Checkpoint, Dtype
-from ovdu.store.run import ModelLike, Run, load_base_and_edit, load_split, open_run
-from ovdu.store.settings import Data, source_of, source_values
 
 
 class Export(Checkpoint):

@@ -7,7 +7,7 @@ from ovdu.audit.subject import Subject
 from ovdu.audit.verdict import chance_of, still_recognised
 from ovdu.audit.zero_shot import usual_accuracy
 from ovdu.data.messages import warn_of
-from ovdu.methods.gate.covering import Coverage
+from ovdu.gate.covering import Coverage
 from ovdu.models.model import Model
 from ovdu.progress import note, warn
 from ovdu.scoring.comparison import Comparison

@@ -16,24 +16,24 @@ from ovdu.data.source import Source, read_catalogue
 from ovdu.data.split.choices import choose_forget
 from ovdu.data.split.drawing import Split, draw_split
 from ovdu.errors import OvduError
-from ovdu.methods.examples import Examples
-from ovdu.methods.gate.method import require_room
-from ovdu.methods.gate.settings import GateSettings
-from ovdu.methods.gate.sites import without_gates
-from ovdu.methods.gate.traces import gated_depths
+from ovdu.examples import Examples
+from ovdu.gate.method import require_room
+from ovdu.gate.settings import GateSettings
+from ovdu.gate.sites import without_gates
+from ovdu.gate.traces import gated_depths
 from ovdu.methods.registry import Method, MethodFunction, find_method
 from ovdu.methods.selection import Search, held_out_classes, require_selectable
-from ovdu.methods.training.masked import MaskSettings
-from ovdu.methods.training.settings import LoopSettings
 from ovdu.models.devices import choose_device
 from ovdu.models.ledger import LEDGER
 from ovdu.models.loading import IN_MEMORY, locate, talks
 from ovdu.models.model import Model
 from ovdu.progress import note, recorded_notes, recorded_warnings, warn
+from ovdu.runs.run import as_run, fitted_pictures, load_model, load_revision, run_around
+from ovdu.runs.settings import RunSettings, method_settings_of, run_settings_of, source_of
 from ovdu.scoring.general import GeneralSet, draw_general
 from ovdu.sorting.piles import Heap
-from ovdu.store.run import as_run, fitted_pictures, load_model, load_revision, run_around
-from ovdu.store.settings import RunSettings, method_settings_of, run_settings_of, source_of
+from ovdu.training.masked import MaskSettings
+from ovdu.training.settings import LoopSettings
 
 
 @dataclass(frozen=True)

@@ -6,11 +6,11 @@ from pathlib import Path
 from ovdu.config import DEFAULT_TEMPLATE, Labels, Settings, Templates
 from ovdu.data.pictures import require_readable
 from ovdu.errors import OvduError
+from ovdu.runs.run import ModelLike, as_run, load_model
 from ovdu.scoring.activations import batched
 from ovdu.scoring.embedding import embed
 from ovdu.scoring.metrics import Figures
 from ovdu.scoring.zero_shot import Seen, probabilities
-from ovdu.store.run import ModelLike, as_run, load_model
 
 _AT_ONCE = 256
 

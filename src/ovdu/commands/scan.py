@@ -15,17 +15,17 @@ from ovdu.data.catalogue import Skipped
 from ovdu.data.messages import describe_skipped, warn_of_skipped
 from ovdu.data.pictures import examine, loose_picture, loose_pictures
 from ovdu.errors import OvduError
-from ovdu.methods.gate.scanning import cosines_and_gates
-from ovdu.methods.gate.sites import without_gates
+from ovdu.gate.scanning import cosines_and_gates
+from ovdu.gate.sites import without_gates
 from ovdu.models.edit import read_edit_header
 from ovdu.models.model import Model
 from ovdu.progress import track, warn
+from ovdu.runs.folder import EDIT
+from ovdu.runs.run import ModelLike, Run, load_base_and_edit, open_run
+from ovdu.runs.scan_file import ScanFile, ScannedPicture
 from ovdu.scoring.activations import batched
 from ovdu.scoring.metrics import FORGOTTEN_BELOW, Figures
 from ovdu.sharing import connected, parse_shard
-from ovdu.store.folder import EDIT
-from ovdu.store.run import ModelLike, Run, load_base_and_edit, open_run
-from ovdu.store.scan_file import ScanFile, ScannedPicture
 
 _AT_ONCE = 64
 _one_at_a_time = threading.Lock()

@@ -8,15 +8,15 @@ from ovdu.config import DEFAULT_MODEL, DEFAULT_UNLIKE
 from ovdu.data.catalogue import Skipped
 from ovdu.data.source import Source, read_catalogue
 from ovdu.errors import OvduError
-from ovdu.methods.gate.sites import without_gates
+from ovdu.gate.sites import without_gates
 from ovdu.models.devices import choose_device
 from ovdu.progress import note, recorded_warnings
+from ovdu.runs.folder import MANIFEST, REVIEW, require_writable
+from ovdu.runs.run import ModelLike, load_model
+from ovdu.runs.sorted_folder import require_replaceable, write_sorted
 from ovdu.scoring.metrics import Figures
 from ovdu.sorting.sorter import LopsidedError, require_both_sides, sort_heap
 from ovdu.sorting.words import Words
-from ovdu.store.folder import MANIFEST, REVIEW, require_writable
-from ovdu.store.run import ModelLike, load_model
-from ovdu.store.sorted_folder import require_replaceable, write_sorted
 
 
 class Sorted(Figures):

@@ -15,12 +15,12 @@ from ovdu.errors import OvduError
 from ovdu.methods.registry import MethodFunction
 from ovdu.models.loading import IN_MEMORY
 from ovdu.models.model import Model
+from ovdu.runs.checkpoint import checkpoint_bytes
+from ovdu.runs.folder import REVIEW, claimed, require_room
+from ovdu.runs.run import ModelLike, Run, load_model, load_revision, open_run
+from ovdu.runs.settings import Data, normalise_keys, run_settings_of
+from ovdu.runs.sorted_folder import require_replaceable, write_sorted
 from ovdu.sorting.sorter import LopsidedError
-from ovdu.store.checkpoint import checkpoint_bytes
-from ovdu.store.folder import REVIEW, claimed, require_room
-from ovdu.store.run import ModelLike, Run, load_model, load_revision, open_run
-from ovdu.store.settings import Data, normalise_keys, run_settings_of
-from ovdu.store.sorted_folder import require_replaceable, write_sorted
 
 
 def unlearn(

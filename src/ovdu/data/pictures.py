@@ -41,15 +41,16 @@ if Image.MAX_IMAGE_PIXELS is not None:
     Image.MAX_IMAGE_PIXELS = max(Image.MAX_IMAGE_PIXELS, MAX_PIXELS)
 
 
-def decode(data: bytes) -> Image.Image:
-    """The upright RGB picture that a viewer would show on a white page."""
+def decode(data: bytes, *, drop_alpha: bool = False) -> Image.Image:
+    """The upright RGB picture that a viewer would show on a white page, or else without its alpha channel."""
     try:
         image: Image.Image = Image.open(io.BytesIO(data), formats=_FORMATS)
         _require_bounded(image)
         image.load()
         with suppress(Exception):  # Faulty EXIF data spoils no pixel, and viewers pass over it too.
             ImageOps.exif_transpose(image, in_place=True)
-        image = _on_white(_in_eight_bits(image))
+        image = _in_eight_bits(image)
+        image = image.convert("RGB") if drop_alpha else _on_white(image)
         return image.reduce(factor) if (factor := _excess(image)) > 1 else image
     except OvduError:
         raise
@@ -96,15 +97,21 @@ def _on_white(image: Image.Image) -> Image.Image:
     return image if image.mode == "RGB" else image.convert("RGB")
 
 
-def load(sample: Sample) -> Image.Image:
+def load(sample: Sample, *, drop_alpha: bool = False) -> Image.Image:
     """Only the bytes that were hashed: what is made of them is cached under that hash."""
     try:
         data = sample.picture.read_bytes()
         if hashlib.sha256(data).hexdigest() != sample.sha256:
             raise OvduError("it has changed since the run began")
-        return decode(data)
+        return decode(data, drop_alpha=drop_alpha)
     except OvduError as error:
         raise OvduError(f"Cannot use {sample.picture.location}: {error}. Run the command again.") from error
+
+
+def is_transparent(sample: Sample) -> bool:
+    """Whether a library, which drops the alpha channel, sees another picture than a person does."""
+    with Image.open(io.BytesIO(sample.picture.read_bytes())) as image:
+        return image.has_transparency_data and load(sample) != load(sample, drop_alpha=True)
 
 
 def examine(picture: Picture) -> Sample | Skipped:

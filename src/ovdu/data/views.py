@@ -2,7 +2,7 @@
 
 import io
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from PIL import Image, ImageOps
 
@@ -17,9 +17,11 @@ class View:
     apply: Callable[[Image.Image], Image.Image]
     tile: int | None = None
     """Only this one of the tiles that a processor cuts, counted round and round. The overview is −1."""
+    drops_alpha: bool = False
+    """Whether transparency is dropped, as the libraries do. Otherwise the picture is laid on white."""
 
     def of_tile(self, tile: int) -> "View":
-        return View(f"{self.name}, tile {tile}", self.apply, tile)
+        return replace(self, name=f"{self.name}, tile {tile}", tile=tile)
 
 
 def _recompress(image: Image.Image) -> Image.Image:
@@ -35,6 +37,7 @@ def _shrink(image: Image.Image) -> Image.Image:
 
 
 ORIGINAL = View("original", lambda image: image)
+WITHOUT_ALPHA = View("without alpha", lambda image: image, drops_alpha=True)
 RECOMPRESSED = View(f"JPEG at quality {_JPEG_QUALITY}", _recompress)
 SHRUNK = View(f"shrunk to {_SHRUNK_SIDE} pixels", _shrink)
 MIRRORED = View("mirrored", ImageOps.mirror)

@@ -12,21 +12,21 @@ from typing import Any
 
 from ovdu.config import MethodSettings
 from ovdu.errors import OvduError, unknown
+from ovdu.examples import Examples
 from ovdu.files import read_text
-from ovdu.methods.examples import Examples
 from ovdu.models.edit import Edit
 from ovdu.models.model import Model
 
 MethodFunction = Callable[[Model, Examples, Examples, Any], Edit]
 
 _BUILT_IN_MODULES = {
-    "tms": "tms",
+    "tms": "training.tms",
     "gate": "gate.method",
-    "neggrad": "baselines.neggrad",
-    "neggrad-fisher": "baselines.neggrad",
-    "adu": "baselines.adu",
-    "semu": "baselines.semu",
-    "sam": "baselines.sam",
+    "neggrad": "training.baselines.neggrad",
+    "neggrad-fisher": "training.baselines.neggrad",
+    "adu": "training.baselines.adu",
+    "semu": "training.baselines.semu",
+    "sam": "training.baselines.sam",
 }
 
 
@@ -55,7 +55,7 @@ def find_method(method: str | MethodFunction) -> Method:
         return _describe(getattr(method, "__name__", "method"), method)
     if is_built_in(method):
         name = _spelling(method)
-        module = importlib.import_module(f"ovdu.methods.{_BUILT_IN_MODULES[name]}")
+        module = importlib.import_module(f"ovdu.{_BUILT_IN_MODULES[name]}")
         return _describe(name, getattr(module, name.replace("-", "_")))
     file, _, name = method.rpartition(":")
     if not file.endswith(".py"):

@@ -8,15 +8,15 @@ from typing import Any, Self
 
 from ovdu.config import Grid, MethodSettings
 from ovdu.errors import OvduError, unknown
-from ovdu.methods.examples import Examples
+from ovdu.examples import Examples
 from ovdu.methods.registry import Method
-from ovdu.methods.training.masked import MaskSettings
 from ovdu.models.edit import Edit
 from ovdu.models.model import Model
 from ovdu.progress import track
 from ovdu.scoring.embedding import embed_with_each
 from ovdu.scoring.metrics import Scores, score
 from ovdu.scoring.zero_shot import Seen, answer
+from ovdu.training.masked import MaskSettings
 
 TAU_GRID = (0.1, 0.3, 0.5, 0.7)
 _FEWEST_TO_HOLD_OUT = 4

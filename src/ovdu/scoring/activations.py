@@ -79,7 +79,7 @@ def read_tokens(
                 return _Start(
                     sample, start, Tokens(entry["tokens"], entry.get("mask"), (len(entry["tokens"]),))
                 )
-        pixels = model.library.preprocess(view.apply(load(sample)))
+        pixels = model.library.preprocess(view.apply(load(sample, drop_alpha=view.drops_alpha)))
         if view.tile is not None:
             pixels = Tokens.of(pixels.values[view.tile % len(pixels.values), None])
         return _Start(sample, PIXELS, pixels)

@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 from typing import Literal
 
 from ovdu.data.catalogue import UNSORTED, Catalogue, Sample
-from ovdu.methods.examples import Takedown
+from ovdu.examples import Takedown
 from ovdu.sorting.words import Words
 
 FORGET, UNSURE, RETAIN = PILES = ("forget", UNSORTED, "retain")

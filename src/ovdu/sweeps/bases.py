@@ -5,8 +5,8 @@ from dataclasses import replace
 from ovdu.errors import OvduError
 from ovdu.models.loading import locate
 from ovdu.models.model import Model
-from ovdu.store.run import load_revision
-from ovdu.store.settings import RunSettings
+from ovdu.runs.run import load_revision
+from ovdu.runs.settings import RunSettings
 
 
 class Bases:

@@ -15,7 +15,7 @@ from ovdu.models.model import Model
 from ovdu.names import short_name
 from ovdu.progress import track, warn
 from ovdu.report.results import BASE_MODEL, Labels
-from ovdu.store.settings import RunSettings, preset_of, run_settings_of, source_of, source_values
+from ovdu.runs.settings import RunSettings, preset_of, run_settings_of, source_of, source_values
 from ovdu.sweeps.bases import Bases
 from ovdu.sweeps.estimate import Work, disk_bytes, work_of
 from ovdu.sweeps.identity import Identity, identify, label

@@ -16,9 +16,9 @@ from ovdu.errors import OvduError
 from ovdu.files import write_json
 from ovdu.progress import warn
 from ovdu.report.results import Labels
-from ovdu.store.folder import RECORD, is_run, writing_to
-from ovdu.store.record import read_record, read_stored
-from ovdu.store.settings import earlier_defaults
+from ovdu.runs.folder import RECORD, is_run, writing_to
+from ovdu.runs.record import read_record, read_stored
+from ovdu.runs.settings import earlier_defaults
 from ovdu.sweeps.checking import Defaults, Planned
 from ovdu.sweeps.identity import (
     PICTURES,

@@ -14,7 +14,7 @@ from ovdu.methods.registry import find_method, is_built_in
 from ovdu.models.model import Model
 from ovdu.names import short_name
 from ovdu.report.results import Labels
-from ovdu.store.settings import earlier_defaults, method_settings_of
+from ovdu.runs.settings import earlier_defaults, method_settings_of
 from ovdu.sweeps.plan import Combination
 
 Identity = dict[str, Any]

@@ -7,9 +7,9 @@ from ovdu.errors import OvduError
 from ovdu.files import read_lines, write_atomically
 from ovdu.progress import recorded_warnings, working
 from ovdu.report.sweep_report import report_files
-from ovdu.store.folder import PAGE, is_run, writing_to
-from ovdu.store.page import rewrite_page
-from ovdu.store.run import ModelLike
+from ovdu.runs.folder import PAGE, is_run, writing_to
+from ovdu.runs.page import rewrite_page
+from ovdu.runs.run import ModelLike
 from ovdu.sweeps.folder import MANIFEST
 from ovdu.sweeps.merging import merge
 

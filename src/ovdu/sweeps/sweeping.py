@@ -9,10 +9,10 @@ from typing import Any
 from ovdu.errors import OvduError
 from ovdu.models.devices import choose_device
 from ovdu.progress import working
+from ovdu.runs.run import as_tiled
+from ovdu.runs.settings import run_settings_of
 from ovdu.scoring.metrics import Figures
 from ovdu.sharing import connected, parse_shard
-from ovdu.store.run import as_tiled
-from ovdu.store.settings import run_settings_of
 from ovdu.sweeps.bases import Bases
 from ovdu.sweeps.checking import Planned, check
 from ovdu.sweeps.cluster import run_on_cluster

@@ -13,7 +13,7 @@ from ovdu.commands.job import prepare_job
 from ovdu.errors import OvduError
 from ovdu.files import write_atomically
 from ovdu.progress import track, warn, working
-from ovdu.store.folder import claimed, writing_to
+from ovdu.runs.folder import claimed, writing_to
 from ovdu.sweeps.bases import Bases, require_unchanged
 from ovdu.sweeps.folder import JOBS, LOCKS, failure_file, is_finished, require_enrolled
 from ovdu.sweeps.identity import WEIGHTS, Identity, describe_differences, identify

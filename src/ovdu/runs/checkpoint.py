@@ -1,0 +1,123 @@
+"""`model/`: an ordinary checkpoint that is seen to load as it was measured, with its ledger and its card."""
+
+import hashlib
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
+from pathlib import Path
+from typing import cast
+
+import torch
+
+from ovdu.audit.results import Audit
+from ovdu.data.demo import draw_emoji
+from ovdu.errors import OvduError
+from ovdu.files import flush, write_atomically
+from ovdu.gate.traces import exact_tensors, gated_depths
+from ovdu.models.guards import quietly
+from ovdu.models.hub import model_file, offline_if_unreachable
+from ovdu.models.ledger import LEDGER, read_ledger, write_ledger
+from ovdu.models.loading import open_checkpoint
+from ovdu.models.model import Model
+from ovdu.models.tower import PIXELS
+from ovdu.progress import warn, working
+from ovdu.report.templating import render
+from ovdu.runs.record import Checkpoint, Dtype, RunRecord
+from ovdu.scoring.embedding import read_out
+
+_PROBE_TEXT = "A photo of 2 dogs' bars, and dots."
+
+
+def own_dtype(model: Model) -> Dtype:
+    return cast(Dtype, str(model.library.dtype).removeprefix("torch."))
+
+
+def checkpoint_bytes(model: Model) -> int:
+    return sum(tensor.numel() for tensor in model.library.native.parameters()) * model.library.dtype.itemsize
+
+
+def save_checkpoint(folder: Path, model: Model, dtype: Dtype) -> Checkpoint:
+    torch_dtype, exact = getattr(torch, dtype), exact_tensors(model)
+    largest = torch.finfo(torch_dtype).max
+    if dtype != "float32" and any(tensor.abs().max() > largest for tensor in model.weights.values()):
+        raise OvduError(f"Some weights are too large for {dtype}. Export as bfloat16 or float32.")
+    with working("Saving the checkpoint"), quietly(), ThreadPoolExecutor() as background:
+        folder.mkdir(exist_ok=True)
+        model.library.save(folder, model.weights, torch_dtype, exact)
+        for path in folder.glob("*.safetensors"):
+            path.chmod(folder.stat().st_mode & 0o666)  # safetensors leaves it readable by its owner alone
+        sha256 = background.submit(weights_sha256, folder)
+        saved = _as_saved(model, torch_dtype, exact)
+        _require_same(saved, open_checkpoint(folder, device="cpu"))
+        if saved.ledger.gates:
+            write_ledger(folder / LEDGER, saved.ledger.without_evidence(), saved.weights, saved.tower_key)
+        flush(folder)
+        return Checkpoint(dtype=dtype, sha256=sha256.result())
+
+
+def _as_saved(model: Model, dtype: torch.dtype, exact: set[str]) -> Model:
+    if dtype == torch.float32:
+        return model
+    weights, original, wiring = (
+        {name: each if name in exact else each.to(dtype).float() for name, each in tensors.items()}
+        for tensors in (model.weights, model.ledger.original, model.ledger.wiring)
+    )
+    return replace(
+        model.with_weights(weights), ledger=replace(model.ledger, original=original, wiring=wiring)
+    )
+
+
+@torch.no_grad()
+def _require_same(measured: Model, loaded: Model) -> None:
+    picture = draw_emoji("🐈").resize((150, 100))
+    ours, theirs = (each.library.preprocess(picture) for each in (measured, loaded))
+
+    def embedding(model: Model) -> torch.Tensor:
+        return read_out(model, ours.of(ours.values[-1:]).to(model.device), PIXELS)[0]["embedding"]
+
+    agreements: dict[str, Callable[[], object]] = {
+        "weights": lambda: all(
+            torch.equal(each.cpu(), loaded.weights[name]) for name, each in measured.weights.items()
+        ),
+        "pixels": lambda: torch.equal(ours.values, theirs.values),
+        "embeddings": lambda: torch.cosine_similarity(embedding(measured), embedding(loaded), dim=0) > 0.999,
+        "prompts": lambda: measured.readout.reads_like(loaded.readout, _PROBE_TEXT),
+    }
+    for part, agrees in agreements.items():
+        if not agrees():
+            raise OvduError(
+                f"Loaded again by {measured.library.name}, the checkpoint has other {part} than the model "
+                "that was measured, so it was not kept. Save the model with its own library, check that it "
+                "loads as it should, and give ovdu that folder."
+            )
+
+
+def with_ledger(model: Model, path: Path | None) -> Model:
+    if path is None or not path.is_file():
+        return model
+    if ledger := read_ledger(path, model.weights, model.tower_key):
+        return replace(model, ledger=ledger)
+    warn(f"{path} belongs to other weights, and is ignored.")
+    return model
+
+
+def with_own_ledger(model: Model) -> Model:
+    """The one beside a checkpoint's weights. The hub is asked only for a model that shows a gate."""
+    if not model.revision:
+        return with_ledger(model, Path(model.name.removeprefix("open_clip:local-dir:"), LEDGER))
+    if not gated_depths(model):
+        return model
+    with offline_if_unreachable():
+        return with_ledger(model, model_file(model.name, LEDGER, model.revision))
+
+
+def weights_sha256(folder: Path) -> str:
+    digest = hashlib.sha256()
+    for path in sorted(folder.glob("*.safetensors")):
+        with path.open("rb") as file:
+            hashlib.file_digest(file, lambda: digest)
+    return digest.hexdigest()
+
+
+def write_card(folder: Path, record: RunRecord, audit: Audit | None = None) -> None:
+    write_atomically(folder / "README.md", render("card.md", run=record, audit=audit))

@@ -1,0 +1,122 @@
+"""`run.json`. Released versions of this format must keep opening: add fields only with defaults."""
+
+from importlib import metadata
+from pathlib import Path
+from typing import Any, Literal, Self, TypeVar
+
+from pydantic import BaseModel, ValidationError, model_validator
+
+from ovdu.data.source import Source
+from ovdu.data.split.record import SplitRecord
+from ovdu.errors import OvduError
+from ovdu.files import read_json, require_known_version
+from ovdu.gate.covering import Coverage, Side
+from ovdu.models.ledger import GateRecord
+from ovdu.runs.settings import RunSettings
+from ovdu.scoring.general import GeneralScores
+from ovdu.scoring.metrics import Drift, Figures, Scores
+
+FORMAT_VERSION = 2
+"""2 adds gates, words and the binding of the edit file. Each has a default, so 1 opens as it is."""
+
+Dtype = Literal["float32", "float16", "bfloat16"]
+Stored = TypeVar("Stored", bound=BaseModel)
+
+_LIBRARIES = ("ovdu", "torch", "transformers", "safetensors", "pillow", "scikit-learn")
+
+
+class Base(Figures):
+    name: str
+    revision: str | None
+    library: str
+    fingerprint: str
+
+
+class Checkpoint(Figures):
+    dtype: Dtype
+    sha256: str
+    """Of the weights file."""
+    scores: Scores | None = None
+    """Of that file, where `export` scored it. An fp32 file holds the very weights that `after` scored."""
+    drift: Drift | None = None
+
+
+class RunRecord(Figures):
+    format_version: int = FORMAT_VERSION
+    data: Source
+    settings: RunSettings
+    method_settings: dict[str, Any]
+    method_sha256: str | None
+    """Of the file of a user's own method."""
+    base: Base
+    versions: dict[str, str]
+    seen_classes: tuple[str, ...]
+    before: Scores
+    after: Scores
+    drift: Drift
+    general: tuple[GeneralScores, ...]
+    warnings: tuple[str, ...]
+    checkpoint: Checkpoint | None = None
+    """What `model/` holds. None for a sweep's job, and for learned prompts."""
+    has_add_ons: bool
+    changed_weights: int
+    seconds: dict[str, float]
+    diagnostics: dict[str, Any]
+    split: SplitRecord
+    kept_pictures: tuple[str, ...]
+    """The SHA-256 of each picture that was drawn from `keep`."""
+    also_fitted: tuple[str, ...] = ()
+    """The same for all else that the checkpoint was fitted to: in earlier runs, as pins, or in a refit."""
+    method_version: int = 1
+    edited_fingerprint: str | None = None
+    """Binds the edit file to this record."""
+    notes: tuple[str, ...] = ()
+    data_notes: tuple[str, ...] = ()
+    """Those of the notes that are about the pictures, and so hold for an amendment too."""
+    measured_gate: str | None = None
+    """The gate that the split was drawn for."""
+    gates: tuple[GateRecord, ...] = ()
+    """All that the edited model holds, oldest first."""
+    room_for_gates: int | None = None
+    """How many the tower can hold at the last one's site."""
+    coverage: Coverage | None = None
+    """Set where the gate was refitted on every picture. The figures are then of the fit before that."""
+    amended: str | None = None
+    """The run that this one amends."""
+    changed_sides: tuple[Side, ...] = ()
+    """Of an amendment: the pictures that it forgets or keeps anew."""
+    talks: bool = False
+    safe_for: str | None = None
+    """What the checkpoint is safe for by its design, in a sentence."""
+
+    @model_validator(mode="after")
+    def _check_split(self) -> Self:
+        split = self.split
+        sides = {picture.domain in split.forget for picture in split.test}
+        labels = {picture.label for picture in split.pictures} - {None}
+        if len(sides) < 2 or not labels | set(split.seen) <= set(split.classes) <= set(split.class_names):
+            raise ValueError("its split lacks test pictures of a side, or the name of a class")
+        return self
+
+
+def library_versions(library: str) -> dict[str, str]:
+    names = (*_LIBRARIES, "open_clip_torch", "timm") if library == "open_clip" else _LIBRARIES
+    return {name: metadata.version(name) for name in names}
+
+
+def read_record(path: Path) -> RunRecord:
+    return read_stored(path, RunRecord, FORMAT_VERSION, "Copy it again.")
+
+
+def read_stored(path: Path, kind: type[Stored], version: int, remedy: str) -> Stored:
+    """A JSON file that ovdu wrote, in a format up to `version`. `remedy` is for one that is damaged."""
+    content = read_json(path)
+    require_known_version(path, content.get("format_version") if isinstance(content, dict) else None, version)
+    try:
+        return kind.model_validate(content)
+    except ValidationError as error:
+        problem = error.errors()[0]
+        place = ".".join(map(str, problem["loc"])) or "the top"
+        raise OvduError(f"{path} is damaged at '{place}': {problem['msg']}. {remedy}") from error
+    except (OvduError, TypeError, AttributeError) as error:  # from a setting's own check
+        raise OvduError(f"{path} is damaged: {error} {remedy}") from error

@@ -1,0 +1,51 @@
+"""NegGrad (equation 1): descend on retain pictures and ascend on forget pictures, masked or not."""
+
+from collections.abc import Mapping
+from typing import Any, ClassVar
+
+from pydantic import Field
+
+from ovdu.config import Grid
+from ovdu.examples import Examples
+from ovdu.models.edit import Edit
+from ovdu.models.model import Model
+from ovdu.training.losses import neggrad_loss
+from ovdu.training.masked import MaskSettings, fine_tune_masked
+from ovdu.training.settings import TrainSettings
+from ovdu.training.trainer import Outputs, Terms, fine_tune
+
+
+class AscentSettings(TrainSettings):
+    paper_preset: ClassVar[Mapping[str, Any]] = {**TrainSettings.paper_preset, "forget_cap": None}
+
+    forget_cap: float | None = Field(30, ge=1)
+    """The mean forget cross-entropy at which ascent ends. Unset: equation 1 as written, with no pacing."""
+
+
+class NegGradSettings(AscentSettings):
+    grid: ClassVar[Grid] = {
+        "forget_weight": (0.1, 0.25, 0.5, 0.75),
+        "anchor": (0, 30, 300),
+    }
+
+    forget_weight: float | None = Field(None, ge=0, le=1)
+    """λ_ce of equation 8. Unset: the forget pictures' share of each batch."""
+
+    def loss(self, outputs: Outputs) -> Terms:
+        return neggrad_loss(
+            outputs.logits, outputs.labels, outputs.is_forget, self.forget_weight, self.forget_cap
+        )
+
+
+class NegGradFisherSettings(MaskSettings, NegGradSettings):
+    paper_preset: ClassVar[Mapping[str, Any]] = {**MaskSettings.paper_preset, **AscentSettings.paper_preset}
+
+
+def neggrad(model: Model, train: Examples, validation: Examples, settings: NegGradSettings) -> Edit:
+    return fine_tune(model, train, settings, settings.loss)
+
+
+def neggrad_fisher(
+    model: Model, train: Examples, validation: Examples, settings: NegGradFisherSettings
+) -> Edit:
+    return fine_tune_masked(model, train, settings, settings.loss)

@@ -1,0 +1,104 @@
+"""Training under the Fisher mask: its settings, the pictures that it is made from, and the loop."""
+
+import random
+from collections.abc import Mapping, Sequence
+from typing import Annotated, Any, ClassVar
+
+import torch
+from pydantic import Field, PositiveInt
+from torch import Tensor
+
+from ovdu.cache import content_key, shared_cache
+from ovdu.errors import OvduError
+from ovdu.examples import Examples
+from ovdu.models.devices import explaining_memory
+from ovdu.models.edit import Edit
+from ovdu.models.model import Model
+from ovdu.names import match_name
+from ovdu.training.fisher import diagonal_fisher
+from ovdu.training.masks import (
+    describe_mask,
+    mask_size,
+    rank_matched_mask,
+    sensitivity_ratio,
+    threshold_mask,
+)
+from ovdu.training.settings import TrainSettings
+from ovdu.training.trainer import MEMORY_REMEDY, Loss, Trainer
+
+Threshold = Annotated[float, Field(ge=-1, lt=1)]
+
+_DEFAULT_TAU = 0.3
+
+
+class MaskSettings(TrainSettings):
+    paper_preset: ClassVar[Mapping[str, Any]] = {**TrainSettings.paper_preset, "fisher_unit_norm": False}
+
+    tau: Threshold | dict[str, Threshold] = _DEFAULT_TAU
+    """τ of equation 4, or one for each forget domain."""
+    fisher_batches: PositiveInt = 10
+    """Fisher reads at most this many batches of each forget domain, and of the retained pictures."""
+    fisher_unit_norm: bool = True
+    """Scale each picture's gradient to length one before squaring it."""
+
+    def thresholds(self, forget: Sequence[str]) -> dict[str, float]:
+        if not isinstance(self.tau, dict):
+            return dict.fromkeys(forget, self.tau)
+        given = {match_name("forget domain in tau", name, forget): tau for name, tau in self.tau.items()}
+        return dict.fromkeys(forget, _DEFAULT_TAU) | given
+
+
+def fine_tune_masked(model: Model, train: Examples, settings: MaskSettings, loss: Loss) -> Edit:
+    """`fine_tune`, on the weights that the forget domains need more than the retained ones do."""
+    trainer = Trainer(model, train, settings)
+    with explaining_memory(MEMORY_REMEDY):
+        mask = _fisher_mask(trainer, settings)
+    if not mask_size(mask):
+        raise OvduError(
+            f"The mask is empty: no weight's sensitivity ratio is over tau = {settings.tau}. "
+            "Lower it (--set tau=0.1), or check that the domains differ."
+        )
+    return trainer.minimise(loss, mask).noting(**describe_mask(model, mask))
+
+
+def _fisher_mask(trainer: Trainer, settings: MaskSettings) -> dict[str, Tensor]:
+    train = trainer.train
+    thresholds = settings.thresholds(train.forget)
+
+    def draw(domains: Sequence[str]) -> list[int]:
+        indices = [index for index, sample in enumerate(train.samples) if sample.domain in domains]
+        count = min(len(indices), settings.fisher_batches * settings.batch_size)
+        return sorted(random.Random(f"{train.seed}/fisher").sample(indices, count))
+
+    retained = sorted({sample.domain for sample in train.samples} - set(train.forget))
+    retain = _cached_fisher(trainer, draw(retained), settings)
+    drawn = {domain: draw([domain]) for domain in train.forget}
+    by_domain = {domain: _cached_fisher(trainer, indices, settings) for domain, indices in drawn.items()}
+    if len(by_domain) == 1:
+        (domain,) = by_domain
+        return threshold_mask(sensitivity_ratio(by_domain[domain], retain), thresholds[domain])
+    total = sum(map(len, drawn.values()))
+    mixed = {
+        name: torch.stack([by_domain[domain][name] * len(drawn[domain]) for domain in drawn]).sum(0) / total
+        for name in retain
+    }
+    return rank_matched_mask(by_domain, mixed, retain, thresholds)
+
+
+def _cached_fisher(trainer: Trainer, indices: list[int], settings: MaskSettings) -> dict[str, Tensor]:
+    model, train = trainer.model, trainer.train
+    # Each picture of a chunk has a gradient of its own, which a processor's caches cannot hold.
+    size = 1 if model.device.type == "cpu" else max(1, settings.micro_batch // 2)
+    key = content_key(
+        "fisher",
+        model.keys,
+        model.readout_key,
+        trainer.names,
+        model.text.tokenize(train.class_names, train.templates).tolist(),
+        [(train.samples[index].sha256, int(train.labels[index])) for index in indices],
+        settings.fisher_unit_norm,
+    )
+    fisher = shared_cache().remember(
+        key, lambda: diagonal_fisher(trainer, indices, size, unit_norm=settings.fisher_unit_norm)
+    )
+    return {name: fisher[name].to(model.device) for name in trainer.names}

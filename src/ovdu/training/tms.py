@@ -1,0 +1,45 @@
+"""Targeted Manifold Scattering (equations 7 and 8), the paper's method."""
+
+from typing import ClassVar
+
+from pydantic import Field
+
+from ovdu.config import Grid
+from ovdu.examples import Examples
+from ovdu.models.edit import Edit
+from ovdu.models.model import Model
+from ovdu.training.baselines.neggrad import NegGradFisherSettings
+from ovdu.training.losses import confusion_loss, retention_loss
+from ovdu.training.masked import fine_tune_masked
+from ovdu.training.trainer import Outputs, Terms
+
+
+class TmsSettings(NegGradFisherSettings):
+    grid: ClassVar[Grid] = {
+        "lambda_pref": (0.5, 1, 2, 5),
+        "m_confuse": (0.3, 0.5, 0.75),
+    }
+
+    anchor: float = Field(100, ge=0)
+    token_sample: int | None = Field(32, ge=2)
+    token_noise: float = Field(0.5, ge=0)
+    lambda_pref: float = Field(2, ge=0)
+    """The weight of the two scattering losses beside the cross-entropies."""
+    beta: float = Field(0.1, gt=0)
+    m_retain: float = 0
+    m_confuse: float = 0.5
+    w_retain: float = Field(1, ge=0)
+    w_confuse: float = Field(1, ge=0)
+
+    def loss(self, outputs: Outputs) -> Terms:
+        batch = (outputs.features, outputs.labels, outputs.is_forget)
+        retention = retention_loss(*batch, beta=self.beta, margin=self.m_retain)
+        confusion = confusion_loss(*batch, beta=self.beta, margin=self.m_confuse)
+        scattering = self.w_retain * retention + self.w_confuse * confusion
+        terms = super().loss(outputs)
+        total = terms["total"] + self.lambda_pref * scattering
+        return terms | {"retention": retention, "confusion": confusion, "total": total}
+
+
+def tms(model: Model, train: Examples, validation: Examples, settings: TmsSettings) -> Edit:
+    return fine_tune_masked(model, train, settings, settings.loss)

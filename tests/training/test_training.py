@@ -1,0 +1,149 @@
+import pytest
+import torch
+import torch.nn.functional as F
+from torch.testing import assert_close
+
+from ovdu.commands.job import prepare_job
+from ovdu.errors import OvduError
+from ovdu.models.tokens import Tokens
+from ovdu.training import inputs, masked
+from ovdu.training.baselines.neggrad import NegGradSettings
+from ovdu.training.tms import TmsSettings, tms
+from ovdu.training.trainer import Outputs, Trainer, fine_tune
+from tests.plain import load_plain
+from tests.tiny import KINDS, RECIPE
+
+QUICK = TmsSettings(**RECIPE | {"steps": 2})
+
+
+def gradients(model, train, settings):
+    trainer = Trainer(model, train, settings)
+    trainer.prepare()
+    weights = trainer.trainable_copies()
+    total = settings.loss(trainer.forward(model.with_weights(weights), trainer.batches[0]))["total"]
+    found = torch.autograd.grad(total, list(weights.values()), materialize_grads=True)
+    return {"total": total, **dict(zip(weights, found, strict=True))}
+
+
+@pytest.mark.parametrize("layers", [2, "all"])
+@pytest.mark.parametrize("kind", KINDS)
+def test_micro_batches_keep_the_whole_batchs_gradient(kind, layers, model_of, job):
+    whole, ragged = (
+        gradients(model_of(kind), job.train, QUICK.replace(layers=layers, micro_batch=size))
+        for size in (64, 5)
+    )
+    assert_close(ragged, whole, atol=1e-5, rtol=1e-3)
+
+
+@pytest.mark.parametrize("kind", ["siglip", "open_clip"])
+def test_training_from_prefixes_follows_a_plain_loop(kind, model_of, checkpoint_of, job):
+    train, plain = job.train, load_plain(checkpoint_of(kind))
+    settings = NegGradSettings(**RECIPE | {"layers": 2, "steps": 4, "batch_size": 12, "learning_rate": 1e-4})
+    trainer = Trainer(model_of(kind), train, settings)
+    edit = trainer.minimise(settings.loss)
+
+    base, text = plain.embed(train.samples).detach(), plain.text(train.class_names).detach()
+    weights = [plain.module.get_parameter(name) for name in trainer.names]
+    optimiser = torch.optim.AdamW(weights, settings.learning_rate, weight_decay=settings.weight_decay)
+    curve = []
+    for batch in trainer.batches:
+        unit, is_forget = plain.embed([train.samples[index] for index in batch]), train.is_forget[batch]
+        logits = plain.module.logit_scale.exp() * unit @ text.T
+        anchor = settings.anchor * (1 - (unit * base[batch]).sum(1))[~is_forget].mean()
+        total = (
+            settings.loss(Outputs(unit, unit, logits, train.labels[batch], is_forget, anchor))["total"]
+            + anchor
+        )
+        optimiser.zero_grad()
+        total.backward()
+        optimiser.step()
+        curve.append(total.item())
+    assert edit.diagnostics["curves"]["total"] == pytest.approx(curve, abs=1e-4)
+    assert_close(
+        edit.apply(model_of(kind)).forward(plain.pixels(train.samples)).embedding,
+        plain.encode_images(plain.pixels(train.samples)),
+        atol=1e-3,
+        rtol=1e-3,
+    )
+
+
+def test_a_perturbed_picture_is_some_of_its_own_tokens_moved_one_way():
+    values = torch.randn(3, 20, 512, generator=torch.Generator().manual_seed(0))
+    values *= torch.arange(1, 21)[:, None]
+    plain, moved = (
+        inputs.perturbed(Tokens.of(values), 5, noise, torch.Generator().manual_seed(1)).values
+        for noise in (0, 0.5)
+    )
+    places = (plain[:, :, None] == values[:, None]).all(-1).nonzero()[:, 2].view(3, 5)
+    assert all(own[0] == 0 and len(set(own)) == 5 for own in places.tolist())
+    assert len(places.unique(dim=0)) == 3
+    ways = (moved - plain) / plain.std(-1, keepdim=True)
+    assert ways.std(1).max() < 1e-4 < ways.std(0).mean()
+    assert float(ways.std()) == pytest.approx(0.5, abs=0.03)
+
+
+def test_the_anchor_holds_a_perturbed_picture_where_the_base_puts_that_view(model, job):
+    trainer = Trainer(model, job.train, QUICK.replace(token_sample=4, token_noise=0.5))
+    trainer.prepare()
+    first, again = (trainer.forward(model, trainer.batches[0]) for _ in range(2))
+    assert torch.equal(first.embeddings, again.embeddings)
+    assert abs(float(first.anchor)) < 1e-4
+    unperturbed = model.forward(trainer.inputs[trainer.batches[0]], trainer.depth).embedding
+    assert torch.cosine_similarity(first.embeddings, unperturbed).mean() < 0.99
+
+
+def test_one_edit_whatever_is_cached_or_held(model, job, empty_cache, monkeypatch):
+    def edit():
+        return tms(model, job.train, job.validation, QUICK).tensors
+
+    cold, warm = edit(), edit()
+    monkeypatch.setattr(inputs, "_HELD_BYTES", 0)
+    from_disk = edit()
+    monkeypatch.setenv("OVDU_CACHE", "off")
+    for other in (warm, from_disk, edit()):
+        assert_close(other, cold, atol=0, rtol=0)
+
+
+def test_fisher_is_reused_for_other_loss_settings_and_for_nothing_else(model, data, empty_cache, monkeypatch):
+    calls, compute = [], masked.diagonal_fisher
+    monkeypatch.setattr(masked, "diagonal_fisher", lambda *a, **k: calls.append(1) or compute(*a, **k))
+
+    def computes(model=model, split=(), **changes):
+        calls.clear()
+        job = prepare_job({"data": data, "forget": "ink", "shots": 2, "test_per_cell": 1, **dict(split)})
+        tms(model, job.train, job.validation, QUICK.replace(**changes))
+        return bool(calls)
+
+    name = model.tower.pool.mlp.down.bias
+    assert computes()
+    assert not computes(lambda_pref=5, tau=0.1, learning_rate=1e-4)
+    assert computes(layers=2)
+    assert computes(fisher_unit_norm=not QUICK.fisher_unit_norm)
+    assert computes(split={"shots": 3})
+    assert computes(split={"templates": "the {}"})
+    assert computes(model.with_weights({name: model.weights[name] + 0.01}))
+
+
+def test_bfloat16_training_keeps_fp32_weights_and_nearly_the_gradient(model, job):
+    full, half = (
+        gradients(model, job.train, QUICK.replace(precision=name)) for name in ("float32", "bfloat16")
+    )
+    name = model.tower.pool.mlp.down.weight
+    assert half[name].dtype == torch.float32
+    assert not half[name].equal(full[name])
+    assert F.cosine_similarity(full[name].flatten(), half[name].flatten(), dim=0) > 0.99
+
+
+def test_a_non_finite_loss_names_the_step_and_the_remedy(model, job):
+    with pytest.raises(OvduError, match=r"became -?inf at step 1.*learning rate"):
+        fine_tune(model, job.train, QUICK, lambda outputs: {"total": outputs.logits.sum() / 0})
+
+
+def test_running_out_of_memory_names_the_setting_to_lower(model, job):
+    with pytest.raises(OvduError, match=r"Out of memory\. Lower micro_batch"):
+        fine_tune(model, job.train, QUICK, lambda outputs: {"total": torch.empty(2**60, dtype=torch.uint8)})
+
+
+def test_another_failure_is_not_blamed_on_memory(model, job):
+    with pytest.raises(RuntimeError, match="size"):
+        fine_tune(model, job.train, QUICK, lambda outputs: {"total": torch.ones(2) + torch.ones(3)})
