@@ -59,7 +59,7 @@ def row(model: Model, job: Job, settings: SemuSettings) -> dict[str, Any]:
 
 
 def main() -> None:
-    job = prepare_job({"data": sys.argv[1], "forget": sys.argv[2], "test_per_cell": 10})
+    job = prepare_job({"data": sys.argv[1], "forget": sys.argv[2], "method": "semu", "test_per_cell": 10})
     jobs = {"class": forgetting_class(job, job.train.classes[0]), "domain": job}
     model, writer = ovdu.load_model(job.settings.model), csv.writer(sys.stdout, lineterminator="\n")
     trials = [(jobs[kind], SemuSettings(**each)) for kind, changes in TRIALS.items() for each in changes]

@@ -64,8 +64,7 @@ class Bench:
     work: Path
 
     def product(self, title: str, cache: str, **changes: Any) -> Arm:
-        flags = [f"--set={key}={value}" for key, value in changes.items()]
-        flags += [f"--{key}={value}" for key, value in self.settings.items() if key != "data"]
+        flags = [f"--set={key}={value}" for key, value in (self.settings | changes).items() if key != "data"]
         command = ["-m", "ovdu", "unlearn", self.settings["data"], *flags, "--out", self.work / title]
         return measure(title, [*command, "--json"], self.work / cache)
 
@@ -155,6 +154,7 @@ def main() -> None:
     parser.add_argument("--part", choices=parts, nargs="+", default=["scoring", "runs"])
     arguments = parser.parse_args()
     settings = {"data": arguments.data, "forget": arguments.forget, "model": arguments.model, "device": "cpu"}
+    settings["method"] = "tms"
     for part in arguments.part:
         with tempfile.TemporaryDirectory() as folder:
             parts[part](Bench(settings, Path(folder)))

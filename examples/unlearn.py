@@ -12,7 +12,9 @@ parser.add_argument("--model", default="google/siglip-base-patch16-224")
 arguments = parser.parse_args()
 
 # Any setting of `ovdu unlearn` is a keyword, and `model` may also be a model in memory.
-run = ovdu.unlearn(arguments.data, forget=arguments.domain, out=arguments.run, model=arguments.model, shots=4)
+run = ovdu.unlearn(
+    arguments.data, forget=arguments.domain, out=arguments.run, model=arguments.model, method="tms", shots=4
+)
 
 print(f"Forget accuracy: {run.before.forget_accuracy:.1f} -> {run.after.forget_accuracy:.1f}")
 print(f"Retain accuracy: {run.before.retain_accuracy:.1f} -> {run.after.retain_accuracy:.1f}")

@@ -99,17 +99,17 @@ def job(data):
     """Forgetting `ink` with two seen classes and four shots: its `train`, `validation` and `split`."""
     from ovdu.commands.job import prepare_job
 
-    return prepare_job({"data": data, "forget": "ink", "shots": 4, "test_per_cell": 8})
+    return prepare_job({"data": data, "forget": "ink", "method": "tms", "shots": 4, "test_per_cell": 8})
 
 
 @pytest.fixture(scope="session")
 def run(data, model, tmp_path_factory):
     """A finished run of that job. Copy its folder before changing it."""
     import ovdu
-    from tests.tiny import RECIPE
+    from tests.tiny import TMS
 
     out = tmp_path_factory.mktemp("runs") / "run"
-    recipe = RECIPE | {"steps": 64, "learning_rate": 1e-3}
+    recipe = TMS | {"steps": 64, "learning_rate": 1e-3}
     return ovdu.unlearn(data, forget="ink", out=out, model=model, shots=4, test_per_cell=8, **recipe)
 
 

@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 
 import ovdu
-from tests.tiny import CLASSES, RECIPE
+from tests.tiny import CLASSES, RECIPE, TMS
 
 EXAMPLES = Path(__file__).parents[1] / "examples"
 
@@ -31,7 +31,7 @@ def test_unlearning_from_python_prints_the_runs_figures(script, data, checkpoint
 def test_a_plain_pipeline_scores_the_labels_as_ovdu_does(script, data, model_of, tmp_path):
     """On CLIP: the pipeline pads SigLIP's prompts to 64 tokens, more than the tiny one takes."""
     run = ovdu.unlearn(
-        data, forget="ink", out=tmp_path, model=model_of("clip"), shots=4, test_per_cell=2, **RECIPE
+        data, forget="ink", out=tmp_path, model=model_of("clip"), shots=4, test_per_cell=2, **TMS
     )
     for picture in (data / "ink/bars/000.png", data / "sand/dots/000.png"):
         lines = script("use_export.py", run.folder / "model", picture, *CLASSES).splitlines()

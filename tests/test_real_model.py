@@ -65,7 +65,7 @@ def base():
 
 @pytest.fixture(scope="module")
 def run(base, folder):
-    settings = SETTINGS | {"seen_fraction": 1, "shots": 4, "test_per_cell": 2, "steps": 48}
+    settings = SETTINGS | {"seen_fraction": 1, "shots": 4, "test_per_cell": 2, "method": "tms", "steps": 48}
     return ovdu.unlearn(folder / "pictures", out=folder / "run", model=base, **settings)
 
 
@@ -116,7 +116,7 @@ def test_the_same_weights_in_open_clip_are_edited_and_exported_alike(base, run, 
     ):
         assert (encode(model) * encode(base)).sum(1).min() > 0.999
 
-    settings = SETTINGS | {"seen": CLASSES[:2], "shots": 1, "test_per_cell": 1, "steps": 4}
+    settings = SETTINGS | {"seen": CLASSES[:2], "shots": 1, "test_per_cell": 1, "method": "tms", "steps": 4}
     moved = ovdu.unlearn(folder / "pictures", out=folder / "moved", model=model, **settings)
     assert moved.changed_weights > 0
 

@@ -11,7 +11,7 @@ from pathlib import Path
 from packaging.requirements import Requirement
 
 import ovdu
-from tests.tiny import RECIPE
+from tests.tiny import TMS
 
 _SCRIPT = """
 import json, logging, random, sys
@@ -74,7 +74,7 @@ def test_the_core_works_in_silence_and_each_feature_names_its_install_command(da
     for wnid in ("n01440764", "n01443537"):
         (tmp_path / "imagenet" / wnid).mkdir(parents=True)
         (tmp_path / "imagenet" / wnid / "1.png").write_bytes((data / "ink/bars/000.png").read_bytes())
-    settings = {"data": str(data), "model": str(checkpoint), "forget": "ink", "seen_fraction": 1, **RECIPE}
+    settings = {"data": str(data), "model": str(checkpoint), "forget": "ink", "seen_fraction": 1, **TMS}
     settings |= {"shots": 4, "test_per_cell": 2}
     command = [sys.executable, "-S", "-c", _SCRIPT, json.dumps(settings)]
     environment = os.environ | {"PYTHONPATH": str(link_core(tmp_path / "core")), "HF_HUB_OFFLINE": "1"}

@@ -6,6 +6,7 @@ import sys
 import pytest
 
 import ovdu
+from ovdu.commands.job import prepare_job
 from tests.tiny import write_data
 
 
@@ -15,7 +16,7 @@ def unlearn(cli, checkpoint, tmp_path):
 
 
 def test_json_is_one_value_with_the_promised_keys(unlearn, data):
-    result = unlearn(data, "--forget", "INK", "--seen", "bars,Dots", "--epochs", 1, "--json")
+    result = unlearn(data, "--forget", "INK", "--seen", "bars,Dots", "--method=tms", "--epochs", 1, "--json")
     printed = json.loads(result.stdout)
     assert printed["seen_classes"] == ["bars", "dots"]
     for moment in ("before", "after"):
@@ -25,7 +26,16 @@ def test_json_is_one_value_with_the_promised_keys(unlearn, data):
 
 def test_the_summary_has_the_runs_figures(unlearn, data, tmp_path):
     result = unlearn(
-        data, "--forget", "ink", "--test-per-cell", 2, "--set", "steps=8", "--general", data / "sand"
+        data,
+        "--forget",
+        "ink",
+        "--test-per-cell",
+        2,
+        "--method=tms",
+        "--set",
+        "steps=8",
+        "--general",
+        data / "sand",
     )
     run = ovdu.open_run(tmp_path / "run")
     assert re.search(rf"HM +{run.before.hm:.1f}\d* +{run.after.hm:.1f}", result.stdout)
@@ -47,6 +57,7 @@ def test_flags_overrule_the_config_file(unlearn, data, tmp_path):
         f"data = '{data}'",
         "forget = ['ink']",
         "Seen-Fraction = 1",
+        "method = 'tms'",
         "shots = 2",
         "steps = 2",
         "seed = 4",
@@ -67,13 +78,17 @@ def test_flags_overrule_the_config_file(unlearn, data, tmp_path):
         ("", "--forget"),
         ("--forget ink,neon,sand", "(?i)every domain"),
         ("--forget ink --seen bars,dost", "Did you mean 'dots'.*bars, checks"),
-        ("--forget ink --seen bars", "--seen"),
+        ("--forget ink --method tms --seen bars", "--seen"),
         ("--forget ink --seen bars,dots --seen-fraction 0.5", "--seen"),
         ("--forget ink --method tsm", "Did you mean 'tms'.*gate"),
         ("--forget ink --preset papr", "'preset'.*'default', 'paper' or 'plain'"),
-        ("--forget ink --set lerning_rate=1", "Did you mean 'learning_rate'"),
-        ("--forget ink --set steps=many", "'many' for 'steps'"),
-        ("--forget ink --set learning_rate=nan", "'learning_rate'"),
+        ("--forget ink --method tms --set lerning_rate=1", "Did you mean 'learning_rate'"),
+        ("--forget ink --method tms --set steps=many", "'many' for 'steps'"),
+        ("--forget ink --method tms --set learning_rate=nan", "'learning_rate'"),
+        ("--forget ink --set tau=0.5", "'tau' is a setting of tms.*--method tms"),
+        ("--forget ink --preset paper", "'preset' is a setting of tms"),
+        ("--forget ink --epochs 1", "'epochs' is a setting of tms"),
+        ("--forget ink --select", "'select' is a setting of tms"),
         ("--forget ink --set steps", "NAME=VALUE"),
         ("--forget ink --shots 2 --set shots=3", "Keep one"),
         ("--forget ink --shots 0", "'shots'"),
@@ -81,9 +96,9 @@ def test_flags_overrule_the_config_file(unlearn, data, tmp_path):
         ("--forget ink --template photo", "no {} for the class name"),
         ("--forget ink --device tpu", "--device"),
         ("--forget ink --config nowhere.toml", "Cannot read nowhere.toml"),
-        ("--forget ink --set layers=9", "this model has 4"),
-        ("--forget ink --shots 4 --set layers=1 --set tau=0.99999999", "mask is empty.*tau"),
-        ("--forget ink --shots 1 --set learning_rate=1e30", "became (nan|-?inf).*learning rate"),
+        ("--forget ink --method tms --set layers=9", "this model has 4"),
+        ("--forget ink --method tms --shots 4 --set layers=1 --set tau=0.99999999", "mask is empty.*tau"),
+        ("--forget ink --method tms --shots 1 --set learning_rate=1e30", "became (nan|-?inf).*learning rate"),
     ],
 )
 def test_a_mistake_gets_its_remedy_and_leaves_nothing(unlearn, data, tmp_path, arguments, message):
@@ -99,8 +114,12 @@ def test_a_misspelt_key_in_a_config_file_is_named(unlearn, data, tmp_path):
     assert "'shoots'. Did you mean 'shots'" in result.stderr
 
 
+def test_the_gate_is_the_default_for_data_with_classes_too(data):
+    assert prepare_job({"data": data, "forget": "ink"}).method.name == "gate"
+
+
 def test_one_class_is_too_few(unlearn, tmp_path):
-    result = unlearn(write_data(tmp_path / "data", classes=["bars"]), "--forget", "ink")
+    result = unlearn(write_data(tmp_path / "data", classes=["bars"]), "--forget", "ink", "--method", "tms")
     assert result.exit_code == 2
     assert "class" in result.stderr
 

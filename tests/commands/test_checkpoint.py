@@ -8,7 +8,7 @@ import ovdu
 from ovdu.files import staged
 from ovdu.runs.checkpoint import weights_sha256
 from tests.plain import figures_alone, load_plain
-from tests.tiny import RECIPE
+from tests.tiny import TMS
 
 
 @pytest.fixture
@@ -19,7 +19,7 @@ def copied(run, tmp_path):
 def test_each_library_alone_gives_the_runs_figures_offline(data, model_of, tmp_path):
     runs = [
         ovdu.unlearn(
-            data, forget="ink", out=tmp_path / kind, model=model_of(kind), shots=4, test_per_cell=4, **RECIPE
+            data, forget="ink", out=tmp_path / kind, model=model_of(kind), shots=4, test_per_cell=4, **TMS
         )
         for kind in ("siglip", "clip", "open_clip")
     ]
@@ -48,7 +48,9 @@ def test_an_export_elsewhere_follows_a_link_and_leaves_the_run_alone(run, copied
 def test_an_export_finds_a_base_and_data_that_have_moved(data, checkpoint, tmp_path):
     old = tmp_path / "old"
     given = {"data": shutil.copytree(data, old / "data"), "model": shutil.copytree(checkpoint, old / "base")}
-    run = ovdu.unlearn(**given, forget="ink", out=tmp_path / "run", shots=1, test_per_cell=1, steps=1)
+    run = ovdu.unlearn(
+        **given, forget="ink", out=tmp_path / "run", shots=1, test_per_cell=1, method="tms", steps=1
+    )
     new = old.rename(tmp_path / "new")
     with pytest.raises(ovdu.OvduError, match="--base"):
         ovdu.export(run)
@@ -61,7 +63,7 @@ def test_an_export_finds_a_base_and_data_that_have_moved(data, checkpoint, tmp_p
 @pytest.mark.parametrize("kind", ["siglip", "open_clip"])
 def test_an_export_in_half_precision_scores_the_file_that_it_wrote(kind, dtype, data, model_of, tmp_path):
     run = ovdu.unlearn(
-        data, forget="ink", out=tmp_path / "run", model=model_of(kind), test_per_cell=2, steps=4
+        data, forget="ink", out=tmp_path / "run", model=model_of(kind), test_per_cell=2, method="tms", steps=4
     )
     export = ovdu.export(run, dtype=dtype)
     assert export.scores.by_cell == ovdu.evaluate(run.folder).by_cell

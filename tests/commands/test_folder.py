@@ -11,7 +11,13 @@ from ovdu.runs.folder import UNFINISHED, claimed
 @pytest.fixture
 def unlearn(data, model):
     return lambda out, **settings: ovdu.unlearn(
-        data, forget="ink", out=out, model=model, shots=2, test_per_cell=1, **settings or {"steps": 1}
+        data,
+        forget="ink",
+        out=out,
+        model=model,
+        shots=2,
+        test_per_cell=1,
+        **settings or {"method": "tms", "steps": 1},
     )
 
 

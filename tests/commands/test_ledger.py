@@ -9,7 +9,7 @@ import pytest
 from PIL import Image
 
 import ovdu
-from tests.tiny import DOMAINS, RECIPE, draw
+from tests.tiny import DOMAINS, TMS, draw
 
 
 def forgotten(run, folder):
@@ -135,7 +135,7 @@ def test_a_full_tower_names_its_gates(model, data, tmp_path):
 
 def test_a_trained_edit_stays_as_a_fixed_layer_under_a_gate(data, deep_checkpoint_of, tmp_path, cli):
     trained = ovdu.unlearn(
-        data, forget="ink", model=deep_checkpoint_of("siglip"), out=tmp_path / "tms", **RECIPE
+        data, forget="ink", model=deep_checkpoint_of("siglip"), out=tmp_path / "tms", **TMS
     )
     with pytest.raises(ovdu.OvduError, match="no ledger of gates"):
         ovdu.amend(trained, remove="ink", out=tmp_path / "no")

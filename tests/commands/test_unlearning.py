@@ -21,7 +21,7 @@ def unlearn(data, model, tmp_path):
 
     def run(data=data, **settings):
         out = tmp_path / f"run{len(list(tmp_path.glob('run*')))}"
-        defaults = {"forget": "ink", "model": model, "shots": 3, "test_per_cell": 2}
+        defaults = {"forget": "ink", "model": model, "method": "tms", "shots": 3, "test_per_cell": 2}
         steps = {} if {"method", "preset"} & settings.keys() else {"steps": 3}
         return ovdu.unlearn(data, out=out, **defaults | steps | settings)
 
@@ -191,5 +191,7 @@ def test_a_replay_runs_no_code(run, model, tmp_path):
 
 
 def test_steps_that_are_asked_for_overrule_the_presets_epochs(data):
-    settings = prepare_job({"data": data, "forget": "ink", "preset": "paper", "steps": 3}).method_settings
+    settings = prepare_job(
+        {"data": data, "forget": "ink", "method": "tms", "preset": "paper", "steps": 3}
+    ).method_settings
     assert (settings.steps, settings.epochs, settings.layers) == (3, None, "all")

@@ -17,9 +17,9 @@ from transformers import AutoModel
 import ovdu
 from ovdu.models.hub import offline_if_unreachable
 from ovdu.models.transformers_library import TransformersLibrary
-from tests.tiny import RECIPE
+from tests.tiny import TMS
 
-SETTINGS = {"forget": "ink", "shots": 2, "test_per_cell": 4} | RECIPE | {"steps": 4}
+SETTINGS = {"forget": "ink", "shots": 2, "test_per_cell": 4} | TMS | {"steps": 4}
 
 
 @pytest.fixture

@@ -170,7 +170,10 @@ def test_a_run_records_the_trials_and_the_settings_that_give_its_edit(model, dat
 
 @pytest.mark.parametrize(
     ("values", "message"),
-    [({"method": "gate"}, "has no grid"), ({"validation_per_cell": 0}, "needs validation pictures")],
+    [
+        ({"method": "gate"}, "has no grid"),
+        ({"method": "tms", "validation_per_cell": 0}, "needs validation pictures"),
+    ],
 )
 def test_what_cannot_be_selected_is_refused_before_any_training(values, message, data):
     with pytest.raises(ovdu.OvduError, match=message):

@@ -70,7 +70,7 @@ def test_a_failed_download_is_explained_and_the_same_command_then_finishes(
     fault, hub, cli, data, model, tmp_path
 ):
     command = ["unlearn", data, "--forget", "ink", "--model", NAME, "--out", tmp_path / "run"]
-    command += ["--shots", 1, "--test-per-cell", 1, "--set", "steps=1"]
+    command += ["--shots", 1, "--test-per-cell", 1, "--method", "tms", "--set", "steps=1"]
     hub.fault = fault
     failed = cli(*command)
     assert failed.exit_code == 2
@@ -99,7 +99,7 @@ def test_a_model_that_was_never_downloaded_is_explained_offline(hub, monkeypatch
 
 def test_a_run_keeps_its_base_when_the_hub_moves_on(hub, data, checkpoint_of, tmp_path):
     run = ovdu.unlearn(
-        data, forget="ink", model=NAME, out=tmp_path / "run", shots=1, test_per_cell=1, steps=1
+        data, forget="ink", model=NAME, out=tmp_path / "run", shots=1, test_per_cell=1, method="tms", steps=1
     )
     hub.commits["2" * 40] = checkpoint_of("clip")
     assert ovdu.load_model(NAME).fingerprint != run.base.fingerprint
@@ -110,7 +110,7 @@ def test_a_replay_keeps_the_revision_until_another_model_is_given(
     hub, cli, data, model, checkpoint_of, tmp_path
 ):
     first, second, third = (tmp_path / name for name in "abc")
-    ovdu.unlearn(data, forget="ink", model=NAME, out=first, shots=1, test_per_cell=1, steps=1)
+    ovdu.unlearn(data, forget="ink", model=NAME, out=first, shots=1, test_per_cell=1, method="tms", steps=1)
     hub.commits["2" * 40] = checkpoint_of("clip")
     assert cli("unlearn", "--config", first, "--out", second).exit_code == 0
     assert ovdu.open_run(second).base.fingerprint == model.fingerprint

@@ -13,10 +13,10 @@ import torch
 from transformers import AutoModel
 
 import ovdu
-from tests.tiny import RECIPE, SMALL, write_data, write_model
+from tests.tiny import SMALL, TMS, write_data, write_model
 
 SETTINGS = {"data": "data", "model": "base", "forget": "ink", "shots": 2, "test_per_cell": 2}
-SETTINGS |= RECIPE | {"validation_per_cell": 0}
+SETTINGS |= TMS | {"validation_per_cell": 0}
 
 
 def write(folder):
@@ -32,7 +32,10 @@ def write(folder):
         folders = {name: Path("more", name) for name in ("ink", "sand")}
         write_data(Path("more"), per_cell=7, seed=1, domains=folders, classes=("bars", "dots"))
         ovdu.unlearn(folders, forget="ink", model="base", site="pool", out="gate")
-        ovdu.sweep({"settings": SETTINGS, "grid": {"method": ["tms", "neggrad"]}}, out="sweep")
+        ovdu.sweep(
+            {"settings": SETTINGS, "variants": {name: {"method": name} for name in ("tms", "neggrad")}},
+            out="sweep",
+        )
 
     shutil.rmtree(folder / "sweep" / ".locks")
     for page in folder.rglob("report.html"):  # ovdu never reads one

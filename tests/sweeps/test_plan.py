@@ -30,6 +30,13 @@ def test_variants_overrule_the_grid_and_shared_settings_reach_only_their_methods
     ]
 
 
+def test_a_plan_that_names_no_method_means_tms_where_that_can_run(plan_of, data, deep_checkpoint_of):
+    unnamed = {"method": None, "layers": None, "steps": None, "model": str(deep_checkpoint_of("siglip"))}
+    flat = {name: str(data / name) for name in ("ink", "sand")}
+    jobs = checked(plan_of({"data": {"classes": str(data), "flat": flat}}, unnamed))
+    assert [job.identity["method"] for job in jobs] == ["tms", "gate"]
+
+
 def test_several_grids_add_up(plan_of):
     plan = plan_of(settings={"shots": None}) | {"grid": [{"shots": [1, 2]}, {"shots": 2, "seed": [0, 1]}]}
     assert [(job.labels.shots, job.labels.seed) for job in checked(plan)] == [("1", 0), ("2", 0), ("2", 1)]

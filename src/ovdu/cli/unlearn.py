@@ -36,8 +36,8 @@ def unlearn(
         str | None,
         Option(
             metavar="NAME|FILE.py:NAME",
-            help="tms, gate, neggrad-fisher, neggrad, adu, semu, sam or your own. "
-            "Default: tms, or gate for words, data without classes, and models that talk or have a gate.",
+            help="gate, which is the default; tms, the paper's; neggrad-fisher, neggrad, adu, semu, sam; "
+            "or your own.",
         ),
     ] = None,
     preset: Annotated[

@@ -20,12 +20,10 @@ from ovdu.examples import Examples
 from ovdu.gate.method import require_room
 from ovdu.gate.settings import GateSettings
 from ovdu.gate.sites import without_gates
-from ovdu.gate.traces import gated_depths
 from ovdu.methods.registry import Method, MethodFunction, find_method
 from ovdu.methods.selection import Search, held_out_classes, require_selectable
 from ovdu.models.devices import choose_device
-from ovdu.models.ledger import LEDGER
-from ovdu.models.loading import IN_MEMORY, locate, talks
+from ovdu.models.loading import IN_MEMORY, locate
 from ovdu.models.model import Model
 from ovdu.progress import note, recorded_notes, recorded_warnings, warn
 from ovdu.runs.run import as_run, fitted_pictures, load_model, load_revision, run_around
@@ -76,7 +74,7 @@ def prepare_job(
     with recorded_warnings() as warnings, recorded_notes() as notes:
         handed = None
         if is_takedown(source, settings):
-            method = _gate_for_words(function or settings.method)
+            method = _gate_for_words(_method_of(values, settings, function))
             method_settings = method_settings_of(values, method, settings.preset)
             require_fit(base(), settings, method_settings)
             handed = hand_in(source, settings, lambda: _sorter(settings, base()))
@@ -84,8 +82,7 @@ def prepare_job(
         else:
             catalogue = read(source, forget=settings.forget)
             choose_forget(catalogue.domains, settings.forget)
-            asked = function or settings.method or _default_method(catalogue, name, values, base)
-            method = _require_classes(find_method(asked), catalogue)
+            method = _require_classes(_method_of(values, settings, function), catalogue)
             method_settings = method_settings_of(values, method, settings.preset)
         drawn = settings.replace(forget=handed.forget) if handed else settings
         split = draw_split(catalogue, drawn, min_seen=2 if method.settings.needs_classes else 1)
@@ -144,23 +141,22 @@ def _without_inherited(split: Split, inherited: Collection[str]) -> Split:
     return split
 
 
-def _default_method(
-    catalogue: Catalogue, name: str, values: Mapping[str, Any], base: Callable[[], Model]
-) -> str:
-    if not catalogue.classes:
-        note("The data has no classes, so the method is gate, which needs none.")
-        return "gate"
-    if values.keys() & {"say", "site"}:
-        return "gate"
-    if name != IN_MEMORY and (run := as_run(name)):
-        return "gate" if run.talks or run.settings.method == "gate" else "tms"
-    if name == IN_MEMORY:
-        return "gate" if base().talks or gated_depths(base()) else "tms"
-    return "gate" if talks(name) or Path(name, LEDGER).is_file() else "tms"
+def _method_of(values: Mapping[str, Any], settings: RunSettings, function: MethodFunction | None) -> Method:
+    method = find_method(function or settings.method or "gate")
+    if function or settings.method:
+        return method
+    of_tms = find_method("tms").settings.model_fields.keys() - method.settings.model_fields.keys()
+    asked = {"preset": settings.preset != "default", "select": settings.select} | dict.fromkeys(of_tms, True)
+    if stray := [key for key in values if asked.get(key)]:
+        raise OvduError(
+            f"'{stray[0]}' is a setting of tms, and the default method is gate. "
+            "Add --method tms for the paper's method, or leave that setting out."
+        )
+    return method
 
 
-def _gate_for_words(asked: str | MethodFunction | None) -> Method:
-    if (method := find_method(asked or "gate")).settings is not GateSettings:
+def _gate_for_words(method: Method) -> Method:
+    if method.settings is not GateSettings:
         raise OvduError(
             f"Words and sorted manifests are for the gate, and not for {method.name}. Leave out --method."
         )

@@ -44,7 +44,7 @@ class RunSettings(SplitSettings):
     revision: str | None = None
     """Of a model on the hub. A replay pins the one that its run had."""
     method: str | None = None
-    """Unset: `tms`. `gate` for words, data without classes, a generative model, or one that has a gate."""
+    """Unset: `gate`."""
     describe: Names = ()
     """What the pictures to forget are, in words. They sort whatever has no domain."""
     unlike: Names = (DEFAULT_UNLIKE,)

@@ -6,6 +6,7 @@ from dataclasses import dataclass, replace
 from functools import cache, partial
 from typing import Any
 
+from ovdu.commands.heap import is_takedown
 from ovdu.commands.job import Job, prepare_job, require_fit
 from ovdu.data.catalogue import Catalogue
 from ovdu.data.source import Source, read_catalogue
@@ -70,16 +71,27 @@ def check(plan: Plan, bases: Bases, defaults: Defaults) -> list[Planned]:
     by_model = sorted(enumerate(points), key=lambda pair: settings[pair[0]].model)
     for place, point in track(by_model, "Checking jobs"):
         with _naming(point):
-            job = prepare_job({**point.values, "device": "cpu"}, read=read)
+            named = _with_method(point, read, bases)
+            job = prepare_job({**named.values, "device": "cpu"}, read=read)
             kept = defaults.get(short_name(job.method.name), {})
             kept = {key: kept[key] for key in kept.keys() - preset_of(job.method, job.settings.preset).keys()}
-            resolved = replace(point, values=kept | point.values)
+            resolved = replace(point, values=kept | named.values)
             if kept:  # the method is known only now, since the data can decide it
                 job = prepare_job({**resolved.values, "device": "cpu"}, read=read)
             planned[place] = _resolve(resolved, job, bases.load(job.settings))
     jobs = _distinct(planned[place] for place in sorted(planned))
     _warn_of_stray_figures(plan, jobs)
     return jobs
+
+
+def _with_method(point: Combination, read: _Catalogues, bases: Bases) -> Combination:
+    """Plans are for comparisons with the paper, so a job that names no method gets tms, if that can run."""
+    source, settings = source_of(point.values), run_settings_of(point.values)
+    if settings.method or is_takedown(source, settings) or point.values.keys() & {"say", "site"}:
+        return point
+    base = bases.load(settings)
+    can_train = read(source, forget=settings.forget).classes and not (base.talks or base.ledger.records)
+    return replace(point, values=point.values | {"method": "tms" if can_train else "gate"})
 
 
 def _without_foreign_settings(points: list[Combination]) -> list[Combination]:
