@@ -9,9 +9,10 @@ import ovdu
 from ovdu.commands.job import prepare_job
 from ovdu.methods import Edit, MethodSettings
 from ovdu.methods.registry import find_method
-from ovdu.methods.selection import TAU_GRID, Search, held_out_classes, select, validate
+from ovdu.methods.selection import TAU_GRID, Search, held_out_classes, select
 from ovdu.scoring import activations
 from ovdu.training.masked import MaskSettings
+from ovdu.training.validation import validate
 from tests.tiny import CLASSES, RECIPE
 
 

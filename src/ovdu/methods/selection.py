@@ -13,10 +13,8 @@ from ovdu.methods.registry import Method
 from ovdu.models.edit import Edit
 from ovdu.models.model import Model
 from ovdu.progress import track
-from ovdu.scoring.embedding import embed_with_each
-from ovdu.scoring.metrics import Scores, score
-from ovdu.scoring.zero_shot import Seen, answer
 from ovdu.training.masked import MaskSettings
+from ovdu.training.validation import validate
 
 TAU_GRID = (0.1, 0.3, 0.5, 0.7)
 _FEWEST_TO_HOLD_OUT = 4
@@ -137,13 +135,3 @@ class _Trials:
         if winner is None:
             raise OvduError(f"Every candidate of --select failed. The last: {self.trials[-1]['error']}")
         return winner[1:]
-
-
-def validate(base: Model, edit: Edit, validation: Examples) -> Scores:
-    """The edited model's scores among the seen classes."""
-    edited = edit.apply(base)
-    _, embeddings = embed_with_each([base, edited], validation.samples)
-    answers = answer(
-        Seen(edited, validation.samples, embeddings), validation.class_names, validation.templates
-    )
-    return score(validation.samples, answers.labels, validation.classes, validation.forget)

@@ -1,1 +1,1 @@
-"""The one training loop, with its batches, losses and masks."""
+"""The paper: its method and baselines, and the one training loop that they share."""

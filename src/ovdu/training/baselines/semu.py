@@ -11,7 +11,6 @@ from torch import Tensor
 from ovdu.config import Grid
 from ovdu.errors import OvduError
 from ovdu.examples import Examples
-from ovdu.methods.selection import validate
 from ovdu.models.devices import send
 from ovdu.models.edit import Edit
 from ovdu.models.model import Model
@@ -22,6 +21,7 @@ from ovdu.training.fisher import forget_gradient
 from ovdu.training.losses import masked_mean
 from ovdu.training.settings import TrainSettings
 from ovdu.training.trainer import Outputs, Terms, Trainer
+from ovdu.training.validation import validate
 
 _LEAST_GAIN = 0.01
 
