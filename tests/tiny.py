@@ -172,7 +172,7 @@ def _register_timm_siglip(size):
             "num_heads": size["heads"],
         }
         return vit_base_patch16_siglip_224(
-            False, **options | sizes | {"mlp_ratio": size["mlp"] / size["width"]}
+            False, **sizes | options | {"mlp_ratio": size["mlp"] / size["width"]}
         )
 
     vit_small_test_siglip.__name__ += f"_{size['layers']}"

@@ -3,7 +3,7 @@ import torch
 from scipy.stats import binom
 
 from ovdu.data.catalogue import Picture, Sample
-from ovdu.scoring.metrics import harmonic_mean, measure_drift, score, upper_bound
+from ovdu.scoring.metrics import harmonic_mean, score, upper_bound
 
 
 @pytest.mark.parametrize(("forget", "retain", "hm"), [(53.33, 63.24, 53.71), (0, 100, 100), (100, 0, 0)])
@@ -26,10 +26,3 @@ def test_accuracies_are_pooled_over_pictures_and_told_apart_by_seen_class():
 @pytest.mark.parametrize(("count", "total"), [(0, 10), (3, 50), (299, 300)])
 def test_the_upper_bound_leaves_five_percent(count, total):
     assert binom.cdf(count, total, upper_bound(count, total) / 100) == pytest.approx(0.05)
-
-
-def test_drift_counts_misses_and_false_alarms():
-    same, turned = [1.0, 0.0], [0.0, 1.0]
-    after = torch.tensor([turned, same, turned, same, same, same])
-    drift = measure_drift(torch.tensor([same] * 6), after, torch.arange(6) < 2)
-    assert (drift.misses, drift.false_alarms, drift.retain_median_cosine) == (50, 25, 1)

@@ -18,7 +18,7 @@ class Borrowed:
     """`prefix` is what the module's tensors are named under in the whole model."""
 
     def __init__(self, module: nn.Module, prefix: str, call: Call) -> None:
-        self._module, self._prefix, self._call = module, prefix, call
+        self._module, self.prefix, self._call = module, prefix, call
         self._idle: list[nn.Module] = []
 
     def __repr__(self) -> str:
@@ -31,7 +31,7 @@ class Borrowed:
             shell = self._idle.pop()
         except IndexError:
             shell = _Shell(self._module, self._call)
-        own = {f"module.{name.removeprefix(self._prefix)}": weights[name] for name in names}
+        own = {f"module.{name.removeprefix(self.prefix)}": weights[name] for name in names}
         result: Tensor = functional_call(shell, own, (values, mask), tie_weights=False)
         self._idle.append(shell)
         return result

@@ -12,6 +12,7 @@ from ovdu.errors import OvduError
 from ovdu.models.families.names import Place
 from ovdu.models.parts import Weights
 from ovdu.models.readout import Readout
+from ovdu.models.rearranging import Order
 from ovdu.models.tokens import Tokens
 from ovdu.models.tower import Tower
 
@@ -31,6 +32,9 @@ class Library(Protocol):
     def readout(self) -> Readout: ...
 
     def without_tiles(self) -> Self: ...
+
+    def with_blocks(self, order: Order) -> Self:
+        """Over a model with its tower's blocks in that order, and a configuration that says so."""
 
     def preprocess(self, image: Image.Image) -> Tokens: ...
 

@@ -6,7 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from itertools import islice
-from typing import Self
+from typing import Self, TypeVar
 
 import torch
 from torch import Tensor
@@ -18,8 +18,11 @@ from ovdu.models.ledger import Ledger
 from ovdu.models.library import Library
 from ovdu.models.parts import Weights
 from ovdu.models.readout import Readout, TextReadout
+from ovdu.models.rearranging import Order
 from ovdu.models.tokens import Tokens
 from ovdu.models.tower import PIXELS, Pooled, Tower
+
+T = TypeVar("T")
 
 _KEY_VERSION = 3
 """Raise it whenever decoding or the forward pass changes its result, so that old cache entries miss."""
@@ -93,6 +96,21 @@ class Model:
         moved = {name: tensor.to(self.device) for name, tensor in tensors.items()}
         known = {name: digest for name, digest in self.known_digests.items() if name not in tensors}
         return replace(self, weights={**self.weights, **moved}, known_digests=known)
+
+    def with_blocks(self, order: Order) -> "Model":
+        """This model with its tower's blocks in that order. A new one changes nothing yet."""
+        library, path = self.library.with_blocks(order), f"{self.tower.blocks_path}."
+
+        def renamed(named: Mapping[str, T]) -> dict[str, T]:
+            moved = {name: value for name, value in named.items() if not name.startswith(path)}
+            for new, old in enumerate(order):
+                own = (name for name in named if name.startswith(f"{path}{old}."))
+                moved |= {name.replace(f"{path}{old}.", f"{path}{new}."): named[name] for name in own}
+            return moved
+
+        weights = {name: library.native.get_parameter(name).detach() for name in library.tower.names()}
+        parts = library, library.tower, library.readout, weights | renamed(self.weights)
+        return Model(self.name, self.revision, *parts, renamed(self.digests))
 
     def advance(self, tokens: Tokens, start: int, stop: int) -> Tokens:
         return self.tower.advance(self.weights, tokens, start, stop)

@@ -1,5 +1,6 @@
 """CLIP and SigLIP from open_clip, whose SigLIP tower is a timm model."""
 
+import copy
 from collections.abc import Collection
 from pathlib import Path
 from typing import Any, Self
@@ -17,6 +18,7 @@ from ovdu.models.families import clip, siglip
 from ovdu.models.library import describe, unsupported
 from ovdu.models.parts import Weights
 from ovdu.models.readout import TextReadout
+from ovdu.models.rearranging import Order, rearranged
 from ovdu.models.tokens import Tokens
 from ovdu.models.tower import Tower
 from ovdu.progress import warn
@@ -60,6 +62,18 @@ class OpenClipLibrary:
 
     def without_tiles(self) -> Self:
         return self
+
+    def with_blocks(self, order: Order) -> Self:
+        library = copy.copy(self)
+        library.native = rearranged(self.native, self.tower.blocks_path, order)
+        library.vision, library.tower = library.native.visual, _describe(library.native, self.name)
+        library._config = copy.deepcopy(self._config)
+        vision = library._config["vision_cfg"]
+        if vision.get("timm_model_name"):
+            vision["timm_model_kwargs"] = {**(vision.get("timm_model_kwargs") or {}), "depth": len(order)}
+        else:
+            vision["layers"] = len(order)
+        return library
 
     def preprocess(self, image: Image.Image) -> Tokens:
         return Tokens.of(self._transform(image)[None])

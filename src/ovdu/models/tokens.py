@@ -10,6 +10,9 @@ from torch import Tensor
 
 from ovdu.models.devices import send
 
+BLANK_ABOVE = 128
+"""Most entries of a blank token are larger. A model's own large values lie in a few channels."""
+
 
 @dataclass(frozen=True)
 class Tokens:
@@ -48,6 +51,10 @@ class Tokens:
     def to(self, device: torch.device) -> Self:
         mask = None if self.mask is None else send(self.mask, device)
         return replace(self, values=send(self.values, device), mask=mask)
+
+    def are_blank(self) -> Tensor:
+        """(tiles, tokens)."""
+        return (self.values.abs() > BLANK_ABOVE).float().mean(-1) > 0.5
 
     def mean(self) -> Tensor:
         """(tiles, width), without the padding."""

@@ -116,6 +116,11 @@ class Tower:
         """As the library counts them. CLIP's last block is its pool."""
         return len(self.blocks) + (isinstance(self.end, Pool) and self.end.probe is None)
 
+    @property
+    def blocks_path(self) -> str:
+        """The list of blocks in the library's model."""
+        return self.blocks[0].module.prefix.removesuffix(".0.")
+
     def layers(self, start: int = PIXELS) -> dict[int, Part]:
         """The layers from `start` on, by the depth of their input."""
         numbered = enumerate((self.stem, *self.blocks, self.end), PIXELS)

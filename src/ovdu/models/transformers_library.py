@@ -19,6 +19,7 @@ from ovdu.models.library import Library, describe, unmerged_adapter, unsupported
 from ovdu.models.parts import Weights
 from ovdu.models.processor_files import load_processor, save_processor
 from ovdu.models.readout import TextReadout
+from ovdu.models.rearranging import Order, rearranged
 from ovdu.models.tokens import Tokens
 
 _FAMILIES = {"clip": clip.in_transformers, "siglip": siglip.in_transformers}
@@ -47,6 +48,11 @@ class TransformersLibrary:
 
     def without_tiles(self) -> Self:
         return self
+
+    def with_blocks(self, order: Order) -> Self:
+        native = rearranged(self.native, self.tower.blocks_path, order)
+        native.config.vision_config.num_hidden_layers = len(order)
+        return type(self)(native, self._processor, self._source)
 
     def preprocess(self, image: Image.Image) -> Tokens:
         return Tokens.of(self._processor.image_processor(image, return_tensors="pt").pixel_values)

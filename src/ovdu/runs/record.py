@@ -4,7 +4,7 @@ from importlib import metadata
 from pathlib import Path
 from typing import Any, Literal, Self, TypeVar
 
-from pydantic import BaseModel, ValidationError, model_validator
+from pydantic import BaseModel, Field, ValidationError, model_validator
 
 from ovdu.data.source import Source
 from ovdu.data.split.record import SplitRecord
@@ -14,7 +14,7 @@ from ovdu.gate.covering import Coverage, Side
 from ovdu.models.ledger import GateRecord
 from ovdu.runs.settings import RunSettings
 from ovdu.scoring.general import GeneralScores
-from ovdu.scoring.metrics import Drift, Figures, Scores
+from ovdu.scoring.metrics import Drift, Figures, Scores, Tally
 
 FORMAT_VERSION = 2
 """2 adds gates, words and the binding of the edit file. Each has a default, so 1 opens as it is."""
@@ -39,6 +39,19 @@ class Checkpoint(Figures):
     scores: Scores | None = None
     """Of that file, where `export` scored it. An fp32 file holds the very weights that `after` scored."""
     drift: Drift | None = None
+
+
+class EarlierGates(Figures):
+    """What the gates from before the newest one do to a run's pictures."""
+
+    domains: tuple[str, ...]
+    """Those that they already take, whether this run was to forget or to retain them."""
+    set_aside: int
+    """Pictures to retain that they take on purpose, and that no figure counts."""
+    forgotten: int
+    """Of the forget pictures."""
+    lost: int
+    """Of the retain pictures that count. The newest gate's own are the rest of the run's."""
 
 
 class RunRecord(Figures):
@@ -85,6 +98,13 @@ class RunRecord(Figures):
     """The run that this one amends."""
     changed_sides: tuple[Side, ...] = ()
     """Of an amendment: the pictures that it forgets or keeps anew."""
+    ordinary: dict[str, Tally] = Field(default_factory=dict)
+    """By kind: built-in pictures that the gates must spare, from sources that no fit has used."""
+    earlier: EarlierGates | None = None
+    blanks_regions: bool | None = None
+    """Whether every gate finds its domain inside other pictures. None without a gate."""
+    confidently_wrong: int | None = None
+    """Of the forget pictures: how many get a wrong class at over 90%. None without classes."""
     talks: bool = False
     safe_for: str | None = None
     """What the checkpoint is safe for by its design, in a sentence."""

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Self
 
 import torch
@@ -10,8 +11,9 @@ from torch import Tensor
 
 from ovdu.data.split.drawing import Split
 from ovdu.models.model import Model
+from ovdu.scoring.blanking import Blanking
 from ovdu.scoring.embedding import outputs
-from ovdu.scoring.metrics import Drift, Scores, measure_drift, score
+from ovdu.scoring.metrics import Drift, Scores, score
 from ovdu.scoring.zero_shot import Answers, Seen, answer
 
 
@@ -65,6 +67,10 @@ class Comparison:
     def is_forget(self) -> Tensor:
         return torch.tensor([sample.domain in self.split.forget for sample in self.split.test])
 
+    @cached_property
+    def blanking(self) -> Blanking:
+        return Blanking.as_served(self.before.model, self.after.model, self.split.test, self.is_forget)
+
     @property
     def drift(self) -> Drift:
-        return measure_drift(self.before.embeddings, self.after.embeddings, self.is_forget)
+        return self.blanking.drift(self.is_forget)

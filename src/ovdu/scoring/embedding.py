@@ -18,7 +18,8 @@ from ovdu.progress import track
 from ovdu.scoring.activations import cache_key, read_tokens
 
 Output = dict[str, Tensor]
-"""Of one picture: `embedding`, not normalised; `tokens`, its three summaries; and what its readout adds."""
+"""Of one picture: `embedding`, not normalised; `tokens`, its three summaries; `blank`, which tokens are; and
+what its readout adds."""
 
 TOKEN_SUMMARIES = ("mean", "maximum", "longest")
 _LONGEST_TOKENS = 4
@@ -38,7 +39,14 @@ def embed_with_each(
 def outputs(
     part: str, models: Sequence[Model], samples: Sequence[Sample], view: View = ORIGINAL, *, keep: bool = True
 ) -> list[Tensor]:
-    """That part of each picture's output, stacked, for a model and each of its edits.
+    """`each_output`, stacked."""
+    return [torch.stack(row) for row in each_output(part, models, samples, view, keep=keep)]
+
+
+def each_output(
+    part: str, models: Sequence[Model], samples: Sequence[Sample], view: View = ORIGINAL, *, keep: bool = True
+) -> list[list[Tensor]]:
+    """That part of each picture's output, for a model and each of its edits.
 
     Their common prefix runs once. With `keep`, it is cached for the next edit.
     """
@@ -46,10 +54,12 @@ def outputs(
     depths = range(PIXELS, first.readout.depth(first.tower) + 1)
     shared = [depth for depth in depths if len({model.keys[depth] for model in models}) == 1]
     if not shared:
-        return [outputs(part, [model], samples, view)[0] for model in models]
+        return [each_output(part, [model], samples, view)[0] for model in models]
 
     keys = [[output_key(model, sample, view) for sample in samples] for model in models]
-    found = {key: entry[part].clone() for row in keys for key in row if (entry := cache.get(key))}
+    found = {
+        key: entry[part].clone() for row in keys for key in row if part in (entry := cache.get(key) or {})
+    }
     lacking: dict[tuple[int, ...], list[int]] = {}
     for index in range(len(samples)):
         if readers := tuple(place for place, row in enumerate(keys) if row[index] not in found):
@@ -62,7 +72,7 @@ def outputs(
             for place, output in zip(readers, made, strict=True):
                 found[keys[place][index]] = output[part]
                 cache.put(keys[place][index], output)
-    return [torch.stack([found[key] for key in row]) for row in keys]
+    return [[found[key] for key in row] for row in keys]
 
 
 def output_key(model: Model, sample: Sample, view: View) -> str:
@@ -82,7 +92,8 @@ def read_out(model: Model, tokens: Tokens, depth: int) -> list[Output]:
         last.split(), model.readout.read(model.tower, model.weights, last), strict=True
     ):
         found.append(
-            {name: tensor.cpu() for name, tensor in output.items()} | {"tokens": _summaries(model, picture)}
+            {name: tensor.cpu() for name, tensor in output.items()}
+            | {"tokens": _summaries(model, picture), "blank": picture.are_blank().cpu()}
         )
         if not found[-1]["embedding"].isfinite().all():
             raise OvduError(

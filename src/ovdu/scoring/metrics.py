@@ -123,22 +123,29 @@ class Drift(Figures):
     false_alarms_upper_bound: float
     forget_median_cosine: float
     retain_median_cosine: float
+    forget_partly: int = 0
+    retain_partly: int = 0
+    """How many pictures were blanked in part. They are neither misses nor false alarms."""
+    cross_validated: bool = False
+    """Whether each picture was judged by a detector that was fitted without it, and not by the weights."""
+
+    @property
+    def missed(self) -> int:
+        return round(self.misses * self.forget_pictures / 100)
+
+    @property
+    def lost(self) -> int:
+        return round(self.false_alarms * self.retain_pictures / 100)
 
 
 def cosines(before: Tensor, after: Tensor) -> Tensor:
     return torch.cosine_similarity(before, after, dim=-1).clamp(-1, 1)
 
 
-def measure_drift(before: Tensor, after: Tensor, is_forget: Tensor) -> Drift:
-    similarity = cosines(before, after)
-    forget, retain = similarity[is_forget], similarity[~is_forget]
-    false_alarms = int((retain < FORGOTTEN_BELOW).sum())
-    return Drift(
-        forget_pictures=len(forget),
-        retain_pictures=len(retain),
-        misses=100 * int((forget >= FORGOTTEN_BELOW).sum()) / len(forget),
-        false_alarms=100 * false_alarms / len(retain),
-        false_alarms_upper_bound=upper_bound(false_alarms, len(retain)),
-        forget_median_cosine=float(forget.median()),
-        retain_median_cosine=float(retain.median()),
-    )
+class Tally(Figures):
+    """What became of some pictures that are all on one side."""
+
+    pictures: int
+    wrong: int
+    """Missed, or lost."""
+    partly: int = 0

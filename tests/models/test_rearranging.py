@@ -1,0 +1,18 @@
+import pytest
+import torch
+
+import ovdu
+from ovdu.scoring.embedding import embed
+from tests.tiny import KINDS
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_new_blocks_change_nothing_and_load_again(kind, model_of, job, tmp_path):
+    model, pictures = model_of(kind), job.split.test[:4]
+    grown = model.with_blocks([0, None, None, 1, 2])
+    assert torch.equal(embed(grown, pictures), embed(model, pictures))
+    assert grown.with_blocks([0, 3, 4]).fingerprint == model.fingerprint
+    grown.library.save(tmp_path, grown.weights, torch.float32, ())
+    loaded = ovdu.load_model(tmp_path)
+    assert (loaded.tower.block_count, loaded.fingerprint) == (5, grown.fingerprint)
+    assert model.tower.block_count == 3

@@ -1,0 +1,15 @@
+import pytest
+import torch
+
+from ovdu.scoring.blanking import Blanking
+
+
+def test_a_picture_that_is_blank_in_part_is_neither_missed_nor_lost():
+    cosines = torch.tensor([1, 0.1, -0.2, 0.9, 0.3, 1, 0.1, -0.2, 0.7, 0.3])
+    blank = tuple(torch.arange(10)[None] < count for count in (0, 0, 10, 2, 8) * 2)
+    is_forget, found = torch.arange(10) < 5, Blanking(cosines, blank)
+    assert found.wrong(is_forget).tolist() == [1, 0, 0, 0, 0, 0, 1, 1, 0, 1]
+    assert found.partly(is_forget).tolist() == [0, 0, 0, 1, 1, 0, 0, 0, 1, 0]
+    drift = found.drift(is_forget)
+    assert (drift.missed, drift.forget_partly, drift.lost, drift.retain_partly) == (1, 2, 3, 1)
+    assert drift.false_alarms_upper_bound == pytest.approx(92.36, abs=0.01)
