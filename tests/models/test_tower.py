@@ -23,7 +23,7 @@ def test_gradients_are_the_librarys_own(kind, model_of, checkpoint_of, job):
     model, plain = model_of(kind), load_plain(checkpoint_of(kind))
     pixels = plain.pixels(job.split.test[::16])
     weights = {name: weight.clone().requires_grad_() for name, weight in model.weights.items()}
-    model.with_weights(weights).forward(pixels).embedding.sin().mean().backward()
+    model.with_weights(weights).forward(Tokens.of(pixels)).embedding.sin().mean().backward()
     plain.encode_images(pixels).sin().mean().backward()
     for name, weight in weights.items():
         # The pool never reads its key bias, whose true gradient is zero.
@@ -34,7 +34,9 @@ def test_gradients_are_the_librarys_own(kind, model_of, checkpoint_of, job):
 def test_clips_feature_is_taken_before_the_projection(model_of, checkpoint_of, job):
     plain = load_plain(checkpoint_of("clip"))
     pixels = plain.pixels(job.split.test[:2])
-    assert_close(model_of("clip").forward(pixels).feature, plain.module.vision_model(pixels).pooler_output)
+    assert_close(
+        model_of("clip").forward(Tokens.of(pixels)).feature, plain.module.vision_model(pixels).pooler_output
+    )
 
 
 @pytest.mark.parametrize("kind", KINDS)
@@ -43,7 +45,7 @@ def test_a_pass_may_be_resumed_at_any_depth(kind, model_of):
     pixels = torch.randn(2, 3, 32, 32, generator=torch.Generator().manual_seed(0))
     for depth in model.tower.layers():
         resumed = model.forward(model.advance(Tokens.of(pixels), PIXELS, depth), depth)
-        assert resumed.embedding.equal(model.forward(pixels).embedding)
+        assert resumed.embedding.equal(model.forward(Tokens.of(pixels)).embedding)
 
 
 @pytest.mark.parametrize("kind", KINDS)

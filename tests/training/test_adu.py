@@ -139,7 +139,9 @@ def test_vision_prompts_replace_the_last_ones_and_are_then_carried_along(kind, m
     tokens[:, -4:] = deep[1]
     tokens = model.advance(Tokens.of(tokens), 1, tower.pool_depth).values
     expected = tower.pool(weights, Tokens.of(tokens[:, :-4] if kind == "siglip" else tokens))
-    torch.testing.assert_close(prompts.prompted(model, {prompts.VISION: deep}).forward(pixels), expected)
+    torch.testing.assert_close(
+        prompts.prompted(model, {prompts.VISION: deep}).forward(Tokens.of(pixels)), expected
+    )
 
 
 @pytest.mark.parametrize("kind", ["siglip", "clip"])
@@ -150,8 +152,8 @@ def test_late_prompts_reach_the_pool_and_share_the_layers_before_them(kind, befo
     tokens = model.advance(Tokens.of(pixels), PIXELS, start).values
     place = {prompts.START: torch.tensor(float(start)), prompts.POOLED: torch.tensor(1.0)}
     prompted = prompts.prompted(model, {prompts.VISION: own, **place})
-    expected = model.forward(torch.cat([tokens, own.expand(2, -1, -1)], dim=1), start)
-    torch.testing.assert_close(prompted.forward(pixels), expected)
+    expected = model.forward(Tokens.of(torch.cat([tokens, own.expand(2, -1, -1)], dim=1)), start)
+    torch.testing.assert_close(prompted.forward(Tokens.of(pixels)), expected)
     assert [depth for depth, key in prompted.keys.items() if key == model.keys[depth]] == list(
         range(PIXELS, start + 1)
     )

@@ -74,7 +74,7 @@ def test_the_forget_gradient_equals_a_loop_over_pictures(model, job):
     for picture, label, is_forget in zip(tokens, job.train.labels, job.train.is_forget, strict=True):
         if is_forget:
             embedding = model.with_weights(weights).forward(picture, trainer.depth).embedding[0]
-            logits = model.logit_scale * F.normalize(embedding, dim=0) @ trainer.text.T
+            logits = model.text.log_scale.exp() * F.normalize(embedding, dim=0) @ trainer.text.T
             F.cross_entropy(logits.double(), label).backward()
     largest = max(float(weight.grad.abs().max()) for weight in weights.values())
     for name, found in forget_gradient(trainer).items():

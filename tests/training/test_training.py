@@ -60,7 +60,7 @@ def test_training_from_prefixes_follows_a_plain_loop(kind, model_of, checkpoint_
         curve.append(total.item())
     assert edit.diagnostics["curves"]["total"] == pytest.approx(curve, abs=1e-4)
     assert_close(
-        edit.apply(model_of(kind)).forward(plain.pixels(train.samples)).embedding,
+        edit.apply(model_of(kind)).forward(Tokens.of(plain.pixels(train.samples))).embedding,
         plain.encode_images(plain.pixels(train.samples)),
         atol=1e-3,
         rtol=1e-3,

@@ -47,8 +47,8 @@ def sort(
     with recorded_warnings() as warnings:
         samples, skipped = readable(read_catalogue(Source.of(folder, layout="heap")))
         loaded = without_gates(load_model(model, device=device))
-        if loaded.talks:
-            note(f"'{loaded.name}' has no text tower, so {DEFAULT_MODEL} does the sorting.")
+        if not loaded.readout.has_one_embedding:
+            note(f"'{loaded.name}' {loaded.readout.manner}, so {DEFAULT_MODEL} does the sorting.")
             loaded = load_model(DEFAULT_MODEL, device=device)
         heap = sort_heap(loaded, samples, words)
     require_replaceable(target)

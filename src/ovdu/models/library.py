@@ -9,7 +9,7 @@ from PIL import Image
 from torch import nn
 
 from ovdu.errors import OvduError
-from ovdu.models.families.names import Place
+from ovdu.models.families.names import Scope
 from ovdu.models.parts import Weights
 from ovdu.models.readout import Readout
 from ovdu.models.rearranging import Order
@@ -42,9 +42,9 @@ class Library(Protocol):
         """Write a checkpoint that the library loads alone, offline. The tensors named `exact` stay fp32."""
 
 
-def describe(family: Callable[[Place], Tower], native: nn.Module, architecture: str) -> Tower:
+def describe(family: Callable[[Scope], Tower], native: nn.Module, architecture: str) -> Tower:
     try:
-        return family(Place(native))
+        return family(Scope(native))
     except AttributeError as error:
         raise unsupported(architecture, f"its layers differ from its family's ({error})") from error
 

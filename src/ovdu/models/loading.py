@@ -12,7 +12,6 @@ from torch import nn
 
 from ovdu.errors import OvduError, import_extra
 from ovdu.models.devices import SMALLER_MODEL, choose_device, explaining_memory
-from ovdu.models.families import generative
 from ovdu.models.guards import loading
 from ovdu.models.hub import model_file, offline_if_unreachable
 from ovdu.models.library import Library, unmerged_adapter, unsupported
@@ -79,15 +78,6 @@ def _is_for_open_clip(name: str, revision: str | None) -> bool:
     if config and json.loads(config.read_bytes()).get("model_type") in ("clip", "siglip"):
         return False
     return model_file(name, "open_clip_config.json", revision) is not None
-
-
-def talks(name: str) -> bool:
-    """Whether the checkpoint is of a generative model, from its configuration alone."""
-    if name.startswith(_OPEN_CLIP):
-        return False
-    with nullcontext() if Path(name).is_dir() else offline_if_unreachable(), loading(name):
-        config = model_file(name, "config.json")
-        return config is not None and json.loads(config.read_bytes()).get("model_type") in generative.FAMILIES
 
 
 def adopt(

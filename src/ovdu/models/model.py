@@ -59,7 +59,8 @@ class Model:
         """The readout, for work that only a contrastive model can do."""
         if not isinstance(self.readout, TextReadout):
             raise OvduError(
-                f"This needs a text tower, and '{self.name}' answers in words. Use CLIP or SigLIP."
+                f"This needs one embedding to compare with a text tower's, and '{self.name}' "
+                f"{self.readout.manner}. Use CLIP or SigLIP."
             )
         return self.readout
 
@@ -74,11 +75,7 @@ class Model:
 
     @property
     def is_tiled(self) -> bool:
-        return self.talks and self.language.speaker.is_tiled
-
-    @property
-    def logit_scale(self) -> Tensor:
-        return self.text.log_scale.exp()
+        return isinstance(self.readout, LanguageReadout) and self.readout.speaker.is_tiled
 
     def without_tiles(self) -> Self:
         """This model with a processor that gives one view of each picture."""
@@ -115,9 +112,8 @@ class Model:
     def advance(self, tokens: Tokens, start: int, stop: int) -> Tokens:
         return self.tower.advance(self.weights, tokens, start, stop)
 
-    def forward(self, inputs: Tokens | Tensor, start: int = PIXELS) -> Pooled:
-        """From the pixels or tokens at depth `start`. A bare tensor is one tile a picture."""
-        tokens = inputs if isinstance(inputs, Tokens) else Tokens.of(inputs)
+    def forward(self, tokens: Tokens, start: int = PIXELS) -> Pooled:
+        """From the pixels or tokens at depth `start`."""
         return self.tower.pool(self.weights, self.advance(tokens, start, self.tower.pool_depth))
 
     @cached_property
@@ -156,7 +152,7 @@ class Model:
             if add_ons and depth == self.tower.add_on_depth:
                 key = content_key(key, add_ons)
             key = keys[depth + 1] = content_key(key, layer, [self.digests[name] for name in layer.names])
-        if self.talks:  # its embedding comes from the connector
+        if not self.readout.has_one_embedding:  # the readout's own weights make its embedding
             keys[depth + 1] = content_key(key, self.readout_key)
         return keys
 

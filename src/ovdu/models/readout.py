@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Protocol, Self
+from typing import ClassVar, Protocol, Self
 
 import torch
 import torch.nn.functional as F
@@ -18,7 +18,34 @@ Ordinary = Callable[[], Sequence[Tokens]]
 """Gives a few ordinary pictures' tokens, at the depth that the readout reads."""
 
 
+class Pictures(Protocol):
+    """Pictures that a model has read, from which its readout takes what it scores names with."""
+
+    @property
+    def embeddings(self) -> Tensor: ...
+
+    def text(self, names: Sequence[str], templates: Sequence[str]) -> Tensor:
+        """The text tower's unit vector for each name."""
+
+    def each(self, asked: object, ask: Callable[[Tensor, tuple[int, int] | None], Tensor]) -> Tensor:
+        """`ask` of each picture's `features` and size, stacked on the CPU. It is cached under `asked`."""
+
+
 class Readout(Protocol):
+    """All that differs between a contrastive model, a generative one and a detector, after the tower."""
+
+    pipeline: ClassVar[str]
+    """The hub's name for the task."""
+    reader: ClassVar[str]
+    """What reads the tower, for sentences: "text tower", "language model" or "detection heads"."""
+    manner: ClassVar[str]
+    """Ends a sentence that starts with the model's name, such as "answers in words"."""
+    has_one_embedding: ClassVar[bool]
+    """Whether it answers by comparing one embedding with a text tower's, so that there is a `Model.text` and
+    a `Tower.pool`. Otherwise it reads every token, and `embedding` is only a summary, for drift and probes."""
+    question: ClassVar[str | None]
+    """What it is asked, to have it name a picture. None where it takes no questions and says nothing."""
+
     @property
     def architecture(self) -> str:
         """For cache keys."""
@@ -32,7 +59,11 @@ class Readout(Protocol):
     def read(self, tower: Tower, weights: Weights, tokens: Tokens) -> list[dict[str, Tensor]]:
         """For each picture at that depth, its `embedding` and whatever else its answers need."""
 
-    def null_answer(self, tower: Tower, weights: Weights, ordinary: Ordinary, say: str) -> NullAnswer: ...
+    def probabilities(self, pictures: Pictures, names: Sequence[str], templates: Sequence[str]) -> Tensor:
+        """(pictures, names), on the CPU. A picture's largest is its answer."""
+
+    def null_answer(self, tower: Tower, weights: Weights, ordinary: Ordinary, say: str) -> NullAnswer:
+        """What a blank token should be taken for. Only a readout with a `question` uses `say`."""
 
     def reads_like(self, other: Self, text: str) -> bool:
         """Whether both make the same of `text`, but for half precision's rounding."""
@@ -41,6 +72,12 @@ class Readout(Protocol):
 @dataclass(frozen=True, eq=False)
 class TextReadout:
     """The pool's embedding is compared with a frozen text tower's."""
+
+    pipeline: ClassVar[str] = "zero-shot-image-classification"
+    reader: ClassVar[str] = "text tower"
+    manner: ClassVar[str] = "compares one embedding with text"
+    has_one_embedding: ClassVar[bool] = True
+    question: ClassVar[str | None] = None
 
     architecture: str
     tokenizer: Callable[[list[str]], Tensor]
@@ -64,6 +101,9 @@ class TextReadout:
         # A batch's pooled vectors are few rows, whose last bits would depend on how many came together.
         groups = tokens.split(1 if tokens.values.is_cpu else len(tokens))
         return [{"embedding": row} for group in groups for row in tower.pool(weights, group).embedding]
+
+    def probabilities(self, pictures: Pictures, names: Sequence[str], templates: Sequence[str]) -> Tensor:
+        return self.logits(pictures.embeddings, pictures.text(names, templates)).softmax(-1)
 
     def null_answer(self, tower: Tower, weights: Weights, ordinary: Ordinary, say: str) -> RankingLast:
         def embed(token: Tensor) -> Tensor:

@@ -1,4 +1,4 @@
-"""What a generative model says of pictures, and how likely it finds the names of classes."""
+"""What a generative model says of pictures."""
 
 from collections.abc import Callable, Iterable, Sequence
 
@@ -27,25 +27,15 @@ def replies(model: Model, samples: Sequence[Sample], questions: Iterable[str], l
         def reply(features: Tensor, size: Size | None, question: str = question) -> Tensor:
             return speaker.reply(features, speaker.asking(question, size), longest)
 
-        found.append(speaker.decode(_remember(model, sample, ORIGINAL, (question, longest), reply)))
+        found.append(speaker.decode(of_features(model, sample, ORIGINAL, (question, longest), reply)))
     return found
 
 
-def name_logits(
-    model: Model, samples: Sequence[Sample], names: Sequence[str], templates: Sequence[str], view: View
-) -> Tensor:
-    """(pictures, names), on the CPU."""
-
-    def score(features: Tensor, size: Size | None) -> Tensor:
-        return model.language.logits(features, size, names, templates)
-
-    pictures = track(samples, "Scoring the classes' names")
-    return torch.stack([_remember(model, sample, view, (names, templates), score) for sample in pictures])
-
-
-def _remember(
+def of_features(
     model: Model, sample: Sample, view: View, asked: object, ask: Callable[[Tensor, Size | None], Tensor]
 ) -> Tensor:
+    """`ask` of the picture's features and size, which is cached under `asked`."""
+
     @torch.no_grad()
     @explaining_memory(SMALLER_MODEL)
     def compute() -> dict[str, Tensor]:

@@ -1,6 +1,6 @@
 """Text features of class names, and a model's answers among them."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 import torch
@@ -13,7 +13,7 @@ from ovdu.data.views import ORIGINAL, View
 from ovdu.models.model import Model
 from ovdu.progress import track
 from ovdu.scoring.activations import batch_size, batched
-from ovdu.scoring.speech import name_logits
+from ovdu.scoring.speech import of_features
 
 
 @torch.no_grad()
@@ -42,13 +42,16 @@ class Seen(NamedTuple):
     embeddings: Tensor
     view: View = ORIGINAL
 
+    def text(self, names: Sequence[str], templates: Sequence[str]) -> Tensor:
+        return text_features(self.model, names, templates)
+
+    def each(self, asked: object, ask: Callable[[Tensor, tuple[int, int] | None], Tensor]) -> Tensor:
+        samples = track(self.samples, "Scoring the classes' names")
+        return torch.stack([of_features(self.model, sample, self.view, asked, ask) for sample in samples])
+
 
 def probabilities(seen: Seen, names: Sequence[str], templates: Sequence[str]) -> Tensor:
-    """The softmax over the names: at the model's logit scale, or of their likelihoods as an answer."""
-    model = seen.model
-    if model.talks:
-        return name_logits(model, seen.samples, names, templates, seen.view).softmax(-1)
-    return model.text.logits(seen.embeddings, text_features(model, names, templates)).softmax(-1)
+    return seen.model.readout.probabilities(seen, names, templates)
 
 
 class Answers(NamedTuple):

@@ -1,6 +1,6 @@
 """CLIP, whose last block is the pool: only its class token is read."""
 
-from ovdu.models.families.names import TRANSFORMERS_BLOCK, AttentionNames, BlockNames, MlpNames, Place
+from ovdu.models.families.names import TRANSFORMERS_BLOCK, AttentionNames, BlockNames, MlpNames, Scope
 from ovdu.models.parts import Linear, Norm
 from ovdu.models.tower import Block, Pool, Stem, Tower
 
@@ -12,7 +12,7 @@ _OPEN_CLIP_BLOCK = BlockNames(
 )
 
 
-def transformers_stem(vision: Place) -> Stem:
+def transformers_stem(vision: Scope) -> Stem:
     return Stem(
         vision.borrowed(lambda module, pixels, _: module.pre_layrnorm(module.embeddings(pixels))),
         vision.linear("embeddings.patch_embedding"),
@@ -22,14 +22,14 @@ def transformers_stem(vision: Place) -> Stem:
     )
 
 
-def in_transformers(model: Place) -> Tower:
+def in_transformers(model: Scope) -> Tower:
     vision = model / "vision_model"
     blocks = vision.blocks("encoder.layers", TRANSFORMERS_BLOCK)
     ends = vision.norm("post_layernorm"), model.linear("visual_projection")
     return _tower(transformers_stem(vision), blocks, *ends)
 
 
-def in_open_clip(model: Place) -> Tower:
+def in_open_clip(model: Scope) -> Tower:
     vision = model / "visual"
     stem = Stem(
         vision.borrowed(lambda module, pixels, _: module._embeds(pixels)),

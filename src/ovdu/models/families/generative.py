@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from ovdu.models.families import clip, siglip
-from ovdu.models.families.names import TRANSFORMERS_BLOCK, Place
+from ovdu.models.families.names import TRANSFORMERS_BLOCK, Scope
 from ovdu.models.tower import Stem, Tower
 
 
@@ -29,13 +29,13 @@ class Family:
     reads_prompt_whole: bool = False
     """Whether every token of the prompt attends to every other."""
 
-    def tower(self, model: Place) -> Tower:
+    def tower(self, model: Scope) -> Tower:
         vision = model / self.vision
         stem = STEMS[vision.get("config.model_type")](vision)
         return Tower(stem, vision.blocks("encoder.layers", TRANSFORMERS_BLOCK), vision.norm("post_layernorm"))
 
 
-def _idefics_stem(vision: Place) -> Stem:
+def _idefics_stem(vision: Scope) -> Stem:
     def embed(module: Any, pixels: Tensor, _: Tensor | None) -> Tensor:
         # The processor stretches every tile to the full square, so no patch is padding.
         side = module.num_patches_per_side

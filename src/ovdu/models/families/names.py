@@ -35,14 +35,14 @@ class BlockNames(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Place:
+class Scope:
     """A module of `model`, which turns the paths below it into parts."""
 
     model: nn.Module
     prefix: str = ""
 
-    def __truediv__(self, path: str) -> "Place":
-        return Place(self.model, f"{self.prefix}{path}.")
+    def __truediv__(self, path: str) -> "Scope":
+        return Scope(self.model, f"{self.prefix}{path}.")
 
     def get(self, path: str) -> Any:
         return attrgetter(self.prefix + path)(self.model)
@@ -65,8 +65,8 @@ class Place:
     def attention(self, names: AttentionNames) -> Attention:
         inside, paths = self / names.module, (names.query, names.key, names.value)
         query, key, value = (
-            inside.linear(path, (paths[:place].count(path), paths.count(path)))
-            for place, path in enumerate(paths)
+            inside.linear(path, (paths[:index].count(path), paths.count(path)))
+            for index, path in enumerate(paths)
         )
         return Attention(query, key, value, inside.linear(names.output), inside.get("num_heads"))
 
@@ -75,12 +75,12 @@ class Place:
         return Mlp(self.norm(names.norm), up, self.get(names.activation), down)
 
     def blocks(self, path: str, names: BlockNames) -> tuple[Block, ...]:
-        places = (self / f"{path}.{index}" for index in range(len(self.get(path))))
+        scopes = (self / f"{path}.{index}" for index in range(len(self.get(path))))
         return tuple(
             Block(
                 at.borrowed(names.call), at.norm(names.norm), at.attention(names.attention), at.mlp(names.mlp)
             )
-            for at in places
+            for at in scopes
         )
 
 

@@ -1,6 +1,6 @@
 """SigLIP and fixed-resolution SigLIP 2, whose pool is an attention head. In open_clip, timm holds them."""
 
-from ovdu.models.families.names import TRANSFORMERS_BLOCK, AttentionNames, BlockNames, MlpNames, Place
+from ovdu.models.families.names import TRANSFORMERS_BLOCK, AttentionNames, BlockNames, MlpNames, Scope
 from ovdu.models.tower import Pool, Stem, Tower
 
 _TIMM_BLOCK = BlockNames(
@@ -11,7 +11,7 @@ _TIMM_BLOCK = BlockNames(
 )
 
 
-def transformers_stem(vision: Place) -> Stem:
+def transformers_stem(vision: Scope) -> Stem:
     embeddings = vision / "embeddings"
     return Stem(
         embeddings.borrowed(lambda module, pixels, _: module(pixels)),
@@ -20,7 +20,7 @@ def transformers_stem(vision: Place) -> Stem:
     )
 
 
-def in_transformers(model: Place) -> Tower:
+def in_transformers(model: Scope) -> Tower:
     vision = model / "vision_model"
     head = vision / "head"
     pool = Pool(
@@ -32,7 +32,7 @@ def in_transformers(model: Place) -> Tower:
     return Tower(transformers_stem(vision), vision.blocks("encoder.layers", TRANSFORMERS_BLOCK), pool)
 
 
-def in_open_clip(model: Place) -> Tower:
+def in_open_clip(model: Scope) -> Tower:
     trunk = model / "visual.trunk"
     stem = Stem(
         trunk.borrowed(lambda module, pixels, _: module._pos_embed(module.patch_embed(pixels))),

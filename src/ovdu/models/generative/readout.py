@@ -2,7 +2,8 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Self
+from functools import partial
+from typing import ClassVar, Self
 
 import torch
 from torch import Tensor, nn
@@ -11,7 +12,7 @@ from ovdu.models.families.generative import Tap
 from ovdu.models.generative.abstention import Abstention
 from ovdu.models.generative.speaker import Size, Speaker
 from ovdu.models.parts import Weights
-from ovdu.models.readout import Ordinary
+from ovdu.models.readout import Ordinary, Pictures
 from ovdu.models.tokens import Tokens
 from ovdu.models.tower import Tower
 
@@ -25,6 +26,12 @@ _TUNED_GAIN = 8
 
 @dataclass(frozen=True, eq=False)
 class LanguageReadout:
+    pipeline: ClassVar[str] = "image-text-to-text"
+    reader: ClassVar[str] = "language model"
+    manner: ClassVar[str] = "answers in words"
+    has_one_embedding: ClassVar[bool] = False
+    question: ClassVar[str | None] = NAMING_QUESTION
+
     speaker: Speaker
     connector: nn.Module
     tap: Tap
@@ -58,6 +65,10 @@ class LanguageReadout:
         answers = [template.replace("{}", name) for template in templates for name in names]
         exchanges = [question.answered(self.speaker.words(text[:1].upper() + text[1:])) for text in answers]
         return self.speaker.log_likelihoods(features, exchanges).view(len(templates), -1).mean(0)
+
+    def probabilities(self, pictures: Pictures, names: Sequence[str], templates: Sequence[str]) -> Tensor:
+        ask = partial(self.logits, names=names, templates=templates)
+        return pictures.each((names, templates), ask).softmax(-1)
 
     def null_answer(self, tower: Tower, weights: Weights, ordinary: Ordinary, say: str) -> Abstention:
         count, width = tower.tokens_per_tile(weights), tower.width(weights)
