@@ -42,7 +42,7 @@ class Readout(Protocol):
     """Ends a sentence that starts with the model's name, such as "answers in words"."""
     has_one_embedding: ClassVar[bool]
     """Whether it answers by comparing one embedding with a text tower's, so that there is a `Model.text` and
-    a `Tower.pool`. Otherwise it reads every token, and `embedding` is only a summary, for drift and probes."""
+    a `Tower.pool`. Otherwise it reads every token, and `embedding` is a summary for drift and probes."""
     question: ClassVar[str | None]
     """What it is asked, to have it name a picture. None where it takes no questions and says nothing."""
 
