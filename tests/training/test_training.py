@@ -2,12 +2,14 @@ import pytest
 import torch
 import torch.nn.functional as F
 from torch.testing import assert_close
+from torch.utils.flop_counter import FlopCounterMode
 
 from ovdu.commands.job import prepare_job
 from ovdu.errors import OvduError
 from ovdu.models.tokens import Tokens
 from ovdu.training import inputs, masked
 from ovdu.training.baselines.neggrad import NegGradSettings
+from ovdu.training.chunks import in_chunks
 from ovdu.training.tms import TmsSettings, tms
 from ovdu.training.trainer import Outputs, Trainer, fine_tune
 from tests.plain import load_plain
@@ -33,6 +35,19 @@ def test_micro_batches_keep_the_whole_batchs_gradient(kind, layers, model_of, jo
         for size in (64, 5)
     )
     assert_close(ragged, whole, atol=1e-5, rtol=1e-3)
+
+
+def test_products_are_computed_again_only_for_chunks_that_have_no_room():
+    weight, bias = torch.ones(4, 4, requires_grad=True), torch.ones(4)
+    chunks = torch.ones(4, 2, 4).unbind()
+
+    def computed_again(room_bytes):
+        outputs = in_chunks(lambda chunk: F.linear(chunk, weight, bias).sin(), chunks, room_bytes)
+        with FlopCounterMode(display=False) as counter:
+            torch.stack(outputs).sum().backward()
+        return counter.get_flop_counts()["Global"].get(torch.ops.aten.addmm, 0) / (2 * 2 * 4 * 4)
+
+    assert [computed_again(count * chunks[0].nbytes) for count in (0, 1, 3)] == [3, 2, 0]
 
 
 @pytest.mark.parametrize("kind", ["siglip", "open_clip"])
@@ -104,7 +119,7 @@ def test_one_edit_whatever_is_cached_or_held(model, job, empty_cache, monkeypatc
         assert_close(other, cold, atol=0, rtol=0)
 
 
-def test_fisher_is_reused_for_other_loss_settings_and_for_nothing_else(model, data, empty_cache, monkeypatch):
+def test_fisher_is_reused_for_other_losses_and_forget_domains_alone(model, data, empty_cache, monkeypatch):
     calls, compute = [], masked.diagonal_fisher
     monkeypatch.setattr(masked, "diagonal_fisher", lambda *a, **k: calls.append(1) or compute(*a, **k))
 
@@ -117,6 +132,7 @@ def test_fisher_is_reused_for_other_loss_settings_and_for_nothing_else(model, da
     name = model.tower.pool.mlp.down.bias
     assert computes()
     assert not computes(lambda_pref=5, tau=0.1, learning_rate=1e-4)
+    assert not computes(split={"forget": "neon"})
     assert computes(layers=2)
     assert computes(fisher_unit_norm=not QUICK.fisher_unit_norm)
     assert computes(split={"shots": 3})

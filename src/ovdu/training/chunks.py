@@ -12,21 +12,24 @@ T = TypeVar("T")
 U = TypeVar("U")
 
 
-def in_chunks(forward: Callable[[T], U], chunks: Sequence[T], kept_bytes: int = 0) -> list[U]:
-    """`forward` of each chunk. Up to `kept_bytes` of matrix products are kept, and not computed again.
+def in_chunks(forward: Callable[[T], U], chunks: Sequence[T], room_bytes: int = 0) -> list[U]:
+    """`forward` of each chunk. Chunks keep their matrix products until `room_bytes` are spent.
 
-    Products wider than their input take the most room for the work that they save, so they are never kept.
-    The others are two thirds of a transformer's arithmetic, and a third of its activations.
+    Those are nearly all of a transformer's arithmetic and under half of its activations. So a batch that
+    fits costs little more than one that is never computed again.
     """
 
-    def keeps(_context: Any, operation: Any, *operands: Any, **_options: Any) -> bool:
-        nonlocal kept_bytes
-        if operation is not torch.ops.aten.addmm.default or operands[2].shape[1] > operands[2].shape[0]:
-            return False
-        _, rows, columns = operands
-        kept_bytes -= len(rows) * columns.shape[1] * rows.element_size()
-        return bool(kept_bytes >= 0)
+    def keeps(context: Any, operation: Any, *operands: Any, **_options: Any) -> bool:
+        nonlocal room_bytes
+        is_product = operation is torch.ops.aten.addmm.default
+        if is_product and not context.is_recompute:
+            _, rows, columns = operands
+            room_bytes -= len(rows) * columns.shape[1] * rows.element_size()
+        return is_product
 
-    contexts = partial(create_selective_checkpoint_contexts, keeps) if kept_bytes else noop_context_fn
-    early = [checkpoint(forward, chunk, use_reentrant=False, context_fn=contexts) for chunk in chunks[:-1]]
-    return [*early, forward(chunks[-1])]
+    def early(chunk: T) -> U:
+        contexts = partial(create_selective_checkpoint_contexts, keeps) if room_bytes > 0 else noop_context_fn
+        result: U = checkpoint(forward, chunk, use_reentrant=False, context_fn=contexts)
+        return result
+
+    return [*map(early, chunks[:-1]), forward(chunks[-1])]

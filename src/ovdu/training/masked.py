@@ -1,10 +1,9 @@
 """Training under the Fisher mask: its settings, the pictures that it is made from, and the loop."""
 
 import random
-from collections.abc import Mapping, Sequence
-from typing import Annotated, Any, ClassVar
+from collections.abc import Iterable, Sequence
+from typing import Annotated
 
-import torch
 from pydantic import Field, PositiveInt
 from torch import Tensor
 
@@ -14,6 +13,7 @@ from ovdu.examples import Examples
 from ovdu.models.devices import explaining_memory
 from ovdu.models.edit import Edit
 from ovdu.models.model import Model
+from ovdu.models.parts import Weights
 from ovdu.names import match_name
 from ovdu.training.fisher import diagonal_fisher
 from ovdu.training.masks import (
@@ -23,6 +23,7 @@ from ovdu.training.masks import (
     sensitivity_ratio,
     threshold_mask,
 )
+from ovdu.training.presets import preset
 from ovdu.training.settings import TrainSettings
 from ovdu.training.trainer import MEMORY_REMEDY, Loss, Trainer
 
@@ -32,7 +33,7 @@ _DEFAULT_TAU = 0.3
 
 
 class MaskSettings(TrainSettings):
-    paper_preset: ClassVar[Mapping[str, Any]] = {**TrainSettings.paper_preset, "fisher_unit_norm": False}
+    paper_preset = preset("paper", "mask")
 
     tau: Threshold | dict[str, Threshold] = _DEFAULT_TAU
     """τ of equation 4, or one for each forget domain."""
@@ -71,18 +72,33 @@ def _fisher_mask(trainer: Trainer, settings: MaskSettings) -> dict[str, Tensor]:
         return sorted(random.Random(f"{train.seed}/fisher").sample(indices, count))
 
     retained = sorted({sample.domain for sample in train.samples} - set(train.forget))
-    retain = _cached_fisher(trainer, draw(retained), settings)
+    retain = _fisher(trainer, draw(retained), settings)
     drawn = {domain: draw([domain]) for domain in train.forget}
-    by_domain = {domain: _cached_fisher(trainer, indices, settings) for domain, indices in drawn.items()}
+    by_domain = {domain: _fisher(trainer, indices, settings) for domain, indices in drawn.items()}
     if len(by_domain) == 1:
         (domain,) = by_domain
         return threshold_mask(sensitivity_ratio(by_domain[domain], retain), thresholds[domain])
-    total = sum(map(len, drawn.values()))
-    mixed = {
-        name: torch.stack([by_domain[domain][name] * len(drawn[domain]) for domain in drawn]).sum(0) / total
-        for name in retain
-    }
+    mixed = _mean((by_domain[domain], len(drawn[domain])) for domain in drawn)
     return rank_matched_mask(by_domain, mixed, retain, thresholds)
+
+
+def _fisher(trainer: Trainer, indices: list[int], settings: MaskSettings) -> Weights:
+    """One domain at a time, so that jobs which forget different ones share each one's."""
+    by_domain: dict[str, list[int]] = {}
+    for index in indices:
+        by_domain.setdefault(trainer.train.samples[index].domain, []).append(index)
+    return _mean((_cached_fisher(trainer, own, settings), len(own)) for own in by_domain.values())
+
+
+def _mean(parts: Iterable[tuple[Weights, int]]) -> Weights:
+    """Of means, each over so many pictures. One is held at a time, since each is as large as the tower."""
+    mean: dict[str, Tensor] = {}
+    total = 0
+    for part, count in parts:
+        total += count
+        for name, values in part.items():
+            mean[name] = mean.get(name, values).lerp(values, count / total)
+    return mean
 
 
 def _cached_fisher(trainer: Trainer, indices: list[int], settings: MaskSettings) -> dict[str, Tensor]:

@@ -1,8 +1,7 @@
 """What a training is told: its schedule, its layers and its aids."""
 
 import math
-from collections.abc import Mapping
-from typing import Any, ClassVar, Literal
+from typing import ClassVar, Literal
 
 from pydantic import Field, PositiveInt
 
@@ -13,6 +12,7 @@ from ovdu.gate.traces import require_gates_spared
 from ovdu.models.model import Model
 from ovdu.models.tower import PIXELS
 from ovdu.training.batches import draw_batches, shuffled_epochs
+from ovdu.training.presets import preset
 
 
 class LoopSettings(MethodSettings):
@@ -51,22 +51,8 @@ class LoopSettings(MethodSettings):
 class TrainSettings(LoopSettings):
     """For training the weights of the last layers."""
 
-    paper_preset: ClassVar[Mapping[str, Any]] = {
-        "layers": "all",
-        "learning_rate": 1e-5,
-        "batch_size": 64,
-        "epochs": 10,
-        "anchor": 0,
-        "token_sample": None,
-        "token_noise": 0,
-    }
-    plain_preset: ClassVar[Mapping[str, Any]] = {
-        "layers": 3,
-        "learning_rate": 3e-4,
-        "batch_size": 8,
-        "steps": 12,
-        "epochs": None,
-    }
+    paper_preset = preset("paper")
+    plain_preset = preset("plain")
     plain_grid: ClassVar[Grid] = {"learning_rate": (1e-4, 3e-4, 1e-3), "steps": (12, 24), "epochs": (None,)}
 
     layers: PositiveInt | Literal["all"] = 1

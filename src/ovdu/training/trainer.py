@@ -37,8 +37,9 @@ MEMORY_REMEDY = (
 _STEPS_BETWEEN_CHECKS = 16
 _TEXTS_PER_PICTURE = 4
 """So many prompts' activations take about the memory of one picture's."""
-_KEPT_BYTES = 2**28
-"""For each picture of `micro_batch`, on a processor, where arithmetic is scarcer than memory."""
+_ROOM_BYTES = 400 * 2**20
+"""For each picture of `micro_batch`, on a CPU, where arithmetic is scarcer than memory. At the default, that
+holds the matrix products of the paper's batch in a ViT-B/16."""
 
 
 @dataclass(frozen=True)
@@ -143,9 +144,9 @@ class Trainer:
         device, precision = model.device.type, self.settings.precision
         if precision == "auto" and device == "cuda" and torch.cuda.is_bf16_supported(False):
             precision = "bfloat16"
-        kept_bytes = _KEPT_BYTES * self.settings.micro_batch if device == "cpu" else 0
+        room_bytes = _ROOM_BYTES * self.settings.micro_batch if device == "cpu" else 0
         with torch.autocast(device, torch.bfloat16, enabled=precision == "bfloat16"):
-            pooled = in_chunks(partial(model.forward, start=self.depth), chunks, kept_bytes)
+            pooled = in_chunks(partial(model.forward, start=self.depth), chunks, room_bytes)
         return Pooled(*map(torch.cat, zip(*pooled, strict=True)))
 
     def terms(self, loss: Loss, model: Model, batch: list[int]) -> Terms:

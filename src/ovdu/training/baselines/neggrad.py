@@ -1,7 +1,6 @@
 """NegGrad (equation 1): descend on retain pictures and ascend on forget pictures, masked or not."""
 
-from collections.abc import Mapping
-from typing import Any, ClassVar
+from typing import ClassVar
 
 from pydantic import Field
 
@@ -11,12 +10,13 @@ from ovdu.models.edit import Edit
 from ovdu.models.model import Model
 from ovdu.training.losses import neggrad_loss
 from ovdu.training.masked import MaskSettings, fine_tune_masked
+from ovdu.training.presets import preset
 from ovdu.training.settings import TrainSettings
 from ovdu.training.trainer import Outputs, Terms, fine_tune
 
 
 class AscentSettings(TrainSettings):
-    paper_preset: ClassVar[Mapping[str, Any]] = {**TrainSettings.paper_preset, "forget_cap": None}
+    paper_preset = preset("paper", "ascent")
 
     forget_cap: float | None = Field(30, ge=1)
     """The mean forget cross-entropy at which ascent ends. Unset: equation 1 as written, with no pacing."""
@@ -38,7 +38,7 @@ class NegGradSettings(AscentSettings):
 
 
 class NegGradFisherSettings(MaskSettings, NegGradSettings):
-    paper_preset: ClassVar[Mapping[str, Any]] = {**MaskSettings.paper_preset, **AscentSettings.paper_preset}
+    paper_preset = preset("paper", "ascent", "mask")
 
 
 def neggrad(model: Model, train: Examples, validation: Examples, settings: NegGradSettings) -> Edit:

@@ -1,7 +1,7 @@
 """SEMU (Sendera et al., 2025): teach wrong labels, inside the forget gradient's top subspaces."""
 
 from collections.abc import Mapping, Sequence
-from typing import Any, ClassVar, NamedTuple
+from typing import ClassVar, NamedTuple
 
 import torch
 import torch.nn.functional as F
@@ -19,6 +19,7 @@ from ovdu.progress import track
 from ovdu.training.descent import Descent
 from ovdu.training.fisher import forget_gradient
 from ovdu.training.losses import masked_mean
+from ovdu.training.presets import preset
 from ovdu.training.settings import TrainSettings
 from ovdu.training.trainer import Outputs, Terms, Trainer
 from ovdu.training.validation import validate
@@ -27,12 +28,8 @@ _LEAST_GAIN = 0.01
 
 
 class SemuSettings(TrainSettings):
-    paper_preset: ClassVar[Mapping[str, Any]] = {**TrainSettings.paper_preset, "patience": 2}
-    plain_preset: ClassVar[Mapping[str, Any]] = {
-        **TrainSettings.plain_preset,
-        "learning_rate": 1e-2,
-        "patience": None,
-    }
+    paper_preset = preset("paper", "semu")
+    plain_preset = preset("plain", "semu")
     plain_grid: ClassVar[Grid] = {**TrainSettings.plain_grid, "learning_rate": (1e-3, 1e-2, 1e-1)}
     grid: ClassVar[Grid] = {
         "learning_rate": (1e-5, 1e-4, 1e-3, 1e-2),
