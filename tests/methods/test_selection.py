@@ -135,7 +135,9 @@ def test_both_parts_of_the_classes_have_pictures_to_forget_or_none_is_held_out(s
 def test_no_test_picture_and_no_unseen_name_is_read(model, job, empty_cache, monkeypatch):
     pictures, texts = set(), set()
     load, tokenize = activations.load, model.readout.tokenizer
-    monkeypatch.setattr(activations, "load", lambda sample: pictures.add(sample.picture) or load(sample))
+    monkeypatch.setattr(
+        activations, "load", lambda sample, **how: pictures.add(sample.picture) or load(sample, **how)
+    )
     readout = replace(model.readout, tokenizer=lambda prompts: texts.update(prompts) or tokenize(prompts))
     model = replace(model, readout=readout)
     method = find_method("tms")
