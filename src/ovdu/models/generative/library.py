@@ -12,11 +12,12 @@ from torch import nn
 from ovdu.errors import OvduError
 from ovdu.models.families.generative import FAMILIES, STEMS
 from ovdu.models.generative.readout import LanguageReadout
-from ovdu.models.generative.shards import Shards, fits
+from ovdu.models.generative.shards import Shards
 from ovdu.models.generative.speaker import Speaker
 from ovdu.models.library import describe, unsupported
 from ovdu.models.parts import Weights
 from ovdu.models.processor_files import save_processor
+from ovdu.models.rearranging import Order, rearranged
 from ovdu.models.tokens import Tokens
 
 _WIDENED_UP_TO = 1e9
@@ -45,14 +46,15 @@ class GenerativeLibrary:
         self.tower = describe(family.tower, native, native.config.model_type)
         self.vision: nn.Module = native.get_submodule(family.vision).float().encoder
         native.get_submodule(family.connector).float()
-        for name, tensor in shards.float32_vectors(self._endings()).items() if shards else ():
-            native.get_parameter(family.vision + name).data.copy_(tensor)
+        vectors = shards.float32_vectors(map(self._ending, self.tower.names())) if shards else {}
+        for name, tensor in vectors.items():
+            native.get_parameter(f"{family.vision}.{name}").data.copy_(tensor)
         if native.num_parameters() <= _WIDENED_UP_TO:
             native.float()
         self._use(processor)
 
-    def _endings(self) -> list[str]:
-        return [name.removeprefix(self._family.vision) for name in self.tower.names()]
+    def _ending(self, name: str) -> str:
+        return name.removeprefix(f"{self._family.vision}.")
 
     def _use(self, processor: Any) -> None:
         if not (processor.chat_template or self._family.reads_prompt_whole):
@@ -76,6 +78,18 @@ class GenerativeLibrary:
         library._use(processor)
         return library
 
+    def with_blocks(self, order: Order) -> Self:
+        """Blocks come and go before the one that the connector reads."""
+        library = copy.copy(self)
+        library.native = native = rearranged(self.native, self.tower.blocks_path, order)
+        native.config.vision_config.num_hidden_layers = len(order)
+        if getattr(native.config, "vision_feature_layer", -1) >= 0:  # counted from the first block
+            native.config.vision_feature_layer += len(order) - self.tower.block_count
+        library.tower = describe(self._family.tower, native, native.config.model_type)
+        library.vision = native.get_submodule(self._family.vision).encoder
+        library._use(self._processor)
+        return library
+
     def preprocess(self, image: Image.Image) -> Tokens:
         # Gemma 3's processor overrules its saved settings in the same way.
         whole = {"do_pan_and_scan": False} if hasattr(self._processor.image_processor, "pan_and_scan") else {}
@@ -84,20 +98,18 @@ class GenerativeLibrary:
         return Tokens(tiles, None, (len(tiles),))
 
     def save(self, folder: Path, vision_weights: Weights, dtype: torch.dtype, exact: Collection[str]) -> None:
-        changed = {
-            name.removeprefix(self._family.vision): tensor
+        tower = {
+            self._ending(name): tensor if name in exact else tensor.to(dtype)
             for name, tensor in vision_weights.items()
-            if not torch.equal(tensor, self.native.get_parameter(name)) or not fits(tensor, self.dtype)
         }
-        unrounded = {name.removeprefix(self._family.vision) for name in exact}
         if self._shards and self._shards.are_unchanged():
-            self._shards.write(folder, changed, None if dtype == self.dtype else dtype, unrounded)
+            self._shards.write(folder, tower, None if dtype == self.dtype else dtype)
         else:
             state = self.native.state_dict()
             narrowed = {tensor.data_ptr(): tensor.to(dtype) for tensor in state.values()}  # ties stay ties
             state = {name: narrowed[tensor.data_ptr()] for name, tensor in state.items()}
             self.native.save_pretrained(folder, state_dict=state)
-            Shards.in_folder(folder).write(folder, changed, dtype, unrounded)
+            Shards.in_folder(folder).write(folder, tower, None)
         config = copy.deepcopy(self.native.config)
         for part in (config, config.text_config, config.vision_config):
             part.dtype = dtype
