@@ -17,8 +17,11 @@ CLASSES = ("alarm_clock", "dog", "train")
 
 def picture_bytes(identity: str) -> bytes:
     """A tiny picture whose bytes are decided by `identity`."""
-    stream = io.BytesIO()
-    Image.frombytes("RGB", (2, 2), hashlib.sha256(identity.encode()).digest()).save(stream, "BMP")
+    return saved(Image.frombytes("RGB", (2, 2), hashlib.sha256(identity.encode()).digest()), "BMP")
+
+
+def saved(image, kind, **options) -> bytes:
+    image.save(stream := io.BytesIO(), kind, **options)
     return stream.getvalue()
 
 

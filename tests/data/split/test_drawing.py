@@ -91,7 +91,7 @@ def test_only_drawn_pictures_are_read_and_a_bad_one_is_replaced_by_the_next(warn
     assert names(split.train, "photo/a") == order[1:3]
     assert [entry.path for entry in split.skipped] == order[:1]
     assert order[0] in warned[0]
-    assert sum(picture.file.reads for picture in catalogue.pictures) == sum(sizes(split)) + 1
+    assert sum(picture.file.reads > 0 for picture in catalogue.pictures) == sum(sizes(split)) + 1
 
 
 @pytest.mark.parametrize(

@@ -8,6 +8,7 @@ from typing import Literal
 
 from ovdu.config import SplitSettings
 from ovdu.data.catalogue import Catalogue, Picture, Sample, Skipped
+from ovdu.data.copies import copy_groups
 from ovdu.data.pictures import examine, map_pictures
 from ovdu.data.split.cells import Cell
 from ovdu.names import name_key
@@ -51,6 +52,18 @@ class Dealer:
                     hand.append(result)
         return hands
 
+    def keep_copies_apart(self, roles: Roles) -> Roles:
+        """Near copies stay in the first role that has one of them, and leave the others."""
+        dealt = [(role, sample) for role, samples in enumerate(roles) for sample in samples]
+        kept: tuple[list[Sample], ...] = ([], [], [])
+        for (role, sample), group in zip(dealt, copy_groups(list(chain(*roles))), strict=True):
+            first_role, first = dealt[group]
+            if role == first_role:
+                kept[role].append(sample)
+            else:
+                self.skipped.append(Skipped(sample.picture.location, f"a near copy of {first.name}"))
+        return tuple(kept[0]), tuple(kept[1]), tuple(kept[2])
+
 
 def deal_by_class(dealer: Dealer, cells: list[Cell], seen: Collection[str], settings: SplitSettings) -> Roles:
     """Shots come off the front of a pile, then the test off its back, then validation off its front."""
@@ -89,11 +102,20 @@ def deal_by_domain(dealer: Dealer, cells: list[Cell], settings: SplitSettings) -
             (drawn,) = dealer.deal([(cell.train, most)])
             # Small folders run out first, so an unshuffled tail would hold the large ones alone.
             random.Random(f"{settings.seed}/{name_key(cell.domain)}/sides").shuffle(drawn)
-            cut = round(len(drawn) * _TRAIN_SHARE_WITHOUT_CLASSES)
-            trained, tested = drawn[:cut], drawn[cut:]
+            trained, tested = _cut_between_copies(drawn)
         train += trained
         test += tested
     return tuple(train), (), tuple(test)
+
+
+def _cut_between_copies(samples: Sequence[Sample]) -> tuple[list[Sample], list[Sample]]:
+    groups = copy_groups(samples)
+    firsts = sorted(set(groups))
+    for_training = set(firsts[: round(len(firsts) * _TRAIN_SHARE_WITHOUT_CLASSES)])
+    return (
+        [sample for sample, group in zip(samples, groups, strict=True) if group in for_training],
+        [sample for sample, group in zip(samples, groups, strict=True) if group not in for_training],
+    )
 
 
 def deal_test(

@@ -85,6 +85,7 @@ def draw_split(catalogue: Catalogue, settings: SplitSettings, *, min_seen: int =
         if settings.seen or settings.seen_fraction is not None:
             warn("The data has no classes, so --seen and --seen-fraction have no effect.")
         seen, roles = (), deal_by_domain(dealer, cells, settings)
+    roles = dealer.keep_copies_apart(roles)
     names = catalogue.domains, catalogue.classes, catalogue.class_names
     split = Split(forget, *names, seen, *roles, tuple(dealer.skipped))
     warn_of_skipped(split.skipped)

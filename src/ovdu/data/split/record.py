@@ -11,7 +11,7 @@ P = TypeVar("P")
 
 @dataclass(frozen=True)
 class SplitOf(Generic[P]):
-    """No two of its pictures have the same bytes. Train and validation hold seen classes only."""
+    """No two pictures have the same bytes, and no two roles near copies. Only the test has unseen classes."""
 
     forget: tuple[str, ...]
     domains: tuple[str, ...]
