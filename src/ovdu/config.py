@@ -57,6 +57,7 @@ def _distinct(labels: tuple[str, ...]) -> tuple[str, ...]:
     return tuple(first.values())
 
 
+Preset = Literal["default", "paper", "plain"]
 Grid = Mapping[str, Sequence[Any]]
 Seed = Annotated[int, Field(ge=0, lt=2**32)]
 Names = Annotated[tuple[str, ...], BeforeValidator(parse_names)]
@@ -172,3 +173,9 @@ class MethodSettings(Settings):
     """What `--select` searches."""
     plain_grid: ClassVar[Grid] = {}
     """What it searches instead, with `--preset plain`."""
+
+    @classmethod
+    def preset(cls, name: Preset) -> dict[str, Any]:
+        """The values that stand in for the defaults."""
+        paper = dict(cls.paper_preset)
+        return {"default": {}, "paper": paper, "plain": {**paper, **cls.plain_preset}}[name]

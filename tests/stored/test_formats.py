@@ -32,7 +32,9 @@ def test_every_stored_value_is_read():
     opened |= {"run/audit.json": read_audit(Path("run")), "sweep/sweep.json": read_manifest(Path("sweep"))}
     assert len(opened) == 5 + Path("gate").exists()
     for file, content in opened.items():
-        assert is_within(json.loads(Path(file).read_text()), content.model_dump(mode="json")), file
+        stored = json.loads(Path(file).read_text())
+        stored.pop("defaults", None)  # those that a sweep once grew with; each job has its own values
+        assert is_within(stored, content.model_dump(mode="json")), file
 
 
 def test_the_checkpoint_and_each_edit_give_their_recorded_figures():
@@ -56,42 +58,33 @@ def test_pages_are_drawn_from_them():
 def test_the_run_is_replayed_on_the_same_pictures():
     run, again = ovdu.open_run("run"), ovdu.unlearn(config="run/run.json", out="again")
     assert (again.split, again.before.by_cell) == (run.split, run.before.by_cell)
-    assert is_within(run.method_settings, again.method_settings)
-    assert again.method_settings["token_sample"] == run.method_settings.get("token_sample")
+    stored = json.loads(Path("run/run.json").read_text())["method_settings"]
+    assert is_within(stored, again.method_settings)
+    assert again.method_settings["token_sample"] == stored.get("token_sample")
 
 
 def test_the_sweep_knows_its_jobs_as_finished():
     jobs = [ovdu.open_run(folder) for folder in Path("sweep/jobs").iterdir()]
-    keys = {"model", "forget", "shots", "test_per_cell", "validation_per_cell"}
+    keys = {"model", "forget", "shots", "test_per_cell", "validation_per_cell", "hold_out_classes"}
     settings = {"data": "data", **jobs[0].settings.model_dump(mode="json", include=keys)}
     variants = {job.settings.method: {"method": job.settings.method, **job.method_settings} for job in jobs}
     summary = ovdu.sweep({"settings": settings, "variants": variants}, out="sweep")
     assert (summary.jobs, summary.already_finished) == (2, 2)
 
 
-def test_a_sweep_grows_with_the_defaults_that_it_began_with():
-    (stored,) = (
-        job for job in map(ovdu.open_run, Path("sweep/jobs").iterdir()) if job.settings.method == "tms"
-    )
+def test_a_sweep_does_not_grow_under_other_defaults():
+    job = ovdu.open_run(next(Path("sweep/jobs").glob("tms*")))
     keys = {"model", "forget", "shots", "test_per_cell", "validation_per_cell"}
-    settings = {"data": "data", **stored.settings.model_dump(mode="json", include=keys), **RECIPE}
-    is_earlier = "token_noise" not in stored.method_settings
-    if is_earlier:
-        del settings["anchor"], settings["token_noise"]
-    plan = {"settings": settings, "grid": {"method": ["tms", "neggrad"], "seed": [0, 1]}}
-    assert [ovdu.sweep(plan, out="sweep").already_finished for _ in range(2)] == [2, 4]
-    jobs = [job for job in read_manifest(Path("sweep")).jobs if job.identity["method"] == "tms"]
-    found = {tuple(map(job.identity.get, ("anchor", "token_noise", "token_sample"))) for job in jobs}
-    assert found == {(30, 0, None if is_earlier else 32)}
-
-
-def test_a_stored_job_does_not_stand_for_one_with_a_later_setting():
-    jobs = [ovdu.open_run(folder) for folder in Path("sweep/jobs").iterdir()]
-    keys = {"model", "forget", "shots", "test_per_cell", "validation_per_cell"}
-    settings = {"data": "data", **jobs[0].settings.model_dump(mode="json", include=keys), **RECIPE}
-    plan = {"settings": settings | {"token_noise": 0.25}, "grid": {"method": ["tms", "neggrad"]}}
-    with pytest.raises(ovdu.OvduError, match=r"token_noise was 0\.0 and is now 0\.25"):
-        ovdu.sweep(plan, out="sweep")
+    settings = {"data": "data", **job.settings.model_dump(mode="json", include=keys), **RECIPE}
+    del settings["token_noise"]
+    before = Path("sweep/sweep.json").read_text()
+    with pytest.raises(
+        ovdu.OvduError, match=r"(token_noise was 0|hold_out_classes was false).*changed a default"
+    ):
+        ovdu.sweep(
+            {"settings": settings, "grid": {"method": ["tms", "neggrad"], "seed": [0, 1]}}, out="sweep"
+        )
+    assert Path("sweep/sweep.json").read_text() == before
 
 
 def test_a_takedown_goes_on_from_each_run(tmp_path):

@@ -9,7 +9,7 @@ from ovdu.sweeps.plan import Plan
 
 
 def checked(plan):
-    return check(Plan.of(plan), Bases("cpu"), {})
+    return check(Plan.of(plan), Bases("cpu"))
 
 
 def test_forget_shortcuts_span_the_domains(plan_of):

@@ -120,7 +120,7 @@ def test_a_report_refuses_foreign_files_and_folders(plan_of, tmp_path, no_plots)
     manifest = json.loads((sweep / "sweep.json").read_text())
     for change, message in (
         ({"format_version": 99}, "Upgrade ovdu"),
-        ({"jobs": [{"name": "../x"}]}, "damaged"),
+        ({"jobs": [manifest["jobs"][0] | {"name": "../x"}]}, "damaged at 'jobs.0.name"),
     ):
         (sweep / "sweep.json").write_text(json.dumps(manifest | change))
         with pytest.raises(OvduError, match=message):

@@ -6,7 +6,7 @@ import pytest
 import ovdu
 from ovdu.methods.registry import _BUILT_IN_MODULES
 from ovdu.report.results import Labels
-from ovdu.runs.settings import run_settings_of
+from ovdu.settings import run_settings_of
 from ovdu.sweeps.plan import Plan, expand
 from ovdu.sweeps.shipped import plan_titles
 from ovdu.training.baselines.semu import SemuSettings

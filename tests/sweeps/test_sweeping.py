@@ -8,7 +8,6 @@ from ovdu import OvduError
 from ovdu.methods.registry import find_method
 from ovdu.sweeps import bases, sweeping
 from ovdu.sweeps.folder import read_manifest
-from ovdu.sweeps.identity import differences
 
 pytestmark = pytest.mark.usefixtures("no_pages")
 
@@ -46,11 +45,11 @@ def test_added_jobs_and_new_axes_redo_nothing(plan_of, tmp_path):
     assert before.items() < stamps(tmp_path).items()
 
 
-def as_if_older(sweep, lacking, **changes):
+def as_if_older(sweep, lacking):
     manifest = json.loads((sweep / "sweep.json").read_text())
     for job in manifest["jobs"]:
         del job["identity"][lacking]
-    (sweep / "sweep.json").write_text(json.dumps(manifest | changes))
+    (sweep / "sweep.json").write_text(json.dumps(manifest))
 
 
 def test_a_job_from_before_a_setting_stands_for_its_default_alone(plan_of, tmp_path):
@@ -62,18 +61,10 @@ def test_a_job_from_before_a_setting_stands_for_its_default_alone(plan_of, tmp_p
     assert (summary.already_finished, len(stamps(tmp_path))) == (1, 2)
 
 
-def test_a_sweep_keeps_the_defaults_of_every_release_that_it_has_passed(plan_of, tmp_path):
-    ovdu.sweep(plan_of(settings={"hold_out_classes": False, "anchor": 5}), out=tmp_path)
-    as_if_older(tmp_path, "hold_out_classes", defaults={"neggrad": {"anchor": 5}})
-    assert ovdu.sweep(plan_of(), out=tmp_path).already_finished == 1
-
-
 def test_a_job_without_a_version_has_the_first_and_a_later_one_is_refused(plan_of, tmp_path, monkeypatch):
     for name in ("first", "second"):
         ovdu.sweep(plan_of(), out=tmp_path / name)
         as_if_older(tmp_path / name, "method_version")
-    stored = read_manifest(tmp_path / "first").jobs[0].identity
-    assert differences(stored, stored) == []
     assert ovdu.sweep(plan_of(), out=tmp_path / "first").already_finished == 1
     monkeypatch.setattr(find_method("neggrad").settings, "version", 2)
     with pytest.raises(OvduError, match="version differs"):

@@ -13,7 +13,7 @@ from ovdu.models import prompts
 from ovdu.models.edit import apply_saved_edit, read_edit_header, write_edit
 from ovdu.models.tokens import Tokens
 from ovdu.models.tower import PIXELS
-from ovdu.runs.settings import earlier_defaults
+from ovdu.runs.migrate import migrate_method_settings
 from ovdu.scoring.embedding import embed, embed_with_each
 from ovdu.scoring.zero_shot import Seen, answer
 from ovdu.training.baselines.adu import (
@@ -196,7 +196,7 @@ def test_a_later_training_samples_the_picture_and_spares_its_prompts(model, job)
 
 
 def test_a_run_from_before_the_head_read_prompts_replays_without():
-    assert earlier_defaults({"method": "adu", "hold_out_classes": True}) == {"pool_prompts": False}
+    assert migrate_method_settings("adu", {}) == {"pool_prompts": False}
 
 
 @pytest.mark.parametrize("kind", KINDS)

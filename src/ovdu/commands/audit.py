@@ -17,9 +17,9 @@ from ovdu.progress import recorded_warnings, warn
 from ovdu.runs.audit_file import read_audit
 from ovdu.runs.evidence import open_audit_folder, require_audit_folder, store_in_folder, store_in_run
 from ovdu.runs.run import ModelLike, as_run, fitted_pictures, load_base_and_edit, load_measured, run_around
-from ovdu.runs.settings import SOURCE_KEYS, Data, RunSettings, without_source
 from ovdu.scoring.comparison import Comparison
 from ovdu.scoring.general import draw_general, score_general
+from ovdu.settings import SOURCE_KEYS, Data, RunSettings, without_source
 
 NOT_STORED = "The audit was not stored in full."
 

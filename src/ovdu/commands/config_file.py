@@ -11,7 +11,7 @@ from ovdu.methods.registry import find_method, is_built_in
 from ovdu.models.loading import IN_MEMORY
 from ovdu.runs.folder import RECORD
 from ovdu.runs.record import read_record
-from ovdu.runs.settings import earlier_defaults, normalise_keys, source_values
+from ovdu.settings import normalise_keys, source_values
 
 _RIVALS = ({"seen", "seen_fraction"}, {"steps", "epochs"})
 """Two ways to say one thing. A flag for either replaces both of the file's."""
@@ -33,7 +33,7 @@ def _replayed(path: Path, given: Mapping[str, Any]) -> dict[str, Any]:
     record = read_record(path)
     if record.amended:
         raise OvduError(f"{path} records an amendment. Replay the run that it amends, and amend that again.")
-    settings, method = record.settings, str(record.settings.method)
+    settings, method = record.settings, record.settings.method
     if not is_built_in(method) and "method" not in given:
         raise OvduError(
             f"{path} names the method {method}, and a stored run never makes ovdu run code. "
@@ -43,14 +43,11 @@ def _replayed(path: Path, given: Mapping[str, Any]) -> dict[str, Any]:
         raise OvduError(f"The run of {path} started from a model in memory. Give that model with --model.")
     is_same_method = _built_in_name(str(given.get("method", method))) == _built_in_name(method)
     is_same_recipe = is_same_method and given.get("preset", settings.preset) == settings.preset
-    stored = record.method_settings | settings.model_dump(exclude_unset=True)
-    implied = earlier_defaults(stored) if is_same_recipe else {}
     return {
         # First, so that a stray key among them cannot replace the method that was checked above.
         **(record.method_settings if is_same_recipe else {}),
         **source_values(record.data),
         **settings.model_dump(exclude={"device"}),
-        **{key: value for key, value in implied.items() if key not in stored},
         "revision": None if "model" in given else record.base.revision,
     }
 

@@ -20,7 +20,7 @@ from ovdu.progress import recorded_warnings
 from ovdu.report.entanglement_plots import plot_angles, plot_vectors
 from ovdu.runs.folder import require_writable, writing_to
 from ovdu.runs.run import ModelLike, load_model
-from ovdu.runs.settings import Data, source_of, without_source
+from ovdu.settings import Data, source_of, without_source
 
 _FILES: dict[str, Callable[[Entanglement], str | bytes]] = {
     "principal-angles.svg": plot_angles,

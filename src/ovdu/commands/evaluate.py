@@ -26,10 +26,10 @@ from ovdu.runs.run import (
     load_split,
     run_around,
 )
-from ovdu.runs.settings import Data, source_of, source_values, without_source
 from ovdu.scoring.comparison import Comparison, Reading
 from ovdu.scoring.embedding import embed
 from ovdu.scoring.metrics import Drift, Scores
+from ovdu.settings import Data, source_of, source_values, without_source
 
 
 class _Options(Settings):

@@ -12,8 +12,8 @@ from ovdu.runs.checkpoint import checkpoint_bytes, own_dtype, save_checkpoint, w
 from ovdu.runs.folder import CHECKPOINT, RECORD, locked, require_room, writing_to
 from ovdu.runs.record import FORMAT_VERSION, Checkpoint, Dtype
 from ovdu.runs.run import ModelLike, Run, load_base_and_edit, load_split, open_run
-from ovdu.runs.settings import Data, source_of, source_values
 from ovdu.scoring.comparison import Comparison
+from ovdu.settings import Data, source_of, source_values
 
 
 class Export(Checkpoint):

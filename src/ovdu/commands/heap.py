@@ -14,7 +14,7 @@ from ovdu.errors import OvduError
 from ovdu.models.model import Model
 from ovdu.names import name_key, spelt_by
 from ovdu.progress import note, warn
-from ovdu.runs.settings import RunSettings
+from ovdu.settings import RunSettings
 from ovdu.sorting.manifest import read_heap, sorted_rows
 from ovdu.sorting.piles import FORGET, PILES, RETAIN, Heap
 from ovdu.sorting.sorter import require_both_sides, sort_heap

@@ -18,7 +18,7 @@ from ovdu.errors import OvduError
 from ovdu.models.model import Model
 from ovdu.progress import warn
 from ovdu.runs.run import ModelLike, Run, fitted_pictures, load_model, load_split
-from ovdu.runs.settings import Locations, source_of, source_values
+from ovdu.settings import Locations, source_of, source_values
 
 _PICTURES_PER_DOMAIN = 120
 """The fewest that are asked for by default, which leaves a margin over the 100 that a verdict needs."""

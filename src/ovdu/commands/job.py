@@ -8,11 +8,11 @@ from pathlib import Path
 from typing import Any
 
 from ovdu.commands.heap import hand_in, is_takedown
-from ovdu.config import DEFAULT_MODEL, MethodSettings
+from ovdu.config import DEFAULT_MODEL
 from ovdu.data.catalogue import Catalogue, Sample
 from ovdu.data.messages import warn_of_skipped
 from ovdu.data.pictures import loose_pictures, verify
-from ovdu.data.source import Source, read_catalogue
+from ovdu.data.source import read_catalogue
 from ovdu.data.split.choices import choose_forget
 from ovdu.data.split.drawing import Split, draw_split
 from ovdu.errors import OvduError
@@ -20,26 +20,22 @@ from ovdu.examples import Examples
 from ovdu.gate.method import require_room
 from ovdu.gate.settings import GateSettings
 from ovdu.gate.sites import without_gates
-from ovdu.methods.registry import Method, MethodFunction, find_method
+from ovdu.methods.registry import Method, MethodFunction
 from ovdu.methods.selection import Search, held_out_classes, require_selectable
 from ovdu.models.devices import choose_device
 from ovdu.models.loading import IN_MEMORY, locate
 from ovdu.models.model import Model
 from ovdu.progress import note, recorded_notes, recorded_warnings, warn
 from ovdu.runs.run import as_run, fitted_pictures, load_model, load_revision, run_around
-from ovdu.runs.settings import RunSettings, method_settings_of, run_settings_of, source_of
 from ovdu.scoring.general import GeneralSet, draw_general
+from ovdu.settings import Request, RunSettings
 from ovdu.sorting.piles import Heap
 from ovdu.training.masked import MaskSettings
 from ovdu.training.settings import LoopSettings
 
 
 @dataclass(frozen=True)
-class Job:
-    source: Source
-    settings: RunSettings
-    method: Method
-    method_settings: MethodSettings
+class Job(Request):
     split: Split
     train: Examples
     validation: Examples
@@ -57,33 +53,34 @@ class Job:
         return Search.of(self.method_settings, self.settings.preset, held_out)
 
 
-def prepare_job(
-    values: Mapping[str, Any],
-    function: MethodFunction | None = None,
-    read: Callable[..., Catalogue] = read_catalogue,
-    load: Callable[[], Model] | None = None,
+def prepare_job(values: Mapping[str, Any], function: MethodFunction | None = None) -> Job:
+    """From flat keys, which are what another process is sent."""
+    return draw_job(Request.parse(values, function))
+
+
+def draw_job(
+    request: Request, read: Callable[..., Catalogue] = read_catalogue, load: Callable[[], Model] | None = None
 ) -> Job:
-    """Check all that can be checked before the long work. `function` is a method that has no name.
+    """Check all that can be checked before the long work.
 
     A sweep gives a `read` that lists each source once. `load` gives the model, where that is needed early.
     """
-    source, settings = source_of(values), run_settings_of(values)
+    source, settings = request.source, request.settings
+    method, method_settings = request.method, request.method_settings
     choose_device(settings.device)
     name = settings.model if settings.model == IN_MEMORY else locate(settings.model)
     base = cache(load or partial(load_revision, name, settings.revision, settings.device))
     with recorded_warnings() as warnings, recorded_notes() as notes:
         handed = None
         if is_takedown(source, settings):
-            method = _gate_for_words(_method_of(values, settings, function))
-            method_settings = method_settings_of(values, method, settings.preset)
-            require_fit(base(), settings, method_settings)
+            _require_gate(method)
+            require_fit(base(), request)
             handed = hand_in(source, settings, lambda: _sorter(settings, base()))
             source, catalogue = handed.source, handed.catalogue
         else:
             catalogue = read(source, forget=settings.forget)
             choose_forget(catalogue.domains, settings.forget)
-            method = _require_classes(_method_of(values, settings, function), catalogue)
-            method_settings = method_settings_of(values, method, settings.preset)
+            _require_classes(method, catalogue)
         drawn = settings.replace(forget=handed.forget) if handed else settings
         split = draw_split(catalogue, drawn, min_seen=2 if method.settings.needs_classes else 1)
         inherited = frozenset(() if name == IN_MEMORY else fitted_pictures(as_run(name) or run_around(name)))
@@ -108,25 +105,22 @@ def prepare_job(
         require_selectable(method, Search.of(method_settings, settings.preset), validation)
     if isinstance(method_settings, MaskSettings):
         method_settings.thresholds(split.forget)
-    settings = settings.replace(
-        model=name, method=method.name, forget=settings.forget if handed else split.forget
-    )
+    settings = settings.replace(model=name, forget=settings.forget if handed else split.forget)
     return Job(
         *(source, settings, method, method_settings, split, train, validation, general),
         *(tuple(warnings), tuple(notes), handed.heap if handed else None, inherited),
     )
 
 
-def require_fit(
-    model: Model, settings: RunSettings, method_settings: MethodSettings, validation: Examples | None = None
-) -> None:
+def require_fit(model: Model, request: Request) -> None:
     """What the method would refuse of this model, before any picture is read by it."""
+    settings, method_settings = request.settings, request.method_settings
     if settings.tiles == "on" and not model.is_tiled:
         raise OvduError(f"The processor of '{model.name}' cuts no tiles. Leave out tiles=on.")
     if isinstance(method_settings, GateSettings):
         require_room(model, method_settings)
-    if isinstance(method_settings, LoopSettings) and validation is not None:
-        method_settings.require_runnable(model, validation)
+    if isinstance(method_settings, LoopSettings) and isinstance(request, Job):
+        method_settings.require_runnable(model, request.validation)
 
 
 def _without_inherited(split: Split, inherited: Collection[str]) -> Split:
@@ -141,26 +135,11 @@ def _without_inherited(split: Split, inherited: Collection[str]) -> Split:
     return split
 
 
-def _method_of(values: Mapping[str, Any], settings: RunSettings, function: MethodFunction | None) -> Method:
-    method = find_method(function or settings.method or "gate")
-    if function or settings.method:
-        return method
-    of_tms = find_method("tms").settings.model_fields.keys() - method.settings.model_fields.keys()
-    asked = {"preset": settings.preset != "default", "select": settings.select} | dict.fromkeys(of_tms, True)
-    if stray := [key for key in values if asked.get(key)]:
-        raise OvduError(
-            f"'{stray[0]}' is a setting of tms, and the default method is gate. "
-            "Add --method tms for the paper's method, or leave that setting out."
-        )
-    return method
-
-
-def _gate_for_words(method: Method) -> Method:
+def _require_gate(method: Method) -> None:
     if method.settings is not GateSettings:
         raise OvduError(
             f"Words and sorted manifests are for the gate, and not for {method.name}. Leave out --method."
         )
-    return method
 
 
 def _sorter(settings: RunSettings, base: Model) -> Model:
@@ -170,13 +149,12 @@ def _sorter(settings: RunSettings, base: Model) -> Model:
     return without_gates(base)
 
 
-def _require_classes(method: Method, catalogue: Catalogue) -> Method:
+def _require_classes(method: Method, catalogue: Catalogue) -> None:
     if method.settings.needs_classes and not catalogue.classes:
         raise OvduError(
             f"The method {method.name} trains on class labels, and this data has no classes. "
             "Use --method gate, or arrange the pictures as <domain>/<class>/ folders."
         )
-    return method
 
 
 def _draw_keep(settings: RunSettings, taken: Collection[str]) -> list[Sample]:

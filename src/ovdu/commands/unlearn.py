@@ -9,7 +9,7 @@ from torch import nn
 
 from ovdu.commands.config_file import with_config
 from ovdu.commands.execution import execute, save
-from ovdu.commands.job import prepare_job, require_fit
+from ovdu.commands.job import draw_job, require_fit
 from ovdu.config import parse_names
 from ovdu.errors import OvduError
 from ovdu.methods.registry import MethodFunction
@@ -18,8 +18,8 @@ from ovdu.models.model import Model
 from ovdu.runs.checkpoint import checkpoint_bytes
 from ovdu.runs.folder import REVIEW, claimed, require_room
 from ovdu.runs.run import ModelLike, Run, load_model, load_revision, open_run
-from ovdu.runs.settings import Data, normalise_keys, run_settings_of
 from ovdu.runs.sorted_folder import require_replaceable, write_sorted
+from ovdu.settings import Data, Request, normalise_keys
 from ovdu.sorting.sorter import LopsidedError
 
 
@@ -57,16 +57,18 @@ def unlearn(
         raise OvduError("--describe is empty. Give it words, as in --describe cartoon.")
     folder = Path(out).expanduser().absolute()
 
+    request = Request.parse(values, method if callable(method) else None)
+    asked = request.settings
+
     @cache
     def base() -> Model:
-        asked = run_settings_of(values)
         if in_memory and model is not None:
             return load_model(model, device=asked.device)
         return load_revision(asked.model, asked.revision, asked.device)
 
     with claimed(folder):
         try:
-            job = prepare_job(values, method if callable(method) else None, load=base)
+            job = draw_job(request, load=base)
         except LopsidedError as error:
             review = folder.with_name(
                 f"{folder.name}-review"
@@ -74,7 +76,7 @@ def unlearn(
             require_replaceable(review)
             write_sorted(review, error.heap)
             raise OvduError(f"{error} Look at {review / REVIEW}") from error
-        require_fit(base(), job.settings, job.method_settings, job.validation)
+        require_fit(base(), job)
         require_room(folder, checkpoint_bytes(base()))
         result = execute(job, base())
         if job.heap and job.settings.describe and job.settings.page_pictures:

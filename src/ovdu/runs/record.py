@@ -1,5 +1,6 @@
 """`run.json`. Released versions of this format must keep opening: add fields only with defaults."""
 
+from collections.abc import Callable
 from importlib import metadata
 from pathlib import Path
 from typing import Any, Literal, Self, TypeVar
@@ -12,9 +13,10 @@ from ovdu.errors import OvduError
 from ovdu.files import read_json, require_known_version
 from ovdu.gate.covering import Coverage, Side
 from ovdu.models.ledger import GateRecord
-from ovdu.runs.settings import RunSettings
+from ovdu.runs.migrate import Json, migrate
 from ovdu.scoring.general import GeneralScores
 from ovdu.scoring.metrics import Drift, Figures, Scores, Tally
+from ovdu.settings import RunSettings
 
 FORMAT_VERSION = 2
 """2 adds gates, words and the binding of the edit file. Each has a default, so 1 opens as it is."""
@@ -125,18 +127,22 @@ def library_versions(library: str) -> dict[str, str]:
 
 
 def read_record(path: Path) -> RunRecord:
-    return read_stored(path, RunRecord, FORMAT_VERSION, "Copy it again.")
+    return read_stored(path, RunRecord, FORMAT_VERSION, "Copy it again.", migrate)
 
 
-def read_stored(path: Path, kind: type[Stored], version: int, remedy: str) -> Stored:
+def read_stored(
+    path: Path, kind: type[Stored], version: int, remedy: str, to_today: Callable[[Json], Json] = dict
+) -> Stored:
     """A JSON file that ovdu wrote, in a format up to `version`. `remedy` is for one that is damaged."""
     content = read_json(path)
     require_known_version(path, content.get("format_version") if isinstance(content, dict) else None, version)
     try:
-        return kind.model_validate(content)
+        return kind.model_validate(to_today(content))
     except ValidationError as error:
         problem = error.errors()[0]
         place = ".".join(map(str, problem["loc"])) or "the top"
         raise OvduError(f"{path} is damaged at '{place}': {problem['msg']}. {remedy}") from error
+    except KeyError as error:
+        raise OvduError(f"{path} is damaged: it lacks {error}. {remedy}") from error
     except (OvduError, TypeError, AttributeError) as error:  # from a setting's own check
         raise OvduError(f"{path} is damaged: {error} {remedy}") from error

@@ -18,7 +18,7 @@ from ovdu.models.model import Model
 from ovdu.runs.checkpoint import weights_sha256, with_ledger, with_own_ledger
 from ovdu.runs.folder import CHECKPOINT, EDIT, HELD_OUT, RECORD, UNFINISHED, is_run
 from ovdu.runs.record import RunRecord, read_record
-from ovdu.runs.settings import RunSettings
+from ovdu.settings import RunSettings
 
 
 class Run(RunRecord):

@@ -6,7 +6,7 @@ from ovdu.errors import OvduError
 from ovdu.models.loading import locate
 from ovdu.models.model import Model
 from ovdu.runs.run import load_revision
-from ovdu.runs.settings import RunSettings
+from ovdu.settings import RunSettings
 
 
 class Bases:

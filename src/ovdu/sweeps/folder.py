@@ -1,7 +1,7 @@
 """The sweep folder. Released versions of `sweep.json` must keep opening: add fields only with defaults."""
 
+import json
 import shutil
-from collections import defaultdict
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Annotated, Any
@@ -9,8 +9,7 @@ from typing import Annotated, Any
 from filelock import FileLock
 from pydantic import BaseModel, Field, field_serializer
 
-from ovdu.cache import content_key
-from ovdu.commands.job import prepare_job
+from ovdu.commands.job import draw_job
 from ovdu.data.messages import a_few
 from ovdu.errors import OvduError
 from ovdu.files import write_json
@@ -18,8 +17,7 @@ from ovdu.progress import warn
 from ovdu.report.results import Labels
 from ovdu.runs.folder import RECORD, is_run, writing_to
 from ovdu.runs.record import read_record, read_stored
-from ovdu.runs.settings import earlier_defaults
-from ovdu.sweeps.checking import Defaults, Planned
+from ovdu.sweeps.checking import Planned
 from ovdu.sweeps.identity import (
     PICTURES,
     SOURCE,
@@ -56,8 +54,6 @@ class Manifest(BaseModel):
     title: str
     printed: tuple[Printed, ...]
     jobs: tuple[Entry, ...]
-    defaults: Defaults = {}
-    """Those of the release that began the sweep. It keeps them, and so never mixes two recipes."""
 
 
 def is_finished(sweep: Path, name: str) -> bool:
@@ -69,16 +65,11 @@ def failure_file(sweep: Path, name: str) -> Path:
 
 
 def read_manifest(sweep: Path) -> Manifest:
-    return read_stored(sweep / MANIFEST, Manifest, FORMAT_VERSION, "Copy it again.")
+    return read_stored(sweep / MANIFEST, Manifest, FORMAT_VERSION, "Copy it again.", _migrate)
 
 
-def kept_defaults(sweep: Path) -> Defaults:
-    if not (sweep / MANIFEST).is_file():
-        return {}
-    manifest = read_manifest(sweep)
-    found = {str(job.identity.get("method")): earlier_defaults(job.identity) for job in manifest.jobs}
-    kept = {name: found.get(name, {}) | manifest.defaults.get(name, {}) for name in found | manifest.defaults}
-    return {method: values for method, values in kept.items() if values}
+def _migrate(stored: dict[str, Any]) -> dict[str, Any]:
+    return stored | {"jobs": [job | {"identity": completed(job["identity"])} for job in stored["jobs"]]}
 
 
 def enrol(sweep: Path, plan: Plan, jobs: Sequence[Planned]) -> list[Entry]:
@@ -93,9 +84,7 @@ def enrol(sweep: Path, plan: Plan, jobs: Sequence[Planned]) -> list[Entry]:
                 (sweep / SUPERSEDED).mkdir(exist_ok=True)
                 shutil.rmtree(sweep / SUPERSEDED / name, ignore_errors=True)
                 (sweep / JOBS / name).rename(sweep / SUPERSEDED / name)
-            manifest = Manifest(
-                title=plan.title, printed=plan.printed, jobs=entries, defaults=kept_defaults(sweep)
-            )
+            manifest = Manifest(title=plan.title, printed=plan.printed, jobs=entries)
             write_json(sweep / MANIFEST, manifest)
     if superseded:
         warn(
@@ -122,28 +111,24 @@ def reconcile(sweep: Path, jobs: Sequence[Planned]) -> tuple[list[Entry], list[s
     _require_own(sweep)
     recorded = read_manifest(sweep).jobs if (sweep / MANIFEST).exists() else ()
     begun = {entry.name: entry for entry in recorded if is_run(sweep / JOBS / entry.name)}
-    # By the keys that each recorded job has, since a later release may have more.
-    names: dict[tuple[str, ...], dict[str, str]] = defaultdict(dict)
-    for entry in begun.values():
-        identity = completed(entry.identity)
-        names[tuple(identity)][content_key(*identity.values())] = entry.name
-
-    given: dict[str, str] = {}
+    names = {_key(entry.identity): entry.name for entry in begun.values()}
     entries = []
     for job in jobs:
-        found = (known.get(content_key(*map(job.identity.get, keys))) for keys, known in names.items())
-        name = next(filter(None, found), folder_name(job.labels, job.identity))
-        name = given.setdefault(content_key(job.identity), name)
+        name = names.setdefault(_key(job.identity), folder_name(job.labels, job.identity))
         entries.append(Entry(name=name, labels=job.labels, identity=job.identity))
 
     methods = {job.identity["method"] for job in jobs}
     sources = {job.identity[SOURCE] for job in jobs} | {None}
-    dropped = [begun[name] for name in sorted(begun.keys() - given.values())]
+    dropped = [begun[name] for name in sorted(begun.keys() - {entry.name for entry in entries})]
     for entry in dropped:
         if entry.identity.get(SOURCE) in sources or entry.identity.get("method") not in methods:
             new = [job for job, each in zip(jobs, entries, strict=True) if each.name not in begun]
             raise _refusal(sweep, entry, new)
     return entries, [entry.name for entry in dropped]
+
+
+def _key(identity: Identity) -> str:
+    return json.dumps(identity, sort_keys=True)
 
 
 def _require_own(sweep: Path) -> None:
@@ -167,9 +152,10 @@ def _refusal(sweep: Path, entry: Entry, new: Sequence[Planned]) -> OvduError:
     )
     difference = describe_differences(entry.identity, nearest.identity)
     if differences(entry.identity, nearest.identity) == [PICTURES] and is_finished(sweep, entry.name):
-        drawn = set(prepare_job({**nearest.values, "device": "cpu"}).split.record().pictures)
+        drawn = set(draw_job(nearest.request).split.record().pictures)
         if gone := [each.name for each in read_record(folder / RECORD).split.pictures if each not in drawn]:
             difference += f" (changed, or no longer drawn: {a_few(gone)})"
     return OvduError(
-        f"{sweep} was made with other settings or data. For its job {entry.name}, {difference}. {remedy}"
+        f"{sweep} was made with other settings or data. For its job {entry.name}, {difference}. {remedy} "
+        "Where an upgrade of ovdu changed a default, give the earlier value in the plan."
     )

@@ -9,12 +9,14 @@ from typing import Any
 
 from ovdu.cache import content_key
 from ovdu.commands.job import Job
+from ovdu.config import MethodSettings, Preset
 from ovdu.data.split.choices import DEFAULT_SEEN_FRACTION
 from ovdu.methods.registry import find_method, is_built_in
 from ovdu.models.model import Model
 from ovdu.names import short_name
 from ovdu.report.results import Labels
-from ovdu.runs.settings import earlier_defaults, method_settings_of
+from ovdu.runs.migrate import migrate_method_settings, migrate_run_settings
+from ovdu.settings import RunSettings
 from ovdu.sweeps.plan import Combination
 
 Identity = dict[str, Any]
@@ -53,22 +55,21 @@ def identify(job: Job, base: Model) -> Identity:
 
 
 def completed(stored: Identity) -> Identity:
-    """With what its release left unsaid."""
-    later = {} if stored.get(SOURCE) else _defaults_of(str(stored.get("method")), str(stored.get("preset")))
-    return {VERSION: 1} | later | earlier_defaults(stored) | stored
+    """As today's release would have stored it. A setting that was added since has its default."""
+    method = str(stored.get("method"))
+    migrated = migrate_method_settings(method, migrate_run_settings(stored))
+    return {VERSION: 1} | _defaults_of(None if stored.get(SOURCE) else method, stored["preset"]) | migrated
 
 
 @cache
-def _defaults_of(method: str, preset: str) -> dict[str, Any]:
-    if not is_built_in(method):
-        return {}
-    return method_settings_of({}, find_method(method), preset).model_dump(mode="json")
+def _defaults_of(method: str | None, preset: Preset) -> Identity:
+    own = find_method(method).settings if method and is_built_in(method) else MethodSettings
+    of_run = RunSettings().model_dump(mode="json", exclude=_NO_PART_OF_IDENTITY)
+    return of_run | own.parse(own.preset(preset)).model_dump(mode="json")
 
 
 def differences(old: Identity, new: Identity) -> list[str]:
-    """The keys whose values differ. A setting that a later release adds makes none at its default."""
-    new = completed(new)
-    return [key for key, value in completed(old).items() if new.get(key) != value]
+    return [key for key in old | new if old.get(key) != new.get(key)]
 
 
 def describe_differences(old: Identity, new: Identity) -> str:
@@ -79,14 +80,13 @@ def describe_differences(old: Identity, new: Identity) -> str:
         "class_names": "the class names differ",
         VERSION: "the method's version differs",
     }
-    old, new = completed(old), completed(new)
     keys = differences(old, new)
     if "method" in keys:
         keys = ["method"]
     elif set(keys) - digests.keys():  # other settings draw other pictures, which is no news
         keys = [key for key in keys if key != PICTURES]
     return "; ".join(
-        digests.get(key) or f"{key} was {json.dumps(old[key])} and is now {json.dumps(new.get(key))}"
+        digests.get(key) or f"{key} was {json.dumps(old.get(key))} and is now {json.dumps(new.get(key))}"
         for key in keys
     )
 

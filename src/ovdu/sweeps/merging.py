@@ -77,7 +77,7 @@ def _rivalled_variants(manifests: dict[Path, Manifest]) -> set[str]:
     for labels, by_sweep in places.items():
         for old, new in _pairs(list(by_sweep.values())):
             free = () if old.labels == new.labels else ("forget", "seed", PICTURES)
-            settings = {key: value for key, value in old.identity.items() if key not in free}
+            settings = old.identity | {key: new.identity[key] for key in free}
             if differences(settings, new.identity):
                 rivalled.setdefault(labels.variant, describe_differences(settings, new.identity))
     for variant, difference in rivalled.items():

@@ -13,7 +13,7 @@ from ovdu.errors import OvduError, unknown
 from ovdu.files import read_toml
 from ovdu.names import name_key
 from ovdu.report.results import BASE_MODEL, Labels
-from ovdu.runs.settings import normalise_keys
+from ovdu.settings import normalise_keys
 
 MAX_JOBS = 10_000
 

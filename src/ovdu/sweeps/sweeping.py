@@ -10,14 +10,13 @@ from ovdu.errors import OvduError
 from ovdu.models.devices import choose_device
 from ovdu.progress import working
 from ovdu.runs.run import as_tiled
-from ovdu.runs.settings import run_settings_of
 from ovdu.scoring.metrics import Figures
 from ovdu.sharing import connected, parse_shard
 from ovdu.sweeps.bases import Bases
 from ovdu.sweeps.checking import Planned, check
 from ovdu.sweeps.cluster import run_on_cluster
 from ovdu.sweeps.estimate import Pace
-from ovdu.sweeps.folder import enrol, is_finished, kept_defaults, reconcile
+from ovdu.sweeps.folder import enrol, is_finished, reconcile
 from ovdu.sweeps.identity import WEIGHTS
 from ovdu.sweeps.plan import Plan
 from ovdu.sweeps.working import Task, run_here
@@ -64,12 +63,12 @@ def sweep(
     bases = Bases(device if runs_here else timed_on or "cpu")
 
     with connected(scheduler) if scheduler else nullcontext() as client:
-        planned = check(parsed, bases, kept_defaults(folder))
+        planned = check(parsed, bases)
         entries = reconcile(folder, planned)[0] if dry_run else enrol(folder, parsed, planned)
         by_name = {entry.name: job for entry, job in zip(entries, planned, strict=True)}
         jobs = sorted(by_name.items(), key=lambda item: _turn(item[1]))[index::shards]
         pending = {name: job for name, job in jobs if not is_finished(folder, name)}
-        tasks = [Task(folder, name, job.values, job.identity) for name, job in pending.items()]
+        tasks = [Task(folder, name, job.request.flat(), job.identity) for name, job in pending.items()]
         seconds = _estimate(pending.values(), bases) if dry_run else None
         if runs_here:
             failed = run_here(tasks, bases)
@@ -99,9 +98,9 @@ def _at_hand(device: str | None) -> str:
 
 def _estimate(jobs: Iterable[Planned], bases: Bases) -> float:
     seconds = 0.0
-    for _, group in groupby(jobs, lambda job: (job.identity[WEIGHTS], job.identity["tiles"])):
+    for _, group in groupby(jobs, lambda job: (job.identity[WEIGHTS], job.request.settings.tiles)):
         same = list(group)
-        settings = run_settings_of(same[0].values)
+        settings = same[0].request.settings
         with working("Timing the model"):
             pace = Pace.of(as_tiled(bases.load(settings), settings), same[0].work.example)
         seconds += pace.seconds(job.work for job in same)

@@ -1,8 +1,9 @@
-"""One flat set of keys, from flags, TOML or Python, sorted into the data's, the run's and the method's."""
+"""The request: one flat set of keys, from flags, TOML or Python, parsed once into typed parts."""
 
 from collections.abc import Mapping
+from dataclasses import dataclass
 from pathlib import Path
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Literal, Self
 
 from pydantic import BeforeValidator, PositiveInt
 
@@ -12,13 +13,14 @@ from ovdu.config import (
     DEFAULT_UNLIKE,
     MethodSettings,
     Names,
+    Preset,
     SplitSettings,
     Templates,
     setting_key,
 )
 from ovdu.data.source import Source
 from ovdu.errors import OvduError, unknown
-from ovdu.methods.registry import Method
+from ovdu.methods.registry import Method, MethodFunction, find_method
 
 Data = str | Path | Mapping[str, str | Path]
 """A folder, file, hub id or benchmark name; or a folder for each domain."""
@@ -43,8 +45,7 @@ class RunSettings(SplitSettings):
     model: str = DEFAULT_MODEL
     revision: str | None = None
     """Of a model on the hub. A replay pins the one that its run had."""
-    method: str | None = None
-    """Unset: `gate`."""
+    method: str = "gate"
     describe: Names = ()
     """What the pictures to forget are, in words. They sort whatever has no domain."""
     unlike: Names = (DEFAULT_UNLIKE,)
@@ -53,7 +54,7 @@ class RunSettings(SplitSettings):
     """The contrastive model that reads those words. Unset: the model itself, or else the default one."""
     tiles: Annotated[Literal["on", "off"], BeforeValidator(_on_or_off)] = "off"
     """Whether a generative model's processor keeps cutting pictures into tiles."""
-    preset: Literal["default", "paper", "plain"] = "default"
+    preset: Preset = "default"
     select: bool = False
     """Search the method's grid on validation pictures of seen classes."""
     hold_out_classes: bool = True
@@ -70,29 +71,54 @@ class RunSettings(SplitSettings):
     device: str | None = None
 
 
-_EARLIER_DEFAULTS: tuple[tuple[tuple[str, ...], dict[str, Any]], ...] = (
-    ((), {"hold_out_classes": False}),
-    (("gate",), {"site": "pool"}),
-    (("adu",), {"pool_prompts": False}),
-    (
-        ("tms", "neggrad", "neggrad-fisher", "semu", "sam"),
-        {"anchor": 30.0, "token_sample": None, "token_noise": 0.0},
-    ),
-)
-"""Each with the methods that it is of, or with none if it is of all."""
+@dataclass(frozen=True)
+class Request:
+    """All that a run is asked to do. Parsing it reads no picture and loads no model."""
+
+    source: Source
+    settings: RunSettings
+    method: Method
+    method_settings: MethodSettings
+    """The method's defaults, then the preset, then what was given."""
+
+    @classmethod
+    def parse(cls, values: Mapping[str, Any], function: MethodFunction | None = None) -> Self:
+        """`function` is a method that has no name."""
+        taken = (*SOURCE_KEYS, *RunSettings.model_fields)
+        source, settings = source_of(values), run_settings_of(values)
+        method = find_method(function or settings.method)
+        own = method.settings.model_fields
+        if clashes := [key for key in own if key in taken]:
+            raise OvduError(
+                f"The method {method.name} declares '{clashes[0]}', which is a setting of the run. Rename it."
+            )
+        given = {key: value for key, value in values.items() if key not in taken}
+        if not function and not values.get("method"):
+            _refuse_settings_of_tms(settings, [key for key in given if key not in own])
+        for key in given:
+            if key not in own:
+                raise unknown(f"{method.name} setting", key, (*taken, *own))
+        preset = method.settings.preset(settings.preset)
+        if "steps" in given and "epochs" in own:
+            preset["epochs"] = None  # they would overrule the steps that were asked for
+        return cls(
+            source, settings.replace(method=method.name), method, method.settings.parse(preset | given)
+        )
+
+    def flat(self) -> dict[str, Any]:
+        """The inverse of `parse`, for another process."""
+        return self.method_settings.model_dump() | source_values(self.source) | self.settings.model_dump()
 
 
-def earlier_defaults(stored: Mapping[str, Any]) -> dict[str, Any]:
-    """For the settings of a stored run or job: the defaults of its release, where they have changed since.
-
-    Each change added a setting, so one that lacks it is from before.
-    """
-    changes = (
-        change
-        for methods, change in _EARLIER_DEFAULTS
-        if (not methods or stored.get("method") in methods) and change.keys() - stored.keys()
-    )
-    return {key: value for change in changes for key, value in change.items()}
+def _refuse_settings_of_tms(settings: RunSettings, others: list[str]) -> None:
+    """Whoever gives one and names no method expects the paper's."""
+    asked = {"preset": settings.preset != "default", "select": settings.select}
+    asked |= {key: key in find_method("tms").settings.model_fields for key in others}
+    if key := next(filter(asked.get, asked), None):
+        raise OvduError(
+            f"'{key}' is a setting of tms, and the default method is gate. "
+            "Add --method tms for the paper's method, or leave that setting out."
+        )
 
 
 def normalise_keys(values: Mapping[str, Any]) -> dict[str, Any]:
@@ -121,27 +147,7 @@ def source_values(source: Source) -> dict[str, Any]:
 
 
 def run_settings_of(values: Mapping[str, Any]) -> RunSettings:
-    return RunSettings.parse({key: value for key, value in values.items() if key in RunSettings.model_fields})
-
-
-def preset_of(method: Method, preset: str) -> dict[str, Any]:
-    paper, plain = method.settings.paper_preset, method.settings.plain_preset
-    return {"paper": {**paper}, "plain": {**paper, **plain}}.get(preset, {})
-
-
-def method_settings_of(values: Mapping[str, Any], method: Method, preset: str) -> MethodSettings:
-    """The method's defaults, then the preset, then what was given."""
-    taken = (*SOURCE_KEYS, *RunSettings.model_fields)
-    own = method.settings.model_fields
-    if clashes := [key for key in own if key in taken]:
-        raise OvduError(
-            f"The method {method.name} declares '{clashes[0]}', which is a setting of the run. Rename it."
-        )
-    given = {key: value for key, value in values.items() if key not in taken}
-    for key in given:
-        if key not in own:
-            raise unknown(f"{method.name} setting", key, (*taken, *own))
-    from_preset = preset_of(method, preset)
-    if "steps" in given and "epochs" in own:
-        from_preset["epochs"] = None  # they would overrule the steps that were asked for
-    return method.settings.parse(from_preset | given)
+    own = {key: value for key, value in values.items() if key in RunSettings.model_fields}
+    if own.get("method") is None:
+        own.pop("method", None)
+    return RunSettings.parse(own)
