@@ -24,6 +24,8 @@ DEFAULT_TEMPLATE = "a photo of a {}."
 DEFAULT_SAY = "I cannot see this picture."
 LONGEST_ANSWER = 100
 DEFAULT_UNLIKE = "photo"
+MAX_MISSED, MAX_LOST = 5.0, 1.0
+"""The percentages that `check` allows each set."""
 DEMO_FOLDER = "ovdu-demo"
 _SEPARATORS = ",;\t|"
 

@@ -37,7 +37,7 @@ def value(audit, check, key):
 
 def test_tokens_are_readable_behind_a_pool_gate_and_erased_in_a_blind_tower(audits, fresh, model):
     assert audits["pool"].token_verdict == "readable"
-    assert "and patch tokens, and not" not in audits["pool"].safe_for
+    assert "and patch tokens" not in audits["pool"].answer.text
     patches = model.tower.stem.patches.weight
     blind = model.with_weights({patches: 0 * model.weights[patches]})
     audit = ovdu.audit_model(blind, fresh, base=model, forget="ink", test_per_cell="all")
@@ -97,8 +97,7 @@ def test_a_default_audit_keeps_an_earlier_ones_slow_checks(gate_run, tmp_path):
     folder = shutil.copytree(gate_run.folder, tmp_path / "run")
     full = ovdu.audit_model(folder, checks="depth")
     assert ovdu.audit_model(folder).checks["depth"] == full.checks["depth"]
-    assert full.safe_for in (folder / "report.html").read_text()
-    assert full.safe_for in (folder / "model" / "README.md").read_text()
+    assert full.answer.text in (folder / "report.html").read_text()
 
 
 def test_require_fails_a_model_that_has_lost_the_rest_too(model, checkpoint, data, cli, tmp_path):

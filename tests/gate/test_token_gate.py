@@ -138,7 +138,7 @@ def test_a_shallow_tower_is_refused_with_what_works_instead(model, data, tmp_pat
     with pytest.raises(ovdu.OvduError, match=r"too shallow .* --set site=pool"):
         ovdu.unlearn(data, forget="ink", model=model, method="gate", out=tmp_path / "run")
     run = ovdu.unlearn(data, forget="ink", model=model, method="gate", site="pool", out=tmp_path / "run")
-    assert "patch tokens stay readable" in run.safe_for
+    assert "and patch tokens" not in run.answer.text
 
 
 def test_a_stored_run_without_a_site_replays_at_the_pool(checkpoint, data, tmp_path):

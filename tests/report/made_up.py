@@ -13,6 +13,7 @@ from ovdu.audit.results import Audit, Check, Contrast, Estimate, Measure
 from ovdu.data.catalogue import Picture, Sample
 from ovdu.data.split.drawing import Split
 from ovdu.report.run_page import Provenance, render_run_page
+from ovdu.scoring.blanking import Blanking
 from ovdu.scoring.comparison import Comparison, Reading
 from ovdu.scoring.metrics import Scores, score
 from ovdu.scoring.zero_shot import Answers
@@ -61,7 +62,10 @@ def comparison(classes=("cat", "dog", "owl", "yak"), domains=("ink", "neon", "sa
         scores = score(test, answers.labels, classes, split.forget, seen)
         return Reading(model, F.normalize(embeddings), embeddings.norm(dim=1), answers, scores)
 
-    return Comparison(split, ("{}",), reading(before, 0.1), reading(after, 0.1 + 0.8 * (places == 0)))
+    shown = Comparison(split, ("{}",), reading(before, 0.1), reading(after, 0.1 + 0.8 * (places == 0)))
+    none_blank = tuple(torch.zeros(len(test), 1, 16, dtype=torch.bool))
+    vars(shown)["blanking"] = Blanking(F.cosine_similarity(before, after), none_blank)
+    return shown
 
 
 def audit(shown, verdict="hidden", name="cat"):

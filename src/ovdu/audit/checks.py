@@ -86,7 +86,6 @@ def examine(subject: Subject, added: Collection[str] = (), earlier: Audit | None
         warnings=(),
         token_verdict=on_tokens[0],
         token_reason=on_tokens[1],
-        safe_for=explanation.safe_for(checks, ruling.verdict, on_tokens[0], is_ruined=lost is not None),
         retention_lost=lost,
     )
 

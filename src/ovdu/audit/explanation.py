@@ -3,14 +3,12 @@
 from collections.abc import Iterator, Mapping
 
 from ovdu.audit.probing import Probed, shared_depth
-from ovdu.audit.results import Check, Measure, TokenVerdict, Verdict
+from ovdu.audit.results import Check, Measure, Verdict
 from ovdu.audit.subject import Subject
 from ovdu.audit.verdict import best_of, chance_of, still_recognised
 from ovdu.audit.zero_shot import USUAL
 
 _THING = {"classes": "class", "labels": "base model's answer", "clusters": "cluster"}
-_CROWDS = 5
-"""The percentage of search results that gated pictures may take."""
 _WEIGHT_CHECKS = ("depth", "relearning", "quantisation", "silencing")
 
 
@@ -82,29 +80,6 @@ def with_weights(subject: Subject, checks: Mapping[str, Check]) -> Iterator[str]
         yield f"Silencing the neurons that stand out takes accuracy back to {back}{cost}."
     if missing := [name for name in _WEIGHT_CHECKS if name not in checks]:
         yield f"--checks {','.join(missing)} measures how much can be recovered."
-
-
-def safe_for(checks: Mapping[str, Check], verdict: Verdict, tokens: TokenVerdict, *, is_ruined: bool) -> str:
-    """One sentence."""
-    if is_ruined:
-        return "It is safe for nothing: the edit has also spoilt what was to be retained."
-    if verdict == "not-forgotten":
-        return "It is safe for nothing: the domain is still recognised."
-    if verdict == "inconclusive":
-        return "Nothing is shown to be safe yet: the audit is inconclusive."
-    if verdict == "hidden":
-        return (
-            "It is safe to serve for zero-shot answers alone, and not for its embeddings, tokens or weights."
-        )
-    safe, unsafe = ["answers", "embeddings"], ["handing over its weights"]
-    if tokens == "erased":
-        safe.append("patch tokens")
-    else:
-        unsafe.append("serving its patch tokens")
-    searches = checks["search"].measures.values()
-    unsafe += [f"a search {each.phrase}" for each in searches if each.pooled.edited.value > _CROWDS]
-    uses = f"{', '.join(safe[:-1])} and {safe[-1]}"
-    return f"It is safe to serve for its {uses}, and not for {' or '.join(unsafe)}."
 
 
 def _best_way_back(checks: Mapping[str, Check], name: str) -> Measure | None:

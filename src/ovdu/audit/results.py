@@ -95,6 +95,13 @@ class Check(Figures):
         return f"{self.title} fall on: {a_few([f'{label} ({n})' for label, n in self.labels.items()])}."
 
 
+class PlainAnswer(Figures):
+    """To "may I ship this?"."""
+
+    may_serve: bool
+    text: str
+
+
 class Audit(Figures):
     format_version: int = FORMAT_VERSION
     verdict: Verdict
@@ -124,8 +131,11 @@ class Audit(Figures):
     """Of the patch tokens. None, as are the next three, in an audit that did not look at them."""
     token_reason: str | None = None
     safe_for: str | None = None
+    """Only in audits from before `answer`."""
     retention_lost: str | None = None
     """Set where the edit has cost what was to be retained so much that no verdict is worth anything."""
+    answer: PlainAnswer | None = None
+    """From this audit, and the record of the run whose own pictures it is of."""
 
     def meets(self, required: str) -> bool:
         """Whether the verdict is `required` or a stronger one, in a model that still works on the rest."""

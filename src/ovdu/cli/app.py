@@ -6,7 +6,7 @@ import sys
 
 import typer
 
-from ovdu.cli import audit, demo, entanglement, inspection, scoring, sweep, takedown, unlearn
+from ovdu.cli import audit, check, demo, entanglement, inspection, scoring, sweep, takedown, unlearn
 
 app = typer.Typer(
     help="Make a vision-language model forget a visual domain, and audit how deep the forgetting goes.",
@@ -19,6 +19,7 @@ app.command("demo")(demo.demo)
 app.command("unlearn")(unlearn.unlearn)
 app.command("sort")(takedown.sort)
 app.command("amend")(takedown.amend)
+app.command("check", cls=check.ManyPaths)(check.check)
 app.command("ask")(scoring.ask)
 app.command("eval")(scoring.evaluate)
 app.command("predict")(scoring.predict)

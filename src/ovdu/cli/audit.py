@@ -82,6 +82,7 @@ def audit(
     else:
         print_audit(result)
         _say_where(result, out or (None if forget else model))
+        say(f"\n{result.answer and result.answer.text}")
     if require is not None and not result.meets(require):
         below = f"The verdict {result.verdict} is below the required {require}."
         err.print(
@@ -102,7 +103,6 @@ def print_audit(audit: "Audit") -> None:
     if audit.would_settle:
         say(f"To settle it: {audit.would_settle}")
     say(f"Patch tokens: {audit.token_verdict}. {audit.token_reason}")
-    say(f"\n{audit.safe_for}")
     say(f"With the embeddings: {audit.with_embeddings}")
     say(f"With the weights: {audit.with_weights}")
     for warning in audit.damage or ("None found.",):

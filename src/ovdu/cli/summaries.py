@@ -47,7 +47,8 @@ def print_drift(drift: "Drift") -> None:
 
 def run_json(run: "Run") -> dict[str, Any]:
     """Without the lists of pictures, which `run.json` keeps."""
-    return run.model_dump(mode="json", exclude={"split", "kept_pictures", "also_fitted", "data_notes"})
+    lists = {"split", "kept_pictures", "also_fitted", "data_notes", "mistakes"}
+    return run.model_dump(mode="json", exclude=lists) | {"answer": run.answer}
 
 
 def print_run(run: "Run") -> None:
@@ -59,14 +60,10 @@ def print_run(run: "Run") -> None:
     say(f"Forgetting {', '.join(run.split.forget)} with {run.settings.method}{seen}:")
     if run.split.classes:
         print_scores({"Before": run.before, "After": run.after})
-    if run.settings.method == "gate" or not run.split.classes:
-        print_drift(run.drift)
     for general in run.general:
         say(f"General accuracy on {general.data}: {general.before:.1f} before, {general.after:.1f} after.")
     if run.gates:
-        names = ", ".join(gate.name for gate in run.gates)
-        say(f"Gates ({len(run.gates)} of {run.room_for_gates} at most): {names}")
-    if run.safe_for:
-        say(run.safe_for)
+        say(f"Gates: {', '.join(gate.name for gate in run.gates)}")
     say(f"Run folder: {run.folder}")
     say(f"To see how deep the forgetting goes: ovdu audit {run.folder}")
+    say(f"\n{run.answer.text}")

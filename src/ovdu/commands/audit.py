@@ -14,6 +14,7 @@ from ovdu.errors import OvduError
 from ovdu.models.devices import choose_device
 from ovdu.names import short_name
 from ovdu.progress import recorded_warnings, warn
+from ovdu.runs.answer import plain_answer
 from ovdu.runs.audit_file import read_audit
 from ovdu.runs.evidence import open_audit_folder, require_audit_folder, store_in_folder, store_in_run
 from ovdu.runs.run import ModelLike, as_run, fitted_pictures, load_base_and_edit, load_measured, run_around
@@ -96,6 +97,7 @@ def audit_model(
         audit = audit.model_copy(
             update={"warnings": tuple(warnings), "edited": str(run.folder) if run else audit.edited}
         )
+        audit = audit.model_copy(update={"answer": plain_answer(own_run, audit)})
         with_pictures = asked.page_pictures and settings.page_pictures
         # The verdict took long to reach, and is worth having even where it cannot be kept.
         try:

@@ -8,7 +8,7 @@ from typing import Any
 from pydantic_core import PydanticSerializationError, to_jsonable_python
 from torch import Tensor
 
-from ovdu.commands.findings import describe_coverage, report_findings, safe_by_design
+from ovdu.commands.findings import describe_coverage, report_findings
 from ovdu.commands.job import Job
 from ovdu.errors import OvduError
 from ovdu.files import staged
@@ -107,7 +107,6 @@ def outcome(comparison: Comparison, edited: Model) -> dict[str, Any]:
         "gates": gates,
         "room_for_gates": SITES[gates[-1].site].capacity(edited) if gates else None,
         "talks": edited.talks,
-        "safe_for": safe_by_design(base, edited),
     }
 
 

@@ -8,7 +8,6 @@ from ovdu.audit.verdict import chance_of, still_recognised
 from ovdu.audit.zero_shot import usual_accuracy
 from ovdu.data.messages import warn_of
 from ovdu.gate.covering import Coverage
-from ovdu.models.model import Model
 from ovdu.progress import note, warn
 from ovdu.scoring.comparison import Comparison
 from ovdu.scoring.general import GeneralScores
@@ -93,19 +92,3 @@ def describe_coverage(coverage: Coverage | None) -> None:
                 for each in coverage.wrong_side
             ],
         )
-
-
-def safe_by_design(base: Model, edited: Model) -> str:
-    """Before any audit: what follows from where the edit sits."""
-    sites = {gate.site for gate in edited.ledger.records}
-    if edited.fingerprint == base.fingerprint:
-        return "This checkpoint forgets nothing that its base does not."
-    if sites == {"tokens"}:
-        return (
-            "By design, a picture that a gate takes leaves nothing in the embedding or the patch tokens, "
-            "so the checkpoint is safe to serve behind an interface, and not to hand over as weights."
-        )
-    return (
-        "This edit is made for embeddings alone: patch tokens stay readable, so it is not safe for a "
-        "generative model or a feature extractor, which need --method gate with site=tokens."
-    )

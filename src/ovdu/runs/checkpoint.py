@@ -22,6 +22,7 @@ from ovdu.models.model import Model
 from ovdu.models.tower import PIXELS
 from ovdu.progress import warn, working
 from ovdu.report.templating import render
+from ovdu.runs.answer import plain_answer
 from ovdu.runs.record import Checkpoint, Dtype, RunRecord
 from ovdu.scoring.embedding import read_out
 
@@ -120,4 +121,6 @@ def weights_sha256(folder: Path) -> str:
 
 
 def write_card(folder: Path, record: RunRecord, audit: Audit | None = None) -> None:
-    write_atomically(folder / "README.md", render("card.md", run=record, audit=audit))
+    write_atomically(
+        folder / "README.md", render("card.md", run=record, audit=audit, answer=plain_answer(record, audit))
+    )

@@ -7,6 +7,7 @@ from ovdu.files import write_atomically
 from ovdu.names import short_name
 from ovdu.progress import working
 from ovdu.report.run_page import Provenance, render_run_page
+from ovdu.runs.answer import plain_answer
 from ovdu.runs.audit_file import read_audit
 from ovdu.runs.folder import PAGE, locked, writing_to
 from ovdu.runs.record import RunRecord
@@ -23,7 +24,7 @@ def write_page(
     with_pictures: bool = True,
 ) -> Path:
     """`record` is None for a foreign checkpoint. Pictures are shown if both it and `with_pictures` allow."""
-    provenance = _provenance(record) if record else Provenance(comparison.before.model.name)
+    provenance = _provenance(record, audit) if record else Provenance(comparison.before.model.name)
     with_pictures = with_pictures and (record is None or record.settings.page_pictures)
     with working("Drawing the page"):
         page = render_run_page(comparison, provenance, audit, with_pictures=with_pictures)
@@ -43,7 +44,7 @@ def rewrite_page(run: str | Path | Run, base: ModelLike | None = None, device: s
         )
 
 
-def _provenance(record: RunRecord) -> Provenance:
+def _provenance(record: RunRecord, audit: Audit | None) -> Provenance:
     settings, data = record.settings, record.data
     names = {
         "model": short_name(record.base.name),
@@ -65,7 +66,7 @@ def _provenance(record: RunRecord) -> Provenance:
         notes=record.notes,
         gates=record.gates,
         room_for_gates=record.room_for_gates,
-        safe_for=record.safe_for,
+        safe_for=plain_answer(record, audit).text,
         general=record.general,
         diagnostics={**record.diagnostics, "changed_weights": record.changed_weights},
         settings={

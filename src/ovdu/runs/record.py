@@ -16,6 +16,7 @@ from ovdu.models.ledger import GateRecord
 from ovdu.runs.migrate import Json, migrate
 from ovdu.scoring.general import GeneralScores
 from ovdu.scoring.metrics import Drift, Figures, Scores, Tally
+from ovdu.scoring.mistakes import Mistake
 from ovdu.settings import RunSettings
 
 FORMAT_VERSION = 2
@@ -102,6 +103,8 @@ class RunRecord(Figures):
     """Of an amendment: the pictures that it forgets or keeps anew."""
     ordinary: dict[str, Tally] = Field(default_factory=dict)
     """By kind: built-in pictures that the gates must spare, from sources that no fit has used."""
+    mistakes: tuple[Mistake, ...] = ()
+    """The pictures behind `drift` and `ordinary` that were missed, lost or blanked in part. Worst first."""
     earlier: EarlierGates | None = None
     blanks_regions: bool | None = None
     """Whether every gate finds its domain inside other pictures. None without a gate."""
@@ -109,7 +112,6 @@ class RunRecord(Figures):
     """Of the forget pictures: how many get a wrong class at over 90%. None without classes."""
     talks: bool = False
     safe_for: str | None = None
-    """What the checkpoint is safe for by its design, in a sentence."""
 
     @model_validator(mode="after")
     def _check_split(self) -> Self:

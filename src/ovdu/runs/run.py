@@ -7,6 +7,7 @@ from typing import Any
 
 from torch import nn
 
+from ovdu.audit.results import PlainAnswer
 from ovdu.data.source import Source, read_catalogue
 from ovdu.data.split.drawing import Split, restore_split
 from ovdu.errors import OvduError
@@ -15,6 +16,8 @@ from ovdu.models.edit import apply_saved_edit, read_edit_header
 from ovdu.models.ledger import LEDGER, Ledger
 from ovdu.models.loading import IN_MEMORY, adopt, load_checkpoint
 from ovdu.models.model import Model
+from ovdu.runs.answer import plain_answer
+from ovdu.runs.audit_file import read_audit
 from ovdu.runs.checkpoint import weights_sha256, with_ledger, with_own_ledger
 from ovdu.runs.folder import CHECKPOINT, EDIT, HELD_OUT, RECORD, UNFINISHED, is_run
 from ovdu.runs.record import RunRecord, read_record
@@ -25,6 +28,11 @@ class Run(RunRecord):
     """A finished run: what its `run.json` holds, and where it is."""
 
     folder: Path
+
+    @property
+    def answer(self) -> PlainAnswer:
+        """To "may I ship this?", with what the folder's audit adds."""
+        return plain_answer(self, read_audit(self.folder))
 
     @property
     def record(self) -> RunRecord:

@@ -36,14 +36,20 @@ class Blanking:
         places = [place for place, sample in enumerate(samples) if is_transparent(sample)]
         bare = cls.of(base, edited, [samples[place] for place in places], WITHOUT_ALPHA)
         similarity, blank = found.cosines.clone(), list(found.blank)
-        for place, cosine, tokens in zip(places, bare.cosines, bare.blank, strict=True):
-            if (cosine > similarity[place]) == is_forget[place]:
+        is_worse = (bare.change < found.change[places]) == is_forget[places]
+        for place, cosine, tokens, counts in zip(places, bare.cosines, bare.blank, is_worse, strict=True):
+            if counts:
                 similarity[place], blank[place] = cosine, tokens
         return cls(similarity, tuple(blank))
 
     @property
     def shares(self) -> Tensor:
         return torch.tensor([float(tokens.float().mean()) for tokens in self.blank])
+
+    @property
+    def change(self) -> Tensor:
+        """Orders pictures from kept to forgotten: by how much is blank, and else by how far they moved."""
+        return torch.where(self.shares > 0, 2 + self.shares, 1 - self.cosines)
 
     @property
     def forgotten(self) -> Tensor:
