@@ -16,7 +16,7 @@ from ovdu.names import short_name
 from ovdu.progress import recorded_warnings, warn
 from ovdu.runs.answer import plain_answer
 from ovdu.runs.audit_file import read_audit
-from ovdu.runs.evidence import open_audit_folder, require_audit_folder, store_in_folder, store_in_run
+from ovdu.runs.audit_folder import open_audit_folder, require_audit_folder, store_in_folder, store_in_run
 from ovdu.runs.run import ModelLike, as_run, fitted_pictures, load_base_and_edit, load_measured, run_around
 from ovdu.scoring.comparison import Comparison
 from ovdu.scoring.general import draw_general, score_general
