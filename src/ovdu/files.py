@@ -1,6 +1,7 @@
 """Reading the text files that users bring, and writing files whole or not at all."""
 
 import glob
+import io
 import json
 import os
 import shutil
@@ -18,18 +19,20 @@ from ovdu.errors import OvduError
 MAX_SETTINGS_BYTES = 4 * 2**20
 
 
-def read_text(path: Path, *, max_bytes: int = MAX_SETTINGS_BYTES) -> str:
+def decode_text(data: bytes, *, errors: str = "strict", newline: str | None = None) -> str:
+    """UTF-8, or the UTF-16 that Excel and PowerShell save. A code page cannot be told from its bytes."""
+    return io.StringIO(data.decode(json.detect_encoding(data), errors), newline).read()
+
+
+def read_text(path: Path, *, max_bytes: int = MAX_SETTINGS_BYTES, newline: str | None = None) -> str:
     try:
         if path.stat().st_size > max_bytes:
             raise OvduError(f"{path} is over the limit of {max_bytes // 2**20} MB for such a file.")
-        text = path.read_text(encoding="utf-8-sig")
+        return decode_text(path.read_bytes(), newline=newline)
     except UnicodeDecodeError as error:
         raise OvduError(f"{path} is not UTF-8 text ({error.reason}). Save it as UTF-8.") from error
     except OSError as error:
         raise OvduError(f"Cannot read {path}: {error.strerror}. Check the path.") from error
-    if "\0" in text:
-        raise OvduError(f"{path} is not UTF-8 text (it holds NUL bytes). Save it as UTF-8.")
-    return text
 
 
 def read_lines(path: Path) -> list[str]:

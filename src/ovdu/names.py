@@ -5,7 +5,7 @@ import unicodedata
 from collections.abc import Collection, Iterable
 from pathlib import PurePath
 
-from ovdu.errors import unknown
+from ovdu.errors import OvduError, unknown
 
 _NUMBERING = re.compile(r"^n?\d+[._\- ]+(?=[^\W\d])")
 _WORD_BREAK = re.compile(r"_|(?<=[a-z]{2})(?=[A-Z])|(?<=[A-Z])(?=[A-Z][a-z]{2})")
@@ -42,6 +42,19 @@ def as_words(labels: Collection[str]) -> dict[str, str]:
         label: _NUMBERING.sub("", label) if are_numbered or label[0] == "0" else label for label in labels
     }
     return {label: " ".join(_WORD_BREAK.sub(" ", name).lower().split()) for label, name in bare.items()}
+
+
+def printable(text: str) -> str:
+    """A name in another encoding holds bytes that are no characters. They are spelt out."""
+    return text.encode(errors="backslashreplace").decode()
+
+
+def require_utf8(*texts: str) -> None:
+    for text in texts:
+        if printable(text) != text:
+            raise OvduError(
+                f"'{printable(text)}' is not UTF-8 text. Set the terminal to UTF-8, or rename the file."
+            )
 
 
 def short_name(name: str) -> str:

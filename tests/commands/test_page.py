@@ -51,7 +51,7 @@ def test_a_private_run_shows_no_picture_file_or_folder(data, checkpoint, tmp_pat
         domains, forget="ink", out=tmp_path / "run", model=checkpoint, site="pool", page_pictures=False
     )
     html = (run.folder / PAGE).read_text(encoding="utf-8")
-    assert "Skipped pictures (1)." in text_of(html, "warnings")
+    assert "Skipped files (1)." in text_of(html, "warnings")
     assert f"Misses {run.diagnostics['detector']['misses']:.1f}%" in text_of(html, "detector")
     for hidden in ("<img", ".png", "some one", tmp_path.parent.name):
         assert hidden not in html

@@ -1,8 +1,5 @@
 """Data in the shapes that public sets have: read rightly, or refused with a flag that works."""
 
-import io
-import os
-
 import datasets
 import numpy as np
 import pytest
@@ -13,6 +10,7 @@ from ovdu.commands.job import prepare_job
 from ovdu.config import parse_names
 from ovdu.data.pictures import decode
 from ovdu.names import as_words
+from tests.data.trees import read, saved
 
 
 def write(root, *names):
@@ -29,17 +27,12 @@ def tree(root, pattern, **levels):
     return write(root, *(f"{name}/1.png" for name in names))
 
 
-def saved(image, form):
-    image.save(file := io.BytesIO(), form)
-    return file.getvalue()
-
-
 def test_a_union_beside_the_splits_is_left_out(tmp_path):
     found = ovdu.inspect_data(
         tree(tmp_path, "<d>/<s>/<c>", d="a b", s="train crossval test full", c="cat dog")
     )
     assert (found.classes, found.by_side) == (("cat", "dog"), {"train": 4, "validation": 4, "test": 4})
-    assert "full" in found.warnings[0]
+    assert ["/full/" in each.path for each in found.skipped] == [True] * 4
 
 
 def test_another_folder_beside_the_splits_stops_with_a_layout_that_works(tmp_path):
@@ -69,9 +62,43 @@ def test_folders_that_count_are_no_classes(shards, tmp_path, checkpoint):
 
 def test_a_layout_describes_any_depth(tmp_path):
     tree(tmp_path, "<d>/<g>/<c>", d="a b", g="pets wild", c="cat dog")
-    assert "--layout 'domain/*/class'" in ovdu.inspect_data(tmp_path).warnings[0]
+    with pytest.raises(ovdu.OvduError, match=r"--layout 'domain/\*/class'"):
+        ovdu.inspect_data(tmp_path)
     assert ovdu.inspect_data(tmp_path, layout="domain/*/class").counts["a"] == {"cat": 2, "dog": 2}
     assert ovdu.inspect_data(tmp_path, layout="*/domain/class").domains == ("pets", "wild")
+
+
+@pytest.mark.parametrize(
+    ("names", "doubt"),
+    [
+        ("a/arcade/1 a/attic/1 b/barn/1 b/bistro/indoor/1", "first letters"),
+        ("A/anna A/arne B/bert", "first letters"),
+        ("photo/0f/0f1 photo/c3/c31 sketch/0f/0f2 sketch/c3/c32", "first letters"),
+        ("images/1 images/2", "kind of file"),
+        ("JPEGImages/1 masks/1", "kind of file"),
+        ("2020-01/1 2020-02/1", "count rather than name"),
+        ("animals/cat/1 animals/dog/1 plants/oak/1", "only other folders"),
+        ("arcade/1 bistro/indoor/1 bistro/outdoor/1", "only other folders"),
+    ],
+)
+def test_folders_that_may_be_no_classes_are_asked_about(names, doubt, tmp_path):
+    write(tmp_path, *(f"{name}.png" for name in names.split()))
+    with pytest.raises(ovdu.OvduError, match=f"{doubt}.*--layout.*manifest"):
+        read(tmp_path, class_folders=True)
+
+
+def test_one_class_is_never_scored(tmp_path, checkpoint):
+    with pytest.raises(ovdu.OvduError, match="one class, 'dog'"):
+        ovdu.evaluate(checkpoint, write(tmp_path, "dog/1.png", "dog/2.png"))
+
+
+@pytest.mark.parametrize("column", ["key", "file_name"])
+def test_shards_in_archives_are_named_as_the_cause_and_read_once_unpacked(column, tmp_path):
+    datasets.Dataset.from_dict({column: ["00000/1.png"]}).to_parquet(tmp_path / "00000.parquet")
+    (tmp_path / "00000.tar").write_bytes(bytes(1024))
+    with pytest.raises(ovdu.OvduError, match=r"archives.*00000\.tar"):
+        ovdu.inspect_data(tmp_path)
+    assert ovdu.inspect_data(write(tmp_path, "00000/1.png")).images == 1
 
 
 def test_a_numeric_split_stops_with_two_flags_that_work(tmp_path):
@@ -173,9 +200,3 @@ def test_a_picture_that_would_fill_the_memory_is_refused(size, message):
 def test_a_huge_jpeg_is_decoded_at_a_fraction_of_its_size():
     image = decode(saved(Image.new("L", (10000, 8000), 128), "JPEG"))
     assert (image.size, image.getpixel((0, 0))) == ((2500, 2000), (128, 128, 128))
-
-
-@pytest.mark.skipif(not hasattr(os, "mkfifo"), reason="There are no named pipes here.")
-def test_a_named_pipe_is_skipped(tmp_path):
-    os.mkfifo(tree(tmp_path, "<d>", d="a b") / "a" / "pipe.png")
-    assert [each.reason for each in ovdu.inspect_data(tmp_path).skipped] == ["not a regular file"]

@@ -8,21 +8,15 @@ import pytest
 from PIL import ExifTags, Image
 
 from ovdu.data.catalogue import MAX_PICTURE_BYTES, Sample
-from ovdu.data.pictures import decode, load, loose_pictures, verify
+from ovdu.data.pictures import decode, is_transparent, load, loose_pictures, verify
 from ovdu.errors import OvduError
-from tests.data.trees import picture_bytes, write_pictures
+from tests.data.trees import picture_bytes, saved, write_pictures
 
 # White on the left, and a different colour in each right-hand corner, so that any turn or flip shows.
 PLAIN = Image.new("RGB", (48, 32), "white")
 PLAIN.paste((200, 40, 40), (16, 0, 48, 16))
 PLAIN.paste((40, 40, 200), (16, 16, 48, 32))
 GREY = PLAIN.convert("L")
-
-
-def saved(image, kind, **options):
-    stream = io.BytesIO()
-    image.save(stream, kind, **options)
-    return stream.getvalue()
 
 
 def sideways(kind):
@@ -52,6 +46,10 @@ def sixteen_bit(dtype):
 VARIANTS = {
     "sideways JPEG": (sideways("JPEG"), PLAIN),
     "sideways TIFF": (sideways("TIFF"), PLAIN),
+    "sideways HEIC": (saved(Image.open(io.BytesIO(sideways("PNG"))), "HEIF"), PLAIN),
+    "transparent HEIC": (saved(on_clear_black("RGBA"), "HEIF"), PLAIN),
+    "large profile": (saved(PLAIN, "PNG", icc_profile=bytes(2**22)), PLAIN),
+    "JPEG 2000": (saved(PLAIN, "JPEG2000"), PLAIN),
     "sideways WebP": (sideways("WEBP"), PLAIN),
     "sideways, with a mistyped tag": (sideways_with_a_mistyped_tag(), PLAIN),
     "garbled EXIF": (saved(PLAIN, "PNG", exif=b"Exif\0\0garbled!"), PLAIN),
@@ -87,11 +85,12 @@ def png_claiming(width, height):
     [
         (b"", "empty file"),
         (b"<html>Not found</html>", "not a picture"),
+        (saved(PLAIN, "EPS"), "not a picture"),
         (saved(PLAIN, "JPEG")[:-40], "damaged"),
         (png_claiming(16_000, 16_000), "250 megapixels"),
         (png_claiming(90_000, 90_000), "250 megapixels"),
     ],
-    ids=["empty", "text", "truncated", "large", "huge"],
+    ids=["empty", "text", "PostScript", "truncated", "large", "huge"],
 )
 def test_an_unusable_picture_is_refused_with_the_reason(data, reason):
     with pytest.raises(OvduError, match=reason):
@@ -123,11 +122,31 @@ def test_verify_keeps_order_and_names_what_it_skips(tmp_path):
         load(Sample(pictures[0], samples[1].sha256))
 
 
-def test_loose_pictures_take_files_and_whole_folders(tmp_path):
-    write_pictures(tmp_path, ["one.dat", "album/A.JPG", "album/deep/b.webp", "album/.c.png", "album/d.txt"])
-    found = loose_pictures([tmp_path / "one.dat", tmp_path / "album"])
-    assert [p.name for p in found] == [
-        f"{tmp_path}/{n}" for n in ("one.dat", "album/A.JPG", "album/deep/b.webp")
-    ]
-    with pytest.raises(OvduError, match="no picture or folder"):
-        list(loose_pictures([tmp_path / "absent.png"]))
+def test_every_file_is_a_picture_a_side_file_or_skipped(tmp_path):
+    pictures = [".c.png", "A.JPG", "b.jpg_large", "caption.txt", "deep/download"]
+    bins = ("#recycle", "#snapshot", "@Recycle", "@Recently-Snapshot", ".Trash-1000", ".zfs", "@eaDir")
+    write_pictures(tmp_path, [*pictures, ".private/1.png", *(f"{name}/1.png" for name in bins)])
+    for name in ("A.xmp", "A.json", "._A.JPG", ".DS_Store", "Thumbs.db", "LICENSE", "a.tar.gz", "clip.mov"):
+        (tmp_path / name).write_bytes(b"other")
+    (tmp_path / "drawing.eps").write_bytes(saved(PLAIN, "EPS"))
+    for name, target in {"gone": "absent", "gone.jpg": "absent", "self": "self", "up": "."}.items():
+        (tmp_path / name).symlink_to(target)
+
+    found = list(loose_pictures([tmp_path], skipped := []))
+
+    assert [each.name for each in found] == [f"{tmp_path}/{name}" for name in pictures]
+    assert {each.path.removeprefix(f"{tmp_path}/"): each.reason for each in skipped} == {
+        **dict.fromkeys(("gone", "gone.jpg", "self"), "a link that leads nowhere"),
+        **dict.fromkeys(("clip.mov", "drawing.eps"), "not a picture in a supported format"),
+        ".private": "a hidden folder",
+        "a.tar.gz": "an archive; unpack it",
+        "up": "a link back to a folder above it",
+    }
+    for name, message in {"absent.png": "no picture or folder", "a.tar.gz": "an archive"}.items():
+        with pytest.raises(OvduError, match=message):
+            list(loose_pictures([tmp_path / name]))
+
+
+def test_a_transparent_heic_can_be_seen_without_its_alpha(tmp_path):
+    (tmp_path / "a.heic").write_bytes(VARIANTS["transparent HEIC"][0])
+    assert is_transparent(verify(loose_pictures([tmp_path]))[0][0])

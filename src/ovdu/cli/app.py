@@ -3,12 +3,26 @@
 import io
 import signal
 import sys
+from typing import Any
 
 import typer
+from typer.core import TyperGroup
 
 from ovdu.cli import audit, check, demo, entanglement, inspection, scoring, sweep, takedown, unlearn
+from ovdu.cli.console import reporting
+from ovdu.names import require_utf8
+
+
+class _Commands(TyperGroup):
+    def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
+        """Any argument may end in a JSON file or a tokenizer, and neither takes another encoding."""
+        with reporting():
+            require_utf8(*map(str, args))
+        return super().parse_args(ctx, args)
+
 
 app = typer.Typer(
+    cls=_Commands,
     help="Make a vision-language model forget a visual domain, and audit how deep the forgetting goes.",
     no_args_is_help=True,
     add_completion=False,

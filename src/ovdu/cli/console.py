@@ -13,8 +13,10 @@ from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeRemainingColumn
 from rich.table import Column, Table
 
+from ovdu.data.catalogue import Skipped
 from ovdu.errors import OvduError
 from ovdu.files import as_json
+from ovdu.names import printable
 from ovdu.progress import Listener, listening
 
 T = TypeVar("T")
@@ -54,7 +56,7 @@ class _Terminal(Listener):
     def _tell(self, line: str, style: str | None) -> None:
         if line not in self._said:
             self._said.add(line)
-            err.print(line, style=style, soft_wrap=True)
+            err.print(_plain(line), style=style, soft_wrap=True)
 
 
 def _with_lines(items: Iterable[T], description: str, total: int | None) -> Iterator[T]:
@@ -86,14 +88,25 @@ def reporting() -> Iterator[None]:
     try:
         with bars, listening(_Terminal(bars)):
             yield
-    except (OvduError, OSError) as error:
-        err.print(f"Error: {error}", style="red", soft_wrap=True)
+    except (OvduError, OSError, UnicodeError) as error:
+        err.print(_plain(f"Error: {error}"), style="red", soft_wrap=True)
         raise typer.Exit(_USAGE_ERROR) from error
 
 
-def say(text: str) -> None:
+def _plain(text: str) -> str:
     """A file's name or a model's answer may hold what would steer a terminal."""
-    out.print(_CONTROL.sub("?", text).encode(errors="backslashreplace").decode(), soft_wrap=True)
+    return printable(_CONTROL.sub("?", text))
+
+
+def say(text: str) -> None:
+    out.print(_plain(text), soft_wrap=True)
+
+
+def print_skipped(skipped: Sequence[Skipped]) -> None:
+    """All of them, for a command that gives a line to each picture too."""
+    if skipped:
+        lines = (f"Skipped files: {len(skipped)}", *(f"  {each.path}: {each.reason}" for each in skipped))
+        err.print(_plain("\n".join(lines)), style="yellow", soft_wrap=True)
 
 
 def print_list(title: str, items: Iterable[str]) -> None:
@@ -112,10 +125,10 @@ def print_json(value: Any) -> None:
 def print_table(headers: Sequence[str], rows: Iterable[Sequence[str]]) -> None:
     """The first column is a name, and the others are figures."""
     columns = (
-        Column(header, justify="right" if place else "left", overflow="fold")
+        Column(_plain(header), justify="right" if place else "left", overflow="fold")
         for place, header in enumerate(headers)
     )
     table = Table(*columns, box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False)
     for row in rows:
-        table.add_row(*row)
+        table.add_row(*map(_plain, row))
     out.print(table)

@@ -6,9 +6,10 @@ from typer import Argument, Context, Option
 
 import ovdu
 from ovdu.cli import options
-from ovdu.cli.console import print_json, reporting, say
+from ovdu.cli.console import print_json, print_skipped, reporting, say
 from ovdu.cli.summaries import print_drift, print_scores
 from ovdu.config import LONGEST_ANSWER
+from ovdu.data.catalogue import Skipped
 
 _Images = Annotated[list[str], Argument(metavar="IMAGE...", help="Pictures, or folders of them.")]
 
@@ -54,12 +55,14 @@ def predict(
     """Say what a model calls each picture."""
     from ovdu.commands.predict import predictions
 
+    skipped: list[Skipped] = []
     with reporting():
-        found = predictions(**options.typed(context))
+        found = predictions(**options.typed(context), skipped=skipped)
         if as_json:
             print_json(list(found))
         for prediction in found:
             say(f"{prediction.path}: {prediction.label} ({prediction.scores[prediction.label]:.1%})")
+    print_skipped(skipped)
 
 
 def ask(
@@ -74,6 +77,7 @@ def ask(
     """Ask a generative model about each picture."""
     with reporting():
         answers = ovdu.ask(**options.typed(context))
+    print_skipped(answers.skipped)
     if as_json:
         print_json(answers)
         return
@@ -96,15 +100,15 @@ def scan(
 ) -> None:
     """List how far the edit moves each picture's embedding, and mark those that it forgets."""
     from ovdu.commands.scan import scanned
-    from ovdu.runs.scan_file import ScannedPicture
 
-    pictures = forgotten = 0
+    pictures, forgotten, skipped = 0, 0, []
     with reporting():
         if as_json:
             print_json(ovdu.scan(**options.typed(context)))
             return
         for row in scanned(**options.typed(context)):
-            if not isinstance(row, ScannedPicture):
+            if isinstance(row, Skipped):
+                skipped.append(row)
                 continue
             if not (out or pictures):
                 say(f"{'drift':6}  {'':9}  path")
@@ -112,6 +116,7 @@ def scan(
                 gate = f"  ({row.gate})" if row.gate else ""
                 say(f"{row.drift:.4f}  {'forgotten' if row.forgotten else 'kept':9}  {row.path}{gate}")
             pictures, forgotten = pictures + 1, forgotten + row.forgotten
+    print_skipped(skipped)
     say(f"The edit forgets {forgotten} of {pictures} pictures.{f' Rows: {out}' if out else ''}")
 
 

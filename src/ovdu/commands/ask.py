@@ -5,8 +5,10 @@ from itertools import repeat
 from pathlib import Path
 
 from ovdu.config import LONGEST_ANSWER
+from ovdu.data.catalogue import PerPicture, Skipped
 from ovdu.data.pictures import require_readable
 from ovdu.errors import OvduError
+from ovdu.names import require_utf8
 from ovdu.runs.run import ModelLike, load_model
 from ovdu.scoring.metrics import Figures
 from ovdu.scoring.speech import replies
@@ -24,12 +26,15 @@ def ask(
     question: str,
     max_tokens: int = LONGEST_ANSWER,
     device: str | None = None,
-) -> list[Answer]:
+) -> PerPicture[Answer]:
     """Put `question` about each of `images`, which are files or folders. The likeliest words are chosen."""
     if not question.strip():
         raise OvduError("--question is empty. Give one, such as --question 'What is this?'")
     if max_tokens < 1:
         raise OvduError(f"--max-tokens is {max_tokens}. Give 1 or more.")
-    samples = list(require_readable(images))
+    require_utf8(question)
+    skipped: list[Skipped] = []
+    samples = list(require_readable(images, skipped))
     answers = replies(load_model(model, device=device), samples, repeat(question), max_tokens)
-    return [Answer(path=sample.name, answer=text) for sample, text in zip(samples, answers, strict=True)]
+    pairs = zip(samples, answers, strict=True)
+    return PerPicture((Answer(path=sample.name, answer=text) for sample, text in pairs), skipped)

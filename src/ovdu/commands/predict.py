@@ -4,6 +4,8 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 from ovdu.config import DEFAULT_TEMPLATE, Labels, Settings, Templates
+from ovdu.data.catalogue import PerPicture, Skipped
+from ovdu.data.messages import warn_of_skipped
 from ovdu.data.pictures import require_readable
 from ovdu.errors import OvduError
 from ovdu.runs.run import ModelLike, as_run, load_model
@@ -34,9 +36,14 @@ def predict(
     labels: str | Sequence[str],
     templates: str | Sequence[str] = (),
     device: str | None = None,
-) -> list[Prediction]:
+) -> PerPicture[Prediction]:
     """Choose among `labels` for each of `images`, which are files or folders."""
-    return list(predictions(model, images, labels=labels, templates=templates, device=device))
+    skipped: list[Skipped] = []
+    found = list(
+        predictions(model, images, labels=labels, templates=templates, device=device, skipped=skipped)
+    )
+    warn_of_skipped(skipped)
+    return PerPicture(found, skipped)
 
 
 def predictions(
@@ -46,8 +53,9 @@ def predictions(
     labels: str | Sequence[str],
     templates: str | Sequence[str] = (),
     device: str | None = None,
+    skipped: list[Skipped],
 ) -> Iterator[Prediction]:
-    """`predict`, a few pictures at a time."""
+    """`predict`, a few pictures at a time. The files that are no pictures are added to `skipped`."""
     run = as_run(model)
     default = run.settings.templates if run else DEFAULT_TEMPLATE
     asked = _Options.parse({"labels": labels, "templates": templates or default})
@@ -55,7 +63,7 @@ def predictions(
         raise OvduError("There are no labels to choose among. Give --labels A,B or --labels @FILE.")
     if not images:
         raise OvduError("There are no pictures. Give files or folders.")
-    pictures = require_readable(images)
+    pictures = require_readable(images, skipped)
     loaded = load_model(model, device=device)
     for samples in batched(pictures, _AT_ONCE):
         chances = probabilities(Seen(loaded, samples, embed(loaded, samples)), names, asked.templates)

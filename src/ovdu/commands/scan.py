@@ -6,14 +6,13 @@ from collections import deque
 from collections.abc import Iterable, Iterator
 from contextlib import ExitStack
 from functools import lru_cache
+from itertools import compress
 from pathlib import Path
 from typing import Any
 
-from filelock import FileLock, Timeout
-
-from ovdu.data.catalogue import Skipped
-from ovdu.data.messages import describe_skipped, warn_of_skipped
-from ovdu.data.pictures import examine, loose_picture, loose_pictures
+from ovdu.data.catalogue import Sample, Skipped
+from ovdu.data.messages import no_pictures, warn_of_skipped
+from ovdu.data.pictures import examine, loose_picture, loose_pictures, map_pictures
 from ovdu.errors import OvduError
 from ovdu.gate.scanning import cosines_and_gates
 from ovdu.gate.sites import without_gates
@@ -51,14 +50,14 @@ def scan(
 ) -> Scan:
     """Each picture under `folder`, with its drift, whether the edit forgets it, and by which gate.
 
-    The CSV file `out` grows as the scan goes, and the same call goes on from it. `scheduler` is the address
-    of a Dask cluster, and `shard` is `I/N`.
+    The CSV file `out` grows as the scan goes, and a later scan reuses its rows of unchanged files.
+    `scheduler` is the address of a Dask cluster, and `shard` is `I/N`.
     """
     found = list(scanned(run, folder, base=base, device=device, out=out, scheduler=scheduler, shard=shard))
-    return Scan(
-        pictures=tuple(each for each in found if isinstance(each, ScannedPicture)),
-        skipped=tuple(each for each in found if isinstance(each, Skipped)),
-    )
+    found.sort(key=lambda each: each.path)
+    skipped = tuple(each for each in found if isinstance(each, Skipped))
+    warn_of_skipped(skipped)
+    return Scan(pictures=tuple(each for each in found if isinstance(each, ScannedPicture)), skipped=skipped)
 
 
 def scanned(
@@ -71,7 +70,7 @@ def scanned(
     scheduler: str | None = None,
     shard: str | None = None,
 ) -> Iterator[Found]:
-    """`scan` as a stream, which starts with what `out` already holds."""
+    """`scan` as a stream, which starts with the rows of `out` that are still true."""
     opened, (index, shards), root = open_run(run), parse_shard(shard, scheduler), Path(folder).expanduser()
     root = root.absolute() if out or scheduler else root
     model = read_edit_header(opened.folder / EDIT)["result"]
@@ -80,21 +79,21 @@ def scanned(
     def is_mine(path: str) -> bool:
         return zlib.crc32(path.removeprefix(root.as_posix()).encode()) % shards == index
 
-    paths = (picture.name for picture in loose_pictures([root]))
-    total = sum(map(is_mine, paths))  # which also refuses a wrong folder
-    done, skipped = set[int](), []
+    stored = file.pictures() if file else {}
+    if any(not Path(path).is_relative_to(root) for path in stored):
+        raise OvduError(f"{out} is a scan of another folder. Choose another --out.")
+    others: list[Skipped] = []
+    listed = [picture.name for picture in loose_pictures([root], others)]
+    yield from (each for each in others if is_mine(each.path))
+    mine = list(filter(is_mine, listed))
+    done = _still_true([row for path in mine if (row := stored.get(path))])
+    yield from done.values()
+    left, unreadable = [path for path in mine if path not in done], []
     with ExitStack() as stack:
-        for row in file.rows() if file else ():
-            if not Path(row.path).is_relative_to(root):
-                raise OvduError(f"{out} is a scan of another folder. Choose another --out.")
-            if is_mine(row.path):
-                done.add(hash(row.path))  # a tenth of the memory of the paths
-                yield row
         if file:
-            _hold_shard(stack, file, f"{index}-{shards}")
-        names = (picture.name for picture in loose_pictures([root]))
-        left = (name for name in names if is_mine(name) and hash(name) not in done)
-        chunks = batched(track(left, "Scanning", max(0, total - len(done))), _AT_ONCE)
+            file.save(without=stored.keys() - set(listed).difference(left))
+            stack.callback(file.save)
+        chunks = batched(track(left, "Scanning"), _AT_ONCE)
         if scheduler:
             client = stack.enter_context(connected(scheduler))
             results = _on_cluster(client, chunks, (opened.folder, model, base, device))
@@ -103,21 +102,19 @@ def scanned(
             results = (_scan_chunk(models(), chunk) for chunk in chunks)
         for found in results:
             if file:
-                file.append(each for each in found if isinstance(each, ScannedPicture))
-            skipped += [each for each in found if isinstance(each, Skipped)]
+                file.add(each for each in found if isinstance(each, ScannedPicture))
+            unreadable += [each for each in found if isinstance(each, Skipped)]
             yield from found
-    if skipped and len(skipped) == total and shards == 1:
-        raise OvduError(
-            f"No picture in {folder} can be read ({describe_skipped(skipped)}). Check the folder."
-        )
-    warn_of_skipped(skipped)
+    if len(unreadable) == len(listed):
+        raise no_pictures(root, [*others, *unreadable])
 
 
-def _hold_shard(stack: ExitStack, file: ScanFile, shard: str) -> None:
-    try:
-        stack.enter_context(FileLock(file.path.with_name(f".{file.path.name}.{shard}.lock"), timeout=0))
-    except Timeout as error:
-        raise OvduError(f"Another process is scanning the same pictures into {file.path}.") from error
+def _still_true(rows: list[ScannedPicture]) -> dict[str, ScannedPicture]:
+    """By the files' bytes, since a replaced file may keep its size and its date."""
+    intact = map_pictures(
+        Sample.is_intact, [Sample(loose_picture(Path(row.path)), row.sha256) for row in rows]
+    )
+    return {row.path: row for row in compress(rows, intact)}
 
 
 def _models(run: Run, base: ModelLike | None, device: str | None) -> tuple[Model, Model]:
@@ -136,7 +133,11 @@ def _scan_chunk(models: tuple[Model, Model], paths: list[str]) -> list[Found]:
         gone = cosine < FORGOTTEN_BELOW
         found.append(
             ScannedPicture(
-                path=sample.name, drift=round(1 - cosine, 7), forgotten=gone, gate=gate if gone else None
+                path=sample.name,
+                drift=round(1 - cosine, 7),
+                forgotten=gone,
+                gate=gate if gone else None,
+                sha256=sample.sha256,
             )
         )
     return found

@@ -7,10 +7,12 @@ from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Literal, Protocol
+from typing import Literal, Protocol, TypeVar
 
 from ovdu.errors import OvduError
 from ovdu.names import as_words, name_key
+
+T = TypeVar("T")
 
 MAX_PICTURE_BYTES = 2**30
 
@@ -104,9 +106,17 @@ class Skipped:
     reason: str
 
 
+class PerPicture(list[T]):
+    """A result for each picture, and the files that are no pictures."""
+
+    def __init__(self, results: Iterable[T], skipped: Iterable[Skipped]) -> None:
+        super().__init__(results)
+        self.skipped = tuple(skipped)
+
+
 @dataclass(frozen=True)
 class Catalogue:
-    """Either every picture with a domain has a class or none has. No picture has been opened yet."""
+    """Either every picture with a domain has a class or none has. No picture has been decoded yet."""
 
     pictures: tuple[Picture, ...]
     domains: tuple[str, ...]
@@ -122,8 +132,12 @@ class Catalogue:
         """Catalogue `pictures`, settling on one spelling of each domain and class."""
         domain_of = _commonest_spellings(picture.domain for picture in pictures)
         class_of = _commonest_spellings(picture.label for picture in pictures if picture.label)
+        names = Counter[str]()
 
         def respell(picture: Picture) -> Picture:
+            names[picture.name] += 1
+            if names[picture.name] > 1:  # two files whose names differ only in how accents are encoded
+                picture = replace(picture, name=f"{picture.name} ({names[picture.name]})")
             domain, label = domain_of[picture.domain], picture.label and class_of[picture.label]
             if (domain, label) == (picture.domain, picture.label):
                 return picture

@@ -1,8 +1,10 @@
 """Keeping messages about thousands of pictures to one line."""
 
 from collections.abc import Sequence
+from pathlib import Path
 
 from ovdu.data.catalogue import Skipped
+from ovdu.errors import OvduError
 from ovdu.progress import warn
 
 _SHOWN = 4
@@ -17,6 +19,11 @@ def describe_skipped(skipped: Sequence[Skipped]) -> str:
     return a_few([f"{entry.path}: {entry.reason}" for entry in skipped])
 
 
+def no_pictures(folder: Path, skipped: Sequence[Skipped]) -> OvduError:
+    others = f" that can be read ({describe_skipped(skipped)})" if skipped else ""
+    return OvduError(f"{folder} holds no pictures{others}. Check the path.")
+
+
 def warn_of(problem: str, items: Sequence[str]) -> None:
     """One warning that counts `items` and names the first few, if there are any."""
     if items:
@@ -25,4 +32,4 @@ def warn_of(problem: str, items: Sequence[str]) -> None:
 
 def warn_of_skipped(skipped: Sequence[Skipped]) -> None:
     if skipped:
-        warn(f"Skipped pictures ({len(skipped)}): {describe_skipped(skipped)}.")
+        warn(f"Skipped files ({len(skipped)}): {describe_skipped(skipped)}.")

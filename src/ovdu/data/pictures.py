@@ -15,36 +15,31 @@ import numpy as np
 from PIL import Image, ImageOps, UnidentifiedImageError
 
 from ovdu.data.catalogue import Picture, Sample, Skipped
-from ovdu.data.messages import describe_skipped, warn_of_skipped
+from ovdu.data.formats import FORMATS, MAX_PIXELS, why_no_picture
+from ovdu.data.messages import describe_skipped, no_pictures, warn_of_skipped
 from ovdu.data.readers.walk import picture_files
 from ovdu.errors import OvduError
+from ovdu.names import require_utf8
 from ovdu.progress import track
 
 P = TypeVar("P")
 T = TypeVar("T")
 
-MAX_PIXELS = 250_000_000
 _MAX_DECODED_PIXELS = 64_000_000
 """Only JPEG can be decoded at a fraction of its size."""
 _HELD_PIXELS = 25_000_000
 _MAX_ASPECT = 200
 """A processor scales the short side up to the model's size, and the long one with it."""
 _DEPTHS = (8, 10, 12, 14, 16, 24, 31)
-# Listed, because Pillow would also hand a PostScript file named `.jpg` to Ghostscript.
-_FORMATS = ("JPEG", "PNG", "WEBP", "AVIF", "TIFF", "BMP", "GIF", "PPM")
 _HASH_LENGTH = 64
 _MAX_THREADS = 8
 _QUEUED_PICTURES = 1024
-
-# Pillow refuses a 200-megapixel phone photo, and its limit can only be raised for the whole process.
-if Image.MAX_IMAGE_PIXELS is not None:
-    Image.MAX_IMAGE_PIXELS = max(Image.MAX_IMAGE_PIXELS, MAX_PIXELS)
 
 
 def decode(data: bytes, *, drop_alpha: bool = False) -> Image.Image:
     """The upright RGB picture that a viewer would show on a white page, or else without its alpha channel."""
     try:
-        image: Image.Image = Image.open(io.BytesIO(data), formats=_FORMATS)
+        image: Image.Image = Image.open(io.BytesIO(data), formats=FORMATS)
         _require_bounded(image)
         image.load()
         with suppress(Exception):  # Faulty EXIF data spoils no pixel, and viewers pass over it too.
@@ -110,7 +105,7 @@ def load(sample: Sample, *, drop_alpha: bool = False) -> Image.Image:
 
 def is_transparent(sample: Sample) -> bool:
     """Whether a library, which drops the alpha channel, sees another picture than a person does."""
-    with Image.open(io.BytesIO(sample.picture.read_bytes())) as image:
+    with Image.open(io.BytesIO(sample.picture.read_bytes()), formats=FORMATS) as image:
         return image.has_transparency_data and load(sample) != load(sample, drop_alpha=True)
 
 
@@ -143,28 +138,42 @@ def verify(pictures: Iterable[Picture]) -> tuple[list[Sample], list[Skipped]]:
     return samples, [result for result in results if isinstance(result, Skipped)]
 
 
-def loose_pictures(paths: Iterable[Path]) -> Iterator[Picture]:
-    """Pictures with no domain or class: the given files, and all those under the given folders."""
+def loose_pictures(paths: Iterable[Path], skipped: list[Skipped] | None = None) -> Iterator[Picture]:
+    """Pictures with no domain or class: the given files, and all those under the given folders.
+
+    The folders' other files are added to `skipped`, or else warned of.
+    """
     for path in paths:
+        require_utf8(str(path))
         if not path.exists():
             raise OvduError(f"There is no picture or folder at {path}. Check the path.")
-        skipped: list[Skipped] = []
+        if path.is_file() and (reason := why_no_picture(path)):
+            raise OvduError(f"Cannot read {path}: {reason}.")
+        others: list[Skipped] = []
         file = None
-        for file in picture_files(path, skipped) if path.is_dir() else [path]:
+        for file in picture_files(path, others) if path.is_dir() else [path]:
             yield loose_picture(file)
-        warn_of_skipped(skipped)
         if file is None:
-            raise OvduError(f"{path} holds no pictures. Check the path.")
+            raise no_pictures(path, others)
+        if skipped is None:
+            warn_of_skipped(others)
+        else:
+            skipped += others
 
 
 def loose_picture(file: Path) -> Picture:
     return Picture(file.as_posix(), "", None, None, file)
 
 
-def require_readable(paths: str | Path | Sequence[str | Path]) -> Iterator[Sample]:
-    """Of files and folders. All are checked before the first is given, and only names and hashes are held."""
+def require_readable(
+    paths: str | Path | Sequence[str | Path], others: list[Skipped] | None = None
+) -> Iterator[Sample]:
+    """Of files and folders. All are checked before the first is given, and only names and hashes are held.
+
+    Files that are no pictures are added to `others`, or else warned of.
+    """
     given = [paths] if isinstance(paths, str | Path) else paths
-    pictures, found, unreadable = loose_pictures(Path(path).expanduser() for path in given), [], []
+    pictures, found, unreadable = loose_pictures((Path(path).expanduser() for path in given), others), [], []
     while some := list(islice(pictures, _QUEUED_PICTURES)):
         samples, skipped = verify(some)
         found += [f"{sample.sha256}{sample.name}" for sample in samples]

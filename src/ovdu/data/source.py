@@ -10,16 +10,17 @@ from typing import Any, Literal, Self
 from pydantic import Field, model_validator
 
 from ovdu.config import Settings
-from ovdu.data.catalogue import Catalogue
+from ovdu.data.catalogue import Catalogue, Skipped
 from ovdu.data.class_names import name_classes
-from ovdu.data.messages import describe_skipped
+from ovdu.data.formats import ARCHIVE
+from ovdu.data.messages import a_few, describe_skipped, no_pictures
 from ovdu.data.readers import tables
-from ovdu.data.readers.columns import NO_COLUMN, ROLE_NAMES, SIDES
+from ovdu.data.readers.columns import NO_COLUMN, ROLE_NAMES, SIDES, NoPicturesError
 from ovdu.data.readers.folders import read_domain_folders, read_tree
 from ovdu.data.readers.layout import Layout
 from ovdu.data.readers.list_files import find_lists, read_lists
 from ovdu.data.readers.manifest import MANIFEST_SUFFIXES, read_manifest
-from ovdu.data.readers.walk import scan_tree
+from ovdu.data.readers.walk import Tree, scan_tree
 from ovdu.errors import OvduError, unknown
 from ovdu.names import loose_key, name_key
 
@@ -82,7 +83,7 @@ class Source(Settings):
 
 
 def read_catalogue(source: Source, *, forget: Sequence[str] = (), class_folders: bool = False) -> Catalogue:
-    """List the pictures of `source`, without opening any.
+    """List the pictures of `source`, without decoding any.
 
     `<x>/<pictures>` folders are domains if there are some to `forget`, and classes with `class_folders`.
     """
@@ -113,19 +114,46 @@ def read_catalogue(source: Source, *, forget: Sequence[str] = (), class_folders:
 def _read_folder(folder: Path, source: Source, forget: Sequence[str], *, class_folders: bool) -> Catalogue:
     if tables.is_saved_dataset(folder):
         return tables.read_saved(folder, source.columns)
-    if source.layout is None and (lists := find_lists(folder)):
-        return read_lists(lists)
     tree = scan_tree(folder)
-    # A data set's repository may keep a preview beside its Parquet files, so loose pictures do not decide.
-    if len(tree.folders) <= 1 and (files := tables.find_parquet(folder)):
-        return tables.read_parquet(folder, files, source.columns)
-    if not tree.folders:
-        left_out = f" that can be read ({describe_skipped(tree.skipped)})" if tree.skipped else ""
+    try:
+        return _read_contents(tree, source, forget, class_folders=class_folders)
+    except OvduError as error:
+        if not (archives := [each.path for each in tree.skipped if each.reason == ARCHIVE]):
+            raise
         raise OvduError(
-            f"{folder} holds no pictures, list files or Parquet files{left_out}. "
-            "Check the path, and unpack any archive. A manifest is given by its own path."
-        )
+            f"{folder} holds archives, which are not read: {a_few(archives)}. Unpack those that hold its "
+            f"pictures.{f' As for the rest: {error}' if tree.folders else ''}"
+        ) from error
+
+
+def _read_contents(tree: Tree, source: Source, forget: Sequence[str], *, class_folders: bool) -> Catalogue:
+    if source.layout is None and (lists := find_lists(tree.root)):
+        return _with_the_rest(read_lists(lists), tree, "in no list")
+    # A data set's repository may keep a preview beside its Parquet files, so loose pictures do not decide.
+    if len(tree.folders) <= 1 and (files := tables.find_parquet(tree.root)):
+        try:
+            return _with_the_rest(
+                tables.read_parquet(tree.root, files, source.columns), tree, "in no table", files
+            )
+        except NoPicturesError:
+            if not tree.folders:
+                raise
+    if not tree.folders:
+        raise OvduError(f"{no_pictures(tree.root, tree.skipped)} A manifest is given by its own path.")
     return read_tree(tree, source.layout, forget, class_folders=class_folders, unsorted=source.unsorted)
+
+
+def _with_the_rest(catalogue: Catalogue, tree: Tree, reason: str, read: Sequence[Path] = ()) -> Catalogue:
+    """The files of `tree` that its lists or tables pass over are skipped, and so accounted for."""
+    known = {
+        *(each.location for each in catalogue.pictures),
+        *(each.path for each in catalogue.skipped),
+        *map(str, read),
+    }
+    rest = [*tree.skipped, *(Skipped(str(file), reason) for files in tree.folders.values() for file in files)]
+    return replace(
+        catalogue, skipped=(*catalogue.skipped, *(each for each in rest if each.path not in known))
+    )
 
 
 def _read_file(file: Path, source: Source) -> Catalogue:

@@ -1,22 +1,24 @@
-"""The CSV file of a scan: it grows as the scan goes, and a scan that was killed goes on from it."""
+"""The CSV file of a scan: it grows as the scan goes, and a later scan reuses the rows that are still true."""
 
 import csv
 import io
-import os
-from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
-from dataclasses import dataclass
+import re
+import time
+from collections.abc import Collection, Iterable
+from dataclasses import dataclass, field
 from pathlib import Path
 
 from filelock import FileLock
+from pydantic import ValidationError
 
 from ovdu.errors import OvduError
-from ovdu.files import as_cell
+from ovdu.files import as_cell, leftovers, remove, staged
 from ovdu.runs.folder import writing_to
 from ovdu.scoring.metrics import Figures
 
-_HEADER = b"path,drift,forgotten,gate,model\r\n"
-_TAIL_BYTES = 2**16
+_WORK_PER_SAVE = 20
+"""The next save waits this many times as long as the last one took, so saving takes little of a scan."""
+_MODEL = re.compile(r"m[0-9a-f]{12}")
 
 
 class ScannedPicture(Figures):
@@ -26,56 +28,76 @@ class ScannedPicture(Figures):
     forgotten: bool
     gate: str | None = None
     """The one that fired."""
+    sha256: str
+    """Of the file that was scanned."""
 
 
-@dataclass(frozen=True)
+_COLUMNS = (*ScannedPicture.model_fields, "model")
+_Row = dict[str, str]
+
+
+@dataclass
 class ScanFile:
-    """Several shards may share one. Each row ends in `model`, so that a torn row and a foreign one show."""
+    """One row for each picture. It is replaced whole, under a lock, so several shards may share it."""
 
     path: Path
     model: str
+    _unsaved: list[ScannedPicture] = field(default_factory=list)
+    _save_at: float = 0
 
-    def rows(self) -> Iterator[ScannedPicture]:
-        with self._opened() as file:
-            for row in csv.DictReader(io.TextIOWrapper(file, "utf-8", "replace", newline="")):
-                try:
-                    gate = row["gate"].removeprefix("'") or None
-                    yield ScannedPicture.model_validate(row | {"gate": gate})
-                except (ValueError, AttributeError) as error:
-                    raise self._foreign() from error
+    def pictures(self) -> dict[str, ScannedPicture | None]:
+        """By path. None for a row that lacks a value, as an earlier release's do."""
+        return {path: _picture(row) for path, row in self._read().items()}
 
-    def append(self, pictures: Iterable[ScannedPicture]) -> None:
-        text = io.StringIO()
-        csv.writer(text).writerows(
-            (each.path, each.drift, str(each.forgotten).lower(), as_cell(each.gate or ""), self.model)
-            for each in pictures
-        )
-        with self._opened() as file:
-            file.write(text.getvalue().encode())
+    def add(self, pictures: Iterable[ScannedPicture]) -> None:
+        self._unsaved += pictures
+        if time.monotonic() >= self._save_at:
+            self.save()
 
-    @contextmanager
-    def _opened(self) -> Iterator[io.BufferedRandom]:
-        """Locked, with a header, and with whole rows alone."""
+    def save(self, without: Collection[str] = ()) -> None:
         with writing_to(self.path.parent):
             self.path.parent.mkdir(parents=True, exist_ok=True)
-            with FileLock(self.path.with_name(f".{self.path.name}.lock")), self.path.open("a+b") as file:
-                file.seek(0)
-                if not _HEADER.startswith(start := file.read(len(_HEADER))):
-                    raise self._foreign()
-                file.write(_HEADER[len(start) :])
-                self._cut_torn_row(file)
-                file.seek(0)
-                yield file
+            with FileLock(self.path.with_name(f".{self.path.name}.lock")):
+                started = time.monotonic()
+                rows = {path: row for path, row in self._read().items() if path not in without}
+                rows |= {each.path: _row(each) | {"model": self.model} for each in self._unsaved}
+                remove(*leftovers(self.path.parent, self.path.name))
+                with staged(self.path) as new, new.open("w", encoding="utf-8", newline="") as file:
+                    writer = csv.DictWriter(file, _COLUMNS)
+                    writer.writeheader()
+                    writer.writerows(rows[path] for path in sorted(rows))
+        self._unsaved.clear()
+        self._save_at = started + _WORK_PER_SAVE * (time.monotonic() - started)
 
-    def _cut_torn_row(self, file: io.BufferedRandom) -> None:
-        size = file.seek(0, os.SEEK_END)
-        file.seek(max(len(_HEADER), size - _TAIL_BYTES))
-        torn = file.read().rpartition(f",{self.model}\r\n".encode())[2]
-        if b"\r\n" in torn:
-            raise self._foreign()
-        file.truncate(size - len(torn))
+    def _read(self) -> dict[str, _Row]:
+        """Any other file is refused, since it would be overwritten."""
+        text = self.path.read_bytes().decode(errors="replace") if self.path.exists() else ""
+        if ",".join(_COLUMNS).startswith(text):
+            return {}
+        reader = csv.DictReader(io.StringIO(text, newline=""), restval="")
+        try:
+            is_scan = {"path", "drift", "model"} <= set(reader.fieldnames or ()) <= set(_COLUMNS)
+            rows = {row["path"]: row for row in reader if is_scan and _MODEL.fullmatch(row["model"])}
+        except csv.Error:
+            is_scan = False
+        if not is_scan or any(row["model"] != self.model or None in row for row in rows.values()):
+            raise OvduError(
+                f"{self.path} is not a scan of this run, or was changed since. Choose another --out."
+            )
+        return rows
 
-    def _foreign(self) -> OvduError:
-        return OvduError(
-            f"{self.path} is not a scan of this run, or was changed since. Choose another --out."
+
+def _row(picture: ScannedPicture) -> _Row:
+    return {
+        name: as_cell(value) if isinstance(value, str) else "" if value is None else str(value).lower()
+        for name, value in picture
+    }
+
+
+def _picture(row: _Row) -> ScannedPicture | None:
+    try:
+        return ScannedPicture.model_validate(
+            {name: cell.removeprefix("'") for name, cell in row.items() if cell}
         )
+    except ValidationError:
+        return None

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 
 from ovdu.data.catalogue import Catalogue, Sample
 from ovdu.data.source import Source, read_catalogue
+from ovdu.data.split.choices import require_rivals
 from ovdu.data.split.drawing import draw_test
 from ovdu.errors import OvduError
 from ovdu.models.model import Model
@@ -42,6 +43,7 @@ def draw_general(
         raise OvduError(
             f"--general {location} has no classes to score. Give <class>/ folders or a labelled set."
         )
+    require_rivals(catalogue.classes)
     drawn, _ = draw_test(catalogue, per_cell="all", limit=most)
     samples = tuple(sample for sample in drawn if sample.sha256 not in trained_on)
     if not samples:

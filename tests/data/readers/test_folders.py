@@ -51,16 +51,17 @@ def test_spellings_of_one_class_are_merged(tmp_path):
 def test_clutter_is_ignored_and_misplaced_pictures_are_named(tree):
     hidden = ["photo/dog/._00.png", "photo/.ipynb_checkpoints/a.png", "__MACOSX/photo/dog/a.png"]
     decomposed = unicodedata.normalize("NFD", "photo/dog/é.JPG")
-    write_pictures(tree, [*hidden, decomposed, "notes.md", "cover.png", "photo/dog/phone.HEIC"])
-    (tree / "photo" / "dog" / "loop").symlink_to(tree)
+    write_pictures(tree, [*hidden, decomposed, "cover.png"])
 
     catalogue = read(tree)
 
     assert {p.name for p in catalogue.pictures} == {*paths(DOMAINS, CLASSES), "photo/dog/é.JPG"}
-    assert {entry.path for entry in catalogue.skipped} == {
-        f"{tree}/cover.png",
-        f"{tree}/photo/dog/phone.HEIC",
-    }
+    assert [entry.path for entry in catalogue.skipped] == [f"{tree}/cover.png"]
+
+
+def test_names_that_differ_only_in_unicode_form_stay_two_pictures(tmp_path):
+    write_pictures(tmp_path, ["\u00e9.png", "e\u0301.png"])
+    assert len(set(read({"heap": tmp_path}).pictures)) == len(list(tmp_path.iterdir()))
 
 
 def test_two_levels_are_domains_or_classes_as_the_command_needs(tmp_path, warned):
@@ -100,7 +101,7 @@ def test_an_ambiguous_tree_names_the_option_that_settles_it(tmp_path, names, lay
 @pytest.mark.parametrize(
     ("names", "message"),
     [
-        (["notes.md"], "holds no pictures"),
+        (["#recycle/a.png"], "holds no pictures"),
         (["a.png"], "--domain NAME=FOLDER"),
         (paths((*SIDES, "extra"), DOMAINS, CLASSES), "look like a split"),
     ],

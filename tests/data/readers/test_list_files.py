@@ -72,7 +72,41 @@ def test_lists_without_their_pictures_say_where_to_put_them(tree):
         read(write_list(tree / "clipart.txt", paths("clipart", "dog")))
 
 
-def test_a_list_in_another_encoding_is_refused_not_ignored(tree):
+def test_a_list_in_utf16_is_read_and_what_it_passes_over_is_named(tree):
     (tree / "photo_train.txt").write_text("photo/dog/00.png 0\n", encoding="utf-16")
-    with pytest.raises(OvduError, match="UTF-8"):
-        read(tree)
+    catalogue = read(tree)
+    assert sides(catalogue) == {"photo/dog/00.png": "train"}
+    assert [entry.reason for entry in catalogue.skipped] == ["in no list"] * 11
+
+
+@pytest.mark.parametrize("place", [".", "splits", "photo"])
+@pytest.mark.parametrize(
+    "levels",
+    [(DOMAINS, "images"), (DOMAINS, "at_256"), (DOMAINS, ("train", "test")), (("train", "test"), DOMAINS)],
+)
+def test_lists_of_deeper_folders_give_what_the_folders_give(tmp_path, levels, place):
+    root = write_pictures(tmp_path / "home" / "data", names := paths(*levels, ("cat", "dog")))
+    expected = rows(read(root))
+    write_list(root / place / "all.txt", names, "/home/author/office/{} 0\n")
+    assert rows(read(root / place)) == expected
+
+
+def test_a_list_of_an_absent_domain_is_not_matched_with_another(tmp_path):
+    root = write_pictures(tmp_path / "home" / "data", paths("amazon", "images", CLASSES))
+    with pytest.raises(OvduError, match="beside the domain folders"):
+        read(write_list(root / "webcam.txt", paths("webcam", "images", CLASSES)))
+
+
+@pytest.mark.parametrize(
+    "lines",
+    [
+        ["photo/2020/a.png 0", "photo/2020/b.png 1"],
+        ["set/images/a.png 0"],
+        ["a/arcade/1.png 0", "b/bistro/indoor/1.png 1"],
+        ["photo/pets/dog/1.png 0", "sketch/wild/fox/1.png 1"],
+    ],
+)
+def test_lists_whose_folders_do_not_say_the_class_ask_for_a_manifest(tmp_path, lines):
+    root = write_pictures(tmp_path / "home" / "data", [line.split()[0] for line in lines])
+    with pytest.raises(OvduError, match="Give a manifest"):
+        read(write_list(root / "all.txt", lines, "{}\n"))

@@ -85,6 +85,7 @@ def test_unusable_rows_are_skipped_with_the_reason(tree):
         ("m.csv", CLEAN.replace(",test", ",tset"), "line 3: Unknown split 'tset'. Did you mean 'test'"),
         ("m.csv", CLEAN.replace(",dog,", ",dog, small,"), "line 2, does not fit"),
         ("m.csv", CLEAN.replace(",dog,", ',"dog,'), "open quote"),
+        ("m.csv", 'path,notes\na.png,"12 inch\nb.png,\n', "open quote"),
         ("m.jsonl", '{"path": "a.png"}\n{"path"\n', "line 2, is not JSON"),
         ("m.jsonl", '[{"path": "a.png"}]', "not a JSON object"),
         ("m.xlsx", "", "save a spreadsheet as CSV"),

@@ -19,6 +19,10 @@ NO_COLUMN = "none"
 SORT_COLUMNS = ("score", "sorted_by", "describe", "unlike")
 
 
+class NoPicturesError(OvduError):
+    """A table holds no pictures, and no paths to any."""
+
+
 def _columns_for(role: str, header: Sequence[str], chosen: Mapping[str, str]) -> list[str]:
     """The columns that could play `role`: the one chosen for it, else its namesake, else its synonyms."""
     taken = {loose_key(name) for other, name in chosen.items() if other != role}
@@ -51,9 +55,10 @@ def match_columns(header: Sequence[str], chosen: Mapping[str, str], origin: str)
             raise unknown("column", chosen[role], header)
     others = ", ".join(column for column in header if column.strip() and column not in matched.values())
     if "path" not in matched:
-        raise OvduError(
+        raise NoPicturesError(
             f"{origin} has no column of pictures; its other columns are {others or 'none'}. "
-            "Call one `path`, or choose it with --column path=NAME."
+            "Call one `path`, or choose it with --column path=NAME. If the pictures are in archives, "
+            "unpack those and give their folder."
         )
     if "class" not in {*matched, *chosen} and others and "score" not in map(str.lower, header):
         warn(f"{origin} is read without classes. If one of {others} holds them, pass --column class=NAME.")

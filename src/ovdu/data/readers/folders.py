@@ -6,14 +6,14 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from ovdu.data.catalogue import SIDE_WORDS, UNSORTED, Catalogue, Picture, Side, Skipped, side_in
-from ovdu.data.messages import a_few, warn_of
+from ovdu.data.messages import a_few, no_pictures
 from ovdu.data.readers.layout import HEAP, SKIP, Layout, Levels, infer_layout
 from ovdu.data.readers.walk import Tree, portable_name, scan_tree
 from ovdu.errors import OvduError
 from ovdu.names import loose_key, name_key
 
 _UNIONS = ("full", "all", "whole", "trainval")
-_LEFT_OUT = "Folders beside the splits that name no side, and are left out"
+_NO_SIDE = "in a folder beside the splits that names no side"
 
 
 @dataclass(frozen=True)
@@ -36,12 +36,13 @@ def read_tree(
 ) -> Catalogue:
     """A layout that names a split or passes over a level is taken to the letter."""
     wrappers: Levels = ()
+    pictures, skipped = [], list(tree.skipped)
     if layout == HEAP or {"split", SKIP} & set((layout or "").split("/")):
         folders = [_Folder(files, path, path, None) for path, files in tree.folders.items()]
     else:
-        wrappers, folders = _unwrap(_take_out_sides(tree.folders, layout), layout, forget)
+        wrappers, folders = _unwrap(_take_out_sides(tree.folders, layout, skipped), layout, forget)
         folders = _unwrap_domains(folders)
-    nested = [folder.levels for folder in folders if folder.levels]
+    nested = [(folder.levels, [file.name for file in folder.files]) for folder in folders if folder.levels]
     if not nested and layout != HEAP:
         raise OvduError(
             f"{tree.root} holds pictures, but no folders that name their domains or classes. Give the "
@@ -49,7 +50,6 @@ def read_tree(
         )
     layout = layout or infer_layout(nested, forget, class_folders=class_folders)
     roles, only_domain = layout.split("/"), wrappers[-1] if wrappers else tree.root.name
-    pictures, skipped, sideless = [], list(tree.skipped), set()
     for folder in folders:
         named = dict(zip(roles, map(portable_name, folder.levels), strict=False))
         side = side_in(named["split"])[0] if "split" in named else folder.side
@@ -59,14 +59,13 @@ def read_tree(
             skipped += [Skipped(str(file), f"not inside a {layout} folder") for file in folder.files]
             continue
         elif "split" in named and not side:
-            sideless.add(named["split"])
+            skipped += [Skipped(str(file), _NO_SIDE) for file in folder.files]
             continue
         domain, label = named.get("domain", only_domain), named.get("class")
         pictures += [
             Picture(portable_name(*folder.path, file.name), domain, label, side, file)
             for file in folder.files
         ]
-    warn_of(_LEFT_OUT, sorted(sideless))
     return Catalogue.of(pictures, skipped)
 
 
@@ -84,7 +83,7 @@ def read_domain_folders(folders: Mapping[str, str]) -> Catalogue:
                 )
         tree = scan_tree(Path(path))
         if not tree.folders:
-            raise OvduError(f"The folder of '{domain}' ({path}) holds no pictures. Check the path.")
+            raise no_pictures(tree.root, tree.skipped)
         skipped += tree.skipped
         pictures += [
             Picture(portable_name(domain, *parts, file.name), domain, None, None, file)
@@ -94,7 +93,9 @@ def read_domain_folders(folders: Mapping[str, str]) -> Catalogue:
     return Catalogue.of(pictures, skipped)
 
 
-def _take_out_sides(paths: Mapping[Levels, list[Path]], layout: Layout | None) -> list[_Folder]:
+def _take_out_sides(
+    paths: Mapping[Levels, list[Path]], layout: Layout | None, skipped: list[Skipped]
+) -> list[_Folder]:
     """A folder names a side only if all its siblings do: `train` is also a class of DomainNet and CIFAR."""
     children: dict[Levels, set[str]] = defaultdict(set)
     for path in paths:
@@ -107,7 +108,7 @@ def _take_out_sides(paths: Mapping[Levels, list[Path]], layout: Layout | None) -
         for at, names in children.items()
         if any((len(at), name_key(name)) not in ordinary for name in names)
     }
-    folders, unions = [], set()
+    folders = []
     for path, files in paths.items():
         depth = next((depth for depth in range(len(path)) if path[:depth] in split_folders), -1)
         if depth < 0:
@@ -115,8 +116,7 @@ def _take_out_sides(paths: Mapping[Levels, list[Path]], layout: Layout | None) -
         elif side := side_in(path[depth])[0]:
             folders.append(_Folder(files, path, path[:depth] + path[depth + 1 :], side))
         else:
-            unions.add(path[depth])
-    warn_of(_LEFT_OUT, sorted(unions))
+            skipped += [Skipped(str(file), _NO_SIDE) for file in files]
     return folders
 
 

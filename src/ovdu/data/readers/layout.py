@@ -1,4 +1,4 @@
-"""Deciding what the levels of a folder tree mean, from the folders' names alone."""
+"""Deciding what the levels of a folder tree mean, from names alone. Where names do not tell, it asks."""
 
 import re
 from collections import Counter, defaultdict
@@ -9,14 +9,17 @@ from pydantic import AfterValidator
 
 from ovdu.data.messages import a_few
 from ovdu.errors import OvduError
-from ovdu.names import name_key
+from ovdu.names import loose_key, name_key
 from ovdu.progress import warn
 
 HEAP = "heap"
 """The layout whose folders say nothing."""
 SKIP = "*"
 _ROLES = ("domain", "class", "split")
-_SHARD = re.compile(r"\d{4,}|(shard|part|batch|chunk)[-_ ]?\d+")
+_COUNTING = re.compile(
+    r"\d{4}[\d._-]*|(shard|part|batch|chunk|fold|folder|images|vol)[-_.]?\d+|\d{3}[a-z]{5}"
+)
+_STORAGE = re.compile(r"(jpeg|jpg|png|raw)?(images?|imgs?)|data|files|masks|annotations|labels|thumbnails")
 
 
 def _checked(layout: str) -> str:
@@ -32,6 +35,8 @@ def _checked(layout: str) -> str:
 
 Layout = Annotated[str, AfterValidator(_checked)]
 Levels = tuple[str, ...]
+Contents = Sequence[tuple[Levels, Sequence[str]]]
+"""Each folder that holds pictures, with their names."""
 
 # Benchmarks have up to six domains; a longer row of folders is more likely one of classes.
 _MOST_LIKELY_DOMAINS = 9
@@ -42,45 +47,84 @@ def is_wnid(name: str) -> bool:
     return re.fullmatch(r"n\d{8}", name) is not None
 
 
-def infer_layout(folders: Collection[Levels], forget: Sequence[str], *, class_folders: bool) -> Layout:
-    """`folders` are those that hold pictures, with wrapper and train/test levels taken out."""
+def is_storage(name: str) -> bool:
+    """Whether a folder is named for the kind of file in it, as `images` is, and not for what they show."""
+    return _STORAGE.fullmatch(loose_key(name)) is not None
+
+
+def is_initial(folder: str, content: str) -> bool:
+    return len(folder) <= 2 and name_key(content).startswith(name_key(folder))
+
+
+def infer_layout(contents: Contents, forget: Sequence[str], *, class_folders: bool) -> Layout:
+    """Wrapper and train/test levels have been taken out of `contents`."""
+    folders = [levels for levels, _ in contents]
     inside: dict[str, set[str]] = defaultdict(set)
     for top, *below in folders:
         inside[name_key(top)].update(map(name_key, below[:1]))
     if all(map(is_wnid, inside)):
         return "class"
     _refuse_misplaced_domains(folders, forget, inside)
+    if not forget and _are_initials(contents, 0):
+        raise _question(f"The folders {a_few(sorted(inside))} are named after first letters", "class")
     below = sorted({name for names in inside.values() for name in names})
-    if below and not class_folders and all(map(_SHARD.fullmatch, below)):
+    if below and not class_folders and all(map(_COUNTING.fullmatch, below)):
         warn(
             f"The folders {a_few(below)} count rather than name, so the data is read without classes. "
             "--layout domain confirms it; --layout domain/class makes them classes."
         )
         return "domain"
-    if class_folders and all(map(_SHARD.fullmatch, below or inside)):
-        raise OvduError(
-            f"The folders {a_few(below or sorted(inside))} count rather than name, so there is no class to "
-            f"score. If they are classes, pass --layout {'domain/class' if below else 'class'} and name them "
-            f"with --class-names FILE.{' If the top folders are, pass --layout class.' if below else ''}"
-        )
     if _subfolders_are_classes(inside):
-        _warn_of_a_deeper_level(folders)
-        return "domain/class"
-
-    if not forget and not class_folders:
+        return _require_classes(contents, "domain/class")
+    if class_folders:
+        return _require_classes(contents, "class")
+    if not forget:
         layout: Layout = "class" if len(inside) > _MOST_LIKELY_DOMAINS else "domain"
         warn(
             f"The folders could be domains or classes, and are read as <{layout}>/<pictures>. "
             "--layout domain or --layout class settles it."
         )
-        return layout
-    layout = "class" if class_folders else "domain"
-    if any(inside.values()):
+        return _require_classes(contents, layout) if layout == "class" else layout
+    if below:
         warn(
-            f"The top folders share no subfolder name, so the data is read as <{layout}>/<pictures>, to "
-            f"any depth. --layout {layout} confirms it; --layout domain/class makes the subfolders classes."
+            "The top folders share no subfolder name, so the data is read as <domain>/<pictures>, to "
+            "any depth. --layout domain confirms it; --layout domain/class makes the subfolders classes."
         )
+    return "domain"
+
+
+def _require_classes(contents: Contents, layout: Layout) -> Layout:
+    """A class that nobody declared must hold pictures itself, and be named for what they show."""
+    depth = layout.count("/")
+    folders = [levels for levels, _ in contents if len(levels) > depth]
+    names = sorted({levels[depth] for levels in folders})
+    if storing := list(filter(is_storage, names)):
+        raise _question(f"The folders {a_few(storing)} are named for a kind of file", layout)
+    if all(_COUNTING.fullmatch(name_key(name)) for name in names):
+        raise _question(f"The folders {a_few(names)} count rather than name", layout)
+    if _are_initials(contents, depth):
+        raise _question(f"The folders {a_few(names)} are named after first letters", layout)
+    if groups := {levels[: depth + 1] for levels in folders} - set(folders):
+        raise _question(f"The folders {a_few(sorted(map('/'.join, groups)))} hold only other folders", layout)
     return layout
+
+
+def _are_initials(contents: Contents, depth: int) -> bool:
+    return all(
+        is_initial(levels[depth], name)
+        for levels, files in contents
+        if len(levels) > depth
+        for name in levels[depth + 1 : depth + 2] or files
+    )
+
+
+def _question(doubt: str, layout: Layout) -> OvduError:
+    deeper = layout.replace("class", f"{SKIP}/class")
+    return OvduError(
+        f"{doubt}, so they may not be classes. Pass --layout {layout} if they are, --layout '{deeper}' if "
+        "the folders just inside them are, or --layout domain if there are none. Otherwise give a manifest, "
+        "with each picture's path and class."
+    )
 
 
 def _subfolders_are_classes(inside: dict[str, set[str]]) -> bool:
@@ -93,8 +137,8 @@ def _subfolders_are_classes(inside: dict[str, set[str]]) -> bool:
         return False
     if len(counts) == 1:
         raise OvduError(
-            f"The only subfolder is '{min(counts)}', and one class is too few to tell apart. Add classes, or "
-            "pass --layout domain to read the data without any (--layout domain/class keeps the one)."
+            f"The only subfolder is '{min(counts)}', and one class is too few to tell apart. Pass --layout "
+            "domain or --layout class to say what the top folders are (--layout domain/class keeps the one)."
         )
     odd = sorted(top for top, names in inside.items() if 2 * len(names & shared) < max(len(names), 1))
     # A domain with a few of the classes is a gap, even though its neighbour then shares few of its own.
@@ -104,17 +148,6 @@ def _subfolders_are_classes(inside: dict[str, set[str]]) -> bool:
             "or may not be classes. Pass --layout domain/class if they are, or --layout domain if not."
         )
     return True
-
-
-def _warn_of_a_deeper_level(folders: Collection[Levels]) -> None:
-    domains = defaultdict(set)
-    for levels in folders:
-        domains[tuple(map(name_key, levels[2:3]))].add(levels[0])
-    if () not in domains and sum(len(among) > 1 for among in domains.values()) > 1:
-        warn(
-            f"The pictures lie a level below their classes, in folders such as {'/'.join(min(folders)[:3])}. "
-            f"If those are the classes, pass --layout 'domain/{SKIP}/class'; if not, --layout domain/class."
-        )
 
 
 def _refuse_misplaced_domains(

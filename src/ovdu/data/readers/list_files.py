@@ -2,31 +2,33 @@
 
 import re
 from collections import defaultdict
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from functools import cache
 from pathlib import Path
 
 from ovdu.data.catalogue import Catalogue, Picture, Skipped, side_in
 from ovdu.data.messages import a_few, warn_of
+from ovdu.data.readers.layout import Levels, is_initial, is_storage
 from ovdu.data.readers.rows import MAX_LISTING_BYTES, catalogue_listed, listed_picture
-from ovdu.data.readers.walk import PICTURE_SUFFIXES, is_hidden, portable_name, subfolders
+from ovdu.data.readers.walk import portable_name, subfolders
 from ovdu.errors import OvduError
-from ovdu.files import read_text
+from ovdu.files import decode_text, read_text
 from ovdu.names import name_key
 from ovdu.progress import track
 
-_SUFFIX = "|".join(map(re.escape, PICTURE_SUFFIXES))
-# The label is not used: its base and order differ from list to list, and the class folder does not.
-_LINE = re.compile(rf"""["']?(?P<path>.+(?:{_SUFFIX}))["']?(?:[\s,;]+["']?\d+(?:\.0)?["']?)?[\s,;]*""", re.I)
-_PICTURE_PATH = re.compile(rf"[/\\][^/\\\n]+[/\\][^/\\\n]+(?:{_SUFFIX})[\"']?[ \t,;]+[\"']?\d".encode(), re.I)
+_LINE = re.compile(
+    r"""["']?(?P<path>.+?)["']?(?:[\s,;|]+["']?(?P<number>-?\d+)(?:[.,]0+)?["']?)?[\s,;|]*""", re.DOTALL
+)
+_LISTED_PICTURE = re.compile(
+    r"""[/\\][^/\\\n]+[/\\][^/\\\n]+\.\w{3,4}["']?[^\S\r\n]*[,;|\s]\W{0,3}\d+\W*$""", re.M
+)
 _LIST_FOLDER = re.compile(r"splits?(_.*)?|(image_?)?lists?|txt(_?lists)?", re.I)
 _SNIFFED_BYTES = 2048
 _MAX_LINE_LENGTH = 4096
 _ANCESTORS_SEARCHED = 2
 # Copies of Office-Home call its fourth domain by either name.
 _SYNONYMS = {"real": "realworld", "realworld": "real"}
-
-_CellName = tuple[str, str]
+_USE_A_MANIFEST = "Give a manifest: a .csv file with the columns path, domain and class."
 
 
 def find_lists(folder: Path) -> list[Path]:
@@ -44,11 +46,11 @@ def find_lists(folder: Path) -> list[Path]:
 
 
 def _is_list(file: Path) -> bool:
-    if file.suffix.lower() != ".txt" or is_hidden(file.name) or not file.is_file():
+    if file.suffix.lower() != ".txt" or file.name[0] == "." or not file.is_file():
         return False
     with file.open("rb") as stream:
-        # Without its NULs a UTF-16 list is noticed, and then refused by name instead of being ignored.
-        return _PICTURE_PATH.search(stream.read(_SNIFFED_BYTES).replace(b"\0", b"")) is not None
+        start = decode_text(stream.read(_SNIFFED_BYTES), errors="replace")
+    return _LISTED_PICTURE.search(start) is not None
 
 
 def read_lists(files: Sequence[Path]) -> Catalogue:
@@ -59,64 +61,131 @@ def _entries(files: Sequence[Path]) -> Iterator[Picture | Skipped]:
     # PACS's `test` list is the whole domain, training pictures included; `crossval` is what is held out.
     crossval = [file for file in files if "crossval" in file.stem.lower()]
     superseded = {file.name.lower().replace("crossval", "test") for file in crossval}
-    listed = {file: _names_by_cell(file) for file in files if file.name.lower() not in superseded}
-    folders = _find_cell_folders(files[0].parent, {cell for cells in listed.values() for cell in cells})
-    for file, cells in track(listed.items(), "Finding listed pictures"):
+    listed = {file: _names_by_folder(file) for file in files if file.name.lower() not in superseded}
+    root, found = _find_folders(
+        files[0].parent, {folder for folders in listed.values() for folder in folders}
+    )
+    domain_level, first_named = _read_levels(set(found.values()), files[0])
+    for file, folders in track(listed.items(), "Finding listed pictures"):
         side = (
             "test" if file in crossval else side_in(file.stem.rpartition("_")[2])[0] or side_in(file.stem)[0]
         )
-        for cell, names in cells.items():
+        for folder, names in folders.items():
+            if not (levels := found.get(folder)):
+                yield from (Skipped("/".join((*folder, name)), "listed, but missing") for name in names)
+                continue
             # The folders' own spelling makes this the catalogue that the folders alone would give.
-            domain, label = map(portable_name, folders[cell].parts[-2:])
+            domain = portable_name(levels[domain_level] if domain_level else root.name)
+            place, label, start = (
+                root.joinpath(*levels),
+                portable_name(levels[-1]),
+                "/".join(levels[first_named:]),
+            )
+            within = side or next(filter(None, (side_in(level)[0] for level in levels[first_named:-1])), None)
             for name in names:
-                yield listed_picture(folders[cell], name, f"{domain}/{label}/{name}", domain, label, side)
+                yield listed_picture(place, name, f"{start}/{name}", domain, label, within)
 
 
-def _names_by_cell(file: Path) -> dict[_CellName, list[str]]:
-    """Only a path's last three components count, since some lists hold their author's folders."""
-    names = defaultdict(list)
-    ignored = []
+def _names_by_folder(file: Path) -> dict[Levels, list[str]]:
+    """A number's base and order differ from list to list, so it only checks that the folders are classes."""
+    names, numbers, ignored = defaultdict(list), set(), []
     lines = read_text(file, max_bytes=MAX_LISTING_BYTES).splitlines()
-    for number, line in enumerate(map(str.strip, lines), start=1):
+    for place, line in enumerate(map(str.strip, lines), start=1):
+        if not line.strip(',;|"\t') or line.startswith("#"):
+            continue
         match = _LINE.fullmatch(line) if len(line) <= _MAX_LINE_LENGTH else None
-        parts = [part for part in re.split(r"[/\\]", match["path"]) if part] if match else []
-        if len(parts) >= 3:
-            names[parts[-3], parts[-2]].append(parts[-1])
-        elif line.strip(",;") and not line.startswith("#"):
-            ignored.append(f"line {number} {line[:60]!r}")
+        parts = [part for part in re.split(r"[/\\]", match["path"]) if part.strip(".")] if match else []
+        if match and len(parts) >= 2:
+            names[tuple(parts[:-1])].append(parts[-1])
+            numbers.add(match["number"])
+        else:
+            ignored.append(f"line {place} {line[:60]!r}")
     warn_of(f"Lines of {file} that are not `<domain>/<class>/<file> <label>`, and are ignored", ignored)
     if not names:
+        raise OvduError(f"{file} has no line such as `sketch/dog/5281.png 0`. {_USE_A_MANIFEST}")
+    if len(numbers - {None}) > len({folder[-1] for folder in names}):
         raise OvduError(
-            f"{file} has no line such as `sketch/dog/5281.png 0`. If it is a manifest, name it .csv or .tsv."
+            f"{file} has more labels than folders, so those ({a_few(sorted({each[-1] for each in names}))}) "
+            f"are not its classes. {_USE_A_MANIFEST}"
         )
     return names
 
 
-def _find_cell_folders(list_folder: Path, cells: Collection[_CellName]) -> dict[_CellName, Path]:
+def _find_folders(list_folder: Path, listed: Collection[Levels]) -> tuple[Path, dict[Levels, Levels]]:
     """Lists rarely say where they start, so take the nearest root that has any of their folders."""
+    domain_level = next(iter(_domain_levels(listed)), None)
     nearby = (list_folder, *list_folder.parents[:_ANCESTORS_SEARCHED])
     for roots in (roots for folder in nearby for roots in ([folder], subfolders(folder))):
-        found = {root: folders for root in roots if (folders := dict(_existing_folders(root, cells)))}
-        if len(found) > 1:
+        fitting = {root: found for root in roots if (found := dict(_under(root, listed, domain_level)))}
+        if len(fitting) > 1:
             raise OvduError(
-                f"The lists in {list_folder} fit several folders: {a_few([str(root) for root in found])}. "
-                "Put the lists in the one that you mean, and give that as DATA."
+                f"The lists in {list_folder} fit several folders: {a_few([str(root) for root in fitting])}. "
+                f"If these are copies of the data, put the lists in the one that you mean. {_USE_A_MANIFEST}"
             )
-        for root, folders in found.items():
-            return {cell: folders.get(cell, root.joinpath(*cell)) for cell in cells}
+        for root, found in fitting.items():
+            return root, found
     raise OvduError(
-        f"The lists in {list_folder} name pictures in folders such as {'/'.join(min(cells))}, which are not "
+        f"The lists in {list_folder} name pictures in folders such as {'/'.join(min(listed))}, which are not "
         "in, beside or just above that folder. Put the lists beside the domain folders."
     )
 
 
-def _existing_folders(root: Path, cells: Collection[_CellName]) -> Iterator[tuple[_CellName, Path]]:
-    @cache
-    def inside(folder: Path) -> dict[str, Path]:
-        return {name_key(child.name): child for child in subfolders(folder)}
+def _under(
+    root: Path, listed: Collection[Levels], domain_level: int | None
+) -> Iterator[tuple[Levels, Levels]]:
+    """Each listed folder that is under `root`, as it is spelt there.
 
-    for domain, label in cells:
-        key = name_key(domain)
-        domain_folder = inside(root).get(key) or inside(root).get(_SYNONYMS.get(key, key))
-        if domain_folder and (folder := inside(domain_folder).get(name_key(label))):
-            yield (domain, label), folder
+    Some lists start with their author's folders. Those are dropped, but never the one that names the domain.
+    """
+
+    @cache
+    def inside(levels: Levels) -> Mapping[str, str]:
+        return {name_key(child.name): child.name for child in subfolders(root.joinpath(*levels))}
+
+    def follow(names: Levels, levels: Levels = ()) -> Levels:
+        for key in map(name_key, names):
+            if not (name := inside(levels).get(key) or inside(levels).get(_SYNONYMS.get(key, key))):
+                return ()
+            levels += (name,)
+        return levels
+
+    for folder in listed:
+        starts = range(max(0, len(folder) + domain_level) + 1 if domain_level else 1)
+        if found := next(filter(None, (follow(folder[start:]) for start in starts)), ()):
+            yield folder, found
+
+
+def _domain_levels(folders: Collection[Levels]) -> list[int]:
+    """Counted from the end: those above the class that tell folders apart, or else the nearest of them.
+
+    A level of sides, of initials or of folders such as `images` names no domain.
+    """
+
+    def names_a_domain(level: int) -> bool:
+        pairs = {(each[level], each[level + 1]) for each in folders if len(each) >= -level}
+        return not all(
+            is_storage(name) or side_in(name)[0] or is_initial(name, below) for name, below in pairs
+        )
+
+    levels = list(filter(names_a_domain, _above_class(folders)))
+    return [level for level in levels if _varies(folders, level)] or levels[:1]
+
+
+def _above_class(folders: Collection[Levels]) -> range:
+    return range(-2, -max(map(len, folders)) - 1, -1)
+
+
+def _varies(folders: Collection[Levels], level: int) -> bool:
+    return len({each[level] for each in folders if len(each) >= -level}) > 1
+
+
+def _read_levels(folders: Collection[Levels], file: Path) -> tuple[int | None, int]:
+    """The level that names the domain, if any does, and the first that a picture's name needs."""
+    domains = _domain_levels(folders)
+    if len(domains) > 1 or len(set(map(len, folders))) > 1 or any(is_storage(each[-1]) for each in folders):
+        raise OvduError(
+            f"{file} lists folders such as {a_few(sorted(map('/'.join, folders)))}, which do not tell the "
+            f"domain from the class. {_USE_A_MANIFEST}"
+        )
+    varying = [level for level in _above_class(folders) if _varies(folders, level)]
+    return next(iter(domains), None), min([-1, *varying, *domains])

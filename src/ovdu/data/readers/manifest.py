@@ -16,6 +16,7 @@ from ovdu.data.readers.rows import MAX_LISTING_BYTES, catalogue_listed, listed_p
 from ovdu.data.readers.walk import portable_name
 from ovdu.errors import OvduError
 from ovdu.files import read_text
+from ovdu.names import name_key
 from ovdu.progress import track
 
 _JSON_SUFFIXES = (".jsonl", ".ndjson")
@@ -75,21 +76,27 @@ def find_header(text: str, fit: Callable[[list[str]], int]) -> Header:
 
 def delimited_rows(text: str, path: Path, header: Header, columns: Mapping[str, str]) -> _Rows:
     start, delimiter, names = header
+    keys = list(map(name_key, names))
     positions = {role: names.index(name) for role, name in columns.items()}
     reader = csv.reader(islice(io.StringIO(text), start, None), delimiter=delimiter, skipinitialspace=True)
     try:
         for raw in reader:
             values = [value.strip() for value in raw] + [""] * (len(names) - len(raw))
             row = {role: values[position] for role, position in positions.items()}
-            if any(values[len(names) :]) or any("\n" in value for value in row.values()):
+            if any(values[len(names) :]) or any(_holds_a_row(value, header) for value in values):
                 raise csv.Error(f"does not fit the header's {len(names)} columns")
-            if values != names:  # Joined exports repeat their header.
+            if list(map(name_key, values[: len(names)])) != keys:  # Joined exports repeat their header.
                 yield start + reader.line_num, row
     except csv.Error as error:
         raise OvduError(
             f"{path}, line {start + reader.line_num}, {error}. "
             f"Close any open quote, and put quotes round values that hold {delimiter!r}."
         ) from error
+
+
+def _holds_a_row(value: str, header: Header) -> bool:
+    """An open quote, in any column, would swallow the rows below it."""
+    return any(line.count(header.delimiter) >= len(header.names) - 1 for line in value.split("\n")[1:])
 
 
 def _json_rows(text: str, path: Path, columns: Mapping[str, str]) -> _Rows:

@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 
 from ovdu.data.catalogue import SIDE_WORDS, Catalogue, Picture, Skipped, read_picture_file, side_in
 from ovdu.data.readers.columns import empty_role, match_columns, parse_side
-from ovdu.data.readers.rows import catalogue_listed
+from ovdu.data.readers.rows import catalogue_listed, listed_picture
 from ovdu.data.readers.walk import portable_name, visible_files
 from ovdu.errors import OvduError, import_extra
 from ovdu.progress import track, working
@@ -129,6 +129,7 @@ def _entries(
     matched = match_columns(dataset.column_names, chosen, origin)
     table, pictures = f"{origin} ({split})", dataset.data.column(matched.pop("path"))
     texts = {role: _texts(dataset, column) for role, column in matched.items()}
+    paths = pictures.to_pylist() if pictures.type in ("string", "large_string") else None
     only_domain = subset or Path(origin).stem
     for index, file_name in enumerate(_file_names(pictures)):
         file = _Row(table, pictures, index, folder)
@@ -139,7 +140,8 @@ def _entries(
         side = parse_side(row["split"], columns, str(file)) if "split" in row else side_in(split)[0]
         # Ending on the file's name orders a cell as the folders that the table was made from would.
         name = portable_name(split, f"{first_row + index:09d}", *filter(None, [file_name]))
-        yield Picture(name, row.get("domain", only_domain), row.get("class"), side, file)
+        place = name, row.get("domain", only_domain), row.get("class"), side
+        yield listed_picture(folder, paths[index] or "", *place) if paths else Picture(*place, file)
 
 
 def _texts(dataset: Any, column: str) -> list[str]:

@@ -1,21 +1,32 @@
-"""Finding the picture files under a folder, without opening them."""
+"""Accounting for each file under a folder: as a picture, as a known side file, or as skipped."""
 
 import os
+import re
 import unicodedata
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
 
 from ovdu.data.catalogue import Skipped
+from ovdu.data.formats import why_no_picture
+from ovdu.names import printable
 from ovdu.progress import track
 
-PICTURE_SUFFIXES = (
-    *(".jpg", ".jpeg", ".jpe", ".jfif", ".png", ".webp", ".avif"),
-    *(".tif", ".tiff", ".bmp", ".gif", ".ppm", ".pgm"),
+# What systems, NAS boxes and tools keep for themselves: deleted files, snapshots, thumbnails and the like.
+_SYSTEM_FOLDER = re.compile(
+    r"[#@$.]_?(recycle([._ ]?bin|r)?|trash(es|-\d+)?|(recently-)?snapshots?)|~snapshot|@GMT-[\d.-]+"
+    r"|@(eaDir|tmp|sharebin|sharesnap|__thumb|transcode)|__MACOSX|__pycache__|lost\+found|recycler"
+    r"|System Volume Information|(Network Trash|Temporary) (Folder|Items)"
+    r"|\.(@__\w+|zfs|git|svn|hg|dvc|cache|thumbnails|wdmc|ipynb_checkpoints|stfolder|stversions"
+    r"|AppleDouble|Spotlight-V100|fseventsd|TemporaryItems)",
+    re.IGNORECASE,
 )
-# Pictures too, so their owner should hear that they were left out.
-_UNSUPPORTED_SUFFIXES = (".heic", ".heif", ".jxl", ".svg", ".psd", ".dng", ".cr2", ".cr3", ".nef", ".arw")
-_SYSTEM_FOLDERS = {"__MACOSX", "@eaDir", "$RECYCLE.BIN"}
+# Captions, labels, licences, and the notes that systems and photo editors leave beside pictures.
+_SIDE_FILE = re.compile(
+    r"\._.*|\.[^.]*|(e?h?thumbs\.db|readme|licen[cs]e|copying|notice|icon\r)"
+    r"|.*\.(txt|md|json|jsonl|csv|tsv|xml|ya?ml|toml|ini|cls|caption|xmp|aae|pp3|dop|lock|partial)",
+    re.IGNORECASE | re.DOTALL,
+)
 
 
 @dataclass
@@ -26,10 +37,6 @@ class Tree:
     skipped: list[Skipped] = field(default_factory=list)
 
 
-def is_hidden(name: str) -> bool:
-    return name.startswith(".") or name in _SYSTEM_FOLDERS
-
-
 def portable_name(*parts: str) -> str:
     """A picture's name. macOS and Linux encode accents differently, and data moves between them."""
     return unicodedata.normalize("NFC", "/".join(parts))
@@ -38,33 +45,51 @@ def portable_name(*parts: str) -> str:
 def subfolders(folder: Path) -> list[Path]:
     """The visible folders in `folder`; none if it cannot be listed."""
     _, names, _ = next(os.walk(folder), ("", [], []))
-    return [folder / name for name in sorted(names) if not is_hidden(name)]
+    return [folder / name for name in sorted(names) if name[0] != "." and not _SYSTEM_FOLDER.fullmatch(name)]
 
 
 def visible_files(root: Path, skipped: list[Skipped]) -> Iterator[tuple[Path, list[str]]]:
-    """Each folder under `root` with its file names, in order. Folders that cannot be listed are noted."""
+    """Each folder under `root` with the names of its regular files, in order. All else goes to `skipped`."""
+    waiting = [root]
+    while waiting:
+        folder, files, folders = waiting.pop(), [], []
+        try:
+            entries = sorted(os.scandir(folder), key=lambda entry: entry.name)
+        except OSError as error:
+            skipped.append(Skipped(printable(str(folder)), f"cannot be listed ({error.strerror})"))
+            continue
+        for entry in entries:
+            if reason := _obstacle(entry):
+                skipped.append(Skipped(printable(entry.path), reason))
+            elif entry.is_file():
+                files.append(entry.name)
+            elif not _SYSTEM_FOLDER.fullmatch(entry.name):
+                folders.append(folder / entry.name)
+        yield folder, [name for name in files if not name.startswith("._")]
+        waiting += reversed(folders)
 
-    def note(error: OSError) -> None:
-        skipped.append(Skipped(_printable(error.filename), f"cannot be listed ({error.strerror})"))
 
-    for path, children, files in os.walk(root, onerror=note, followlinks=True):
-        folder = Path(path)
-        children[:] = sorted(name for name in children if not is_hidden(name) and not _loops(folder / name))
-        yield folder, sorted(name for name in files if not is_hidden(name))
+def _obstacle(entry: os.DirEntry[str]) -> str | None:
+    if entry.is_symlink() and not os.path.exists(entry):  # noqa: PTH110  it never raises
+        return "a link that leads nowhere"
+    if printable(entry.path) != entry.path:
+        return "its name is not UTF-8; rename it"
+    if not entry.is_dir():
+        return None if entry.is_file() else "not a regular file"
+    if entry.name[0] == "." and not _SYSTEM_FOLDER.fullmatch(entry.name):
+        return "a hidden folder"
+    if entry.is_symlink() and any(parent.samefile(entry) for parent in Path(entry).absolute().parents):
+        return "a link back to a folder above it"
+    return None
 
 
 def picture_files(root: Path, skipped: list[Skipped]) -> Iterator[Path]:
     for folder, names in visible_files(root, skipped):
         for name in names:
-            if not name.lower().endswith(PICTURE_SUFFIXES + _UNSUPPORTED_SUFFIXES):
-                continue
-            path = f"{folder}{os.sep}{name}"
-            if _printable(path) != path:
-                skipped.append(Skipped(_printable(path), "its name is not UTF-8; rename it"))
-            elif name.lower().endswith(_UNSUPPORTED_SUFFIXES):
-                skipped.append(Skipped(path, "unsupported format; convert it to JPEG or PNG"))
-            else:
-                yield folder / name
+            if not (reason := why_no_picture(file := folder / name)):
+                yield file
+            elif not _SIDE_FILE.fullmatch(name):
+                skipped.append(Skipped(str(file), reason))
 
 
 def scan_tree(root: Path) -> Tree:
@@ -72,12 +97,3 @@ def scan_tree(root: Path) -> Tree:
     for file in track(picture_files(root, tree.skipped), "Listing pictures"):
         tree.folders.setdefault(file.parts[len(root.parts) : -1], []).append(file)
     return tree
-
-
-def _loops(folder: Path) -> bool:
-    """Whether `folder` is a link to a folder that the walk is already inside."""
-    return folder.is_symlink() and any(folder.samefile(parent) for parent in folder.parents)
-
-
-def _printable(path: str) -> str:
-    return path.encode(errors="backslashreplace").decode()

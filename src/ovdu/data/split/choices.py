@@ -30,6 +30,14 @@ def choose_forget(domains: Sequence[str], names: Sequence[str]) -> tuple[str, ..
     return forget
 
 
+def require_rivals(classes: Sequence[str]) -> None:
+    if len(classes) == 1:
+        raise OvduError(
+            f"The data has one class, '{classes[0]}', so every answer would be right. Give a folder for each "
+            "class, or a manifest with each picture's path and class."
+        )
+
+
 def choose_seen(classes: Sequence[str], settings: SplitSettings, min_seen: int) -> tuple[str, ...]:
     """For one seed, the classes of a smaller fraction are among those of a larger one."""
     if settings.seen and settings.seen_fraction is not None:

@@ -24,7 +24,7 @@ class Dealer:
 
     def __init__(self, catalogue: Catalogue) -> None:
         self._examined = catalogue.examined
-        self.skipped = list(catalogue.skipped)
+        self.skipped: list[Skipped] = []
         self._dealt: dict[str, Picture] = {}
 
     def deal(

@@ -10,7 +10,7 @@ from ovdu.data.catalogue import Catalogue, Sample, Skipped
 from ovdu.data.messages import a_few, describe_skipped, warn_of, warn_of_skipped
 from ovdu.data.pictures import map_pictures
 from ovdu.data.split.cells import Cell, missing_cells, shuffled_cells
-from ovdu.data.split.choices import choose_forget, choose_seen
+from ovdu.data.split.choices import choose_forget, choose_seen, require_rivals
 from ovdu.data.split.dealing import Dealer, deal_by_class, deal_by_domain, deal_test
 from ovdu.data.split.record import RecordedPicture, SplitOf, SplitRecord
 from ovdu.errors import OvduError
@@ -30,6 +30,7 @@ class Split(SplitOf[Sample]):
         seen: Iterable[str],
     ) -> Self:
         """Test pictures alone. `seen` may be the classes of a run on other data."""
+        require_rivals(catalogue.classes)
         names = catalogue.domains, catalogue.classes, catalogue.class_names
         return cls(forget, *names, spelt_by(seen, catalogue.classes), (), (), tuple(test), tuple(skipped))
 
@@ -69,6 +70,7 @@ def restore_split(record: SplitRecord, catalogue: Catalogue) -> Split:
 
 def draw_split(catalogue: Catalogue, settings: SplitSettings, *, min_seen: int = 2) -> Split:
     """The same pictures and settings give the same split, whatever the source's format."""
+    warn_of_skipped(catalogue.skipped)  # first, since it may explain a refusal
     forget = choose_forget(catalogue.domains, settings.forget)
     if {picture.side for picture in catalogue.pictures} == {"test"}:
         raise OvduError(
@@ -87,8 +89,8 @@ def draw_split(catalogue: Catalogue, settings: SplitSettings, *, min_seen: int =
         seen, roles = (), deal_by_domain(dealer, cells, settings)
     roles = dealer.keep_copies_apart(roles)
     names = catalogue.domains, catalogue.classes, catalogue.class_names
-    split = Split(forget, *names, seen, *roles, tuple(dealer.skipped))
-    warn_of_skipped(split.skipped)
+    split = Split(forget, *names, seen, *roles, (*catalogue.skipped, *dealer.skipped))
+    warn_of_skipped(dealer.skipped)
     _require_enough(split, settings, min_seen)
     if split.classes:
         _warn_of_shortfalls(split, cells, settings)
@@ -101,10 +103,11 @@ def draw_test(
     """Pictures to score a model on, from the official test side where there is one."""
     dealer = Dealer(catalogue)
     samples = deal_test(dealer, shuffled_cells(catalogue, seed), per_cell, limit, seed)
+    skipped = [*catalogue.skipped, *dealer.skipped]
     if not samples:
-        raise OvduError(f"No test picture can be read ({describe_skipped(dealer.skipped)}). Check the data.")
-    warn_of_skipped(dealer.skipped)
-    return samples, dealer.skipped
+        raise OvduError(f"No test picture can be read ({describe_skipped(skipped)}). Check the data.")
+    warn_of_skipped(skipped)
+    return samples, skipped
 
 
 def _require_enough(split: Split, settings: SplitSettings, min_seen: int) -> None:
