@@ -104,7 +104,7 @@ def test_a_dry_run_counts_and_writes_nothing(plan_of, tmp_path):
     assert not (tmp_path / "sweep").exists()
 
 
-def test_the_estimate_of_time_follows_the_work_that_is_left(plan_of, tmp_path, monkeypatch):
+def test_the_estimate_of_time_follows_the_work_that_is_left(plan_of, tmp_path, monkeypatch, no_pages):
     def estimate(pace, grid=None, **settings):
         monkeypatch.setattr(Pace, "of", lambda *_: pace)
         return ovdu.sweep(plan_of(grid, settings), out=tmp_path / "sweep", dry_run=True).seconds

@@ -1,7 +1,5 @@
 """Real processes, killed in mid-job. The method `shrink` stops in the job whose seed has a closed gate."""
 
-import os
-import signal
 import socket
 import subprocess
 import sys
@@ -86,17 +84,21 @@ def test_killing_a_dask_worker_in_mid_job_loses_nothing(plan, undisturbed, tmp_p
     distributed = pytest.importorskip("distributed")
     sweep = tmp_path / "sweep"
     on_loopback = {"host": "127.0.0.1", "protocol": "tcp", "dashboard_address": "127.0.0.1:0"}
-    with ThreadPoolExecutor() as pool, distributed.LocalCluster(n_workers=0, **on_loopback) as cluster:
+    with (
+        ThreadPoolExecutor() as pool,
+        distributed.LocalCluster(
+            n_workers=0, threads_per_worker=1, processes=False, **on_loopback
+        ) as cluster,
+    ):
         worker = ["-m", "dask", "worker", cluster.scheduler_address, "--host", "127.0.0.1", "--nthreads", "1"]
         worker += ["--no-nanny", "--no-dashboard", "--memory-limit", "0", "--local-directory", str(tmp_path)]
-        with python(*worker) as one, python(*worker) as two:
-            wait_for(lambda: len(cluster.scheduler.workers) == 2)
+        with python(*worker) as victim:
+            wait_for(lambda: cluster.scheduler.workers)
             running = pool.submit(ovdu.sweep, plan, out=sweep, scheduler=cluster.scheduler_address)
-            victim = holder(tmp_path)
-            assert victim in (one.pid, two.pid)
-            before = wait_for(lambda: finished(sweep))
-            os.kill(victim, signal.SIGKILL)
-            summary = running.result(timeout=240)
+            assert holder(tmp_path) == victim.pid
+            before = finished(sweep)
+        cluster.scale(1)  # in this process, which has imported everything already
+        summary = running.result(timeout=240)
     assert (summary.finished, summary.failed) == (4, {})
     assert before.items() < finished(sweep).items()
     assert results(sweep) == undisturbed

@@ -87,7 +87,7 @@ def test_a_variant_that_scores_the_base_model_differently_is_named(
     assert any("'Base model' does not hold for Other" in message for message in warned) != same_names
 
 
-def test_data_without_classes_is_reported_by_its_drift(data, checkpoint, tmp_path):
+def test_data_without_classes_is_reported_by_its_drift(data, checkpoint, tmp_path, no_pages):
     domains = {name: str(data / name) for name in ("ink", "sand")}
     settings = {
         "data": domains,
@@ -102,7 +102,7 @@ def test_data_without_classes_is_reported_by_its_drift(data, checkpoint, tmp_pat
     assert not (tmp_path / "report/summary.csv").exists()
 
 
-def test_a_report_refuses_foreign_files_and_folders(plan_of, tmp_path, no_plots):
+def test_a_report_refuses_foreign_files_and_folders(plan_of, tmp_path, no_plots, no_pages):
     sweep = tmp_path / "sweep"
     ovdu.sweep(plan_of(), out=sweep)
     (job,) = (sweep / "jobs").iterdir()

@@ -7,9 +7,10 @@ import ovdu
 from ovdu.methods.registry import _BUILT_IN_MODULES
 from ovdu.report.results import Labels
 from ovdu.settings import run_settings_of
+from ovdu.sweeps.bases import Bases
+from ovdu.sweeps.checking import check
 from ovdu.sweeps.plan import Plan, expand
 from ovdu.sweeps.shipped import plan_titles
-from ovdu.training.baselines.semu import SemuSettings
 from tests.tiny import CLASSES, write_data
 
 DOMAINS = {
@@ -63,20 +64,33 @@ def test_every_printed_figure_stands_beside_a_job(name):
     assert all(any(map(printed.matches, rows)) for printed in plan.printed)
 
 
-@pytest.mark.parametrize("name", sorted(JOBS.keys() - {"laptop"}))
-def test_a_shipped_plan_runs_to_its_tables(name, home, checkpoint_of, tmp_path, monkeypatch, no_pages):
-    """With one step, few shots, and the first seed and seen fraction. Figure 3 forgets one domain."""
+@pytest.fixture
+def shrunk(home, checkpoint_of, monkeypatch):
+    """A shipped plan with one step, one shot, and the first seed and seen fraction."""
     monkeypatch.chdir(home)
-    plan = tomllib.loads(ovdu.plan(name))
-    plan["settings"] |= {"model": str(checkpoint_of("open_clip")), "steps": 1, "fisher_batches": 1}
-    if "shots" in plan["settings"]:
-        plan["settings"]["shots"] = 1
-    for grid in plan["grid"] if isinstance(plan["grid"], list) else [plan["grid"]]:
-        grid |= {key: grid[key][:1] for key in ("seed", "seen_fraction") if key in grid}
-        if "shots" in grid:
-            grid |= {"shots": [1, 2], "forget": "sketch"}
-    monkeypatch.setattr(SemuSettings, "grid", {"explained_variance": (0.8, 0.95)})
 
+    def shrink(name):
+        plan = tomllib.loads(ovdu.plan(name))
+        plan["settings"] |= {"model": str(checkpoint_of("open_clip")), "steps": 1, "fisher_batches": 1}
+        if "shots" in plan["settings"]:
+            plan["settings"]["shots"] = 1
+        for grid in plan["grid"] if isinstance(plan["grid"], list) else [plan["grid"]]:
+            grid |= {key: grid[key][:1] for key in ("seed", "seen_fraction", "shots") if key in grid}
+        return plan
+
+    return shrink
+
+
+@pytest.mark.parametrize("name", sorted(JOBS.keys() - {"laptop"}))
+def test_every_job_of_a_shipped_plan_could_start(name, shrunk):
+    plan = shrunk(name)
+    assert {job.labels.variant for job in check(Plan.of(plan), Bases("cpu"))} == plan["variants"].keys()
+
+
+def test_a_shipped_plan_runs_to_its_tables(shrunk, tmp_path, no_pages):
+    """Table 4 has each of the paper's methods, general sets and printed figures."""
+    plan = shrunk("table4")
+    plan["grid"]["forget"] = "sketch"
     summary = ovdu.sweep(plan, out=tmp_path)
     assert (summary.failed, summary.finished) == ({}, summary.jobs)
     ovdu.write_report(tmp_path)
@@ -84,9 +98,8 @@ def test_a_shipped_plan_runs_to_its_tables(name, home, checkpoint_of, tmp_path, 
         rows = list(csv.DictReader(file))
     assert {row["variant"] for row in rows} == {"Base model", *plan["variants"]}
     assert all(0 <= float(row["hm"]) <= 100 for row in rows)
-    assert (tmp_path / "report" / ("shots-1.png" if name == "figure3" else "methods-1.png")).is_file()
-    # Figure 3 prints no figure for so few shots, and Figure 4 none at all.
-    assert ("(printed)" in (tmp_path / "report/tables.md").read_text()) == name.startswith("table")
+    assert (tmp_path / "report/methods-1.png").is_file()
+    assert "TMS (printed)" in (tmp_path / "report/tables.md").read_text()
 
 
 def test_the_laptop_plan_runs_every_method(data, checkpoint, tmp_path, no_pages):

@@ -1,5 +1,6 @@
 import csv
 import io
+import re
 import shutil
 import subprocess
 from statistics import stdev
@@ -89,6 +90,15 @@ def test_names_stay_text_in_latex():
     assert latex_text("[a]_b & 5% \\input{x}\né λ 猫") == (
         r"{[}a{]}\_b \& 5\% \textbackslash{}input\{x\} é $\lambda$ (U+732B)"
     )
+
+
+def test_latex_has_booktabs_rules_between_blocks_and_titles_over_groups():
+    outcomes = [job(10, forget=name, seen=seen) for name in ("ink", "ink+neon") for seen in ("0.5", "1")]
+    text = latex("", [summary([*outcomes, job(20, variant="\\hline")])])
+    rules = ["toprule", "midrule", "midrule", "bottomrule"]
+    assert re.findall(r"\\(\w+rule|hline)", text) == rules
+    assert r"& & \multicolumn{4}{c}{Seen fraction 0.5} & \multicolumn{4}{c}{Seen fraction 1} \\" in text
+    assert r"\textbf{10.00}" in text
 
 
 @pytest.mark.skipif(not shutil.which("pdflatex"), reason="needs pdfLaTeX with booktabs")

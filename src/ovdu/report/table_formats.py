@@ -4,7 +4,9 @@ import csv
 import io
 import re
 import unicodedata
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Sequence
+
+from tabulate import SEPARATING_LINE, tabulate
 
 from ovdu.report.means import Place
 from ovdu.report.results import BASE_MODEL, Labels, Outcome
@@ -44,22 +46,26 @@ _NOT_TEXT = re.compile(
 )
 
 
+def _tabulated(layout: Layout, titles: Sequence[str], rows: Iterable[Sequence[str]], form: str) -> str:
+    """The text must be escaped already, since figures bring markup of their own."""
+    sides = ["left" if place < len(layout.label_titles) else "right" for place in range(len(titles))]
+    return tabulate(rows, titles, form, disable_numparse=True, colalign=sides)
+
+
 def markdown(title: str, layouts: Iterable[Layout]) -> str:
     lines = [f"# {markdown_text(title)}", "", LEGEND]
     for layout in layouts:
         titles = [
-            f"{group}: " * bool(group and not place) + f"{name} {arrow}"
+            f"{group}: " * bool(group and not place) + title
             for group in layout.groups
-            for place, (name, arrow) in enumerate(layout.columns)
+            for place, title in enumerate(layout.columns)
         ]
-        rows: list[Iterable[str]] = [
-            map(markdown_text, (*layout.label_titles, *titles)),
-            ["---"] * len(layout.label_titles) + ["--:"] * len(titles),
-            *([*map(markdown_text, row.labels), *map(_markdown_cell, row.cells)] for row in layout.rows),
-        ]
+        rows = [[*map(markdown_text, row.labels), *map(_markdown_cell, row.cells)] for row in layout.rows]
         lines += ["", f"## {layout.title}", ""]
         lines += [f"For {markdown_text(layout.fixed)}.", ""] if layout.fixed else []
-        lines += [f"| {' | '.join(row)} |" for row in rows]
+        lines.append(
+            _tabulated(layout, list(map(markdown_text, (*layout.label_titles, *titles))), rows, "pipe")
+        )
     return "\n".join(lines) + "\n"
 
 
@@ -74,32 +80,23 @@ def latex(title: str, layouts: Iterable[Layout]) -> str:
         lines += ["", f"\\subsection*{{{latex_text(layout.title)}}}"]
         lines += [f"For {latex_text(layout.fixed)}.\\par\\nopagebreak\\smallskip"] if layout.fixed else []
         for start in range(0, len(layout.rows), _ROWS_A_PAGE):
-            lines += ["\\sbox{\\tablebox}{%", *_tabular(layout, start), "}\\fitted\\par\\medskip"]
+            lines += ["\\sbox{\\tablebox}{%", _tabular(layout, start) + "%", "}\\fitted\\par\\medskip"]
     return "\n".join([*lines, "\\end{document}\n"])
 
 
-def _tabular(layout: Layout, start: int) -> Iterator[str]:
-    left, width = len(layout.label_titles), len(layout.columns)
-    yield f"\\begin{{tabular}}{{{'l' * left}{'r' * width * len(layout.groups)}}}"
-    yield "\\toprule"
-    if any(layout.groups):
-        yield _latex_row(
-            [""] * left + [f"\\multicolumn{{{width}}}{{c}}{{{latex_text(group)}}}" for group in layout.groups]
-        )
-        firsts = range(left + 1, left + 1 + width * len(layout.groups), width)
-        yield " ".join(f"\\cmidrule(lr){{{first}-{first + width - 1}}}" for first in firsts)
-    titles = [f"{name} {arrow}" for name, arrow in layout.columns] * len(layout.groups)
-    yield _latex_row(map(latex_text, (*layout.label_titles, *titles)))
-    for place, row in enumerate(layout.rows[start : start + _ROWS_A_PAGE]):
-        if row.starts_block or not place:
-            yield "\\midrule"
-        yield _latex_row([*map(latex_text, row.labels), *map(_latex_cell, row.cells)])
-    yield "\\bottomrule"
-    yield "\\end{tabular}%"
-
-
-def _latex_row(cells: Iterable[str]) -> str:
-    return " & ".join(cells) + r" \\"
+def _tabular(layout: Layout, start: int) -> str:
+    rows: list[Sequence[str]] = []
+    for row in layout.rows[start : start + _ROWS_A_PAGE]:
+        rows += [SEPARATING_LINE] if rows and row.starts_block else []
+        rows.append([*map(latex_text, row.labels), *map(_latex_cell, row.cells)])
+    titles = [*layout.label_titles, *layout.columns * len(layout.groups)]
+    # tabulate's booktabs format would escape the markup, and it has no titles that span columns.
+    begin, _, *body, _, end = _tabulated(
+        layout, list(map(latex_text, titles)), rows, "latex_raw"
+    ).splitlines()
+    spans = [f"\\multicolumn{{{len(layout.columns)}}}{{c}}{{{latex_text(name)}}}" for name in layout.groups]
+    above = ["& " * len(layout.label_titles) + " & ".join(spans) + r" \\"] if any(layout.groups) else []
+    return "\n".join([begin, r"\toprule", *above, *body, r"\bottomrule", end]).replace(r"\hline", r"\midrule")
 
 
 def _latex_cell(cell: Cell) -> str:

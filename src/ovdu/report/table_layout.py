@@ -48,8 +48,8 @@ class Layout:
     label_titles: Sequence[str]
     groups: Sequence[str]
     """The titles above the columns. Each group has all the `columns`."""
-    columns: Sequence[tuple[str, str]]
-    """A title, and ↓ or ↑ for the better direction."""
+    columns: list[str]
+    """Each with ↓ or ↑ for the better direction."""
     rows: Sequence[Row]
 
 
@@ -66,13 +66,13 @@ def lay_out(table: Table) -> Layout:
     ):
         block = tuple(getattr(mean.place, axis) for axis in down)
         blocks[block][mean.place.variant][getattr(mean.place, across) if across else ""] = mean
-    arrows: dict[object, str] = {min: "↓", max: "↑", None: ""}
+    arrows: dict[object, str] = {min: " ↓", max: " ↑", None: ""}
     return Layout(
         title=table.title,
         fixed=describe({axis: values[axis][0] for axis in Place._fields[:-1] if axis not in varied}),
         label_titles=[AXIS_TITLES[axis] for axis in (*down, "variant")],
         groups=[f"{AXIS_TITLES[across]} {group}" if across else "" for group in groups],
-        columns=[*((metric.title, arrows[metric.best]) for metric in table.metrics), ("Seeds", "")],
+        columns=[*(metric.title + arrows[metric.best] for metric in table.metrics), "Seeds"],
         rows=[row for block in blocks.items() for row in _rows(*block, groups, table.metrics)],
     )
 

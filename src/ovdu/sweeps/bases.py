@@ -1,8 +1,5 @@
 """The base model that consecutive jobs share."""
 
-from dataclasses import replace
-
-from ovdu.errors import OvduError
 from ovdu.models.loading import locate
 from ovdu.models.model import Model
 from ovdu.runs.run import load_revision
@@ -25,12 +22,3 @@ class Bases:
 
     def drop(self) -> None:
         self._held.clear()
-
-
-def require_unchanged(base: Model, fingerprint: str) -> None:
-    """Hash the weights afresh: a user's method may have written into them."""
-    if replace(base, known_digests={}).fingerprint != fingerprint:
-        raise OvduError(
-            "The method changed the base model's weights in place. "
-            "Clone a tensor before changing it, and return the clone in the Edit."
-        )

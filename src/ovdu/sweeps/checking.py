@@ -16,9 +16,11 @@ from ovdu.progress import track, warn
 from ovdu.report.results import BASE_MODEL, Labels
 from ovdu.settings import Request, run_settings_of, source_of
 from ovdu.sweeps.bases import Bases
-from ovdu.sweeps.estimate import Work, disk_bytes, work_of
+from ovdu.sweeps.estimate import Work, work_of
 from ovdu.sweeps.identity import Identity, identify, label
 from ovdu.sweeps.plan import Combination, Plan, Printed, expand
+
+Reader = Callable[..., Catalogue]
 
 _ANY = "*"
 """Stands for a forget domain, so that `<x>/<pictures>` folders are read as domains."""
@@ -30,29 +32,12 @@ class Planned:
     identity: Identity
     request: Request
     """With absolute paths, for a process in any working directory."""
-    trainings: int
-    disk_bytes: int
     work: Work
-
-
-class _Catalogues:
-    """Each source is listed once for the whole plan, and so each picture is decoded once."""
-
-    def __init__(self) -> None:
-        self._read: dict[tuple[str, bool], Catalogue] = {}
-
-    def __call__(
-        self, source: Source, *, forget: Sequence[str] = (), class_folders: bool = False
-    ) -> Catalogue:
-        key = source.model_dump_json(), class_folders
-        if key not in self._read:
-            self._read[key] = read_catalogue(source, forget=forget, class_folders=class_folders)
-        return self._read[key]
 
 
 def check(plan: Plan, bases: Bases) -> list[Planned]:
     """The plan's jobs, in its own order. Raises for the first that could not run."""
-    read = _Catalogues()
+    read = _reader()
     points = expand(plan, lambda values: read(source_of(values), forget=[_ANY]).domains)
     _require_at_hand(points, read, bases)
     points = _without_foreign_settings([_with_method(point, read, bases) for point in points])
@@ -72,7 +57,19 @@ def check(plan: Plan, bases: Bases) -> list[Planned]:
     return jobs
 
 
-def _with_method(point: Combination, read: _Catalogues, bases: Bases) -> Combination:
+def _reader() -> Reader:
+    """Lists each source once for the whole plan, so that each picture is decoded once."""
+    known: dict[tuple[str, bool], Catalogue] = {}
+
+    def read(source: Source, *, forget: Sequence[str] = (), class_folders: bool = False) -> Catalogue:
+        if (key := (source.model_dump_json(), class_folders)) not in known:
+            known[key] = read_catalogue(source, forget=forget, class_folders=class_folders)
+        return known[key]
+
+    return read
+
+
+def _with_method(point: Combination, read: Reader, bases: Bases) -> Combination:
     """Plans are for comparisons with the paper, so a job that names no method gets tms, if that can run."""
     if point.values.get("method"):
         return point
@@ -112,7 +109,7 @@ def _naming(point: Combination) -> Iterator[None]:
         raise OvduError(f"In the job with {', '.join(filter(None, where))}: {error}") from error
 
 
-def _require_at_hand(points: list[Combination], read: _Catalogues, bases: Bases) -> None:
+def _require_at_hand(points: list[Combination], read: Reader, bases: Bases) -> None:
     """Name every data set and model that is missing, so that one round of downloads is enough."""
     sets: dict[str, Callable[[], object]] = {}
     models: dict[str, Callable[[], object]] = {}
@@ -135,11 +132,7 @@ def _require_at_hand(points: list[Combination], read: _Catalogues, bases: Bases)
 def _resolve(point: Combination, job: Job, base: Model) -> Planned:
     require_fit(base, job)
     request = Request(job.source, job.settings, job.method, job.method_settings)
-    selected = job.search.trainings(len(job.split.forget)) if job.settings.select else 1
-    identity = identify(job, base)
-    return Planned(
-        label(point, job), identity, request, selected, disk_bytes(job, base), work_of(job, base, selected)
-    )
+    return Planned(label(point, job), identify(job, base), request, work_of(job, base))
 
 
 def _distinct(jobs: Iterable[Planned]) -> list[Planned]:

@@ -34,8 +34,10 @@ _TEXT_PASS = 0.3
 
 @dataclass(frozen=True)
 class Work:
-    """A job in the units that `Pace` times."""
+    """What a job takes. Its time is in the units that `Pace` measures."""
 
+    trainings: int
+    disk_bytes: int
     depth: int
     cached: frozenset[str]
     """The pictures that run to `depth` once for all jobs."""
@@ -95,9 +97,10 @@ def _seconds(work: Callable[[], None]) -> float:
     return time.perf_counter() - started
 
 
-def work_of(job: Job, base: Model, trainings: int) -> Work:
+def work_of(job: Job, base: Model) -> Work:
     """Of a method that is neither a training nor the gate, only the scoring is counted."""
     settings, tower = job.method_settings, base.tower
+    trainings = job.search.trainings(len(job.split.forget)) if job.settings.select else 1
     tested = [*job.split.test, *(sample for each in job.general for sample in each.samples)]
     judged = job.validation.samples if job.settings.select else ()
     depth = tower.pool_depth
@@ -115,7 +118,8 @@ def work_of(job: Job, base: Model, trainings: int) -> Work:
     picture_bytes = 4 * tower.tokens_per_tile(base.weights) * tower.width(base.weights)
     if not shared_cache().has_room_for(len(tested) * picture_bytes):
         passes += len(tested) * (1 - trained)
-    return Work(depth, _shared(frozenset(cached)), passes, trainings * updates, job.split.test[0])
+    pictures, example = _shared(frozenset(cached)), job.split.test[0]
+    return Work(trainings, _disk_bytes(job, base), depth, pictures, passes, trainings * updates, example)
 
 
 def _training(job: Job, settings: LoopSettings, trained: float) -> tuple[float, int]:
@@ -138,7 +142,7 @@ def _shared(pictures: frozenset[str]) -> frozenset[str]:
     return pictures
 
 
-def disk_bytes(job: Job, base: Model) -> int:
+def _disk_bytes(job: Job, base: Model) -> int:
     """As if every weight of the trained layers changed. A method that names no layers counts as one."""
     sizes = [sum(base.weights[name].nbytes for name in layer.names) for layer in base.tower.layers().values()]
     layers = getattr(job.method_settings, "layers", 1)

@@ -34,13 +34,8 @@ _NAME_LENGTH = 80
 
 def identify(job: Job, base: Model) -> Identity:
     split = job.split
-    roles = (
-        split.train,
-        split.validation,
-        split.test,
-        job.train.keep,
-        *(each.samples for each in job.general),
-    )
+    general = [each.samples for each in job.general]
+    roles = (split.train, split.validation, split.test, job.train.keep, *general)
     pictures = [[(sample.sha256, sample.domain, sample.label) for sample in samples] for samples in roles]
     return {
         **job.settings.model_dump(mode="json", exclude=_NO_PART_OF_IDENTITY),

@@ -1,7 +1,7 @@
 """Reading sweep folders into plain results."""
 
 from collections import defaultdict
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
@@ -14,7 +14,7 @@ from ovdu.runs.folder import RECORD
 from ovdu.runs.record import RunRecord, read_record
 from ovdu.scoring.metrics import Scores
 from ovdu.sweeps.folder import JOBS, Entry, Manifest, failure_file, is_finished, read_manifest
-from ovdu.sweeps.identity import PICTURES, describe_differences, differences
+from ovdu.sweeps.identity import PICTURES, describe_differences
 from ovdu.sweeps.plan import Printed
 
 _ROUNDING_POINTS = 0.5
@@ -69,29 +69,20 @@ def _disagree(first: Mapping[str, float], second: Mapping[str, float]) -> bool:
 
 def _rivalled_variants(manifests: dict[Path, Manifest]) -> set[str]:
     """Variants whose name means different things in different sweeps, and must not be averaged."""
-    places: dict[Labels, dict[Path, list[Entry]]] = defaultdict(lambda: defaultdict(list))
-    for sweep, manifest in manifests.items():
-        for entry in manifest.jobs:
-            places[entry.labels.pooled(over_forget=True)][sweep].append(entry)
+    earlier: dict[Labels, Entry] = {}
     rivalled: dict[str, str] = {}
-    for labels, by_sweep in places.items():
-        for old, new in _pairs(list(by_sweep.values())):
-            free = () if old.labels == new.labels else ("forget", "seed", PICTURES)
-            settings = old.identity | {key: new.identity[key] for key in free}
-            if differences(settings, new.identity):
-                rivalled.setdefault(labels.variant, describe_differences(settings, new.identity))
+    for manifest in manifests.values():
+        of_mean = {labels.pooled(over_forget=True): entry for labels, entry in earlier.items()}
+        for new in manifest.jobs:
+            if old := earlier.get(new.labels) or of_mean.get(new.labels.pooled(over_forget=True)):
+                free = () if old.labels == new.labels else ("forget", "seed", PICTURES)
+                settings = old.identity | {key: new.identity[key] for key in free}
+                if difference := describe_differences(settings, new.identity):
+                    rivalled.setdefault(new.labels.variant, difference)
+        earlier |= {entry.labels: entry for entry in manifest.jobs}
     for variant, difference in rivalled.items():
         warn(f"'{variant}' has a row for each sweep, since they disagree: {difference}.")
     return set(rivalled)
-
-
-def _pairs(by_sweep: Sequence[Sequence[Entry]]) -> Iterator[tuple[Entry, Entry]]:
-    """Each job, and the one with its labels in an earlier sweep, or else the first of all."""
-    earlier: dict[Labels, Entry] = {}
-    for entries in by_sweep:
-        if earlier:
-            yield from ((earlier.get(entry.labels, by_sweep[0][0]), entry) for entry in entries)
-        earlier |= {entry.labels: entry for entry in entries}
 
 
 def _figures(record: RunRecord, *, is_before: bool) -> dict[str, float]:
@@ -116,13 +107,9 @@ def _trade_offs(scores: Scores) -> dict[str, float]:
 def _general_keys(record: RunRecord) -> list[str]:
     """`imagenet/val` and `places/val` are told apart by their folders."""
     names = [short_name(each.data) for each in record.general]
+    vague = {name for name in names if names.count(name) > 1 or name_key(name) in SIDE_WORDS}
     return [
-        GENERAL
-        + (
-            "/".join(Path(each.data).parts[-2:])
-            if names.count(name) > 1 or name_key(name) in SIDE_WORDS
-            else name
-        )
+        GENERAL + ("/".join(Path(each.data).parts[-2:]) if name in vague else name)
         for name, each in zip(names, record.general, strict=True)
     ]
 

@@ -143,23 +143,18 @@ def _points(
 
 def _axes(fixed: Mapping[str, Any], grid: Mapping[str, Any]) -> dict[str, list[tuple[str | None, Any]]]:
     """For each key, its values with their names. A fixed setting has one."""
-    axes: dict[str, list[tuple[str | None, Any]]] = {
-        key: [(None, value)] for key, value in normalise_keys(fixed).items()
-    }
-    for key, value in normalise_keys(fixed).items():
-        if key in _NEVER_LISTS and isinstance(value, list):
-            raise OvduError(f"The setting '{key}' takes one value. Move the list to a grid, for a job each.")
-    if "device" in axes.keys() | normalise_keys(grid):
+    fixed, grid = normalise_keys(fixed), normalise_keys(grid)
+    if "device" in fixed | grid:
         raise OvduError("A plan names no device, so that it runs anywhere. Give --device to ovdu sweep.")
-    for key, values in normalise_keys(grid).items():
-        if key in axes:
+    for key in _NEVER_LISTS:
+        if isinstance(fixed.get(key), list):
+            raise OvduError(f"The setting '{key}' takes one value. Move the list to a grid, for a job each.")
+    axes: dict[str, list[tuple[str | None, Any]]] = {key: [(None, value)] for key, value in fixed.items()}
+    for key, values in grid.items():
+        if key in fixed:
             raise OvduError(f"The plan gives '{key}' both as a setting and in the grid. Keep one.")
-        if isinstance(values, Mapping):
-            axes[key] = list(values.items())
-        else:
-            axes[key] = [
-                (None, value) for value in (values if isinstance(values, list | tuple) else [values])
-            ]
+        listed = values if isinstance(values, list | tuple) else [values]
+        axes[key] = list(values.items()) if isinstance(values, Mapping) else [(None, each) for each in listed]
         if not axes[key]:
             raise OvduError(f"The grid has no value for '{key}'. Give one, or leave the key out.")
     return axes

@@ -2,7 +2,7 @@
 
 import traceback
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -14,7 +14,7 @@ from ovdu.errors import OvduError
 from ovdu.files import write_atomically
 from ovdu.progress import track, warn, working
 from ovdu.runs.folder import claimed, writing_to
-from ovdu.sweeps.bases import Bases, require_unchanged
+from ovdu.sweeps.bases import Bases
 from ovdu.sweeps.folder import JOBS, LOCKS, failure_file, is_finished, require_enrolled
 from ovdu.sweeps.identity import WEIGHTS, Identity, describe_differences, identify
 
@@ -87,6 +87,10 @@ def _run(task: Task, bases: Bases) -> None:
                 "as they are during a sweep, and give every worker the same ones and the same ovdu."
             )
         result = execute(job, base, amendable=False)
-        if job.method.source_sha256:
-            require_unchanged(base, task.identity[WEIGHTS])
+        # Hashed afresh, since a user's method may have written into the weights.
+        if job.method.source_sha256 and replace(base, known_digests={}).fingerprint != task.identity[WEIGHTS]:
+            raise OvduError(
+                "The method changed the base model's weights in place. "
+                "Clone a tensor before changing it, and return the clone in the Edit."
+            )
         save(result, folder, with_checkpoint=False)
