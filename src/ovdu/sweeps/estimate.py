@@ -78,7 +78,7 @@ def _update_of(model: Model) -> Callable[[], None]:
     tower = model.tower
     weights = {name: model.weights[name].clone().requires_grad_() for name in tower.names(tower.pool_depth)}
     descent = Descent(weights, 0, 0)
-    tokens = torch.ones(8, tower.tokens_per_tile(model.weights), tower.width(model.weights))
+    tokens = Tokens.of(torch.ones(8, tower.tokens_per_tile(model.weights), tower.width(model.weights)))
 
     @torch.enable_grad()
     def update() -> None:
