@@ -23,6 +23,7 @@ DEFAULT_MODEL = "google/siglip-base-patch16-224"
 DEFAULT_TEMPLATE = "a photo of a {}."
 DEFAULT_SAY = "I cannot see this picture."
 LONGEST_ANSWER = 100
+MIN_BOX_SCORE = 0.1
 DEFAULT_UNLIKE = "photo"
 MAX_MISSED, MAX_LOST = 5.0, 1.0
 """The percentages that `check` allows each set."""

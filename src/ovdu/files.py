@@ -74,6 +74,7 @@ def staged(target: Path, *, durable: bool = True) -> Iterator[Path]:
 
     A reader sees the old one or the whole new one, whenever the writer dies: if `durable`, even by power cut.
     """
+    target = target.resolve() if target.is_symlink() else target  # the link stays, and leads to the new one
     new, old = (target.with_name(f".{target.name}.{uuid.uuid4().hex}.partial") for _ in range(2))
     target.parent.mkdir(parents=True, exist_ok=True)
     try:
@@ -103,7 +104,7 @@ def flush(path: Path) -> None:
 
 def remove(*paths: Path) -> None:
     for path in paths:
-        if path.is_dir():
+        if path.is_dir() and not path.is_symlink():
             shutil.rmtree(path)
         else:
             path.unlink(missing_ok=True)

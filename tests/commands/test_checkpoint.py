@@ -45,6 +45,13 @@ def test_an_export_elsewhere_follows_a_link_and_leaves_the_run_alone(run, copied
     assert ovdu.open_run(copied).record == run.record
 
 
+def test_a_model_folder_that_was_moved_and_linked_is_rebuilt_where_it_lies(run, copied, tmp_path):
+    (copied / "model").symlink_to((copied / "model").rename(tmp_path / "disk"))
+    (tmp_path / "disk" / "model.safetensors").unlink()
+    assert ovdu.export(copied).sha256 == weights_sha256(tmp_path / "disk") == run.checkpoint.sha256
+    assert (copied / "model").is_symlink()
+
+
 def test_an_export_finds_a_base_and_data_that_have_moved(data, checkpoint, tmp_path):
     old = tmp_path / "old"
     given = {"data": shutil.copytree(data, old / "data"), "model": shutil.copytree(checkpoint, old / "base")}

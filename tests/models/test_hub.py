@@ -2,6 +2,7 @@
 
 import hashlib
 import importlib
+import shutil
 import socket
 import time
 
@@ -18,7 +19,7 @@ http = importlib.import_module(type(default_client_factory()).__module__.partiti
 
 
 class Hub:
-    """`fault` is None, `no network`, or `broken download`, which stops halfway through the weights."""
+    """`fault` is None, `no network`, `gated`, `private`, or `broken download`, which stops in the weights."""
 
     def __init__(self, folder):
         self.commits, self.fault = {"1" * 40: folder}, None
@@ -26,12 +27,22 @@ class Hub:
     def __call__(self, request):
         if self.fault == "no network":
             raise http.ConnectError("Network is unreachable")
-        _, _, wanted = request.url.path.partition(f"/{NAME}/resolve/")
-        revision, _, name = wanted.partition("/")
-        commit = revision if revision in self.commits else max(self.commits)
+        if self.fault == "private":
+            return http.Response(401, headers={"X-Error-Code": "RepoNotFound"})
+        path = request.url.path
+        commit = next((commit for commit in self.commits if commit in path), max(self.commits))
+        if "/tree/" in path:
+            files = self.commits[commit].iterdir()
+            return http.Response(
+                200, json=[{"type": "file", "path": each.name, "size": 1, "oid": "0"} for each in files]
+            )
+        if path.startswith("/api/"):
+            names = [{"rfilename": each.name} for each in self.commits[commit].iterdir()]
+            return http.Response(200, json={"id": NAME, "sha": commit, "siblings": names})
+        if self.fault == "gated":
+            return http.Response(401, headers={"X-Error-Code": "GatedRepo"})
+        name = path.rpartition("/")[2]
         file, headers = self.commits[commit] / name, {"X-Repo-Commit": commit}
-        if "/api/" in request.url.path and "/tree/" in request.url.path:
-            return http.Response(200, json=[])
         if not file.is_file():
             return http.Response(404, headers=headers | {"X-Error-Code": "EntryNotFound"})
         content = file.read_bytes()
@@ -88,6 +99,7 @@ def test_a_model_that_was_downloaded_once_needs_no_network(declared, hub, model,
     ovdu.load_model(NAME)
     hub.fault = "no network"
     monkeypatch.setattr(constants, "HF_HUB_OFFLINE", declared)
+    monkeypatch.setattr(time, "sleep", lambda seconds: pytest.fail("it waits for the network"))
     assert ovdu.load_model(NAME).fingerprint == model.fingerprint
 
 
@@ -95,6 +107,38 @@ def test_a_model_that_was_never_downloaded_is_explained_offline(hub, monkeypatch
     monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
     with pytest.raises(ovdu.OvduError, match="needs the network once"):
         ovdu.load_model(NAME)
+
+
+@pytest.mark.parametrize("fault", ["gated", "private"])
+def test_a_model_that_needs_a_login_says_so(fault, hub):
+    hub.fault = fault
+    with pytest.raises(ovdu.OvduError, match=r"needs a login.*hf auth login"):
+        ovdu.load_model(NAME)
+
+
+def test_a_converted_model_is_refused_by_its_format_and_not_downloaded(hub, tmp_path):
+    hub.commits["1" * 40] = folder = tmp_path / "converted"
+    folder.mkdir()
+    (folder / "model-q8.gguf").write_bytes(b"GGUF")
+    for name in (NAME, folder, folder / "model-q8.gguf"):
+        with pytest.raises(ovdu.OvduError, match="in GGUF format"):
+            ovdu.load_model(name)
+    assert not list((tmp_path / "hub").rglob("*.gguf"))
+
+
+@pytest.mark.parametrize("kind", ["siglip", "open_clip"])
+def test_one_form_of_the_weights_is_downloaded_and_is_enough_offline(
+    kind, hub, checkpoint_of, model_of, tmp_path
+):
+    hub.commits["1" * 40] = folder = shutil.copytree(checkpoint_of(kind), tmp_path / "both")
+    for name in ("pytorch_model.bin", "open_clip_pytorch_model.bin", "modeling.py", "unused.json"):
+        (folder / name).write_text(name)
+    assert ovdu.load_model(NAME).revision == "1" * 40
+    snapshot = next((tmp_path / "hub").glob("*/snapshots/*"))
+    assert not [*snapshot.glob("*.bin"), *snapshot.glob("*.py")]
+    (snapshot / "unused.json").unlink()  # as if transformers had filled the cache
+    hub.fault = "no network"
+    assert ovdu.load_model(NAME).fingerprint == model_of(kind).fingerprint
 
 
 def test_a_run_keeps_its_base_when_the_hub_moves_on(hub, data, checkpoint_of, tmp_path):

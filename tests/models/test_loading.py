@@ -70,6 +70,50 @@ def test_faulty_weights_are_refused_and_never_made_up(kind, fault, copy_of):
         ovdu.load_model(file.parent)
 
 
+@pytest.mark.parametrize(
+    ("kind", "pickle"), [("siglip", None), ("clip", "pytorch_model.bin"), ("open_clip", None)]
+)
+def test_weights_saved_from_a_compiled_model_load_and_export_plainly(
+    kind, pickle, copy_of, model_of, tmp_path
+):
+    file = weights_file(copy_of(kind))
+    plain = safetensors.torch.load(file.read_bytes())
+    compiled = {f"_orig_mod.{name}": tensor for name, tensor in plain.items()}
+    file.unlink()
+    (torch.save if pickle else safetensors.torch.save_file)(compiled, file.with_name(pickle or file.name))
+    model = ovdu.load_model(file.parent, device="cpu")
+    assert model.fingerprint == model_of(kind).fingerprint
+    assert safetensors.torch.load_file(weights_file(saved(model, tmp_path / "out"))).keys() == plain.keys()
+
+
+def test_a_compiled_module_in_memory_loads(checkpoint, model):
+    module = transformers.AutoModel.from_pretrained(checkpoint)
+    module.vision_model = torch.compile(module.vision_model, backend="eager")
+    assert ovdu.load_model(torch.compile(module, backend="eager")).fingerprint == model.fingerprint
+
+
+def test_an_image_encoder_alone_is_refused_for_its_missing_text_tower(copy_of, tmp_path):
+    whole = copy_of("clip")
+    encoder = transformers.CLIPVisionModelWithProjection.from_pretrained(whole, projection_dim=32)
+    encoder.save_pretrained(tmp_path / "encoder")
+    shutil.copy(weights_file(tmp_path / "encoder"), whole)
+    for given in (tmp_path / "encoder", encoder, whole):
+        with pytest.raises(ovdu.OvduError, match="without its text tower"):
+            ovdu.load_model(given)
+
+
+def test_a_linked_model_loads_and_a_link_to_nothing_is_named(copy_of, model, tmp_path):
+    folder, link = copy_of("siglip"), tmp_path / "link"
+    link.symlink_to(folder)
+    file = weights_file(folder)
+    file.symlink_to(file.rename(tmp_path / "blob"))
+    assert ovdu.load_model(link).fingerprint == model.fingerprint
+    for gone in (tmp_path / "blob", folder):
+        gone.rename(gone.with_suffix(".moved"))
+        with pytest.raises(ovdu.OvduError, match=f"is a link to {gone}, which is not there"):
+            ovdu.load_model(link)
+
+
 @pytest.mark.parametrize("model_type", ["siglip2", "blip", "vit"])
 def test_another_transformers_architecture_is_refused_by_name(model_type, tmp_path):
     (tmp_path / "config.json").write_text(json.dumps({"model_type": model_type}))

@@ -8,7 +8,7 @@ import ovdu
 from ovdu.cli import options
 from ovdu.cli.console import print_json, print_skipped, reporting, say
 from ovdu.cli.summaries import print_drift, print_scores
-from ovdu.config import LONGEST_ANSWER
+from ovdu.config import LONGEST_ANSWER, MIN_BOX_SCORE
 from ovdu.data.catalogue import Skipped
 
 _Images = Annotated[list[str], Argument(metavar="IMAGE...", help="Pictures, or folders of them.")]
@@ -49,10 +49,13 @@ def predict(
     images: _Images,
     labels: Annotated[list[str], Option(metavar="A,B,...", help="The labels to choose among, or @FILE.")],
     templates: options.Templates = None,
+    min_score: Annotated[
+        float | None, Option(help=f"Of a detector's boxes. Default: {MIN_BOX_SCORE}.")
+    ] = None,
     device: options.Device = None,
     as_json: options.Json = False,
 ) -> None:
-    """Say what a model calls each picture."""
+    """Say what a model calls each picture, or where a detector draws boxes."""
     from ovdu.commands.predict import predictions
 
     skipped: list[Skipped] = []
@@ -60,8 +63,12 @@ def predict(
         found = predictions(**options.typed(context), skipped=skipped)
         if as_json:
             print_json(list(found))
-        for prediction in found:
-            say(f"{prediction.path}: {prediction.label} ({prediction.scores[prediction.label]:.1%})")
+        for each in found:
+            answer = f"{each.label} ({each.scores[each.label]:.1%})" if each.label else "no box"
+            say(f"{each.path}: {answer}")
+            for box in each.boxes or ():
+                corners = f"{box.left:.0f}, {box.top:.0f} to {box.right:.0f}, {box.bottom:.0f}"
+                say(f"  {box.label} ({box.score:.1%}) at {corners}")
     print_skipped(skipped)
 
 

@@ -1,15 +1,20 @@
-"""`predict`: what a model calls each picture."""
+"""`predict`: what a model calls each picture, and where a detector finds it."""
 
 from collections.abc import Iterator, Sequence
+from itertools import repeat
 from pathlib import Path
 
-from ovdu.config import DEFAULT_TEMPLATE, Labels, Settings, Templates
+from pydantic import Field
+
+from ovdu.config import DEFAULT_TEMPLATE, MIN_BOX_SCORE, Labels, Settings, Templates
 from ovdu.data.catalogue import PerPicture, Skipped
 from ovdu.data.messages import warn_of_skipped
 from ovdu.data.pictures import require_readable
 from ovdu.errors import OvduError
+from ovdu.models.boxes import BoxReadout
 from ovdu.runs.run import ModelLike, as_run, load_model
 from ovdu.scoring.activations import batched
+from ovdu.scoring.boxes import Box, find_boxes
 from ovdu.scoring.embedding import embed
 from ovdu.scoring.metrics import Figures
 from ovdu.scoring.zero_shot import Seen, probabilities
@@ -20,13 +25,17 @@ _AT_ONCE = 256
 class _Options(Settings):
     labels: Labels
     templates: Templates
+    min_score: float | None = Field(ge=0, le=1)
 
 
 class Prediction(Figures):
     path: str
-    label: str
+    label: str | None
+    """None where a detector draws no box."""
     scores: dict[str, float]
-    """Each label's probability: the softmax over these labels alone."""
+    """Each label's probability: the softmax over these labels alone, or the score of its best box."""
+    boxes: list[Box] | None = Field(None, exclude_if=lambda boxes: boxes is None)
+    """A detector's, best first."""
 
 
 def predict(
@@ -35,12 +44,24 @@ def predict(
     *,
     labels: str | Sequence[str],
     templates: str | Sequence[str] = (),
+    min_score: float | None = None,
     device: str | None = None,
 ) -> PerPicture[Prediction]:
-    """Choose among `labels` for each of `images`, which are files or folders."""
+    """Choose among `labels` for each of `images`, which are files or folders.
+
+    A detector also gives its boxes that score above `min_score`, which is 0.1 by default.
+    """
     skipped: list[Skipped] = []
     found = list(
-        predictions(model, images, labels=labels, templates=templates, device=device, skipped=skipped)
+        predictions(
+            model,
+            images,
+            labels=labels,
+            templates=templates,
+            min_score=min_score,
+            device=device,
+            skipped=skipped,
+        )
     )
     warn_of_skipped(skipped)
     return PerPicture(found, skipped)
@@ -52,21 +73,28 @@ def predictions(
     *,
     labels: str | Sequence[str],
     templates: str | Sequence[str] = (),
+    min_score: float | None = None,
     device: str | None = None,
     skipped: list[Skipped],
 ) -> Iterator[Prediction]:
     """`predict`, a few pictures at a time. The files that are no pictures are added to `skipped`."""
     run = as_run(model)
     default = run.settings.templates if run else DEFAULT_TEMPLATE
-    asked = _Options.parse({"labels": labels, "templates": templates or default})
+    asked = _Options.parse({"labels": labels, "templates": templates or default, "min_score": min_score})
     if not (names := asked.labels):
         raise OvduError("There are no labels to choose among. Give --labels A,B or --labels @FILE.")
     if not images:
         raise OvduError("There are no pictures. Give files or folders.")
     pictures = require_readable(images, skipped)
     loaded = load_model(model, device=device)
+    draws_boxes = isinstance(loaded.readout, BoxReadout)
+    if min_score is not None and not draws_boxes:
+        raise OvduError(f"'{loaded.name}' draws no boxes. Leave out --min-score.")
+    least = MIN_BOX_SCORE if asked.min_score is None else asked.min_score
     for samples in batched(pictures, _AT_ONCE):
         chances = probabilities(Seen(loaded, samples, embed(loaded, samples)), names, asked.templates)
-        for sample, row in zip(samples, chances, strict=True):
+        found = find_boxes(loaded, samples, names, asked.templates, least) if draws_boxes else repeat(None)
+        for sample, row, boxes in zip(samples, chances, found, strict=False):
+            label = None if boxes == [] else names[int(row.argmax())]
             scores = dict(zip(names, row.tolist(), strict=True))
-            yield Prediction(path=sample.name, label=names[int(row.argmax())], scores=scores)
+            yield Prediction(path=sample.name, label=label, scores=scores, boxes=boxes)

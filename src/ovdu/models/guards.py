@@ -1,15 +1,16 @@
-"""Calling into the libraries quietly, running no code from a model, and explaining their failures."""
+"""Calling into the libraries quietly, and explaining their failures."""
 
-import os
 import pickle
 from collections.abc import Iterator
 from contextlib import contextmanager
-from unittest.mock import patch
 
 import torch
+from huggingface_hub.errors import GatedRepoError, RepositoryNotFoundError
 
 from ovdu.errors import OvduError
 from ovdu.models.library import unsupported
+
+_LOG_IN = "run `hf auth login` or set HF_TOKEN"
 
 
 @contextmanager
@@ -29,23 +30,22 @@ def quietly() -> Iterator[None]:
 
 
 @contextmanager
-def _unprompted() -> Iterator[None]:
-    """transformers would offer to run a tokenizer's code for open_clip, and ask the hub to convert `.bin`."""
-    with (
-        patch("transformers.dynamic_module_utils.TIME_OUT_REMOTE_CODE", 0),
-        patch.dict(os.environ, DISABLE_SAFETENSORS_CONVERSION="1"),
-    ):
-        yield
-
-
-@contextmanager
 def loading(name: str) -> Iterator[None]:
     """Load quietly, without touching the global generator, and explain a failure."""
     try:
-        with quietly(), _unprompted(), torch.random.fork_rng(devices=[]):
+        with quietly(), torch.random.fork_rng(devices=[]):
             yield
     except OvduError:
         raise
+    except GatedRepoError as error:
+        raise OvduError(
+            f"The model '{name}' needs a login. Accept its terms on its page on the hub, and then {_LOG_IN}."
+        ) from error
+    except RepositoryNotFoundError as error:
+        raise OvduError(
+            f"There is no folder '{name}', and the hub shows no such model. Check the name. A private model "
+            f"needs a login: {_LOG_IN}."
+        ) from error
     except pickle.UnpicklingError as error:
         raise OvduError(
             f"The weights file of '{name}' is damaged or holds more than tensors, and ovdu runs no code from "

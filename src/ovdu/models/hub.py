@@ -1,34 +1,28 @@
-"""Single files of a model, and not waiting for a hub that cannot be reached."""
+"""A model's files, in a folder of its own or in the hub's cache. Everything is loaded from a folder."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Sequence
 from pathlib import Path
 
-from huggingface_hub import constants, get_session, hf_hub_download
-from huggingface_hub.errors import EntryNotFoundError
+from huggingface_hub import snapshot_download
+from huggingface_hub.errors import LocalEntryNotFoundError
 
-_PATIENCE_SECONDS = 5
+SETTINGS = ("*.json", "*.txt", "*.model", "*.jinja")
+"""The small files: configurations, the tokenizer and the chat template. No code is among them."""
+
+
+def folder_of(name: str, revision: str | None = None, files: Sequence[str] = SETTINGS) -> Path:
+    """A folder with those of `files` which the model has. In the hub's cache, its name is the commit."""
+    if Path(name).is_dir():
+        return Path(name)
+    try:
+        return Path(
+            snapshot_download(name, revision=revision, allow_patterns=[*files], ignore_patterns="*/*")
+        )
+    except LocalEntryNotFoundError:  # no network, but what another program left in the cache may be enough
+        return Path(snapshot_download(name, revision=revision, allow_patterns=[], local_files_only=True))
 
 
 def model_file(name: str, file: str, revision: str | None = None) -> Path | None:
-    """In a folder or on the hub. None where the model has no such file."""
-    if Path(name).is_dir():
-        return Path(name, file) if Path(name, file).is_file() else None
-    try:
-        return Path(hf_hub_download(name, file, revision=revision))
-    except EntryNotFoundError:
-        return None
-
-
-@contextmanager
-def offline_if_unreachable() -> Iterator[None]:
-    """Ask once. The libraries would otherwise retry for each file, even of a model that is cached."""
-    was_offline = constants.HF_HUB_OFFLINE
-    try:
-        get_session().head(constants.ENDPOINT, timeout=_PATIENCE_SECONDS)
-    except Exception:  # each release of the hub's client has its own HTTP library
-        constants.HF_HUB_OFFLINE = True
-    try:
-        yield
-    finally:
-        constants.HF_HUB_OFFLINE = was_offline
+    """None where the model has no such file."""
+    path = folder_of(name, revision, [file]) / file
+    return path if path.is_file() else None

@@ -52,8 +52,16 @@ def describe(family: Callable[[Scope], Tower], native: nn.Module, architecture: 
 def unsupported(architecture: str, reason: str) -> OvduError:
     return OvduError(
         f"Cannot edit the architecture '{architecture}': {reason}. Use a CLIP, SigLIP or fixed-resolution "
-        "SigLIP 2 model whose vision tower is a plain transformer, or an Idefics3, SmolVLM, LLaVA, "
-        "PaliGemma or Gemma 3."
+        "SigLIP 2 model whose vision tower is a plain transformer; an Idefics3, SmolVLM, LLaVA, "
+        "PaliGemma or Gemma 3; or an OWL-ViT or OWLv2."
+    )
+
+
+def without_text_tower(name: str) -> OvduError:
+    return OvduError(
+        f"'{name}' is an image encoder without its text tower, which ovdu needs to measure the edit and to "
+        "choose what a forgotten picture becomes. Load its weights into the whole CLIP or SigLIP that it "
+        "came from, and give ovdu that model."
     )
 
 

@@ -3,7 +3,7 @@
 import copy
 import json
 import re
-from contextlib import nullcontext
+from collections.abc import Iterable
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -13,9 +13,10 @@ from torch import nn
 from ovdu.errors import OvduError, import_extra
 from ovdu.models.devices import SMALLER_MODEL, choose_device, explaining_memory
 from ovdu.models.guards import loading
-from ovdu.models.hub import model_file, offline_if_unreachable
+from ovdu.models.hub import folder_of
 from ovdu.models.library import Library, unmerged_adapter, unsupported
 from ovdu.models.model import Model
+from ovdu.models.weight_files import OF_OPEN_CLIP, folder_with_weights, refuse_other_formats
 from ovdu.progress import warn, working
 
 IN_MEMORY = "(in memory)"
@@ -32,6 +33,9 @@ def locate(name: str | Path) -> str:
     path = Path(name).expanduser()
     if path.is_dir():
         return str(path.absolute())
+    _refuse_broken_links([path])
+    if path.exists():
+        refuse_other_formats(str(path))
     if path.exists() or not re.fullmatch(r"\w[\w.-]*(/\w[\w.-]*)?", name):
         raise OvduError(
             f"There is no model folder at {name}. Give a hub id, a checkpoint folder, a run folder, "
@@ -48,43 +52,53 @@ def open_checkpoint(name: str | Path, *, device: str | None = None, revision: st
     """Without reading the weights that are never used, as hashing them would."""
     choose_device(device)
     name = locate(name)
-    library: Library
-    is_local = Path(name).is_dir()
-    with working("Loading the model"), nullcontext() if is_local else offline_if_unreachable(), loading(name):
+    with working("Loading the model"), loading(name):
         if name.startswith(_OPEN_CLIP):
-            library = _open_clip_library().load(name.removeprefix(_OPEN_CLIP))
-        elif _is_for_open_clip(name, revision):
-            library = _open_clip_library().load(f"{'local-dir' if is_local else 'hf-hub'}:{name}")
-        elif Path(name, "adapter_config.json").is_file():
-            raise unmerged_adapter(name)
-        elif is_local and not Path(name, "config.json").is_file():
+            if revision:
+                warn(f"open_clip cannot load a given revision of {name}, so its latest is used.")
+            return _wrap(_open_clip_library().load(name.removeprefix(_OPEN_CLIP)), name, None, device)
+        folder = folder_of(name, revision)
+        commit = None if Path(name).is_dir() else folder.name
+        return _wrap(_library_of(name, commit, folder), name, commit, device)
+
+
+def _library_of(name: str, commit: str | None, folder: Path) -> Library:
+    """`folder` may lack the weights as yet, so that nothing large is downloaded in vain."""
+    _refuse_broken_links(path for pattern in ("*.json", *OF_OPEN_CLIP) for path in folder.glob(pattern))
+    file = folder / "config.json"
+    config = json.loads(file.read_bytes()) if file.is_file() else {}
+    # Some models come in both formats. Others have a config.json for timm, or for a wrapper.
+    if (folder / "open_clip_config.json").is_file() and config.get("model_type") not in ("clip", "siglip"):
+        adapter = _open_clip_library()
+        library: Library = adapter.load(f"local-dir:{folder_with_weights(name, commit, OF_OPEN_CLIP)}")
+        return library
+    if (folder / "adapter_config.json").is_file():
+        raise unmerged_adapter(name)
+    if not file.is_file():
+        refuse_other_formats(name, commit)
+        raise OvduError(
+            f"{name} holds no model: it has neither config.json nor open_clip_config.json. "
+            "Give a checkpoint folder, a run folder or a hub id."
+        )
+    from ovdu.models import transformers_library
+
+    return transformers_library.load(name, commit, folder, config)
+
+
+def _refuse_broken_links(paths: Iterable[Path]) -> None:
+    for path in paths:
+        if path.is_symlink() and not path.exists():
             raise OvduError(
-                f"The folder {name} holds no model: it has neither config.json nor open_clip_config.json. "
-                "Give a checkpoint folder, a run folder or a hub id."
+                f"{path} is a link to {path.readlink()}, which is not there. Mount or restore that, or copy "
+                "the model again with the files that its links lead to, as `cp -rL` does."
             )
-        else:
-            from ovdu.models import transformers_library
-
-            library, revision = transformers_library.load(name, revision)
-            return _wrap(library, name, revision, device)
-        if revision:
-            warn(f"open_clip cannot load a given revision of {name}, so its latest is used.")
-        return _wrap(library, name, None, device)
-
-
-def _is_for_open_clip(name: str, revision: str | None) -> bool:
-    """Some models come in both formats. Others have a config.json for timm, or for a wrapper."""
-    config = model_file(name, "config.json", revision)
-    if config and json.loads(config.read_bytes()).get("model_type") in ("clip", "siglip"):
-        return False
-    return model_file(name, "open_clip_config.json", revision) is not None
 
 
 def adopt(
     module: nn.Module, processor: Any = None, *, architecture: str | None = None, device: str | None = None
 ) -> Model:
     """A model over a copy of `module`, which stays as it is."""
-    native: Any = copy.deepcopy(module)
+    native: Any = _uncompiled(copy.deepcopy(module))
     if hasattr(native, "merge_and_unload"):  # PEFT's wrapper, which would export its adapter alone
         native = native.merge_and_unload()
     origin = getattr(native, "name_or_path", None)
@@ -101,16 +115,25 @@ def adopt(
             library = _open_clip_library().OpenClipLibrary(native.float(), architecture, processor)
         elif not hasattr(native, "config"):
             raise unsupported(type(module).__name__, "it is neither from transformers nor from open_clip")
-        elif processor is None and not origin:
-            raise OvduError(
-                "This model has no saved processor. Pass ovdu.load_model(model, processor) in its place."
-            )
         else:
             from ovdu.models.processor_files import load_processor
-            from ovdu.models.transformers_library import wrap
+            from ovdu.models.transformers_library import kind_of, wrap
 
-            library = wrap(native, processor or load_processor(str(origin)))
+            kind_of(origin or IN_MEMORY, native.config.to_dict())
+            if processor is None and not origin:
+                raise OvduError(
+                    "This model has no saved processor. Pass ovdu.load_model(model, processor) in its place."
+                )
+            library = wrap(native, processor or load_processor(str(folder_of(str(origin)))))
         return _hashed(_wrap(library, origin or IN_MEMORY, None, device))
+
+
+def _uncompiled(module: nn.Module) -> nn.Module:
+    """Without the wrappers of `torch.compile`, around the whole or any part."""
+    module = getattr(module, "_orig_mod", module)
+    for name, child in list(module.named_children()):
+        setattr(module, name, _uncompiled(child))
+    return module
 
 
 def _open_clip_library() -> Any:

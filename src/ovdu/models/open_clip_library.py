@@ -15,6 +15,7 @@ from torch import nn
 
 from ovdu.errors import OvduError, unknown
 from ovdu.models.families import clip, siglip
+from ovdu.models.hub import folder_of
 from ovdu.models.library import describe, unsupported
 from ovdu.models.parts import Weights
 from ovdu.models.readout import TextReadout
@@ -47,7 +48,7 @@ class OpenClipLibrary:
             size if isinstance(size, int) or size[0] != size[1] else size[0]
         )
         self._transform = image_transform_v2(preprocessing, is_train=False)
-        self._tokenizer = tokenizer or open_clip.get_tokenizer(architecture)
+        self._tokenizer = tokenizer or _load_tokenizer(architecture, self._config["text_cfg"])
         text = getattr(native, "text", native)
         head = text.text_projection
         self.readout = TextReadout(
@@ -95,6 +96,20 @@ def load(name: str) -> OpenClipLibrary:
     options = {} if name.startswith(_SELF_DESCRIBING) else _options_for(architecture, weights)
     native = open_clip.create_model(architecture, require_pretrained=True, weights_only=True, **options)
     return OpenClipLibrary(native, architecture)
+
+
+def _load_tokenizer(architecture: str, text: dict[str, Any]) -> Any:
+    """One from transformers is made here: open_clip would let it offer to run the model's own code."""
+    if not (source := text.get("hf_tokenizer_name")):
+        return open_clip.get_tokenizer(architecture)
+    if architecture.startswith("local-dir:"):
+        source = architecture.removeprefix("local-dir:")
+    return open_clip.tokenizer.HFTokenizer(
+        str(folder_of(source)),
+        context_length=text.get("context_length", open_clip.tokenizer.DEFAULT_CONTEXT_LENGTH),
+        tokenizer_mode=text.get("tokenizer_mode"),
+        **text.get("tokenizer_kwargs", {}) | {"trust_remote_code": False},
+    )
 
 
 def _read_config(architecture: str) -> dict[str, Any]:

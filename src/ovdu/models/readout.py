@@ -24,8 +24,8 @@ class Pictures(Protocol):
     @property
     def embeddings(self) -> Tensor: ...
 
-    def text(self, names: Sequence[str], templates: Sequence[str]) -> Tensor:
-        """The text tower's unit vector for each name."""
+    def text(self, tower: "TextReadout", names: Sequence[str], templates: Sequence[str]) -> Tensor:
+        """That text tower's unit vector for each name."""
 
     def each(self, asked: object, ask: Callable[[Tensor, tuple[int, int] | None], Tensor]) -> Tensor:
         """`ask` of each picture's `features` and size, stacked on the CPU. It is cached under `asked`."""
@@ -103,7 +103,7 @@ class TextReadout:
         return [{"embedding": row} for group in groups for row in tower.pool(weights, group).embedding]
 
     def probabilities(self, pictures: Pictures, names: Sequence[str], templates: Sequence[str]) -> Tensor:
-        return self.logits(pictures.embeddings, pictures.text(names, templates)).softmax(-1)
+        return self.logits(pictures.embeddings, pictures.text(self, names, templates)).softmax(-1)
 
     def null_answer(self, tower: Tower, weights: Weights, ordinary: Ordinary, say: str) -> RankingLast:
         def embed(token: Tensor) -> Tensor:

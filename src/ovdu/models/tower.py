@@ -92,14 +92,16 @@ class Tower:
     stem: Stem
     blocks: tuple[Block, ...]
     end: Pool | Norm
-    """A generative model's tower ends in a norm, and passes on every token."""
+    """The tower of a generative model or a detector ends in a norm, and passes on every token."""
     add_on_depth: int = PIXELS
     """The first layer that reads any add-ons."""
 
     @property
     def pool(self) -> Pool:
         if not isinstance(self.end, Pool):
-            raise OvduError("This needs a pooling head, and a generative model's tower has none.")
+            raise OvduError(
+                "This needs a pooling head, and this tower passes on every token. Use CLIP or SigLIP."
+            )
         return self.end
 
     @property

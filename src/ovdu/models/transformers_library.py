@@ -1,4 +1,4 @@
-"""Loading from transformers, and its contrastive models: CLIP, SigLIP and fixed-resolution SigLIP 2."""
+"""Loading from transformers, and its models with a text tower: CLIP, SigLIP and the OWL detectors."""
 
 import copy
 from collections.abc import Collection
@@ -8,21 +8,31 @@ from typing import Any, Self
 import torch
 from PIL import Image
 from torch import Tensor, nn
-from transformers import AutoConfig, AutoModel, AutoModelForImageTextToText, PreTrainedConfig
-from transformers.utils.hub import cached_file, extract_commit_hash
+from transformers import (
+    AutoConfig,
+    AutoModel,
+    AutoModelForImageTextToText,
+    AutoModelForZeroShotObjectDetection,
+)
 
 from ovdu.errors import OvduError
-from ovdu.models.families import clip, generative, siglip
+from ovdu.models.boxes import BoxReadout
+from ovdu.models.families import clip, generative, owl, siglip
 from ovdu.models.generative.library import GenerativeLibrary, require_editable
-from ovdu.models.hub import model_file
-from ovdu.models.library import Library, describe, unmerged_adapter, unsupported
+from ovdu.models.library import Library, describe, unsupported, without_text_tower
 from ovdu.models.parts import Weights
 from ovdu.models.processor_files import load_processor, save_processor
-from ovdu.models.readout import TextReadout
+from ovdu.models.readout import Readout, TextReadout
 from ovdu.models.rearranging import Order, rearranged
 from ovdu.models.tokens import Tokens
+from ovdu.models.weight_files import OF_TRANSFORMERS, folder_with_weights
 
-_FAMILIES = {"clip": clip.in_transformers, "siglip": siglip.in_transformers}
+_DETECTORS = ("owlvit", "owlv2")
+_FAMILIES = {
+    "clip": clip.in_transformers,
+    "siglip": siglip.in_transformers,
+    **dict.fromkeys(_DETECTORS, owl.in_transformers),
+}
 
 
 class TransformersLibrary:
@@ -31,19 +41,24 @@ class TransformersLibrary:
 
     def __init__(self, native: Any, processor: Any, source: Path | None = None) -> None:
         self.native = native
-        self.vision: nn.Module = native.vision_model
+        is_detector = native.config.model_type in _DETECTORS
+        towers = native.get_submodule(native.base_model_prefix) if is_detector else native
+        self.vision: nn.Module = towers.vision_model
         self.tower = describe(_FAMILIES[native.config.model_type], native, native.config.model_type)
         self.preprocessing = repr(processor.image_processor)
         self._processor, self._source = processor, source
-        text, config = native.text_model, native.config.text_config
-        self.readout = TextReadout(
+        text, config = towers.text_model, native.config.text_config
+        readout = TextReadout(
             architecture=repr((text, config.num_attention_heads, config.eos_token_id)),
             tokenizer=self._tokenize,
-            encoder=lambda tokens: native.get_text_features(input_ids=tokens).pooler_output,
-            log_scale=native.logit_scale,
+            encoder=lambda tokens: towers.get_text_features(input_ids=tokens).pooler_output,
+            log_scale=towers.logit_scale,
             blocks=text.encoder.layers,
             final_norm=text.final_layer_norm,
-            projection=text.head if hasattr(text, "head") else native.text_projection,
+            projection=text.head if hasattr(text, "head") else towers.text_projection,
+        )
+        self.readout: Readout = (
+            BoxReadout(readout, native, processor.image_processor) if is_detector else readout
         )
 
     def without_tiles(self) -> Self:
@@ -73,41 +88,51 @@ class TransformersLibrary:
         save_processor(self._processor, self._source, folder)
 
 
-def load(name: str, revision: str | None) -> tuple[Library, str | None]:
-    """The model, and the hub commit that it came from."""
-    config_file = cached_file(name, "config.json", revision=revision)
-    revision = extract_commit_hash(config_file, None)
-    options = {"revision": revision, "trust_remote_code": False}
-    if talks := _talks(PreTrainedConfig.get_config_dict(name, revision=revision)[0]):
-        require_editable(AutoConfig.from_pretrained(name, **options))
-    if model_file(name, "adapter_config.json", revision):
-        raise unmerged_adapter(name)
-    processor = load_processor(name, revision)
-    kind, dtype = (AutoModelForImageTextToText, "auto") if talks else (AutoModel, torch.float32)
-    native, report = kind.from_pretrained(name, dtype=dtype, output_loading_info=True, **options)
+def load(name: str, commit: str | None, folder: Path, config: dict[str, Any]) -> Library:
+    """`folder` holds the model's small files, and `config` is the one among them."""
+    kind = kind_of(name, config)
+    is_generative = kind is AutoModelForImageTextToText
+    if is_generative:
+        require_editable(AutoConfig.from_pretrained(folder, trust_remote_code=False))
+    processor = load_processor(str(folder))
+    folder = folder_with_weights(name, commit, OF_TRANSFORMERS)
+    native, report = kind.from_pretrained(
+        folder,
+        dtype="auto" if is_generative else torch.float32,
+        output_loading_info=True,
+        trust_remote_code=False,
+    )
     if missing := sorted(report["missing_keys"]):
+        if "text_model.final_layer_norm.weight" in missing and not any(
+            "vision_model" in key for key in missing
+        ):
+            raise without_text_tower(name)
         raise OvduError(
             f"The checkpoint '{name}' lacks {len(missing)} tensors, such as {missing[0]}, which would be "
-            "random. Use a complete checkpoint, with both its towers."
+            "random. Use a complete checkpoint."
         )
-    return wrap(native, processor, Path(config_file).parent), revision
+    return wrap(native, processor, folder)
 
 
 def wrap(native: Any, processor: Any, folder: Path | None = None) -> Library:
     """`native` may change its type. `folder` holds the files that it was loaded from."""
-    if _talks(native.config.to_dict()):
+    if native.config.model_type in generative.FAMILIES:
         return GenerativeLibrary(native, processor, folder)
     return TransformersLibrary(native.float(), processor, folder)
 
 
-def _talks(config: dict[str, Any]) -> bool:
-    """Refuses a model that is of neither kind."""
+def kind_of(name: str, config: dict[str, Any]) -> Any:
+    """The class that loads a model with this configuration. Refuses one that cannot be edited."""
     model_type = config.get("model_type", "unknown")
+    if model_type.endswith("_vision_model") or "pretrained_cfg" in config:  # the latter is timm's
+        raise without_text_tower(name)
     if model_type not in (known := (*_FAMILIES, *generative.FAMILIES)):
         raise unsupported(model_type, f"its model type is none of {', '.join(known)}")
-    if config.get("quantization_config"):
+    if config.get("quantization_config") or config.get("quantization"):  # the latter is MLX's
         raise OvduError(
             "This checkpoint is quantised, and an edit needs the tower's real weights. "
             "Edit the checkpoint that it was made from, and quantise the result."
         )
-    return model_type in generative.FAMILIES
+    if model_type in generative.FAMILIES:
+        return AutoModelForImageTextToText
+    return AutoModelForZeroShotObjectDetection if model_type in _DETECTORS else AutoModel

@@ -15,7 +15,7 @@ from ovdu.errors import OvduError
 from ovdu.files import flush, write_atomically
 from ovdu.gate.traces import exact_tensors, gated_depths
 from ovdu.models.guards import quietly
-from ovdu.models.hub import model_file, offline_if_unreachable
+from ovdu.models.hub import model_file
 from ovdu.models.ledger import LEDGER, read_ledger, write_ledger
 from ovdu.models.loading import open_checkpoint
 from ovdu.models.model import Model
@@ -108,8 +108,7 @@ def with_own_ledger(model: Model) -> Model:
         return with_ledger(model, Path(model.name.removeprefix("open_clip:local-dir:"), LEDGER))
     if not gated_depths(model):
         return model
-    with offline_if_unreachable():
-        return with_ledger(model, model_file(model.name, LEDGER, model.revision))
+    return with_ledger(model, model_file(model.name, LEDGER, model.revision))
 
 
 def weights_sha256(folder: Path) -> str:

@@ -67,7 +67,8 @@ def as_run(model: ModelLike) -> Run | None:
 def run_around(model: ModelLike) -> Run | None:
     """The run whose `model/` this checkpoint is. Its record says which pictures the edit has seen."""
     if isinstance(model, str | Path):
-        folder = Path(model).expanduser().resolve()
+        folder = Path(model).expanduser()
+        folder = folder.absolute() if folder.name == CHECKPOINT else folder.resolve()  # model/ may be a link
         with suppress(OvduError):  # the checkpoint can be used without it
             return open_run(folder.parent) if folder.name == CHECKPOINT else None
     return None

@@ -11,15 +11,19 @@ from ovdu.cache import content_key, shared_cache
 from ovdu.data.catalogue import Sample
 from ovdu.data.views import ORIGINAL, View
 from ovdu.models.model import Model
+from ovdu.models.readout import TextReadout
 from ovdu.progress import track
 from ovdu.scoring.activations import batch_size, batched
 from ovdu.scoring.speech import of_features
 
 
 @torch.no_grad()
-def text_features(model: Model, names: Sequence[str], templates: Sequence[str]) -> Tensor:
-    """A unit vector for each name, on the CPU: the mean over the templates."""
-    cache, tokens = shared_cache(), model.text.tokenize(names, templates)
+def text_features(
+    model: Model, names: Sequence[str], templates: Sequence[str], tower: TextReadout | None = None
+) -> Tensor:
+    """A unit vector for each name, on the CPU: the mean over the templates. A detector names its `tower`."""
+    tower = tower or model.text
+    cache, tokens = shared_cache(), tower.tokenize(names, templates)
     rows = tokens.flatten(0, 1)
     keys = [content_key(model.readout_key, row) for row in rows.tolist()]
     found = {key: entry["text"] for key in keys if (entry := cache.get(key))}
@@ -27,7 +31,7 @@ def text_features(model: Model, names: Sequence[str], templates: Sequence[str]) 
     # Alone on a processor, a prompt gives the same bits whatever else was cached.
     size = 1 if model.device.type == "cpu" else batch_size(model)
     for batch in batched(track(missing, "Reading prompts"), size):
-        for index, feature in zip(batch, model.text.encode(rows[batch]).cpu(), strict=True):
+        for index, feature in zip(batch, tower.encode(rows[batch]).cpu(), strict=True):
             found[keys[index]] = feature
             cache.put(keys[index], {"text": feature})
     features = torch.stack([found[key] for key in keys]).unflatten(0, tokens.shape[:2])
@@ -42,8 +46,8 @@ class Seen(NamedTuple):
     embeddings: Tensor
     view: View = ORIGINAL
 
-    def text(self, names: Sequence[str], templates: Sequence[str]) -> Tensor:
-        return text_features(self.model, names, templates)
+    def text(self, tower: TextReadout, names: Sequence[str], templates: Sequence[str]) -> Tensor:
+        return text_features(self.model, names, templates, tower)
 
     def each(self, asked: object, ask: Callable[[Tensor, tuple[int, int] | None], Tensor]) -> Tensor:
         samples = track(self.samples, "Scoring the classes' names")

@@ -40,10 +40,10 @@ class LoopSettings(MethodSettings):
 
     def require_runnable(self, model: Model, validation: Examples) -> None:
         """Raise what the method would, so that a sweep knows before its first job."""
-        if model.talks:
+        if not model.readout.has_one_embedding:
             raise OvduError(
-                f"This method trains against a text tower, and '{model.name}' answers in words. "
-                "Use --method gate."
+                f"This method trains against a text tower, and '{model.name}' "
+                f"{model.readout.manner}. Use --method gate."
             )
         require_gates_spared(model, model.tower.names(self.first_depth(model)))
 

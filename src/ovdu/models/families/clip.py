@@ -12,13 +12,13 @@ _OPEN_CLIP_BLOCK = BlockNames(
 )
 
 
-def transformers_stem(vision: Scope) -> Stem:
+def transformers_stem(vision: Scope, norm: str = "pre_layrnorm") -> Stem:
     return Stem(
-        vision.borrowed(lambda module, pixels, _: module.pre_layrnorm(module.embeddings(pixels))),
+        vision.borrowed(lambda module, pixels, _: getattr(module, norm)(module.embeddings(pixels))),
         vision.linear("embeddings.patch_embedding"),
         vision.tensor("embeddings.position_embedding.weight"),
         vision.tensor("embeddings.class_embedding"),
-        vision.norm("pre_layrnorm"),
+        vision.norm(norm),
     )
 
 

@@ -1,0 +1,73 @@
+import json
+
+import numpy as np
+import pytest
+import torch
+from PIL import ExifTags, Image
+from torch.testing import assert_close
+
+import ovdu
+from tests.detectors import KINDS, detect, write_detector
+from tests.tiny import CLASSES, draw
+
+
+@pytest.fixture(scope="module", params=KINDS)
+def folder(request, tmp_path_factory):
+    return write_detector(request.param, tmp_path_factory.mktemp(request.param))
+
+
+@pytest.fixture(scope="module")
+def detector(folder):
+    return ovdu.load_model(folder, device="cpu")
+
+
+def picture(domain, label):
+    return draw(domain, label, np.random.default_rng(7))
+
+
+def test_boxes_are_the_librarys_own_in_the_upright_pictures_pixels(folder, detector, tmp_path):
+    upright, exif = picture("sand", "dots").resize((96, 80), Image.Resampling.NEAREST), Image.Exif()
+    exif[ExifTags.Base.Orientation] = 6
+    upright.rotate(90, expand=True).save(tmp_path / "turned.png", exif=exif)
+    (found,) = ovdu.predict(detector, tmp_path / "turned.png", labels=CLASSES, min_score=0.2)
+
+    outputs, plain = detect(folder, upright, 0.2)
+    order = plain["scores"].argsort(descending=True)
+    assert found.boxes
+    assert [box.label for box in found.boxes] == [CLASSES[index] for index in plain["labels"][order]]
+    ours = torch.tensor([(box.score, box.left, box.top, box.right, box.bottom) for box in found.boxes])
+    assert_close(ours, torch.cat([plain["scores"][:, None], plain["boxes"]], 1)[order], atol=1e-3, rtol=0)
+    assert_close(torch.tensor([*found.scores.values()]), outputs.logits[0].amax(0).sigmoid())
+
+
+def test_the_boxes_of_a_picture_that_is_shrunk_on_reading_are_of_its_full_size(
+    detector, tmp_path, monkeypatch
+):
+    monkeypatch.setattr("ovdu.data.pictures._excess", lambda image: image.width // 32)
+    for side in (32, 128):
+        picture("sand", "dots").resize((side, side), Image.Resampling.NEAREST).save(
+            tmp_path / f"{side:03}.png"
+        )
+    small, large = ovdu.predict(detector, tmp_path, labels=CLASSES)
+    assert large.boxes[0].right == pytest.approx(4 * small.boxes[0].right)
+
+
+def test_the_terminal_and_json_give_the_boxes(folder, cli, tmp_path):
+    picture("neon", "bars").save(file := tmp_path / "bars.png")
+    command = "predict", folder, file, "--labels", ",".join(CLASSES)
+    (found,) = json.loads(cli(*command, "--json").stdout)
+    best = found["boxes"][0]
+    assert found["label"] == best["label"] == "bars"
+    assert f"bars ({best['score']:.1%}) at {best['left']:.0f}, {best['top']:.0f}" in cli(*command).stdout
+    assert "no box" in cli(*command, "--min-score", 1).stdout
+    assert cli(*command, "--min-score", 10).exit_code == 2
+
+
+def test_a_model_that_draws_no_boxes_refuses_a_least_score(model, data):
+    with pytest.raises(ovdu.OvduError, match="Leave out --min-score"):
+        ovdu.predict(model, data / "ink/bars/000.png", labels=CLASSES, min_score=0.5)
+
+
+def test_training_against_a_text_tower_is_refused_for_the_gate(detector, data, tmp_path):
+    with pytest.raises(ovdu.OvduError, match=r"draws boxes\. Use --method gate"):
+        ovdu.unlearn(data, forget="ink", model=detector, method="tms", out=tmp_path / "run")
