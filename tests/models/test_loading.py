@@ -96,6 +96,7 @@ def test_an_image_encoder_alone_is_refused_for_its_missing_text_tower(copy_of, t
     whole = copy_of("clip")
     encoder = transformers.CLIPVisionModelWithProjection.from_pretrained(whole, projection_dim=32)
     encoder.save_pretrained(tmp_path / "encoder")
+    weights_file(whole).unlink()  # and not overwritten: the encoder maps it
     shutil.copy(weights_file(tmp_path / "encoder"), whole)
     for given in (tmp_path / "encoder", encoder, whole):
         with pytest.raises(ovdu.OvduError, match="without its text tower"):
