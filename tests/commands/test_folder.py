@@ -3,9 +3,10 @@ import os
 import shutil
 
 import pytest
+from safetensors import SafetensorError
 
 import ovdu
-from ovdu.runs.folder import UNFINISHED, claimed
+from ovdu.runs.folder import UNFINISHED, claimed, writing_to
 
 
 @pytest.fixture
@@ -54,6 +55,35 @@ def test_a_killed_run_is_plainly_unfinished_and_the_same_call_finishes_it(unlear
         "edit.safetensors",
         "model",
     }
+
+
+@pytest.mark.parametrize("key", ["model", "keep", "general"])
+def test_finishing_a_killed_run_never_clears_what_it_was_given(key, data, checkpoint, tmp_path):
+    shutil.copytree(checkpoint, tmp_path / "run/model")
+    (tmp_path / "run" / UNFINISHED).touch()
+    (tmp_path / "link").symlink_to(tmp_path / "run/model")
+    before = contents(tmp_path)
+    with pytest.raises(ovdu.OvduError, match="would also replace it"):
+        ovdu.unlearn(data, forget="ink", out=tmp_path / "run", **{key: tmp_path / "link"})
+    assert contents(tmp_path) == before
+
+
+@pytest.mark.parametrize(
+    ("error", "is_full"),
+    [
+        *((OSError(code, os.strerror(code)), True) for code in (errno.ENOSPC, errno.EDQUOT)),
+        *(
+            (OSError(code, os.strerror(code)), False)
+            for code in (errno.EROFS, errno.ENAMETOOLONG, errno.ENOTDIR)
+        ),
+        (SafetensorError("I/O error: No space left on device (os error 28)"), True),
+        (SafetensorError("I/O error: Read-only file system (os error 30)"), False),
+    ],
+)
+def test_only_a_full_disk_is_called_full(error, is_full, tmp_path):
+    with pytest.raises(ovdu.OvduError) as raised, writing_to(tmp_path):
+        raise error
+    assert ("Free some space" in str(raised.value)) == is_full
 
 
 def test_two_runs_do_not_share_a_folder(unlearn, tmp_path):

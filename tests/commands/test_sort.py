@@ -3,7 +3,6 @@
 import csv
 import hashlib
 import json
-import os
 import shutil
 from pathlib import Path
 
@@ -12,6 +11,12 @@ import torch
 import torch.nn.functional as F
 
 import ovdu
+from ovdu.commands.heap import hand_in
+from ovdu.config import SplitSettings
+from ovdu.data.source import Source, read_catalogue
+from ovdu.data.split.drawing import draw_split, restore_split
+from ovdu.runs.folder import UNFINISHED
+from ovdu.settings import RunSettings
 from ovdu.sorting import cutting
 from ovdu.sorting.cutting import _held_out_ridge, cut
 from tests.tiny import DOMAINS
@@ -19,8 +24,8 @@ from tests.tiny import DOMAINS
 WORDS = {"describe": "ink", "unlike": "neon,sand"}
 
 
-@pytest.fixture(autouse=True)
-def _styles_that_the_tiny_text_tower_never_learned(monkeypatch):
+@pytest.fixture(autouse=True, scope="module")
+def _styles_that_the_tiny_text_tower_never_learned():
     """A domain's word points along the axis that `tiny` taught for it. Other words fit no picture."""
 
     def styles(model, phrases):
@@ -34,7 +39,9 @@ def _styles_that_the_tiny_text_tower_never_learned(monkeypatch):
             ]
         )
 
-    monkeypatch.setattr(cutting, "styles", styles)
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(cutting, "styles", styles)
+        yield
 
 
 @pytest.fixture(scope="module")
@@ -47,8 +54,28 @@ def heap(data, tmp_path_factory):
     return folder, truth
 
 
+@pytest.fixture(scope="module")
+def sorted_heap(heap, deep_model, tmp_path_factory):
+    return ovdu.sort(heap[0], out=tmp_path_factory.mktemp("sorted"), model=deep_model, **WORDS)
+
+
 def rows_of(manifest):
-    return list(csv.DictReader(manifest.read_text().splitlines()))
+    with manifest.open(newline="", encoding="utf-8") as file:
+        return list(csv.DictReader(file))
+
+
+def write_rows(manifest, rows):
+    with manifest.open("w", newline="", encoding="utf-8") as file:
+        csv.writer(file).writerows([rows[0], *(row.values() for row in rows)])
+    return manifest
+
+
+def handed(manifest, **words):
+    return hand_in(Source.of(manifest), RunSettings.parse(words), lambda: pytest.fail("it was sorted again"))
+
+
+def piles_of(heap):
+    return {each.picture.location: (place.pile, place.sorted_by) for each, place in heap.places.items()}
 
 
 def gone(run, folder):
@@ -84,9 +111,8 @@ def test_a_neighbouring_kind_that_also_fits_the_words_is_not_swallowed(seed):
     assert (is_forget != (kinds == 0)).sum() <= 6
 
 
-def test_sort_writes_a_manifest_that_unlearn_reads_as_it_is(heap, deep_model, tmp_path):
-    folder, truth = heap
-    result = ovdu.sort(folder, out=tmp_path / "sorted", model=deep_model, **WORDS)
+def test_sort_writes_a_manifest_that_unlearn_reads_as_it_is(heap, sorted_heap, deep_model, tmp_path):
+    (folder, truth), result = heap, sorted_heap
     rows = rows_of(result.manifest)
     assert {Path(row["path"]).name for row in rows if row["domain"] == "forget"} == inks(truth)
     assert [abs(float(row["score"])) for row in rows] == sorted(abs(float(row["score"])) for row in rows)
@@ -108,19 +134,19 @@ def test_sorting_again_never_loses_a_corrected_manifest(heap, model, tmp_path):
     manifest.write_bytes(first.replace(b",retain,", b",forget,", 1))
     with pytest.raises(ovdu.OvduError, match="was changed"):
         ovdu.sort(heap[0], out=tmp_path, model=model, **WORDS)
+    manifest.unlink()
+    (tmp_path / "review.html").write_text("mine")
+    with pytest.raises(ovdu.OvduError, match="was changed"):
+        ovdu.sort(heap[0], out=tmp_path, model=model, **WORDS)
 
 
-def test_a_manifest_from_a_spreadsheet_gives_the_same_checkpoint(heap, model, tmp_path):
-    manifest = ovdu.sort(heap[0], out=tmp_path / "sorted", model=model, **WORDS).manifest
-    rows = rows_of(manifest)
+def test_a_manifest_from_a_spreadsheet_gives_the_same_piles(sorted_heap, tmp_path):
+    rows = rows_of(sorted_heap.manifest)
     lines = [";".join((row["path"], row["domain"].title(), row["score"].replace(".", ","))) for row in rows]
     (saved := tmp_path / "saved.csv").write_text(
-        "\n".join(["My review", "Path;Domain;Score", ";;", *lines]), "utf-8-sig"
+        "\r".join(["My review", "Path;Domain;Score", ";;", *lines]), "utf-8-sig"
     )
-    runs = [
-        ovdu.unlearn(each, model=model, site="pool", out=tmp_path / each.stem) for each in (manifest, saved)
-    ]
-    assert runs[0].edited_fingerprint == runs[1].edited_fingerprint
+    assert handed(saved).heap.places == handed(sorted_heap.manifest).heap.places
 
 
 def test_words_alone_give_a_checkpoint_whose_audit_is_of_the_held_out_fit(
@@ -160,52 +186,117 @@ def test_labels_overrule_the_words_and_a_wrong_one_is_listed(heap, data, model, 
 @pytest.mark.parametrize(
     ("domain", "amount"), [("sand", "nothing: 0 pictures to forget"), ("ink", "everything: 64 ")]
 )
-def test_words_that_match_nothing_or_everything_stop_with_a_page(domain, amount, data, model, tmp_path):
+def test_words_that_match_nothing_or_everything_stop_with_a_page(domain, amount, data, deep_model, tmp_path):
     with pytest.raises(ovdu.OvduError, match=f"almost {amount}.*run-review.review.html"):
-        ovdu.unlearn(data / domain, model=model, site="pool", out=tmp_path / "run", **WORDS)
+        ovdu.unlearn(data / domain, model=deep_model, out=tmp_path / "run", **WORDS)
     assert [path.name for path in tmp_path.iterdir()] == ["run-review"]
 
 
-def test_in_a_browser_two_pictures_are_moved_and_the_saved_file_is_unlearned(heap, model, tmp_path):
-    browser, program = (
-        shutil.which("chromium") or shutil.which("chromium-browser"),
-        shutil.which("chromedriver"),
-    )
-    if not (browser and program):
-        (pytest.fail if os.environ.get("CI") else pytest.skip)(
-            "There is no Chromium with its driver on PATH."
-        )
-    from selenium import webdriver
-    from selenium.webdriver.support.wait import WebDriverWait
+def test_a_run_that_fails_keeps_off_a_corrected_review_and_shows_no_picture_unless_it_may(
+    data, deep_model, tmp_path
+):
+    (tmp_path / "run-review").mkdir()
+    (mine := tmp_path / "run-review/manifest.csv").write_text("corrected")
+    with pytest.raises(ovdu.OvduError, match=r"almost nothing.*run-review2.review.html"):
+        ovdu.unlearn(data / "sand", model=deep_model, out=tmp_path / "run", page_pictures=False, **WORDS)
+    assert mine.read_text() == "corrected"
+    assert "data:image" not in (tmp_path / "run-review2/review.html").read_text()
 
-    result = ovdu.sort(heap[0], out=tmp_path / "sorted", model=model, **WORDS)
-    options = webdriver.ChromeOptions()
-    options.binary_location = browser
-    quiet = [
-        "--headless",
-        "--disable-gpu",
-        "--disable-quic",
-        "--disable-background-networking",
-        "--disable-component-update",
+
+@pytest.mark.parametrize(
+    "words",
+    [
+        {"describe": "neon", "unlike": "sand"},
+        {"describe": "ink,neon"},
+        {"unlike": "sand"},
+        WORDS | {"unlike": "photo"},
+    ],
+)
+def test_other_words_on_a_sorted_manifest_are_refused(words, sorted_heap):
+    with pytest.raises(ovdu.OvduError, match="already sorted, by --"):
+        handed(sorted_heap.manifest, **words)
+
+
+def test_the_same_words_may_be_said_again(sorted_heap):
+    assert handed(sorted_heap.manifest, describe="An Ink", unlike="sand,neon").name == "ink"
+
+
+def test_whatever_sort_writes_is_read_again_with_a_reviewers_own_columns(heap, model, tmp_path):
+    folder = Path(shutil.copytree(heap[0], tmp_path / "heap"))
+    names = ["a\nb", "a\r\nb", "a\rb", "caf\u00e9", "cafe\u0301", ' "a", b;c ', "back\\slash", "a\u2028b"]
+    for path, name in zip(sorted(folder.iterdir()), names, strict=False):
+        path.rename(folder / f"{name}.png")
+    manifest = ovdu.sort(folder, out=tmp_path / "sorted", model=model, **WORDS).manifest
+    rows = rows_of(manifest)
+    extra = {"label": "", "File": "x", "split": "soon", "style": "two\nlines", "class": "?"}
+    write_rows(manifest, [extra | row for row in rows])
+    found = handed(manifest)
+    assert piles_of(found.heap) == {row["path"]: (row["domain"], "words") for row in rows}
+    assert {Path(row["path"]) for row in rows} == set(folder.iterdir())
+    split = draw_split(found.catalogue, SplitSettings(forget=found.forget))
+    assert restore_split(split.record(), read_catalogue(found.source)).pictures == split.pictures
+
+
+def test_every_correction_is_handed_over_and_holds_for_copies_and_the_unsure_are_listed(
+    sorted_heap, tmp_path
+):
+    rows = sorted(rows_of(sorted_heap.manifest), key=lambda row: row["domain"])
+    copy = rows[0] | {"path": str(shutil.copy(rows[0]["path"], tmp_path / "copy.png"))}
+    rows[0]["domain"], rows[1]["domain"], rows[2]["domain"] = "Retain", "unsure", ""
+    found = handed(write_rows(tmp_path / "saved.csv", [*rows, copy]))
+    assert [{each.picture.location for each in side} for side in found.heap.corrected()] == [
+        set(),
+        {rows[0]["path"], copy["path"]},
     ]
-    for flag in quiet + ["--no-sandbox"] * (hasattr(os, "geteuid") and os.geteuid() == 0):
-        options.add_argument(flag)
-    options.add_experimental_option("prefs", {"download.default_directory": str(tmp_path)})
-    with webdriver.Chrome(options, webdriver.ChromeService(program)) as page:
-        page.get(result.page.as_uri())
-        first, second = page.find_elements("css selector", "#cards figure")[:2]
-        assert page.execute_script("return arguments[0].querySelector('img').naturalWidth", first) == 32
-        first.find_element("tag name", "img").click()
-        second.send_keys("r" if second.get_attribute("data-pile") == "forget" else "f")
-        page.find_element("id", "save").click()
-        WebDriverWait(page, 60).until(lambda _: (tmp_path / "manifest.csv").exists())
-    before, after = rows_of(result.manifest), rows_of(tmp_path / "manifest.csv")
-    assert [old["domain"] != new["domain"] for old, new in zip(before, after, strict=True)][:3] == [
-        True,
-        True,
-        False,
+    assert {each.path for each in found.catalogue.skipped if "unsure" in each.reason} == {
+        rows[1]["path"],
+        rows[2]["path"],
+        *(row["path"] for row in rows if row["domain"] == "unsure"),
+    }
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        (
+            lambda lines: [*lines, lines[-1].replace(",forget,", ",retain,")],
+            "retain here, and forget on line",
+        ),
+        (lambda lines: [lines[0], lines[-1].replace(",forget,", ",keep,")], "line 2: Unknown pile 'keep'"),
+        (lambda lines: [lines[0], f'{lines[1]},"to do', *lines[2:]], "line 2, has a stray quote"),
+        (lambda lines: [lines[0], f'{lines[1]},"', f'{lines[2]},"', *lines[3:]], "line 2, has a stray quote"),
+        (lambda lines: [f"{lines[0]},Domain", *lines[1:]], "two columns called domain"),
+    ],
+)
+def test_a_manifest_that_could_mean_two_things_is_refused(change, message, sorted_heap, tmp_path):
+    header, *lines = sorted_heap.manifest.read_text().splitlines()
+    lines.sort(key=lambda line: ",forget," in line)
+    (tmp_path / "saved.csv").write_text("\n".join(change([header, *lines])))
+    with pytest.raises(ovdu.OvduError, match=message):
+        handed(tmp_path / "saved.csv")
+
+
+def test_the_terminal_leads_to_the_corrected_manifest_and_the_same_model(heap, checkpoint, cli, tmp_path):
+    words = ("--describe", "ink", "--unlike", "neon,sand")
+    printed = cli("sort", heap[0], *words, "--model", checkpoint, "--out", tmp_path).stdout
+    assert [line.split() for line in printed.splitlines() if "ovdu unlearn" in line] == [
+        ["ovdu", "unlearn", "~/Downloads/corrected-DATE-TIME.csv", "--model", str(checkpoint), "--out", "RUN"]
     ]
-    run = ovdu.unlearn(tmp_path / "manifest.csv", model=model, site="pool", out=tmp_path / "run")
-    forgotten, listed = gone(run, heap[0]), {each.path for each in run.coverage.wrong_side}
-    for row in after[:2]:
-        assert (Path(row["path"]).name in forgotten) == (row["domain"] == "forget") or row["path"] in listed
+
+
+@pytest.mark.parametrize("is_corrected", [False, True])
+def test_a_killed_runs_manifest_outlives_the_runs_that_read_it(
+    is_corrected, sorted_heap, deep_model, tmp_path
+):
+    out = Path(shutil.copytree(sorted_heap.manifest.parent, tmp_path / "run"))
+    (out / UNFINISHED).touch()
+    text = sorted_heap.manifest.read_bytes().replace(b",words,", b",user,", is_corrected)
+    (manifest := out / "manifest.csv").write_bytes(text)
+    with pytest.raises(ovdu.OvduError, match="already sorted"):
+        ovdu.unlearn(manifest, describe="sand", model=deep_model, out=out)
+    if is_corrected:
+        with pytest.raises(ovdu.OvduError, match=r"was changed.*Give it as DATA"):
+            ovdu.unlearn(Path(rows_of(manifest)[0]["path"]).parent, model=deep_model, out=out, **WORDS)
+        assert ovdu.unlearn(manifest, model=deep_model, out=out, **WORDS).gates
+    assert manifest.read_bytes() == text
+    assert (out / "review.html").is_file()

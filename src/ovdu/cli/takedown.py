@@ -27,8 +27,12 @@ def sort(
         print_json(result)
         return
     say(", ".join(f"{count} {pile}" for pile, count in result.counts.items()))
-    say(f"To correct them: {result.page}")
-    say(f"To forget them: ovdu unlearn {result.manifest} --out RUN")
+    if result.counts["unsure"]:
+        say("Those that stay unsure are left out of both sides.")
+    say(f"Next, correct them in {result.page}")
+    say("Its Save button downloads the corrected manifest, and shows this command with that file's name:")
+    say(f"  ovdu unlearn ~/Downloads/corrected-DATE-TIME.csv {result.unlearn_flags}")
+    say(f"{result.manifest} lacks the page's corrections: give it only if you make none there.")
 
 
 def amend(

@@ -4,9 +4,11 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import NamedTuple
 
+from ovdu.config import DEFAULT_UNLIKE
 from ovdu.data.catalogue import UNSORTED, Catalogue, Sample, Skipped
 from ovdu.data.messages import describe_skipped, warn_of_skipped
 from ovdu.data.pictures import verify
+from ovdu.data.readers.sorted_manifest import PILES, SortedManifest, list_sorted, read_sorted
 from ovdu.data.readers.walk import visible_files
 from ovdu.data.source import Source, read_catalogue
 from ovdu.data.split.choices import choose_forget
@@ -15,10 +17,10 @@ from ovdu.models.model import Model
 from ovdu.names import name_key, spelt_by
 from ovdu.progress import note, warn
 from ovdu.settings import RunSettings
-from ovdu.sorting.manifest import read_heap, sorted_rows
-from ovdu.sorting.piles import FORGET, PILES, RETAIN, Heap
+from ovdu.sorting.manifest import read_places, read_words
+from ovdu.sorting.piles import FORGET, RETAIN, Heap
 from ovdu.sorting.sorter import require_both_sides, sort_heap
-from ovdu.sorting.words import Words
+from ovdu.sorting.words import Words, say_the_same
 
 _FEWEST = 14
 """On each side: the gate's 8 for training, and the rest for the test."""
@@ -39,36 +41,33 @@ def readable(catalogue: Catalogue) -> tuple[list[Sample], list[Skipped]]:
     skipped = [*catalogue.skipped, *unreadable]
     if not samples:
         raise OvduError(f"No picture can be read ({describe_skipped(skipped)}). Check the data.")
-    warn_of_skipped(skipped)
     return samples, skipped
 
 
 def is_takedown(source: Source, settings: RunSettings) -> bool:
-    return bool(settings.describe or sorted_rows(source.location))
+    return bool(settings.describe or read_sorted(source.location))
 
 
 def hand_in(source: Source, settings: RunSettings, sorter: Callable[[], Model]) -> Handed:
     """`--forget` names labelled domains where the data has them, and otherwise the gate."""
     source, named = source.replace(unsorted=True), "+".join(settings.forget)
-    words = Words.parse(settings.model_dump(include={"describe", "unlike"})) if settings.describe else None
-    if rows := sorted_rows(source.location):
+    if manifest := read_sorted(source.location):
         if name_key(named) in set(PILES) - {FORGET}:
             raise OvduError(f"A manifest from sort forgets its pile '{FORGET}'. Leave out --forget.")
-        catalogue = read_catalogue(source)
-        heap = read_heap(rows, readable(catalogue)[0], str(source.location))
-        heap = Heap(heap.places, words or heap.words)
+        heap, skipped = _read_heap(manifest, settings)
         forget, named = FORGET, "" if name_key(named) == FORGET else named
     else:
-        assert words
+        words = Words.parse(settings.model_dump(include={"describe", "unlike"}))
         if _is_plain_heap(source, settings):
             source = source.replace(layout="heap")
         catalogue = read_catalogue(source, forget=settings.forget)
         labelled = _labelled_domains(catalogue, settings)
-        samples = readable(catalogue)[0]
+        samples, skipped = readable(catalogue)
         if not labelled:
             samples = [each.unsorted() for each in samples]
         heap = sort_heap(sorter(), samples, words, labelled)
         if all(place.sorted_by == "label" for place in heap.places.values()):
+            warn_of_skipped(skipped)
             return Handed(source, catalogue, labelled, heap, "+".join(labelled))
         forget = named or "+".join(words.describe)
         forget = FORGET if name_key(forget) in PILES else forget
@@ -79,7 +78,33 @@ def hand_in(source: Source, settings: RunSettings, sorter: Callable[[], Model]) 
             "with the words' own answers, and not with true labels."
         )
     name = named or "+".join(heap.words.describe if heap.words else (FORGET,))
-    return Handed(source, heap.as_domains(catalogue, forget), (forget,), heap, name)
+    return Handed(source, heap.as_domains(forget, skipped), (forget,), heap, name)
+
+
+def _read_heap(manifest: SortedManifest, settings: RunSettings) -> tuple[Heap, list[Skipped]]:
+    words = read_words(manifest)
+    _require_same_words(manifest, words, settings)
+    if manifest.other_columns:
+        note(f"The piles are those of the column domain. Not read: {', '.join(manifest.other_columns)}.")
+    catalogue, lines = list_sorted(manifest)
+    samples, skipped = readable(catalogue)
+    places = read_places(manifest, {sample: lines[sample.name] for sample in samples})
+    return Heap(places, words, is_from_manifest=True), skipped
+
+
+def _require_same_words(manifest: SortedManifest, words: Words | None, settings: RunSettings) -> None:
+    """Its piles and its corrections answer the words that it was sorted by, and no others."""
+    has_unlike = settings.unlike != (DEFAULT_UNLIKE,) or (
+        settings.describe and "unlike" in settings.model_fields_set
+    )
+    for key, given in (("describe", settings.describe), ("unlike", settings.unlike if has_unlike else ())):
+        own = getattr(words, key, ())
+        if given and not say_the_same(given, own):
+            by = f"by --{key} {','.join(own)}" if own else "by words that it does not name"
+            raise OvduError(
+                f"{manifest.path} is already sorted, {by}, so --{key} {','.join(given)} would move no "
+                "picture. Leave that out, or give the pictures' folder to sort them by the new words."
+            )
 
 
 def _is_plain_heap(source: Source, settings: RunSettings) -> bool:

@@ -6,6 +6,7 @@ from pathlib import Path
 from ovdu.commands.heap import readable
 from ovdu.config import DEFAULT_MODEL, DEFAULT_UNLIKE
 from ovdu.data.catalogue import Skipped
+from ovdu.data.messages import warn_of_skipped
 from ovdu.data.source import Source, read_catalogue
 from ovdu.errors import OvduError
 from ovdu.gate.sites import without_gates
@@ -13,7 +14,7 @@ from ovdu.models.devices import choose_device
 from ovdu.progress import note, recorded_warnings
 from ovdu.runs.folder import MANIFEST, REVIEW, require_writable
 from ovdu.runs.run import ModelLike, load_model
-from ovdu.runs.sorted_folder import require_replaceable, write_sorted
+from ovdu.runs.sorted_folder import require_replaceable, unlearn_flags, write_sorted
 from ovdu.scoring.metrics import Figures
 from ovdu.sorting.sorter import LopsidedError, require_both_sides, sort_heap
 from ovdu.sorting.words import Words
@@ -22,6 +23,8 @@ from ovdu.sorting.words import Words
 class Sorted(Figures):
     manifest: Path
     page: Path
+    unlearn_flags: str
+    """What follows `ovdu unlearn MANIFEST`."""
     counts: dict[str, int]
     """Of `forget`, `unsure` and `retain`."""
     skipped: tuple[Skipped, ...]
@@ -46,13 +49,15 @@ def sort(
     require_writable(target)
     with recorded_warnings() as warnings:
         samples, skipped = readable(read_catalogue(Source.of(folder, layout="heap")))
+        warn_of_skipped(skipped)
         loaded = without_gates(load_model(model, device=device))
+        name = loaded.name
         if not loaded.readout.has_one_embedding:
             note(f"'{loaded.name}' {loaded.readout.manner}, so {DEFAULT_MODEL} does the sorting.")
             loaded = load_model(DEFAULT_MODEL, device=device)
         heap = sort_heap(loaded, samples, words)
     require_replaceable(target)
-    write_sorted(target, heap)
+    write_sorted(target, heap, name)
     try:
         require_both_sides(heap)
     except LopsidedError as error:
@@ -60,6 +65,7 @@ def sort(
     return Sorted(
         manifest=target / MANIFEST,
         page=target / REVIEW,
+        unlearn_flags=unlearn_flags(name),
         counts=heap.counts,
         skipped=tuple(skipped),
         warnings=tuple(warnings),

@@ -16,9 +16,9 @@ from ovdu.methods.registry import MethodFunction
 from ovdu.models.loading import IN_MEMORY
 from ovdu.models.model import Model
 from ovdu.runs.checkpoint import checkpoint_bytes
-from ovdu.runs.folder import REVIEW, claimed, require_room
+from ovdu.runs.folder import claimed, require_room
 from ovdu.runs.run import ModelLike, Run, load_model, load_revision, open_run
-from ovdu.runs.sorted_folder import require_replaceable, write_sorted
+from ovdu.runs.sorted_folder import write_beside, write_sorted
 from ovdu.settings import Data, Request, normalise_keys
 from ovdu.sorting.sorter import LopsidedError
 
@@ -66,20 +66,22 @@ def unlearn(
             return load_model(model, device=asked.device)
         return load_revision(asked.model, asked.revision, asked.device)
 
-    with claimed(folder):
+    with claimed(folder, _inputs(request)):
         try:
             job = draw_job(request, load=base)
         except LopsidedError as error:
-            review = folder.with_name(
-                f"{folder.name}-review"
-            )  # beside it, since a run that fails leaves nothing
-            require_replaceable(review)
-            write_sorted(review, error.heap)
-            raise OvduError(f"{error} Look at {review / REVIEW}") from error
+            page = write_beside(folder, error.heap, asked.model, with_pictures=asked.page_pictures)
+            raise OvduError(f"{error} Look at {page}") from error
         require_fit(base(), job)
         require_room(folder, checkpoint_bytes(base()))
         result = execute(job, base())
-        if job.heap and job.settings.describe and job.settings.page_pictures:
-            write_sorted(folder, job.heap)
+        if job.heap and not job.heap.is_from_manifest:
+            write_sorted(folder, job.heap, job.settings.model, with_pictures=job.settings.page_pictures)
         save(result, folder, with_checkpoint=True)
     return open_run(folder)
+
+
+def _inputs(request: Request) -> list[str]:
+    source, asked = request.source, request.settings
+    names = source.location, source.class_names, asked.model, asked.sort_model, *asked.keep, *asked.general
+    return [name for name in (*names, *source.domains.values()) if name]

@@ -20,6 +20,7 @@ from ovdu.data.readers.folders import read_domain_folders, read_tree
 from ovdu.data.readers.layout import Layout
 from ovdu.data.readers.list_files import find_lists, read_lists
 from ovdu.data.readers.manifest import MANIFEST_SUFFIXES, read_manifest
+from ovdu.data.readers.sorted_manifest import list_sorted, read_sorted
 from ovdu.data.readers.walk import Tree, scan_tree
 from ovdu.errors import OvduError, unknown
 from ovdu.names import loose_key, name_key
@@ -158,6 +159,8 @@ def _with_the_rest(catalogue: Catalogue, tree: Tree, reason: str, read: Sequence
 
 def _read_file(file: Path, source: Source) -> Catalogue:
     suffix = file.suffix.lower()
+    if manifest := read_sorted(file):
+        return list_sorted(manifest)[0]
     if suffix in MANIFEST_SUFFIXES:
         return read_manifest(file, source.columns, unsorted=source.unsorted)
     if suffix == ".txt":

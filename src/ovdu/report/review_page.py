@@ -5,33 +5,52 @@ import hashlib
 import io
 from collections.abc import Sequence
 from importlib import resources
+from pathlib import Path
 
 from ovdu.data.catalogue import Sample
 from ovdu.data.pictures import load, map_pictures
+from ovdu.data.readers.sorted_manifest import COLUMNS
 from ovdu.errors import OvduError
 from ovdu.report.templating import render
-from ovdu.sorting.manifest import COLUMNS, manifest_row
-from ovdu.sorting.piles import Heap
+from ovdu.sorting.manifest import manifest_row
+from ovdu.sorting.piles import UNSURE_WITHIN, Heap
 
+_SCRIPTS = ("manifest.js", "moves.js", "review.js")
 _PER_PAGE = 120
 _LARGE_THUMBNAILS = 2400
 """Nobody reviews much further, and beyond them small ones keep the file of a large heap within bounds."""
 _LARGE_SIDE, _SMALL_SIDE = 192, 64
 
 
-def render_review_page(heap: Heap, manifest_sha256: str) -> str:
-    samples = heap.most_doubtful_first()
-    script = (resources.files("ovdu.report") / "templates/review/review.js").read_text(encoding="utf-8")
-    rows = [manifest_row(heap, sample) for sample in samples]
+def render_review_page(
+    heap: Heap, folder: Path, manifest_sha256: str, flags: str, *, with_pictures: bool
+) -> str:
+    """`flags` end the `unlearn` command that the page shows."""
+    samples, scripts = heap.most_doubtful_first(), resources.files("ovdu.report") / "templates/review"
+    script = "\n".join((scripts / name).read_text(encoding="utf-8") for name in _SCRIPTS)
     return render(
         "review/page.html",
         words=heap.words,
-        manifest={"columns": COLUMNS, "rows": rows, "perPage": _PER_PAGE},
+        manifest={
+            "columns": COLUMNS,
+            "rows": [manifest_row(heap, sample) for sample in samples],
+            # A browser keeps moves under these, so they outlast sorting again, unless the words are others.
+            "storageKey": f"ovdu review {_short_hash(str(folder), heap.words)}",
+            "ids": [_short_hash(sample.picture.location, sample.sha256) for sample in samples],
+            "perPage": _PER_PAGE,
+            "hasThumbnails": with_pictures,
+        },
         manifest_sha256=manifest_sha256,
-        thumbnails=_bundles(samples),
+        flags=flags,
+        unsure_within=UNSURE_WITHIN,
+        thumbnails=_bundles(samples) if with_pictures else [],
         script=script,
         script_sha256=base64.b64encode(hashlib.sha256(script.encode()).digest()).decode(),
     )
+
+
+def _short_hash(*parts: object) -> str:
+    return hashlib.sha256(repr(parts).encode()).hexdigest()[:16]
 
 
 def _bundles(samples: Sequence[Sample]) -> list[str]:
@@ -52,4 +71,4 @@ def _thumbnail(sample: Sample, side: int) -> str:
     image.thumbnail((side, side))
     image.info.clear()
     image.save(file, "WEBP", quality=50)
-    return base64.b64encode(file.getvalue()).decode()
+    return f"data:image/webp;base64,{base64.b64encode(file.getvalue()).decode()}"

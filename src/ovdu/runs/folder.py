@@ -4,9 +4,12 @@
 """
 
 import contextlib
+import errno
+import hashlib
+import os
 import shutil
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 
 from filelock import FileLock, Timeout
@@ -30,6 +33,8 @@ UNFINISHED = "UNFINISHED"
 _LOCK = ".lock"
 _NOTE = "This run has not finished. Run the same command again to finish it.\n"
 _DESKTOP_LITTER = (".DS_Store", "Thumbs.db", "desktop.ini")
+_FULL = (os.strerror(errno.ENOSPC), os.strerror(errno.EDQUOT), "not enough space on the disk")
+_PAGE_HEAD_BYTES = 2048
 
 
 def is_run(folder: Path) -> bool:
@@ -43,9 +48,12 @@ def writing_to(folder: Path) -> Iterator[None]:
     try:
         yield
     except (OSError, SafetensorError) as error:
-        cause = getattr(error, "strerror", None) or error
-        remedy = "Check its permissions" if isinstance(error, PermissionError) else "Free some space"
-        raise OvduError(f"Cannot write to {folder}: {cause}. {remedy}, or choose another folder.") from error
+        cause = getattr(error, "strerror", None) or str(error)
+        if isinstance(error, PermissionError):
+            remedy = "Check its permissions, or choose"
+        else:  # by its text, since safetensors passes on no number
+            remedy = "Free some space, or choose" if any(each in cause for each in _FULL) else "Choose"
+        raise OvduError(f"Cannot write to {folder}: {cause}. {remedy} another folder.") from error
 
 
 @contextlib.contextmanager
@@ -68,8 +76,12 @@ def locked(folder: Path) -> Iterator[None]:
 
 
 @contextlib.contextmanager
-def claimed(folder: Path) -> Iterator[None]:
-    """Hold a new, empty or unfinished folder for one run. A run that fails takes its files away again."""
+def claimed(folder: Path, given: Iterable[str | Path] = ()) -> Iterator[None]:
+    """Hold a new, empty or unfinished folder for one run. A run that fails takes its files away again.
+
+    Nothing is removed that holds one of `given`, the paths that the run reads, or that a person corrected.
+    """
+    inputs = [Path(os.path.realpath(os.path.expanduser(each))) for each in given]  # noqa: PTH111  never raises
     with writing_to(folder):
         require_free(folder)
         is_new = not folder.exists()
@@ -77,18 +89,45 @@ def claimed(folder: Path) -> Iterator[None]:
     try:
         with locked(folder):
             require_free(folder)
+            spared = _spared(folder, inputs)
             try:
                 with writing_to(folder):
                     (folder / UNFINISHED).write_text(_NOTE)
-                    remove(*_own_files(folder))
+                    remove(*set(_own_files(folder)) - spared)
                 yield
             finally:
                 if not (folder / RECORD).exists():
-                    remove(*_own_files(folder), folder / UNFINISHED)
+                    spared |= set() if is_as_sorted(folder) else {folder / MANIFEST, folder / REVIEW}
+                    remove(*set(_own_files(folder)) - spared, *([] if spared else [folder / UNFINISHED]))
     finally:
         if is_new:
             with contextlib.suppress(OSError):  # it is not empty
                 folder.rmdir()
+
+
+def _spared(folder: Path, inputs: list[Path]) -> set[Path]:
+    """The sort's two files, where the run reads that manifest. What else must stay is in the run's way."""
+    read = {
+        path for path in _own_files(folder) if any(each.is_relative_to(path.resolve()) for each in inputs)
+    }
+    if others := read - {folder / MANIFEST}:
+        raise OvduError(f"The run reads {min(others)}, and would also replace it. Choose another --out.")
+    if not read and not is_as_sorted(folder):
+        raise OvduError(
+            f"{folder / MANIFEST} was changed after it was written, and this run would lose that. "
+            "Give it as DATA, or choose another --out."
+        )
+    return {folder / MANIFEST, folder / REVIEW} if read else set()
+
+
+def is_as_sorted(folder: Path) -> bool:
+    """Whether replacing the manifest and its page loses nobody's work. The page holds the other's hash."""
+    manifest, page = folder / MANIFEST, folder / REVIEW
+    if not page.is_file():
+        return not manifest.exists()
+    digest = hashlib.sha256(manifest.read_bytes()).hexdigest() if manifest.is_file() else ""
+    with page.open("rb") as file:
+        return f'name="manifest-sha256" content="{digest}'.encode() in file.read(_PAGE_HEAD_BYTES)
 
 
 def finish(folder: Path, record: RunRecord) -> None:

@@ -3,23 +3,18 @@
 import csv
 import io
 import math
-from collections.abc import Iterable
+from collections.abc import Mapping
+from dataclasses import replace
 from pathlib import Path
 
 from ovdu.config import DEFAULT_UNLIKE
 from ovdu.data.catalogue import Sample
-from ovdu.data.readers.columns import SORT_COLUMNS
-from ovdu.data.readers.manifest import delimited_rows, find_header, listed_name
-from ovdu.data.readers.rows import MAX_LISTING_BYTES
-from ovdu.errors import OvduError, unknown
-from ovdu.files import as_cell, read_text
-from ovdu.names import loose_key, name_key
-from ovdu.sorting.piles import PILES, UNSURE, Heap, Place, pile_of
+from ovdu.data.readers.sorted_manifest import COLUMNS, SortedManifest
+from ovdu.errors import OvduError
+from ovdu.files import as_cell
+from ovdu.names import name_key
+from ovdu.sorting.piles import SIDES, Heap, Place, pile_of
 from ovdu.sorting.words import Words
-
-COLUMNS = ("path", "domain", *SORT_COLUMNS)
-_NEEDED = {"path", "domain", "score"}
-_Rows = dict[int, dict[str, str]]
 
 
 def manifest_row(heap: Heap, sample: Sample) -> tuple[str | float, ...]:
@@ -35,43 +30,50 @@ def manifest_text(heap: Heap) -> str:
     return file.getvalue()
 
 
-def sorted_rows(location: str | None) -> _Rows | None:
-    """By line. None unless it is a table with the columns of `sort` that names one of its piles."""
-    path = Path(location or "")
-    if path.suffix.lower() not in (".csv", ".tsv") or not path.is_file():
+def read_words(manifest: SortedManifest) -> Words | None:
+    """Those of all its rows, since manifests may have been joined."""
+
+    def phrases(column: str) -> tuple[str, ...]:
+        cells = dict.fromkeys(row.get(column, "").strip().removeprefix("'") for row in manifest.rows.values())
+        return tuple(dict.fromkeys(filter(None, map(str.strip, ",".join(cells).split(",")))))
+
+    if not (describe := phrases("describe")):
         return None
-    text, keys = read_text(path, max_bytes=MAX_LISTING_BYTES), {loose_key(name): name for name in COLUMNS}
-    header = find_header(text, lambda names: len(keys.keys() & set(map(loose_key, names))))
-    columns = {keys[loose_key(name)]: name for name in header.names if loose_key(name) in keys}
-    if not columns.keys() >= _NEEDED:
-        return None
-    rows = {line: row for line, row in delimited_rows(text, path, header, columns) if row["path"]}
-    return rows if any(name_key(row["domain"]) in PILES for row in rows.values()) else None
+    return Words.parse({"describe": describe, "unlike": phrases("unlike") or DEFAULT_UNLIKE})
 
 
-def read_heap(rows: _Rows, samples: Iterable[Sample], origin: str) -> Heap:
-    places = {listed_name(row["path"]): _place(row, f"{origin}, line {line}") for line, row in rows.items()}
-    describe, unlike = (
-        next((row[key].removeprefix("'") for row in rows.values() if row.get(key)), "")
-        for key in ("describe", "unlike")
-    )
-    words = Words.parse({"describe": describe, "unlike": unlike or DEFAULT_UNLIKE}) if describe else None
-    return Heap({sample: places[sample.name] for sample in samples}, words)
+def read_places(manifest: SortedManifest, lines: Mapping[Sample, int]) -> dict[Sample, Place]:
+    """A correction holds for every copy of its picture, since no model can tell them apart."""
+    places = {
+        sample: _place(sample.domain, manifest.rows[line], f"{manifest.path}, line {line}")
+        for sample, line in lines.items()
+    }
+    corrected: dict[str, Sample] = {}
+    for sample, place in places.items():
+        if place.sorted_by == "user" and SIDES[place.pile]:
+            first = corrected.setdefault(sample.sha256, sample)
+            if first.domain != place.pile:
+                raise OvduError(
+                    f"{manifest.path}, lines {lines[first]} and {lines[sample]}, move copies of one picture "
+                    f"to {first.domain} and to {place.pile}. Give both the same pile."
+                )
+    for sample, place in places.items():
+        if moved := corrected.get(sample.sha256):
+            places[sample] = replace(place, pile=moved.domain, sorted_by="user")
+    return places
 
 
-def _place(row: dict[str, str], where: str) -> Place:
+def _place(pile: str, row: Mapping[str, str], where: str) -> Place:
     """A pile that the score would not give was chosen by a person, in the page or in a spreadsheet."""
-    if (pile := name_key(row["domain"]) or UNSURE) not in PILES:
-        raise OvduError(f"{where}: {unknown('pile', row['domain'], PILES)}")
+    sorted_by, written = name_key(row.get("sorted_by", "")), row.get("score", "").strip()
     try:
-        score = float(row["score"].replace(",", ".").replace("−", "-") or 0)
+        score = float(written.replace(",", ".").replace("−", "-").removeprefix("'") or SIDES[pile])
     except ValueError:
         score = math.nan
     if not math.isfinite(score):
-        raise OvduError(
-            f"{where}: the score '{row['score']}' is not a number. Correct it, or leave it empty."
-        )
-    sorted_by = name_key(row.get("sorted_by", ""))
-    if sorted_by == "label":
+        raise OvduError(f"{where}: the score '{written}' is not a number. Correct it, or leave it empty.")
+    if sorted_by == "user":
+        return Place(pile, score, "user")
+    if sorted_by == "label" or not written:
         return Place(pile, score, "label")
-    return Place(pile, score, "user" if sorted_by == "user" or pile != pile_of(score) else "words")
+    return Place(pile, score, "words" if pile == pile_of(score) else "user")

@@ -1,21 +1,23 @@
 """The three piles, and what is known of each picture in a heap."""
 
 from collections import Counter
+from collections.abc import Iterable
 from dataclasses import dataclass, replace
 from typing import Literal
 
-from ovdu.data.catalogue import UNSORTED, Catalogue, Sample
+from ovdu.data.catalogue import Catalogue, Sample, Skipped
+from ovdu.data.readers.sorted_manifest import PILES
 from ovdu.examples import Takedown
 from ovdu.sorting.words import Words
 
-FORGET, UNSURE, RETAIN = PILES = ("forget", UNSORTED, "retain")
-_UNSURE_WITHIN = 0.25
+FORGET, UNSURE, RETAIN = PILES
+UNSURE_WITHIN = 0.25
 """Under the cut, which is set to keep false alarms rare, and so has most mistakes below it."""
-_SIDES = {FORGET: 1, UNSURE: 0, RETAIN: -1}
+SIDES = {FORGET: 1, UNSURE: 0, RETAIN: -1}
 
 
 def pile_of(score: float) -> str:
-    return FORGET if score >= 0 else RETAIN if score <= -_UNSURE_WITHIN else UNSURE
+    return FORGET if score >= 0 else RETAIN if score <= -UNSURE_WITHIN else UNSURE
 
 
 @dataclass(frozen=True, slots=True)
@@ -28,7 +30,7 @@ class Place:
     @property
     def target(self) -> float:
         """For a detector. The score tells it how plain a case is, and never overrules a person."""
-        score, side = max(-1.5, min(self.score, 1.5)), _SIDES[self.pile]
+        score, side = max(-1.5, min(self.score, 1.5)), SIDES[self.pile]
         return score if self.sorted_by == "words" else side * (1 + max(0, side * score)) / 2
 
 
@@ -36,6 +38,7 @@ class Place:
 class Heap:
     places: dict[Sample, Place]
     words: Words | None
+    is_from_manifest: bool = False
 
     @property
     def samples(self) -> list[Sample]:
@@ -47,7 +50,7 @@ class Heap:
         return {pile: found[pile] for pile in PILES}
 
     def side(self, sample: Sample) -> int:
-        return _SIDES[self.places[sample].pile]
+        return SIDES[self.places[sample].pile]
 
     def corrected(self) -> tuple[list[Sample], list[Sample]]:
         """Those that a reviewer put to forget, and to retain."""
@@ -65,15 +68,20 @@ class Heap:
 
         return sorted(self.places, key=certainty)
 
-    def as_domains(self, source: Catalogue, forget: str) -> Catalogue:
-        """The two piles that have a side, without classes, for a split."""
+    def as_domains(self, forget: str, skipped: Iterable[Skipped]) -> Catalogue:
+        """The two piles that have a side, without classes, for a split. The third is listed as left out."""
         sided = {
             replace(each.picture, domain=forget if self.side(each) > 0 else RETAIN, label=None): each.sha256
             for each in self.places
             if self.side(each)
         }
         examined = {picture: Sample(picture, sha256) for picture, sha256 in sided.items()}
-        return replace(Catalogue.of(list(sided), source.skipped), examined=dict(examined))
+        unsure = (
+            Skipped(each.picture.location, "unsure, so left out of both sides")
+            for each in self.places
+            if not self.side(each)
+        )
+        return replace(Catalogue.of(list(sided), (*skipped, *unsure)), examined=dict(examined))
 
     def takedown(self, name: str, most_unsure: int) -> Takedown:
         unsure = {sample.sha256: sample for sample in self.places if not self.side(sample)}

@@ -39,9 +39,14 @@ def require_both_sides(heap: Heap, fewest: int = _FEWEST) -> None:
     fewest = max(fewest, round(_FEWEST_SHARE * len(heap.places)))
     for pile, amount, flag in ((FORGET, "nothing", "--describe"), (RETAIN, "everything", "--unlike")):
         if counts[pile] < fewest:
+            found = (
+                f"{counts[FORGET]} pictures to forget, {counts[RETAIN]} to retain and {counts[UNSURE]} "
+                f"unsure, where each side needs {fewest}"
+            )
+            if heap.is_from_manifest:
+                raise OvduError(f"The manifest has {found}. Move more to {pile}, or sort more pictures.")
             raise LopsidedError(
-                f"The words match almost {amount}: {counts[FORGET]} pictures to forget, {counts[RETAIN]} to "
-                f"retain and {counts[UNSURE]} unsure, where each side needs {fewest}. Give {flag} other "
-                "words, add pictures, or move some in the review page and unlearn from its manifest.",
+                f"The words match almost {amount}: {found}. Give {flag} other words, add pictures, or move "
+                "some in the review page and unlearn from the file that it saves.",
                 heap,
             )

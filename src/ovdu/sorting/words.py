@@ -44,6 +44,12 @@ class Words(Settings):
         return self
 
 
+def say_the_same(first: Sequence[str], second: Sequence[str]) -> bool:
+    """In any order and spelling. A manifest joins phrases by commas, so a comma always divides."""
+    one, other = ({name_key(_bare(part)) for part in ",".join(each).split(",")} for each in (first, second))
+    return one == other
+
+
 def styles(model: Model, phrases: Sequence[str]) -> Tensor:
     """(phrases, width): the unit mean of "a PHRASE of a NOUN." over the nouns."""
 

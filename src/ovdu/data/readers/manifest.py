@@ -83,7 +83,7 @@ def delimited_rows(text: str, path: Path, header: Header, columns: Mapping[str, 
         for raw in reader:
             values = [value.strip() for value in raw] + [""] * (len(names) - len(raw))
             row = {role: values[position] for role, position in positions.items()}
-            if any(values[len(names) :]) or any(_holds_a_row(value, header) for value in values):
+            if any(values[len(names) :]) or any(holds_a_row(value, header) for value in values):
                 raise csv.Error(f"does not fit the header's {len(names)} columns")
             if list(map(name_key, values[: len(names)])) != keys:  # Joined exports repeat their header.
                 yield start + reader.line_num, row
@@ -94,7 +94,7 @@ def delimited_rows(text: str, path: Path, header: Header, columns: Mapping[str, 
         ) from error
 
 
-def _holds_a_row(value: str, header: Header) -> bool:
+def holds_a_row(value: str, header: Header) -> bool:
     """An open quote, in any column, would swallow the rows below it."""
     return any(line.count(header.delimiter) >= len(header.names) - 1 for line in value.split("\n")[1:])
 

@@ -1,128 +1,232 @@
-"use strict";
-const byId = id => document.getElementById(id);
-const {columns, rows, perPage} = JSON.parse(byId("manifest").textContent);
-const pictures = rows.map((row, index) => ({index, ...Object.fromEntries(columns.map((name, at) => [name, row[at]]))}));
-const cards = byId("cards"), filters = [...byId("filters").children];
-const undoable = [];
-// Only one page of cards exists at a time. A moved picture stays in view until a filter is chosen again.
-let filter = "all", shown = pictures, page = 0, isSaved = true;
+// What is seen and pressed. Only one page of cards exists at a time.
+const cards = byId("cards"), closer = byId("closer"), filters = [...byId("filters").children];
+const ticked = new Set();
+// `listed` is what the filter passed when it was chosen, so a moved picture stays in view.
+let filter, listed, page, lastTicked, enlarged;
+// A page cannot learn whether a download arrived, so only the reviewer can say that the work is in a file.
+let isInFile = recall("view").isInFile ?? true;
 
-const isReviewed = picture => picture.sorted_by === "user";
-const passes = name => picture => name === "all" || (name === "reviewed" ? isReviewed(picture) : picture.domain === name);
-const pageCount = () => Math.max(1, Math.ceil(shown.length / perPage));
+const passes = name => picture => name === "all" || (name === "moved" ? isMoved(picture) : picture.pile === name);
+const pageCount = () => Math.max(1, Math.ceil(listed.length / perPage));
 const clamp = (value, count) => Math.max(0, Math.min(value, count - 1));
+const counted = (count, noun) => `${count.toLocaleString("en")} ${noun}${count === 1 ? "" : "s"}`;
 const pictureOf = card => pictures[card.dataset.index];
+const imageOf = (src, alt) => Object.assign(new Image(), {src, alt});
 
 function fillThumbnails() {
-  const bundles = new Map();
-  for (const card of cards.querySelectorAll("figure:has(img:not([src]))")) {
-    const {index} = pictureOf(card), number = Math.floor(index / perPage);
+  const bundles = new Map(), isLoading = document.readyState === "loading";
+  const empty = cards.querySelectorAll(".frame:empty");
+  for (const frame of empty) {
+    const {index} = pictureOf(frame.parentNode), number = Math.floor(index / perPage);
     const bundle = byId(`thumbnails-${number}`);
-    if (!bundle || (document.readyState === "loading" && !bundle.nextSibling)) continue;  // not all here yet
+    if (!hasThumbnails) frame.append("Click to look");
+    if (!bundle || (isLoading && !bundle.nextSibling)) continue;  // not all here yet
     if (!bundles.has(number)) bundles.set(number, bundle.textContent.split(" "));
-    card.querySelector("img").src = `data:image/webp;base64,${bundles.get(number)[index % perPage]}`;
+    frame.append(imageOf(bundles.get(number)[index % perPage], ""));
   }
-  if (cards.querySelector("img:not([src])") && document.readyState === "loading") setTimeout(fillThumbnails, 100);
+  if (empty.length && isLoading) setTimeout(fillThumbnails, 100);
 }
 
-function paint(card) {
-  const picture = pictureOf(card);
-  card.dataset.pile = picture.domain;
-  for (const button of card.querySelectorAll("button")) button.ariaPressed = button.value === picture.domain;
-  card.querySelector("span").textContent = `${isReviewed(picture) ? "✓ " : ""}${picture.score.toFixed(2)}`;
+function paintPicture(element, picture) {
+  element.dataset.pile = picture.pile;
+  for (const button of element.querySelectorAll(".piles button")) button.ariaPressed = button.value === picture.pile;
+  const score = picture.row.score.toFixed(2).replace("-", "−");
+  element.querySelector(".score").textContent = isMoved(picture) ? `✓ ${score}` : score;
 }
 
-function paintBar() {
+function paint() {
+  for (const card of cards.children) {
+    paintPicture(card, pictureOf(card));
+    card.querySelector("input").checked = ticked.has(pictureOf(card));
+  }
+  if (closer.open) paintPicture(closer, enlarged);
   for (const button of filters) {
     button.ariaPressed = button.value === filter;
     button.querySelector("b").textContent = pictures.filter(passes(button.value)).length.toLocaleString("en");
   }
   byId("page").value = page + 1;
   byId("page").max = byId("pages").textContent = pageCount();
-  byId("save").classList.toggle("unsaved", !isSaved);
+  byId("selection").hidden = !ticked.size;
+  byId("ticked").textContent = ticked.size.toLocaleString("en");
+  byId("tick-range").disabled = ticked.size < 2;
+  keep("view", {filter, page, isInFile});
+  byId("undo").disabled = !undoable.length;
+  byId("save").classList.toggle("unsaved", !isInFile);
+  document.documentElement.style.scrollPaddingBottom = `${byId("bar").offsetHeight + 8}px`;
+}
+
+function tell(text) {
+  byId("message").textContent = text;
+  byId("message").hidden = !text;
 }
 
 function makeCard(picture) {
-  const card = byId("card").content.firstElementChild.cloneNode(true), link = card.querySelector("a");
-  const parts = picture.path.split("/").filter(Boolean);
+  const card = byId("card").content.firstElementChild.cloneNode(true);
   card.dataset.index = picture.index;
-  card.title = picture.path;
-  link.textContent = parts.at(-1);
-  link.href = `file:///${parts.map(encodeURIComponent).join("/")}`;
-  paint(card);
+  card.title = picture.row.path;
+  card.querySelector(".name").textContent = picture.row.path.split("/").at(-1);
+  for (const control of card.querySelectorAll("button, input")) control.tabIndex = -1;
   return card;
 }
 
 function turnTo(number) {
   page = clamp(number || 0, pageCount());
-  cards.replaceChildren(...shown.slice(page * perPage, (page + 1) * perPage).map(makeCard));
+  cards.replaceChildren(...listed.slice(page * perPage, (page + 1) * perPage).map(makeCard));
   fillThumbnails();
-  paintBar();
+  paint();
   scrollTo(0, 0);
   cards.firstChild?.focus({preventScroll: true});
 }
 
-function show(name) {
-  [filter, shown] = [name, pictures.filter(passes(name))];
-  turnTo(0);
+function show(name, number = 0) {
+  [filter, listed] = [name, pictures.filter(passes(name))];
+  ticked.clear();
+  turnTo(number);
 }
 
-function focusAt(place) {
-  place = clamp(place, shown.length);
-  if (Math.floor(place / perPage) !== page) turnTo(Math.floor(place / perPage));
-  const card = cards.children[place % perPage];
-  card?.focus();
+function goTo(picture) {
+  if (!listed.includes(picture)) show("all");
+  const position = listed.indexOf(picture);
+  if (Math.floor(position / perPage) !== page) turnTo(Math.floor(position / perPage));
+  const card = cards.children[position % perPage];
+  card.scrollIntoView({block: "nearest"});
+  card.focus({preventScroll: true});
+  if (closer.open) enlarge(picture);
   return card;
 }
 
-function change(picture, values) {
-  Object.assign(picture, values);
-  isSaved = false;
-  if (!shown.includes(picture)) show("all");
-  paint(focusAt(shown.indexOf(picture)));
-  paintBar();
+function goOn(picture, by) {
+  goTo(listed[clamp(listed.indexOf(picture) + by, listed.length)]);
 }
 
-function move(card, domain) {
-  const picture = pictureOf(card);
-  undoable.push({...picture});
-  change(picture, {domain, sorted_by: "user"});
+function isInSight(card) {
+  const {top, bottom} = card.querySelector(".frame").getBoundingClientRect(), middle = (top + bottom) / 2;
+  return middle > 0 && middle < byId("bar").getBoundingClientRect().top;
 }
 
-function undo() {
-  const earlier = undoable.pop();
-  if (earlier) change(pictures[earlier.index], earlier);
+/** The file itself where the browser can show it, and else its thumbnail. */
+function enlarge(picture) {
+  enlarged = picture;
+  const {path} = picture.row, link = closer.querySelector("a");
+  link.textContent = path;
+  link.href = `file:${path.startsWith("//") ? "" : path.startsWith("/") ? "//" : "///"}${
+    path.split("/").map(encodeURIComponent).join("/").replace(/^(\w)%3A/, "$1:")}`;
+  const image = imageOf(link.href, "This picture cannot be shown from here.");
+  const thumbnail = cards.querySelector(`[data-index="${picture.index}"] img`);
+  if (thumbnail) image.addEventListener("error", () => image.src = thumbnail.src, {once: true});
+  closer.querySelector(".frame").replaceChildren(image);
+  if (!closer.open) closer.showModal();
+  paint();
 }
 
+function changed(message = "") {
+  isInFile = false;
+  byId("saving").hidden = true;  // its command names a file that is now out of date
+  tell(message);
+  paint();
+}
+
+function moveOne(picture, pile) {
+  if (move([[picture, pile]])) changed();
+}
+
+function moveTicked(pile) {
+  const count = move([...ticked].map(picture => [picture, pile]));
+  ticked.clear();
+  if (count) changed(`Moved ${counted(count, "picture")} to ${pile}.`);
+  else paint();
+}
+
+function undoStep() {
+  const step = undo();
+  if (!step.length) return;
+  changed(step.length > 1 ? `Moved ${counted(step.length, "picture")} back.` : "");
+  goTo(step[0]);
+}
+
+function tickBetween(ends) {
+  const inside = new Set(ends), isEnd = picture => inside.has(picture);
+  for (const picture of listed.slice(listed.findIndex(isEnd), listed.findLastIndex(isEnd) + 1)) ticked.add(picture);
+  paint();
+}
+
+function tick(picture, isRange) {
+  if (isRange && ticked.has(lastTicked)) tickBetween([lastTicked, picture]);
+  else if (!ticked.delete(picture)) ticked.add(picture);
+  lastTicked = picture;
+  paint();
+}
+
+function tickShown() {
+  for (const card of cards.children) ticked.add(pictureOf(card));
+  paint();
+}
+
+function tickNone() {
+  ticked.clear();
+  paint();
+}
+
+/** Under a name of its own. Given a taken one, a browser adds "(1)", and the plain name stays an older file's. */
 function save() {
-  const quoted = value => /[",\r\n]/.test(value) ? `"${value.replaceAll('"', '""')}"` : value;
-  const table = [columns, ...pictures.map(picture => columns.map(name => picture[name]))];
-  const lines = table.map(row => `${row.map(String).map(quoted).join(",")}\r\n`);
+  const now = new Date(), local = new Date(now - 60_000 * now.getTimezoneOffset());
   const link = document.createElement("a");
-  link.href = URL.createObjectURL(new Blob([lines.join("")], {type: "text/csv"}));
-  link.download = "manifest.csv";
+  link.href = URL.createObjectURL(new Blob([correctedManifest()], {type: "text/csv"}));
+  link.download = `corrected-${local.toISOString().slice(0, 19).replace(/[-:]/g, "").replace("T", "-")}.csv`;
   link.click();
-  isSaved = true;
-  paintBar();
+  byId("saved-name").textContent = link.download;
+  byId("saving").hidden = false;
+  tell("");
+  paint();
 }
 
-cards.onclick = ({target}) => {
+function load(file, text) {
+  try {
+    if (text.includes("\uFFFD") && !pictures.some(({row}) => row.path.includes("\uFFFD"))) throw new Error("it is not saved as UTF-8");
+    const {loaded, unknown} = loadCorrections(text);
+    const others = unknown ? ` It also lists ${counted(unknown, "picture")} that this page lacks and will not save.` : "";
+    changed(`Added ${counted(loaded, "correction")} from ${file.name}.${others}`);
+  } catch (error) {
+    tell(`Nothing was loaded from ${file.name}: ${error.message}.`);
+  }
+}
+
+cards.onclick = ({target, shiftKey}) => {
   const card = target.closest("figure");
-  if (target.matches("button")) move(card, target.value);
-  if (target.matches("img")) move(card, pictureOf(card).domain === "forget" ? "retain" : "forget");
+  if (!card) return;
+  card.focus({preventScroll: true});
+  if (target.matches("button")) moveOne(pictureOf(card), target.value);
+  else if (target.matches("input") || (shiftKey && target.closest(".frame"))) tick(pictureOf(card), shiftKey);
+  else if (target.closest(".frame")) enlarge(pictureOf(card));
 };
+closer.onclick = ({target}) => target.matches(".piles button") && moveOne(enlarged, target.value);
+closer.onclose = () => goTo(enlarged);
 
 onkeydown = event => {
-  if (event.ctrlKey || event.metaKey || event.altKey || event.target.matches("input")) return;
+  if (event.altKey || event.target.matches("#page")) return;
   const card = event.target.closest("figure");
-  const step = by => () => focusAt(card ? shown.indexOf(pictureOf(card)) + by : page * perPage);
-  const moveOn = domain => () => card && (move(card, domain), step(1)());
+  // A key acts only on a picture that is in sight. Otherwise it chooses the first that is.
+  const onChosen = act => () => {
+    if (closer.open) act(enlarged);
+    else if (card && isInSight(card)) act(pictureOf(card));
+    else [...cards.children].find(isInSight)?.focus({preventScroll: true});
+  };
+  const step = by => onChosen(picture => goOn(picture, by));
+  const moveTo = pile => ticked.size && !closer.open ? () => moveTicked(pile) : onChosen(picture => {
+    moveOne(picture, pile);
+    goOn(picture, 1);
+  });
   const perRow = getComputedStyle(cards).gridTemplateColumns.split(" ").length;
-  const action = {
-    arrowleft: step(-1), arrowright: step(1), arrowup: step(-perRow), arrowdown: step(perRow),
-    f: moveOn("forget"), r: moveOn("retain"), u: moveOn("unsure"),
-    n: () => turnTo(page + 1), p: () => turnTo(page - 1), z: undo, s: save,
-  }[event.key.toLowerCase()];
+  const withControl = {s: save, ...!event.shiftKey && {z: undoStep}};
+  const alone = {
+    ...withControl, arrowleft: step(-1), arrowright: step(1), f: moveTo("forget"), r: moveTo("retain"), u: moveTo("unsure"),
+    ...!closer.open && {
+      arrowup: step(-perRow), arrowdown: step(perRow), n: () => turnTo(page + 1), p: () => turnTo(page - 1),
+      a: tickShown, escape: tickNone,
+      ...card && {enter: onChosen(enlarge), " ": onChosen(picture => tick(picture, event.shiftKey))},
+    },
+  };
+  const action = (event.ctrlKey || event.metaKey ? withControl : alone)[event.key.toLowerCase()];
   if (action) {
     event.preventDefault();
     action();
@@ -130,9 +234,28 @@ onkeydown = event => {
 };
 
 for (const button of filters) button.onclick = () => show(button.value);
-byId("previous").onclick = () => turnTo(page - 1);
-byId("next").onclick = () => turnTo(page + 1);
+for (const button of byId("move-ticked").querySelectorAll("button")) button.onclick = () => moveTicked(button.value);
+for (const [id, action] of Object.entries({
+  previous: () => turnTo(page - 1), next: () => turnTo(page + 1), undo: undoStep, save, load: () => byId("file").click(),
+  "tick-shown": tickShown, "tick-none": tickNone, "tick-range": () => tickBetween(ticked),
+  "look-previous": () => goOn(enlarged, -1), "look-next": () => goOn(enlarged, 1), close: () => closer.close(),
+  arrived: () => { isInFile = true; byId("saving").hidden = true; paint(); },
+})) byId(id).onclick = action;
 byId("page").onchange = ({target}) => turnTo(Math.round(target.value) - 1);
-byId("save").onclick = save;
-onbeforeunload = event => { if (!isSaved) event.preventDefault(); };
-turnTo(0);
+byId("file").onchange = ({target}) => {
+  const [file] = target.files, reader = new FileReader();  // unlike file.text(), it reads Excel's UTF-16
+  reader.onloadend = () => load(file, reader.result ?? "");
+  if (file) reader.readAsText(file);
+  target.value = "";
+};
+onstorage = ({key}) => {
+  if (key !== `${storageKey} moves`) return;
+  resume();
+  changed();
+};
+onbeforeunload = event => { if (!isInFile && pictures.some(isMoved)) event.preventDefault(); };
+
+resume();
+const view = recall("view"), resumed = pictures.filter(isMoved).length;
+if (resumed) tell(`Resumed with ${counted(resumed, "correction")} from this browser.`);
+show(view.filter ?? "all", view.page);
