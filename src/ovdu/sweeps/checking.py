@@ -75,11 +75,10 @@ def _with_method(point: Combination, read: Reader, bases: Bases) -> Combination:
         return point
     source, settings = source_of(point.values), run_settings_of(point.values)
     base = bases.load(settings)
-    needs_gate = base.talks or base.ledger.records or point.values.keys() & {"say", "site"}
-    needs_gate = (
-        needs_gate or is_takedown(source, settings) or not read(source, forget=settings.forget).classes
-    )
-    return replace(point, values=point.values | {"method": "gate" if needs_gate else "tms"})
+    is_gated = base.talks or base.ledger.records or point.values.keys() & {"say", "site"}
+    if is_gated or is_takedown(source, settings) or not read(source, forget=settings.forget).classes:
+        return replace(point, values=point.values | {"method": "gate"})
+    return replace(point, values=point.values | {"method": "tms"})
 
 
 def _without_foreign_settings(points: list[Combination]) -> list[Combination]:
