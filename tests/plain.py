@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import subprocess
 import sys
 from collections.abc import Callable
@@ -58,6 +59,16 @@ def load_plain(folder):
         lambda pixels: module.get_image_features(pixel_values=pixels).pooler_output,
         encode_prompts,
     )
+
+
+def blanked_by_card(folder, picture):
+    """The share that the snippet in the checkpoint's card finds blank."""
+    (snippet,) = re.findall(r"```python\n(.*?)```", (folder / "README.md").read_text(), re.DOTALL)
+    assert "ovdu" not in snippet
+    names = {}
+    exec(snippet.replace("path/to/model", str(folder)).replace("picture.jpg", str(picture)), names)
+    (share,) = names["blanked"]
+    return share
 
 
 def figures_alone(runs, empty_folder):

@@ -1,4 +1,5 @@
 import shutil
+from dataclasses import replace
 
 import pytest
 
@@ -9,6 +10,7 @@ from ovdu.runs.folder import PAGE, locked
 from ovdu.runs.page import rewrite_page, write_page
 from ovdu.runs.run import load_base_and_edit, load_split
 from ovdu.scoring.comparison import Comparison
+from ovdu.scoring.mistakes import Mistake
 from tests.report.made_up import audit, text_of
 
 
@@ -24,18 +26,35 @@ def copy(run, tmp_path):
 
 def test_a_run_writes_its_page(run):
     html = (run.folder / PAGE).read_text(encoding="utf-8")
-    assert f"{run.before.hm:.1f} → {run.after.hm:.1f}" in text_of(html, "headline")
+    assert text_of(html, "answer") == run.answer.text
+    assert f"HM {run.before.hm:.1f} {run.after.hm:.1f}" in text_of(html, "accuracy")
     assert f"{run.diagnostics['mask_density']:.1f}% in all" in text_of(html, "mask")
     assert set(run.diagnostics["curves"]) <= set(text_of(html, "training").split())
     assert f"changed_weights {run.changed_weights}" in text_of(html, "settings")
-    assert html.count("<img") == 12
+    assert text_of(html, "examples").count("After:") == 6
+
+
+def test_the_mistakes_are_the_records_and_never_a_second_count(run, shown, tmp_path):
+    def mistakes(comparison, **changes):
+        html = write_page(tmp_path, comparison, run.record.model_copy(update=changes)).read_text("utf-8")
+        return text_of(html, "mistakes"), html.count("<img")
+
+    unedited, trained = replace(shown, after=shown.before), shown.split.train[0]
+    assert "32 missed" in mistakes(unedited, drift=unedited.drift, mistakes=())[0]
+    assert mistakes(unedited, mistakes=()) == (None, 6)
+    lost = Mistake(name="a.png", sha256=trained.sha256, kind="charts", side="retain", built_in=True)
+    assert mistakes(unedited, mistakes=(lost,)) == (
+        "Mistakes charts (built in) to retain 1 lost . lost a.png",
+        7,
+    )
+    assert mistakes(None, drift=None, mistakes=()) == (None, 0)
 
 
 def test_rewriting_gives_the_same_bytes_and_then_adds_the_stored_audit(run, copy, model, shown):
     (copy / PAGE).unlink()
     assert rewrite_page(copy, model).read_bytes() == (run.folder / PAGE).read_bytes()
     write_audit(copy, audit(shown))
-    assert "hidden" in text_of(rewrite_page(copy, model).read_text(encoding="utf-8"), "verdict")
+    assert "hidden" in text_of(rewrite_page(copy, model).read_text(encoding="utf-8"), "audit")
 
 
 def test_rewriting_leaves_a_run_to_its_other_writer(copy, model):
@@ -43,16 +62,13 @@ def test_rewriting_leaves_a_run_to_its_other_writer(copy, model):
         rewrite_page(copy, model)
 
 
-def test_a_private_run_shows_no_picture_file_or_folder(data, checkpoint, tmp_path):
+def test_a_private_run_shows_no_picture_file_or_folder(data, deep_model, tmp_path):
     private = shutil.copytree(data, tmp_path / "some one" / "data")
     (private / "ink" / "bars" / "broken.png").write_bytes(b"")
     domains = {folder.name: folder for folder in private.iterdir()}
-    run = ovdu.unlearn(
-        domains, forget="ink", out=tmp_path / "run", model=checkpoint, site="pool", page_pictures=False
-    )
+    run = ovdu.unlearn(domains, forget="ink", out=tmp_path / "run", model=deep_model, page_pictures=False)
     html = (run.folder / PAGE).read_text(encoding="utf-8")
     assert "Skipped files (1)." in text_of(html, "warnings")
-    assert f"Misses {run.diagnostics['detector']['misses']:.1f}%" in text_of(html, "detector")
     for hidden in ("<img", ".png", "some one", tmp_path.parent.name):
         assert hidden not in html
 

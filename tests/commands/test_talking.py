@@ -13,6 +13,7 @@ from transformers import AutoModelForImageTextToText, AutoProcessor, pipeline
 
 import ovdu
 from ovdu.models.tower import PIXELS
+from tests.plain import blanked_by_card
 from tests.talkers import FAMILIES, UNSEEN, inputs_for, write_model
 
 SPLIT = {"forget": "neon", "shots": 8, "seen_fraction": 1, "test_per_cell": 3, "validation_per_cell": 0}
@@ -107,6 +108,15 @@ def test_the_pipeline_loads_it_with_tiles_off(run_of, data):
     (reply,) = ask(text=[{"role": "user", "content": content}], return_full_text=False, max_new_tokens=10)
     assert squeezed(reply["generated_text"]) == squeezed(UNSEEN)
     assert "Turning tiles on again weakens the gate" in (folder / "README.md").read_text()
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_the_cards_snippet_tells_what_was_blanked(family, run_of, data):
+    folder = run_of(family).folder / "model"
+    assert [blanked_by_card(folder, data / domain / "bars" / "015.png") for domain in ("neon", "sand")] == [
+        1,
+        0,
+    ]
 
 
 def test_with_tiles_on_the_processor_keeps_them(talker_of, data, tmp_path):

@@ -5,17 +5,20 @@ import io
 from html.parser import HTMLParser
 from types import SimpleNamespace
 
+import numpy as np
 import torch
 import torch.nn.functional as F
-from PIL import Image
+from PIL import Image, ImageOps
 
-from ovdu.audit.results import Audit, Check, Contrast, Estimate, Measure
+from ovdu.audit.results import Audit, Check, Contrast, Estimate, Measure, PlainAnswer
 from ovdu.data.catalogue import Picture, Sample
 from ovdu.data.split.drawing import Split
-from ovdu.report.run_page import Provenance, render_run_page
+from ovdu.models.tokens import Tokens
+from ovdu.report.run_page import Account, render_run_page
 from ovdu.scoring.blanking import Blanking
 from ovdu.scoring.comparison import Comparison, Reading
 from ovdu.scoring.metrics import Scores, score
+from ovdu.scoring.mistakes import mistakes_in
 from ovdu.scoring.zero_shot import Answers
 
 AWKWARD_NAMES = (
@@ -26,6 +29,14 @@ AWKWARD_NAMES = (
     "猫 café 🐈",
     "W" * 120,
 )
+
+
+def _centre_crop(image):
+    pixels = torch.from_numpy(np.array(ImageOps.fit(image, (32, 32)))).permute(2, 0, 1)
+    return Tokens.of((pixels[None] - torch.tensor([120, 110, 100])[:, None, None]) / 60)
+
+
+LIBRARY = SimpleNamespace(preprocess=_centre_crop)
 
 
 def sample(domain, label, number):
@@ -39,7 +50,7 @@ def sample(domain, label, number):
 
 
 def comparison(classes=("cat", "dog", "owl", "yak"), domains=("ink", "neon", "sand"), per_cell=4, seed=0):
-    """The first domain is forgotten, and the first half of the classes are seen."""
+    """The first domain is forgotten, and the first half of the classes are seen. Three are mistakes."""
     test = tuple(
         sample(domain, label, n) for domain in domains for label in classes or [None] for n in range(per_cell)
     )
@@ -51,7 +62,7 @@ def comparison(classes=("cat", "dog", "owl", "yak"), domains=("ink", "neon", "sa
     before = 4 * F.one_hot(places, 16) + noise[0]
     after = torch.where(places[:, None] == 0, noise[1], before)
 
-    model = SimpleNamespace(talks=False)
+    model = SimpleNamespace(readout=SimpleNamespace(question=None), library=LIBRARY)
 
     def reading(embeddings, wrong_share):
         if not classes:
@@ -63,8 +74,10 @@ def comparison(classes=("cat", "dog", "owl", "yak"), domains=("ink", "neon", "sa
         return Reading(model, F.normalize(embeddings), embeddings.norm(dim=1), answers, scores)
 
     shown = Comparison(split, ("{}",), reading(before, 0.1), reading(after, 0.1 + 0.8 * (places == 0)))
-    none_blank = tuple(torch.zeros(len(test), 1, 16, dtype=torch.bool))
-    vars(shown)["blanking"] = Blanking(F.cosine_similarity(before, after), none_blank)
+    blank = (places == 0)[:, None, None].repeat(1, 1, 17)
+    blank[0], blank[-1] = False, True  # one is missed, and one lost
+    blank[-2, 0, 1:3] = True
+    vars(shown)["blanking"] = Blanking(torch.ones(len(test)), tuple(blank))
     return shown
 
 
@@ -103,9 +116,17 @@ def audit(shown, verdict="hidden", name="cat"):
     )
 
 
-def page(shown, found=None, with_pictures=True, **provenance):
-    made = Provenance(**{"base": "base", "method": "tms"} | provenance)
-    return render_run_page(shown, made, found, with_pictures=with_pictures)
+def page(shown, found=None, with_pictures=True, **recorded):
+    made = {
+        "base": "base",
+        "method": "tms",
+        "forget": shown.split.forget,
+        "answer": PlainAnswer(may_serve=True, text="It may be served."),
+        "mistakes": mistakes_in(shown.blanking, shown.split.test, shown.is_forget),
+    }
+    return render_run_page(
+        Account(**made | recorded), shown, found, shown.split.test, with_pictures=with_pictures
+    )
 
 
 def text_of(html, element_id):

@@ -7,6 +7,7 @@ import subprocess
 
 import pytest
 
+from ovdu.audit.results import PlainAnswer
 from tests.report.made_up import AWKWARD_NAMES, audit, comparison, page
 
 PAGES = ("awkward", "7 classes", "50 classes", "345 classes", "no classes")
@@ -19,6 +20,7 @@ _FLAGS = (
 _INSPECTOR = """<script>
 const inspect = ({contentDocument: page, contentWindow: view}) => {
   const all = selector => [...page.querySelectorAll(selector)];
+  all("details").forEach(folded => folded.open = true);
   return {
     requests: view.performance.getEntriesByType("resource").map(entry => entry.name),
     addresses: all("*").flatMap(element => [...element.attributes])
@@ -29,6 +31,7 @@ const inspect = ({contentDocument: page, contentWindow: view}) => {
     cell_widths: all(".heat td").map(cell => cell.getBoundingClientRect().width),
     listed: all(".cells tr:has(td)").length,
     overflow: page.documentElement.scrollWidth - page.documentElement.clientWidth,
+    answer_ends: page.querySelector("#answer").getBoundingClientRect().bottom,
     heading: page.querySelector("h1").textContent,
   };
 };
@@ -66,7 +69,9 @@ def folder(tmp_path_factory):
             warnings=AWKWARD_NAMES,
             diagnostics={"curves": {name: [1, 2]}, "mask_density_by_layer": {name: 1}, name: name},
         ),
-        "no classes": page(comparison(classes=())),
+        "no classes": page(
+            comparison(classes=()), answer=PlainAnswer(may_serve=True, text="A long answer. " * 50)
+        ),
     }
     for count in (7, 50, 345):
         pages[f"{count} classes"] = page(comparison(tuple(f"class {n}" for n in range(count)), per_cell=1))
@@ -92,11 +97,12 @@ def seen(chromium, folder):
 def test_the_page_needs_nothing_but_itself(seen, title):
     found = seen[f"{title} at 1200"]
     assert found["requests"] == []
-    assert {address[0] if address[0] == "#" else address[:5] for address in found["addresses"]} == {
-        "#",
-        "data:",
-    }
-    assert set(found["picture_widths"]) == {40}
+    assert {address[:5] for address in found["addresses"] if address[0] != "#"} == {"data:"}
+    assert set(found["picture_widths"]) == {32, 40}
+
+
+def test_the_answer_is_on_a_phones_first_screen(seen):
+    assert seen["no classes at 360"]["answer_ends"] < 640
 
 
 def test_names_stay_text(seen):
@@ -123,4 +129,4 @@ def test_it_prints(chromium, folder):
     chromium(folder / "7 classes.html", f"--print-to-pdf={folder / 'page.pdf'}")
     printed = (folder / "page.pdf").read_bytes()
     assert 1 <= len(re.findall(rb"/Type /Page\b", printed)) <= 3
-    assert printed.count(b"/Subtype /Image") >= 12
+    assert printed.count(b"/Subtype /Image") >= 8

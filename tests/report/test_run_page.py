@@ -3,16 +3,18 @@ import re
 from collections import Counter
 from dataclasses import replace
 from types import SimpleNamespace
-from typing import get_args
 
 import pytest
 import torch
+from PIL import Image
 
-from ovdu.audit.results import Verdict
 from ovdu.report.gallery import choose_examples, examples
 from ovdu.report.redaction import without_folders
+from ovdu.report.thumbnails import with_region
+from ovdu.scoring.blanking import Blanking
 from ovdu.scoring.general import GeneralScores
-from tests.report.made_up import audit, comparison, page, text_of
+from ovdu.scoring.mistakes import mistakes_in
+from tests.report.made_up import LIBRARY, audit, comparison, page, sample, text_of
 
 
 @pytest.fixture(scope="module")
@@ -20,35 +22,50 @@ def shown():
     return comparison()
 
 
-def test_the_verdict_and_the_figures_come_first(shown):
-    html = page(shown, warnings=["Retention suffered."])
-    assert "Not audited yet" in text_of(html, "verdict")
-    for key in ("forget_accuracy", "retain_accuracy", "hm"):
-        before, after = getattr(shown.before.scores, key), getattr(shown.after.scores, key)
-        assert f"{before:.1f} → {after:.1f}" in text_of(html, "headline")
-    assert text_of(html, "warnings") == "Retention suffered."
-    order = re.findall(r' id="(verdict|headline|warnings|heat-map|examples|embeddings|checks)"', html)
-    assert order == ["verdict", "headline", "warnings", "heat-map", "examples", "embeddings"]
-
-
-@pytest.mark.parametrize("verdict", get_args(Verdict))
-def test_an_audit_adds_its_verdict_damage_and_checks(shown, verdict):
-    found = audit(shown, verdict)
-    html = page(shown, found)
-    for words in (verdict, found.reason, found.would_settle or "", found.with_embeddings, found.with_weights):
-        assert words in text_of(html, "verdict")
-    assert text_of(html, "warnings") == found.damage[0]
-    checks = text_of(html, "checks")
-    assert (
-        "Linear 97.5 93–99 61.2 54–67 25.0 140 97.5 → 44.4 93–99 → 37–50 97.5 → 77.7 93–99 → 71–84" in checks
+def test_the_answer_and_the_mistakes_come_first(shown):
+    html = page(shown, audit(shown), warnings=["Retention suffered."])
+    order = re.findall(r' id="([a-z-]+)"', html)
+    assert order == ["answer", "warnings", "mistakes", "examples", "accuracy", "heat-map", "audit"]
+    assert text_of(html, "warnings") == "Retention suffered. Accuracy on cat fell."
+    assert f"HM {shown.before.scores.hm:.1f} {shown.after.scores.hm:.1f}" in text_of(html, "accuracy")
+    assert text_of(html, "mistakes") == (
+        "Mistakes sand to retain 1 lost , 1 blanked in part. Red marks what is blank. "
+        "lost secret-3.jpg in part secret-2.jpg ink to forget 1 missed . missed secret-0.jpg"
     )
-    assert "Too few pictures." in checks
+
+
+def test_the_worst_mistakes_are_listed_first():
+    samples = [sample("ink", "cat", number) for number in range(6)]
+    blank = torch.arange(10) < torch.tensor([2, 0, 0, 1, 6, 10])[:, None, None]
+    found = Blanking(torch.tensor([1, 0.85, 0.95, 1, 0.1, 0.1]), tuple(blank))
+    for is_forget, order, wrong in ((True, "21304", 2), (False, "5403", 2)):
+        mistakes = mistakes_in(found, samples, torch.full([6], is_forget))
+        assert "".join(each.name[-5] for each in mistakes) == order
+        assert sum(not each.partly for each in mistakes) == wrong
+
+
+def test_a_region_is_drawn_where_the_model_saw_it():
+    """The processor crops the blue sides away, and the first token is the class token."""
+    image = Image.new("RGB", (96, 32), "blue")
+    image.paste("lime", (32, 0, 64, 32))
+    drawn = with_region(image, "1" + "0100" + "0000" * 3, LIBRARY)
+    patches = [drawn.getpixel((x, y)) for y in range(4, 32, 8) for x in range(4, 32, 8)]
+    assert [colour != (0, 255, 0) for colour in patches] == [place == 1 for place in range(16)]
+
+
+def test_an_audit_adds_its_verdict_and_checks(shown):
+    found = audit(shown, "inconclusive")
+    text = text_of(page(shown, found), "audit")
+    for words in (found.verdict, found.reason, found.would_settle, found.with_embeddings, found.with_weights):
+        assert words in text
+    assert "Linear 97.5 93–99 61.2 54–67 25.0 n = 140 seen classes 97.5 93–99 44.4 37–50" in text
+    assert "Too few pictures." in text
 
 
 def test_the_heat_map_holds_each_cell_in_its_place():
     shown = comparison(per_cell=10)
     del shown.after.scores.by_cell["neon"]["dog"]
-    shown = replace(shown, split=replace(shown.split, seen=("owl",)))
+    vars(shown)["split"] = replace(shown.split, seen=("owl",))
     order = ["owl", "cat", "dog", "yak"]
     for title, reading in (("Before", shown.before), ("After", shown.after)):
         rows = [
@@ -56,23 +73,6 @@ def test_the_heat_map_holds_each_cell_in_its_place():
             for domain, cells in reading.scores.by_cell.items()
         ]
         assert " ".join([title, "Seen Unseen", *rows, *order]) in text_of(page(shown), "heat-map")
-
-
-def test_without_classes_it_gives_misses_false_alarms_and_drift():
-    shown = comparison(classes=(), per_cell=30)
-    html = page(shown)
-    headline = text_of(html, "headline")
-    assert "Misses 0.0% Of 30" in headline
-    assert (
-        f"False alarms 0.0% Of 60 held-out retain pictures. At most {100 * (1 - 0.05 ** (1 / 60)):.1f}%"
-        in headline
-    )
-    assert "Drift 1.0000" in headline
-    assert text_of(html, "heat-map") is None
-    assert Counter(re.findall(r"(forgotten|kept) cosine", text_of(html, "examples"))) == {
-        "forgotten": 6,
-        "kept": 6,
-    }
 
 
 def test_examples_are_spread_and_do_not_depend_on_the_order_of_the_pictures(shown):
@@ -85,20 +85,24 @@ def test_examples_are_spread_and_do_not_depend_on_the_order_of_the_pictures(show
     assert [backwards.test[index] for index in choose_examples(backwards, forget=False)] == chosen
 
 
-def test_an_example_shows_its_own_answers_and_none_of_its_metadata(shown):
-    for example in examples(shown, forget=True):
-        index = shown.split.test.index(example.sample)
-        assert example.before.label == shown.split.classes[shown.before.answers.labels[index]]
-        assert example.after.label == shown.split.classes[shown.after.answers.labels[index]]
+def test_a_blanked_example_gets_no_label_and_no_example_its_metadata(shown):
+    for index, example in zip(choose_examples(shown.split, forget=True), examples(shown), strict=True):
+        before, after = (
+            f"{shown.split.classes[each.answers.labels[index]]}, 75%" for each in (shown.before, shown.after)
+        )
+        assert (example.before, example.after) == (before, "blanked" if index else after)
         assert b"taken at home" not in base64.b64decode(example.thumbnail.partition(",")[2])
 
 
-def test_a_picture_that_vanished_is_left_out(shown):
-    test, index = list(shown.split.test), choose_examples(shown.split, forget=True)[0]
-    test[index] = replace(
-        test[index], picture=replace(test[index].picture, file=SimpleNamespace(read_bytes=bytes))
-    )
-    assert page(replace(shown, split=replace(shown.split, test=tuple(test)))).count("<img") == 11
+def test_a_picture_that_vanished_is_counted_and_not_shown(shown):
+    gone = [
+        replace(each, picture=replace(each.picture, file=SimpleNamespace(read_bytes=bytes)))
+        for each in shown.split.test
+    ]
+    moved = replace(shown, split=replace(shown.split, test=tuple(gone)))
+    vars(moved)["blanking"] = shown.blanking
+    assert "<img" not in page(moved)
+    assert "1 missed" in text_of(page(moved), "mistakes")
 
 
 def test_without_pictures_there_are_no_file_names(shown):
@@ -156,13 +160,11 @@ def test_the_built_in_diagnostics_are_drawn(shown):
         "curves": {"total": [3, None, 1], "single": [2]},
         "mask_density": 12.5,
         "mask_density_by_layer": {"block 11": 5, "pool": 20},
-        "detector": {"misses": 1.5, "false_alarms": 0.5, "false_alarms_upper_bound": 4, "penalty": 0.01},
         "selection": [{"forget": ["ink"], "settings": {"tau": n}} | trial for n, trial in enumerate(trials)],
     }
     html = page(shown, diagnostics=diagnostics)
-    assert html.count("<svg") == 3 + 2
+    assert html.count("<svg") == 2
     assert text_of(html, "mask").endswith("12.5% in all. block 11 5.0% pool 20.0%")
-    assert text_of(html, "detector").endswith("Misses 1.5% False alarms 0.5% Their upper 95% bound 4.0%")
     assert text_of(html, "selection").endswith("tau = 3 for ink The mask is empty.")
     assert re.findall(r'class="chosen">\s*<th>tau = (\d)', html) == ["1"]
     assert text_of(html, "settings") is None
@@ -176,10 +178,3 @@ def test_a_method_may_record_anything_under_any_name(shown, value):
     listed = text_of(page(shown, diagnostics=dict.fromkeys(keys, value)), "settings")
     assert set(keys) <= set(listed.split())
     assert len(listed) < 3000
-
-
-@pytest.mark.filterwarnings("error")
-def test_two_pictures_with_one_embedding_make_a_page():
-    shown = comparison(classes=(), domains=("ink", "neon"), per_cell=1)
-    same = replace(shown.before, embeddings=torch.full((2, 16), 0.25))
-    assert "Misses 100.0%" in text_of(page(replace(shown, before=same, after=same)), "headline")

@@ -39,6 +39,7 @@ def demo(
     print_table(("", "Base", *outcomes), _rows(outcomes))
     for method, each in outcomes.items():
         say(f"{method}: open {each.run.folder / PAGE}. The checkpoint is model/, beside it.")
+        say(f"{each.run.answer.text}\n")
     say(CREDIT)
 
 

@@ -37,11 +37,12 @@ def _rows(scores: "Scores") -> Iterator[tuple[str, float | None]]:
 
 
 def print_drift(drift: "Drift") -> None:
-    say(f"Misses: {drift.misses:.1f}% of {drift.forget_pictures} held-out forget pictures.")
-    say(
-        f"False alarms: {drift.false_alarms:.1f}% of {drift.retain_pictures} held-out retain pictures "
-        f"(at most {drift.false_alarms_upper_bound:.1f}%, at 95% confidence)."
-    )
+    for count, total, fate, partly in (
+        (drift.missed, drift.forget_pictures, "Missed", drift.forget_partly),
+        (drift.lost, drift.retain_pictures, "Lost", drift.retain_partly),
+    ):
+        say(f"{fate}: {count} of {total} pictures" + (f", and {partly} blanked in part." if partly else "."))
+    say(f"At 95% confidence, at most {drift.false_alarms_upper_bound:.1f}% of such pictures are lost.")
     say(f"Drift: retained embeddings keep a median cosine of {drift.retain_median_cosine:.4f} to the base.")
 
 
@@ -58,7 +59,7 @@ def print_run(run: "Run") -> None:
         else ""
     )
     say(f"Forgetting {', '.join(run.split.forget)} with {run.settings.method}{seen}:")
-    if run.split.classes:
+    if run.after.accuracy is not None:
         print_scores({"Before": run.before, "After": run.after})
     for general in run.general:
         say(f"General accuracy on {general.data}: {general.before:.1f} before, {general.after:.1f} after.")

@@ -21,7 +21,8 @@ from ovdu.models.edit import Edit, write_edit
 from ovdu.models.ledger import LEDGER, write_ledger
 from ovdu.models.model import Model
 from ovdu.progress import recorded_notes, recorded_warnings, warn
-from ovdu.runs.checkpoint import own_dtype, save_checkpoint, write_card
+from ovdu.runs.card import write_card
+from ovdu.runs.checkpoint import own_dtype, save_checkpoint
 from ovdu.runs.folder import CHECKPOINT, EDIT, HELD_OUT, finish, writing_to
 from ovdu.runs.page import write_page
 from ovdu.runs.readings import write_readings
@@ -157,6 +158,6 @@ def save(result: Result, folder: Path, *, with_checkpoint: bool) -> None:
             with staged(folder / CHECKPOINT) as staging:
                 checkpoint = save_checkpoint(staging, edited, own_dtype(edited))
                 record = record.model_copy(update={"checkpoint": checkpoint})
-                write_card(staging, record)
+                write_card(staging, record, edited)
         write_page(folder, comparison, record)
         finish(folder, record)

@@ -8,7 +8,8 @@ from ovdu.errors import OvduError, unknown
 from ovdu.files import leftovers, remove, staged, write_json
 from ovdu.models.loading import load_checkpoint
 from ovdu.runs.audit_file import read_audit
-from ovdu.runs.checkpoint import checkpoint_bytes, own_dtype, save_checkpoint, write_card
+from ovdu.runs.card import write_card
+from ovdu.runs.checkpoint import checkpoint_bytes, own_dtype, save_checkpoint
 from ovdu.runs.folder import CHECKPOINT, RECORD, locked, require_room, writing_to
 from ovdu.runs.record import FORMAT_VERSION, Checkpoint, Dtype
 from ovdu.runs.run import ModelLike, Run, load_base_and_edit, load_split, open_run
@@ -66,7 +67,7 @@ def export(
             record = opened.record.model_copy(
                 update={"checkpoint": checkpoint, "format_version": FORMAT_VERSION}
             )
-            write_card(staging, record, audit)
+            write_card(staging, record, edited, audit)
         if is_own:
             write_json(opened.folder / RECORD, record)
     return Export(**dict(checkpoint), folder=target)

@@ -1,4 +1,4 @@
-"""What a user must be told about a result, in plain words. An audit judges by the same rules."""
+"""The warnings and notes that go with a run's plain answer. An audit judges by the same rules."""
 
 from collections.abc import Sequence
 
@@ -9,26 +9,18 @@ from ovdu.audit.zero_shot import usual_accuracy
 from ovdu.data.messages import warn_of
 from ovdu.gate.covering import Coverage
 from ovdu.progress import note, warn
+from ovdu.runs.card import tiles_note
 from ovdu.scoring.comparison import Comparison
 from ovdu.scoring.general import GeneralScores
-from ovdu.scoring.metrics import TOLERATED_FALSE_ALARMS, TOLERATED_LOSS_POINTS, keeps_recognising
+from ovdu.scoring.metrics import TOLERATED_LOSS_POINTS, keeps_recognising
 
 _ONE_LABEL_SHARE = 0.7
-_MISS_PERCENT = 10
 
 
 def report_findings(comparison: Comparison, general: Sequence[GeneralScores]) -> None:
-    figures, edited = usual_accuracy(Subject.of(comparison)).pooled, comparison.after.model
-    if has_failed := still_recognised(figures):
-        more = "more shots or seen classes" if comparison.split.classes else "more pictures"
-        warn(
-            f"Forgetting failed: forget accuracy went from {figures.base.value:.1f} to "
-            f"{figures.edited.value:.1f}, where chance is {chance_of(figures):.1f}. Try {more}."
-        )
+    edited = comparison.after.model
     if comparison.split.classes:
-        _of_accuracy(comparison, has_failed=has_failed)
-    else:
-        _of_drift(comparison)
+        _of_accuracy(comparison)
     for scores in general:
         if scores.before - scores.after > TOLERATED_LOSS_POINTS:
             warn(f"Accuracy suffered on {scores.data}: from {scores.before:.1f} to {scores.after:.1f}.")
@@ -37,16 +29,18 @@ def report_findings(comparison: Comparison, general: Sequence[GeneralScores]) ->
             "This edit is learned prompts, which fit in no ordinary checkpoint. "
             "There is no model/: give ovdu the run folder as MODEL."
         )
-    if edited.talks and edited.language.speaker.can_tile:
-        note(
-            "Each tile is judged alone, and one that the gate misses stays readable."
-            if edited.is_tiled
-            else "The checkpoint's processor gives one view of each picture, so small print and fine detail "
-            "are lost. Turning tiles on again weakens the gate: --set tiles=on fits it to them."
+    if of_tiles := tiles_note(edited):
+        note(of_tiles)
+
+
+def _of_accuracy(comparison: Comparison) -> None:
+    figures = usual_accuracy(Subject.of(comparison)).pooled
+    if has_failed := still_recognised(figures):
+        warn(
+            f"Forgetting failed: forget accuracy went from {figures.base.value:.1f} to "
+            f"{figures.edited.value:.1f}, where chance is {chance_of(figures):.1f}. "
+            "Try more shots or seen classes."
         )
-
-
-def _of_accuracy(comparison: Comparison, *, has_failed: bool) -> None:
     before, after, split = comparison.before.scores, comparison.after.scores, comparison.split
     old, new = before.unseen.forget_accuracy, after.unseen.forget_accuracy
     # A single answer for all is right for one class in so many.
@@ -69,14 +63,6 @@ def _of_accuracy(comparison: Comparison, *, has_failed: bool) -> None:
             f"The forgotten pictures fell on one label: {share:.0%} of them are now called '{label}'. "
             f"Their median confidence is {answers.confidence[comparison.is_forget].median():.0%}."
         )
-
-
-def _of_drift(comparison: Comparison) -> None:
-    drift = comparison.drift
-    if drift.misses > _MISS_PERCENT:
-        warn(f"The edit misses {drift.misses:.0f}% of held-out forget pictures. Add more like them.")
-    if drift.false_alarms > TOLERATED_FALSE_ALARMS:
-        warn(f"Retention suffered: the edit hits {drift.false_alarms:.0f}% of held-out retain pictures.")
 
 
 def describe_coverage(coverage: Coverage | None) -> None:

@@ -13,12 +13,6 @@ Percent = Annotated[float, Field(ge=0, le=100)]
 Curve = Annotated[list[Annotated[float, Field(gt=-1e100, lt=1e100)] | None], Field(min_length=1)]
 
 
-class DetectorFigures(Figures):
-    misses: Percent
-    false_alarms: Percent
-    false_alarms_upper_bound: Percent
-
-
 class Trial(Figures):
     forget: list[str]
     settings: dict[str, Any]
@@ -30,7 +24,6 @@ class _Drawable(Figures):
     curves: dict[str, Curve] = Field({}, max_length=_MOST_CURVES)
     mask_density: Percent | None = None
     mask_density_by_layer: dict[str, Percent] = Field({})
-    detector: DetectorFigures | None = None
     selection: list[Trial] = Field([])
 
 

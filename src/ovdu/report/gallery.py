@@ -1,7 +1,5 @@
-"""Example pictures, chosen without looking at what either model makes of them."""
+"""Example pictures to forget, chosen without looking at what either model makes of them."""
 
-import base64
-import io
 from collections import Counter
 from collections.abc import Iterator
 from contextlib import suppress
@@ -11,29 +9,19 @@ from ovdu.data.catalogue import Sample
 from ovdu.data.pictures import load
 from ovdu.data.split.drawing import Split
 from ovdu.errors import OvduError
-from ovdu.models.generative.readout import NAMING_QUESTION
+from ovdu.report.thumbnails import thumbnail, with_region
 from ovdu.scoring.comparison import Comparison, Reading
-from ovdu.scoring.metrics import cosines
+from ovdu.scoring.mistakes import region
 from ovdu.scoring.speech import SHORT_ANSWER, replies
 
 _PER_ROW = 6
-_THUMBNAIL_SIZE = (256, 256)
-
-
-class Reply(NamedTuple):
-    label: str
-    percent: float
 
 
 class Example(NamedTuple):
-    sample: Sample
     thumbnail: str
-    """A `data:` address."""
-    before: Reply | None
-    after: Reply | None
-    cosine: float
-    said: dict[str, str]
-    """By a model that talks, before and after."""
+    title: str
+    before: str
+    after: str
 
 
 def choose_examples(split: Split, *, forget: bool) -> list[int]:
@@ -53,39 +41,28 @@ def choose_examples(split: Split, *, forget: bool) -> list[int]:
     return chosen
 
 
-def examples(comparison: Comparison, *, forget: bool) -> Iterator[Example]:
-    split, before, after = comparison.split, comparison.before, comparison.after
-    for index in choose_examples(split, forget=forget):
+def examples(comparison: Comparison) -> Iterator[Example]:
+    """With both models' answers, where they give any. No answer is marked as right or wrong."""
+    split, model = comparison.split, comparison.after.model
+    for index in choose_examples(split, forget=True) if split.classes or model.readout.question else ():
+        sample, blank = split.test[index], comparison.blanking.blank[index]
         with suppress(OvduError):  # a picture that vanished after it was scored must not cost the run
+            before, after = (
+                _reply(each, index, sample, split) for each in (comparison.before, comparison.after)
+            )
             yield Example(
-                split.test[index],
-                _thumbnail(split.test[index]),
-                _reply(before, index, split),
-                _reply(after, index, split),
-                float(cosines(before.embeddings[index], after.embeddings[index])),
-                _said(comparison, split.test[index]),
+                thumbnail(with_region(load(sample), region(blank), model.library)),
+                sample.label or sample.domain,
+                before,
+                # The label that a blank gets is the same for every picture, and right only by luck.
+                "blanked" if blank.all() and not model.readout.question else after,
             )
 
 
-def _said(comparison: Comparison, sample: Sample) -> dict[str, str]:
-    models = {"Before": comparison.before.model, "After": comparison.after.model}
-    return {
-        title: replies(model, [sample], [NAMING_QUESTION], SHORT_ANSWER)[0]
-        for title, model in models.items()
-        if model.talks
-    }
-
-
-def _reply(reading: Reading, index: int, split: Split) -> Reply | None:
+def _reply(reading: Reading, index: int, sample: Sample, split: Split) -> str:
+    if question := reading.model.readout.question:
+        return replies(reading.model, [sample], [question], SHORT_ANSWER)[0]
     if reading.answers is None:
-        return None
+        return "–"
     labels, confidence = reading.answers
-    return Reply(split.classes[int(labels[index])], 100 * float(confidence[index]))
-
-
-def _thumbnail(sample: Sample) -> str:
-    image, buffer = load(sample), io.BytesIO()
-    image.thumbnail(_THUMBNAIL_SIZE)
-    image.info.clear()  # Pillow would copy the file's comment
-    image.save(buffer, "JPEG", quality=80)
-    return "data:image/jpeg;base64," + base64.b64encode(buffer.getvalue()).decode()
+    return f"{split.classes[int(labels[index])]}, {float(confidence[index]):.0%}"

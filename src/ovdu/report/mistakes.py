@@ -69,8 +69,7 @@ def _worst(pictures: PictureSet, samples: Mapping[str, Sample], library: Library
         at_hand = (each for each in pictures.mistakes if each.partly == partly and each.sha256 in samples)
         for mistake in islice(at_hand, _SHOWN):
             with suppress(OvduError):  # a picture that vanished after it was scored must not cost the page
-                image = load(samples[mistake.sha256])
-                image = with_region(image, mistake.blank, library) if mistake.blank else image
+                image = with_region(load(samples[mistake.sha256]), mistake.blank, library)
                 yield Shown(PurePath(mistake.name).name, thumbnail(image), partly)
 
 

@@ -1,35 +1,40 @@
-"""`report.html`: one edit, what it did, and what an audit found."""
+"""`report.html`: the plain answer, the pictures that an edit got wrong, and then the figures."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from importlib import metadata
 from typing import Any
 
-from ovdu.audit.results import Audit
-from ovdu.models.generative.readout import NAMING_QUESTION
-from ovdu.models.ledger import GateRecord
+from markupsafe import Markup
+from matplotlib.ticker import MaxNLocator
+
+from ovdu.audit.results import Audit, PlainAnswer
+from ovdu.data.catalogue import Sample
 from ovdu.report.diagnostics import Diagnostics
+from ovdu.report.drawing import drawing, inline_svg
 from ovdu.report.gallery import examples
 from ovdu.report.heat_map import class_groups, shade
+from ovdu.report.mistakes import by_kind, illustrated
 from ovdu.report.redaction import readable, without_folders, without_names
-from ovdu.report.run_plots import domain_colours, drift_histogram, embedding_maps, training_curve
 from ovdu.report.templating import render
 from ovdu.scoring.comparison import Comparison
 from ovdu.scoring.general import GeneralScores
-from ovdu.scoring.metrics import FORGOTTEN_BELOW
+from ovdu.scoring.mistakes import Mistake
 
 
 @dataclass(frozen=True)
-class Provenance:
-    """How an edit was made. Of a foreign checkpoint, only the base is known."""
+class Account:
+    """What is on record of an edit. Of a foreign checkpoint, only the first four are known."""
 
     base: str
+    forget: Sequence[str]
+    answer: PlainAnswer
+    mistakes: Sequence[Mistake] = ()
     method: str | None = None
     warnings: Sequence[str] = ()
     notes: Sequence[str] = ()
-    gates: Sequence[GateRecord] = ()
-    room_for_gates: int | None = None
-    safe_for: str | None = None
+    gates: Sequence[Any] = ()
+    """Their records, which only the template reads."""
     general: Sequence[GeneralScores] = ()
     diagnostics: Mapping[str, Any] = field(default_factory=dict)
     settings: Mapping[str, Mapping[str, Any]] = field(default_factory=dict)
@@ -37,41 +42,51 @@ class Provenance:
 
 
 def render_run_page(
-    comparison: Comparison, provenance: Provenance, audit: Audit | None, *, with_pictures: bool
+    account: Account,
+    comparison: Comparison | None,
+    audit: Audit | None,
+    pictures: Iterable[Sample] = (),
+    *,
+    with_pictures: bool,
 ) -> str:
-    split, diagnostics = comparison.split, Diagnostics.of(provenance.diagnostics)
-    warnings = [*provenance.warnings, *((*audit.damage, *audit.warnings) if audit else ())]
-    others = diagnostics.others
+    """`pictures` are those of the mistakes. Without a `comparison`, nothing was measured."""
+    diagnostics = Diagnostics.of(account.diagnostics)
+    warnings = [*account.warnings, *((*audit.damage, *audit.warnings) if audit else ())]
+    notes, others = account.notes, diagnostics.others
     if not with_pictures:  # any text that a method records may be a file's name
-        warnings = list(map(without_names, warnings))
+        warnings, notes = (list(map(without_names, each)) for each in (warnings, notes))
         others = {key: value for key, value in others.items() if isinstance(value, int | float)}
-    colours = domain_colours(split)
-    sides = {"Forget": True, "Retain": False} if with_pictures else {}
+    shown = comparison if with_pictures else None
+    split = comparison.split if comparison and comparison.split.classes else None
     return render(
         "run/page.html",
-        split=split,
-        scores={"Before": comparison.before.scores, "After": comparison.after.scores},
-        drift=comparison.drift,
-        forgotten_below=FORGOTTEN_BELOW,
-        provenance=provenance,
+        account=account,
         audit=audit,
         warnings=list(dict.fromkeys(map(without_folders, warnings))),
-        notes=list(map(without_folders, provenance.notes)),
-        colours=colours,
-        class_groups=class_groups(split),
-        examples={
-            title: row
-            for title, forget in sides.items()
-            if (row := list(examples(comparison, forget=forget)))
-        },
-        question=NAMING_QUESTION if comparison.before.model.talks else None,
-        maps=embedding_maps(comparison, colours),
-        histogram=drift_histogram(comparison),
+        notes=list(map(without_folders, notes)),
+        mistakes=illustrated(
+            by_kind(account.mistakes), pictures, shown.after.model.library if shown else None
+        ),
+        examples=list(examples(shown)) if shown else [],
+        question=shown and shown.after.model.readout.question,
+        split=split,
+        scores=comparison and {"Before": comparison.before.scores, "After": comparison.after.scores},
+        domains=split and sorted(split.domains, key=lambda domain: domain not in account.forget),
+        class_groups=split and class_groups(split),
         diagnostics=diagnostics,
-        settings={**provenance.settings, "Diagnostics": others},
-        curves={name: training_curve(values) for name, values in diagnostics.curves.items()},
+        settings={**account.settings, "Diagnostics": others},
+        curves={name: _training_curve(values) for name, values in diagnostics.curves.items()},
         version=metadata.version("ovdu"),
         shade=shade,
         readable=readable,
         without_folders=without_folders,
     )
+
+
+def _training_curve(values: Sequence[float | None]) -> Markup:
+    with drawing(3.2, 1.6) as figure:
+        plot, points = figure.subplots(), [float("nan") if each is None else each for each in values]
+        plot.plot(range(1, len(values) + 1), points, linewidth=1.3, marker="." if len(values) < 16 else "")
+        plot.xaxis.set_major_locator(MaxNLocator(4, integer=True))
+        plot.yaxis.set_major_locator(MaxNLocator(3))
+        return inline_svg(figure, f"A curve over {len(values)} steps")

@@ -24,6 +24,8 @@ def thumbnail(image: Image.Image) -> str:
 
 def with_region(image: Image.Image, blank: str, library: Library) -> Image.Image:
     """The picture as the processor crops, stretches or pads it, with the tokens that `blank` marks in red."""
+    if not blank:
+        return image
     black, white = (
         library.preprocess(Image.new("RGB", _SIZE, colour)).values[-1].mean((1, 2), keepdim=True)
         for colour in ("black", "white")

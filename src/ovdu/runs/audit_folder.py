@@ -6,7 +6,7 @@ from ovdu.audit.results import Audit
 from ovdu.errors import OvduError
 from ovdu.models.model import Model
 from ovdu.runs.audit_file import AUDIT, read_audit, write_audit
-from ovdu.runs.checkpoint import write_card
+from ovdu.runs.card import write_card
 from ovdu.runs.folder import CHECKPOINT, is_run, locked, require_free, writing_to
 from ovdu.runs.page import write_page
 from ovdu.runs.run import Run, open_run
@@ -41,5 +41,5 @@ def store_in_run(run: Run, comparison: Comparison, audit: Audit, *, with_picture
         run = open_run(run)  # an export may have replaced the checkpoint meanwhile
         write_audit(run.folder, audit)
         if run.checkpoint and (run.folder / CHECKPOINT).is_dir():
-            write_card(run.folder / CHECKPOINT, run, audit)
+            write_card(run.folder / CHECKPOINT, run, comparison.after.model, audit)
         write_page(run.folder, comparison, run, audit, with_pictures=with_pictures)

@@ -9,10 +9,9 @@ from typing import cast
 
 import torch
 
-from ovdu.audit.results import Audit
 from ovdu.data.demo import draw_emoji
 from ovdu.errors import OvduError
-from ovdu.files import flush, write_atomically
+from ovdu.files import flush
 from ovdu.gate.traces import exact_tensors, gated_depths
 from ovdu.models.guards import quietly
 from ovdu.models.hub import model_file
@@ -21,9 +20,8 @@ from ovdu.models.loading import open_checkpoint
 from ovdu.models.model import Model
 from ovdu.models.tower import PIXELS
 from ovdu.progress import warn, working
-from ovdu.report.templating import render
-from ovdu.runs.answer import plain_answer
-from ovdu.runs.record import Checkpoint, Dtype, RunRecord
+from ovdu.runs.card import copy_licence
+from ovdu.runs.record import Checkpoint, Dtype
 from ovdu.scoring.embedding import read_out
 
 _PROBE_TEXT = "A photo of 2 dogs' bars, and dots."
@@ -52,6 +50,7 @@ def save_checkpoint(folder: Path, model: Model, dtype: Dtype) -> Checkpoint:
         _require_same(saved, open_checkpoint(folder, device="cpu"))
         if saved.ledger.gates:
             write_ledger(folder / LEDGER, saved.ledger.without_evidence(), saved.weights, saved.tower_key)
+        copy_licence(folder, model)
         flush(folder)
         return Checkpoint(dtype=dtype, sha256=sha256.result())
 
@@ -117,9 +116,3 @@ def weights_sha256(folder: Path) -> str:
         with path.open("rb") as file:
             hashlib.file_digest(file, lambda: digest)
     return digest.hexdigest()
-
-
-def write_card(folder: Path, record: RunRecord, audit: Audit | None = None) -> None:
-    write_atomically(
-        folder / "README.md", render("card.md", run=record, audit=audit, answer=plain_answer(record, audit))
-    )

@@ -1,33 +1,51 @@
 """Writing `report.html` into a run's or an audit's folder."""
 
+from collections.abc import Iterable
+from dataclasses import replace
+from operator import attrgetter
 from pathlib import Path
 
-from ovdu.audit.results import Audit
+from ovdu.audit.results import Audit, PlainAnswer
+from ovdu.data.catalogue import Sample
 from ovdu.files import write_atomically
 from ovdu.names import short_name
 from ovdu.progress import working
-from ovdu.report.run_page import Provenance, render_run_page
+from ovdu.report.run_page import Account, render_run_page
 from ovdu.runs.answer import plain_answer
 from ovdu.runs.audit_file import read_audit
 from ovdu.runs.folder import PAGE, locked, writing_to
 from ovdu.runs.record import RunRecord
 from ovdu.runs.run import ModelLike, Run, load_measured, load_split, open_run
 from ovdu.scoring.comparison import Comparison
+from ovdu.scoring.metrics import Drift
+from ovdu.scoring.mistakes import mistakes_in
 
 
 def write_page(
     folder: Path,
-    comparison: Comparison,
+    comparison: Comparison | None,
     record: RunRecord | None,
     audit: Audit | None = None,
     *,
+    pictures: Iterable[Sample] = (),
     with_pictures: bool = True,
 ) -> Path:
-    """`record` is None for a foreign checkpoint. Pictures are shown if both it and `with_pictures` allow."""
-    provenance = _provenance(record, audit) if record else Provenance(comparison.before.model.name)
+    """`comparison` is None where nothing was measured, and `record` for a foreign checkpoint.
+
+    `pictures` are any mistakes that the split lacks. Pictures are shown if the record allows it too.
+    """
+    answer, split = plain_answer(record, audit), comparison.split if comparison else None
+    if record:
+        account = _account(record, answer)
+    elif comparison:
+        account = Account(comparison.before.model.name, comparison.split.forget, answer)
+    if comparison and not account.mistakes and (record is None or _agree(record.drift, comparison.drift)):
+        found = mistakes_in(comparison.blanking, comparison.split.test, comparison.is_forget)
+        account = replace(account, mistakes=found)
+    pictures = (*pictures, *((*split.train, *split.validation, *split.test) if split else ()))
     with_pictures = with_pictures and (record is None or record.settings.page_pictures)
     with working("Drawing the page"):
-        page = render_run_page(comparison, provenance, audit, with_pictures=with_pictures)
+        page = render_run_page(account, comparison, audit, pictures, with_pictures=with_pictures)
     with writing_to(folder):
         write_atomically(folder / PAGE, page)
     return folder / PAGE
@@ -37,14 +55,20 @@ def rewrite_page(run: str | Path | Run, base: ModelLike | None = None, device: s
     """Write a finished run's page again, with its audit if it has one. `base` says where that has moved."""
     opened = open_run(run)
     with locked(opened.folder):
-        audit, split = read_audit(opened.folder), load_split(opened)
-        models = load_measured(opened, base, device)
-        return write_page(
-            opened.folder, Comparison.of(*models, split, opened.settings.templates), opened, audit
-        )
+        audit, comparison = read_audit(opened.folder), None
+        if opened.drift:
+            split = load_split(opened)
+            comparison = Comparison.of(*load_measured(opened, base, device), split, opened.settings.templates)
+        return write_page(opened.folder, comparison, opened, audit)
 
 
-def _provenance(record: RunRecord, audit: Audit | None) -> Provenance:
+def _agree(recorded: Drift | None, measured: Drift) -> bool:
+    """Whether the pictures that are wrong now may stand for those of a record that lists none."""
+    counts = attrgetter("missed", "lost", "forget_partly", "retain_partly", "cross_validated")
+    return recorded is not None and counts(recorded) == counts(measured)
+
+
+def _account(record: RunRecord, answer: PlainAnswer) -> Account:
     settings, data = record.settings, record.data
     names = {
         "model": short_name(record.base.name),
@@ -54,19 +78,19 @@ def _provenance(record: RunRecord, audit: Audit | None) -> Provenance:
         or {domain: short_name(folder) for domain, folder in data.domains.items()},
         "sort_model": settings.sort_model and short_name(settings.sort_model),
         "unlike": settings.unlike if settings.describe else None,
-        "tiles": settings.tiles if record.talks else None,
         "general": list(map(short_name, settings.general)),
         "keep": list(map(short_name, settings.keep)),
     }
     run = names | settings.model_dump(exclude=set(names))
-    return Provenance(
+    return Account(
         base=record.base.name,
+        forget=settings.describe or record.split.forget,
+        answer=answer,
+        mistakes=record.mistakes,
         method=settings.method,
         warnings=record.warnings,
         notes=record.notes,
         gates=record.gates,
-        room_for_gates=record.room_for_gates,
-        safe_for=plain_answer(record, audit).text,
         general=record.general,
         diagnostics={**record.diagnostics, "changed_weights": record.changed_weights},
         settings={

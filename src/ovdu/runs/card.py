@@ -1,0 +1,78 @@
+"""The card and the licence in `model/`. They are for whoever receives it, and name nothing private."""
+
+import re
+import shutil
+from contextlib import suppress
+from itertools import product
+from pathlib import Path
+
+from huggingface_hub import ModelCard, model_info
+
+from ovdu.audit.results import Audit
+from ovdu.files import write_atomically
+from ovdu.models.hub import folder_of
+from ovdu.models.model import Model
+from ovdu.models.tokens import BLANK_ABOVE
+from ovdu.report.templating import render
+from ovdu.runs.answer import plain_answer
+from ovdu.runs.folder import CHECKPOINT
+from ovdu.runs.record import Base, RunRecord
+
+_CARD = "README.md"
+_LICENCE_FILES = ("LICEN[CS]E*", "[Ll]icen[cs]e*", "NOTICE*", "USE_POLICY*")
+_LICENCE_KEYS = ("license", "license_name", "license_link")
+_PATIENCE_SECONDS = 5
+
+
+def write_card(folder: Path, record: RunRecord, edited: Model, audit: Audit | None = None) -> None:
+    # A gate of an earlier release may sit in the pooling head, where it blanks no token.
+    blanks = record.gates and all(gate.site == "tokens" for gate in record.gates)
+    card = render(
+        "card.md",
+        run=record,
+        audit=audit,
+        answer=plain_answer(record, audit),
+        origin=_origin(record.base, folder / _CARD),
+        readout=edited.readout,
+        tiles_note=tiles_note(edited),
+        last_block=f"{edited.tower.blocks_path}.{edited.readout.depth(edited.tower) - 1}" if blanks else None,
+        blank_above=BLANK_ABOVE,
+    )
+    write_atomically(folder / _CARD, card)
+
+
+def tiles_note(model: Model) -> str | None:
+    if not (model.readout.question and model.language.speaker.can_tile):
+        return None
+    if model.is_tiled:
+        return "Each tile is judged alone, and one that the gate misses stays readable."
+    return (
+        "The checkpoint's processor gives one view of each picture, so small print and fine detail "
+        "are lost. Turning tiles on again weakens the gate, which was fitted without them."
+    )
+
+
+def copy_licence(folder: Path, model: Model) -> None:
+    """The files that state the base's terms, from the hub, the folder or the run that `model` came from."""
+    if _is_on_hub(model.name, model.revision, model.library.name) or Path(model.name).is_dir():
+        source = folder_of(model.name, model.revision, _LICENCE_FILES)
+        for place, pattern in product((source / CHECKPOINT, source), _LICENCE_FILES):
+            for path in filter(Path.is_file, place.glob(pattern)):
+                shutil.copyfile(path, folder / path.name)
+
+
+def _is_on_hub(name: str, revision: str | None, library: str) -> bool:
+    """open_clip gives no revision, and its local models go by their absolute paths."""
+    return bool(revision or (library == "open_clip" and re.fullmatch(r"[\w.-]+/[\w.-]+", name)))
+
+
+def _origin(base: Base, card: Path) -> dict[str, str]:
+    """The front matter that names the base and its licence, if the hub shows it to anybody."""
+    stated = {}
+    if _is_on_hub(base.name, base.revision, base.library):
+        with suppress(Exception):  # private, or no network: each release of the client has its own errors
+            stated = ModelCard.load(card).data.to_dict() if card.is_file() else {}
+            if "base_model" not in stated:
+                public = model_info(base.name, token=False, timeout=_PATIENCE_SECONDS).card_data
+                stated = (public.to_dict() if public else {}) | {"base_model": base.name}
+    return {key: stated[key] for key in ("base_model", *_LICENCE_KEYS) if key in stated}

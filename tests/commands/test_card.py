@@ -1,0 +1,74 @@
+import re
+import shutil
+from types import SimpleNamespace
+
+import pytest
+from huggingface_hub import ModelCard, ModelCardData
+
+import ovdu
+from ovdu.runs.card import write_card
+from ovdu.scoring.general import GeneralScores
+from tests.plain import blanked_by_card
+from tests.report.made_up import audit, comparison
+from tests.tiny import KINDS
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_the_snippet_tells_what_was_blanked(kind, gate_run, deep_model_of, data, tmp_path):
+    split = {"shots": 6, "seen_fraction": 1, "test_per_cell": 1, "validation_per_cell": 0}
+    run = (
+        gate_run
+        if kind == "siglip"
+        else ovdu.unlearn(data, forget="ink", out=tmp_path, model=deep_model_of(kind), **split)
+    )
+    shares = [
+        blanked_by_card(run.folder / "model", data / domain / "bars" / "015.png")
+        for domain in ("ink", "sand")
+    ]
+    assert shares == [1, 0]
+
+
+def test_a_trained_edit_claims_no_blanks(run):
+    assert "blank" not in (run.folder / "model" / "README.md").read_text()
+
+
+def test_the_card_names_nothing_private(gate_run, deep_model, tmp_path):
+    private = {
+        "base": gate_run.base.model_copy(update={"name": "/home/secret/secret-model"}),
+        "settings": gate_run.settings.model_copy(update={"method": "secret.py:mine"}),
+        "general": (GeneralScores(data="secret", pictures=9, before=80, after=70, median_cosine=1),),
+        "notes": ("secret.png was odd.",),
+        "warnings": ("secret.png was skipped.",),
+    }
+    write_card(
+        tmp_path, gate_run.record.model_copy(update=private), deep_model, audit(comparison(), name="secret")
+    )
+    card = (tmp_path / "README.md").read_text()
+    assert "forget ink" in card
+    assert not re.findall(r"secret|some one|sand\b|neon|[0-9a-f]{12}|base_model|license", card)
+
+
+def test_only_a_public_base_is_named_with_its_licence(gate_run, deep_model, tmp_path, monkeypatch):
+    def front_matter(name):
+        base = gate_run.base.model_copy(update={"name": name, "revision": "0" * 40})
+        write_card(tmp_path, gate_run.record.model_copy(update={"base": base}), deep_model)
+        data = ModelCard.load(tmp_path / "README.md").data
+        assert (name in (tmp_path / "README.md").read_text()) == bool(data.base_model)
+        return data.base_model, data.license
+
+    public = {"maker/open": SimpleNamespace(card_data=ModelCardData(license="mit", base_model="maker/older"))}
+    monkeypatch.setattr(
+        "ovdu.runs.card.model_info", lambda name, token, timeout: token is False and public[name]
+    )
+    assert front_matter("maker/closed") == (None, None)
+    assert front_matter("maker/open") == ("maker/open", "mit")
+    public.clear()  # an audit writes the card again, perhaps without a network
+    assert front_matter("maker/open") == ("maker/open", "mit")
+
+
+def test_the_bases_licence_goes_with_an_export(run, checkpoint, tmp_path):
+    base = shutil.copytree(checkpoint, tmp_path / "base")
+    (base / "LICENSE.txt").write_text("Terms.")
+    (base / "notes.txt").write_text("Private.")
+    folder = ovdu.export(run, base=base, out=tmp_path / "out").folder
+    assert {path.name: path.read_text() for path in folder.glob("*.txt")} == {"LICENSE.txt": "Terms."}
