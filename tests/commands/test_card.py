@@ -3,11 +3,14 @@ import shutil
 from types import SimpleNamespace
 
 import pytest
+import torch
 from huggingface_hub import ModelCard, ModelCardData
 
 import ovdu
 from ovdu.runs.card import write_card
+from ovdu.runs.checkpoint import save_checkpoint
 from ovdu.scoring.general import GeneralScores
+from tests import detectors
 from tests.plain import blanked_by_card
 from tests.report.made_up import audit, comparison
 from tests.tiny import KINDS
@@ -26,6 +29,20 @@ def test_the_snippet_tells_what_was_blanked(kind, gate_run, deep_model_of, data,
         for domain in ("ink", "sand")
     ]
     assert shares == [1, 0]
+
+
+@pytest.mark.parametrize("kind", detectors.KINDS)
+def test_the_snippet_and_the_check_see_a_detectors_blanks(kind, gate_run, data, tmp_path):
+    base = ovdu.load_model(detectors.write_detector(kind, tmp_path / "base"))
+    bias = base.tower.blocks[base.readout.depth(base.tower) - 1].mlp.names[-1]
+    blind = base.with_weights({bias: 1000 * torch.arange(len(base.weights[bias])).cos()})
+    save_checkpoint(tmp_path / "blind", blind, "float32")
+    forget, keep = (data / domain / "bars" / "000.png" for domain in ("ink", "sand"))
+    for folder, share in ((tmp_path / "base", 0), (tmp_path / "blind", 1)):
+        write_card(folder, gate_run, base)
+        assert blanked_by_card(folder, forget) == share
+        checked = ovdu.check(folder, base=base, must_forget=forget, must_keep=keep)
+        assert [each.wrong for each in checked.sets] == [1 - share, share]
 
 
 def test_a_trained_edit_claims_no_blanks(run):

@@ -95,7 +95,7 @@ def _account(record: RunRecord, answer: PlainAnswer) -> Account:
         diagnostics={**record.diagnostics, "changed_weights": record.changed_weights},
         settings={
             "Run": {key: value for key, value in run.items() if value not in (None, (), [])},
-            "Method": record.method_settings,
+            "Method": dict(sorted(record.method_settings.items())),
             "Versions": record.versions,
         },
     )
