@@ -144,7 +144,7 @@ def _require_gate(method: Method) -> None:
 
 def _sorter(settings: RunSettings, base: Model) -> Model:
     """Without its gates, to which an earlier takedown's pictures would all look alike."""
-    if settings.sort_model or base.talks:
+    if settings.sort_model or not base.readout.has_one_embedding:
         base = load_model(settings.sort_model or DEFAULT_MODEL, device=settings.device)
     return without_gates(base)
 

@@ -75,7 +75,9 @@ def _with_method(point: Combination, read: Reader, bases: Bases) -> Combination:
         return point
     source, settings = source_of(point.values), run_settings_of(point.values)
     base = bases.load(settings)
-    is_gated = base.talks or base.ledger.records or point.values.keys() & {"say", "site"}
+    is_gated = (
+        not base.readout.has_one_embedding or base.ledger.records or point.values.keys() & {"say", "site"}
+    )
     if is_gated or is_takedown(source, settings) or not read(source, forget=settings.forget).classes:
         return replace(point, values=point.values | {"method": "gate"})
     return replace(point, values=point.values | {"method": "tms"})

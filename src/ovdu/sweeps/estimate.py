@@ -64,7 +64,9 @@ class Pace:
             pixels = Tokens.join([model.library.preprocess(load(example)) for _ in range(count)])
             read_out(model, pixels.to(model.device), PIXELS)
 
-        return cls(_seconds(forward) / count, 0 if model.talks else _seconds(_update_of(model)))
+        return cls(
+            _seconds(forward) / count, _seconds(_update_of(model)) if model.readout.has_one_embedding else 0
+        )
 
     def seconds(self, works: Iterable[Work]) -> float:
         total, cached = 0.0, dict[int, set[str]]()
