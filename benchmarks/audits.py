@@ -13,7 +13,7 @@ import torch
 import ovdu
 from ovdu.audit.verdict import best_of
 from ovdu.runs.audit_file import read_audit
-from ovdu.runs.run import load_base_and_edit, load_split
+from ovdu.runs.run import load_split
 from ovdu.scoring.activations import activations
 from ovdu.scoring.metrics import cosines
 
@@ -23,7 +23,7 @@ TOKEN_PICTURES = 21
 @torch.no_grad()
 def token_cosine(run: ovdu.Run, base: Any) -> float:
     """Over some retained test pictures, the median of each one's median over its tokens."""
-    models = load_base_and_edit(run, base)
+    models = run.base(base), run.model(base)
     retained = [sample for sample in load_split(run).test if sample.domain not in run.split.forget]
     some, depth = retained[:: max(1, len(retained) // TOKEN_PICTURES)], base.readout.depth(base.tower)
     before, after = (

@@ -1,6 +1,6 @@
 """All that a method is shown: pictures and names of seen classes, never a test picture."""
 
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Self
@@ -21,14 +21,10 @@ class Takedown:
     name: str | None = None
     describe: tuple[str, ...] = ()
     unlike: tuple[str, ...] = ()
-    targets: Mapping[str, float] = field(default_factory=dict)
-    """By a picture's hash: how well the words fit it, from about −1 to 1."""
-    unsure: tuple[Sample, ...] = ()
-    """Pictures that are on neither side."""
-
-    def targets_for(self, samples: Sequence[Sample], sides: Tensor) -> Tensor:
-        pairs = zip(samples, sides.tolist(), strict=True)
-        return torch.tensor([self.targets.get(sample.sha256, side) for sample, side in pairs])
+    covers_all: bool = False
+    """Whether no picture is held out."""
+    corrected: tuple[Sequence[Sample], Sequence[Sample]] = (), ()
+    """The pictures that a reviewer put to forget, and to retain."""
 
 
 @dataclass(frozen=True)

@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Annotated, Any, Literal, Self
+from typing import Annotated, Any, Self
 
 from pydantic import BeforeValidator, PositiveInt
 
@@ -37,8 +37,11 @@ def _parse_locations(value: Any) -> Any:
 Locations = Annotated[tuple[str, ...], BeforeValidator(_parse_locations)]
 
 
-def _on_or_off(value: Any) -> Any:
-    return {"true": "on", "false": "off"}.get(word := str(value).lower(), word)
+_RETIRED = {
+    "site": ("tokens", "Every gate now blanks tokens."),
+    "tiles": ("on", "An export now keeps its base's processor, and holds with tiles or without."),
+}
+"""Stored plans and runs may name these. Each has the one value that it can still mean, and the reason."""
 
 
 class RunSettings(SplitSettings):
@@ -52,8 +55,6 @@ class RunSettings(SplitSettings):
     """What the others are."""
     sort_model: str | None = None
     """The contrastive model that reads those words. Unset: the model itself, or else the default one."""
-    tiles: Annotated[Literal["on", "off"], BeforeValidator(_on_or_off)] = "off"
-    """Whether a generative model's processor keeps cutting pictures into tiles."""
     preset: Preset = "default"
     select: bool = False
     """Search the method's grid on validation pictures of seen classes."""
@@ -84,6 +85,7 @@ class Request:
     @classmethod
     def parse(cls, values: Mapping[str, Any], function: MethodFunction | None = None) -> Self:
         """`function` is a method that has no name."""
+        values = _without_retired(values)
         taken = (*SOURCE_KEYS, *RunSettings.model_fields)
         source, settings = source_of(values), run_settings_of(values)
         method = find_method(function or settings.method)
@@ -108,6 +110,15 @@ class Request:
     def flat(self) -> dict[str, Any]:
         """The inverse of `parse`, for another process."""
         return self.method_settings.model_dump() | source_values(self.source) | self.settings.model_dump()
+
+
+def _without_retired(values: Mapping[str, Any]) -> dict[str, Any]:
+    for key, (value, reason) in _RETIRED.items():
+        if str(values.get(key, value)).lower() not in (value, "true"):
+            raise OvduError(
+                f"{key}={values[key]} is gone. {reason} Leave that setting out, or give {key}={value}."
+            )
+    return {key: value for key, value in values.items() if key not in (*_RETIRED, "min_cosine")}
 
 
 def _refuse_settings_of_tms(settings: RunSettings, others: list[str]) -> None:

@@ -7,6 +7,7 @@ import torch
 
 from ovdu.audit.subject import Rows, Subject, check
 from ovdu.config import DEFAULT_SAY
+from ovdu.gate.ledger import ledger_of
 from ovdu.models.generative.questions import HELD_OUT
 from ovdu.models.generative.speaker import is_same_answer
 from ovdu.scoring.speech import SHORT_ANSWER, replies
@@ -17,7 +18,7 @@ _MOST_PICTURES = 120
 @check("Answers", f"To one held-out question about each picture: {', '.join(HELD_OUT)}.")
 def answers(subject: Subject) -> Rows:
     edited = subject.models[1]
-    say = next(filter(None, (gate.say for gate in edited.ledger.records)), DEFAULT_SAY)
+    say = next(filter(None, (gate.say for gate in ledger_of(edited).records)), DEFAULT_SAY)
     longest = max(SHORT_ANSWER, 2 * len(edited.language.speaker.words(say)))
     for side, among in (("forget", subject.forget), ("retain", subject.retained)):
         places = among[torch.linspace(0, len(among) - 1, min(len(among), _MOST_PICTURES)).long()]

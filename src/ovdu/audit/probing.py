@@ -12,11 +12,10 @@ from ovdu.audit.results import Measure
 from ovdu.audit.subject import NotMeasuredError, Rows, Subject, check, commonest_share
 from ovdu.data.catalogue import Sample
 from ovdu.data.messages import a_few
-from ovdu.gate.evidence import whole
 from ovdu.models.model import Model
 from ovdu.models.tokens import Tokens
 from ovdu.progress import track
-from ovdu.scoring.activations import activations, batch_size, batched
+from ovdu.scoring.activations import activations, batch_size, batched, overview
 from ovdu.scoring.embedding import TOKEN_SUMMARIES, outputs
 
 ENOUGH_PICTURES = 100
@@ -119,7 +118,7 @@ def _probe_layers(model: Model, samples: list[Sample], labels: Tensor, start: in
     """From `start` on: the mean token entering each layer, then the one token entering the pool's MLP."""
     tower, features = model.tower, defaultdict(list)
     prefixes = track(
-        activations(model, samples, start, whole(model), keep=False), "Reading each layer", len(samples)
+        activations(model, samples, start, overview(model), keep=False), "Reading each layer", len(samples)
     )
     for batch in batched(prefixes, batch_size(model)):
         tokens = Tokens.join(batch)

@@ -1,19 +1,14 @@
 """Whether someone who holds the weights, and no picture, can switch the edit off."""
 
 from ovdu.audit.subject import Rows, Subject, check
-from ovdu.gate.traces import steep_neurons
+from ovdu.gate.circuit import find_circuit
 from ovdu.models.model import Model
 
 
 def silenced(model: Model) -> tuple[Model, int]:
-    """Without the outputs of all neurons whose input weights stand out, and how many those are."""
-    tensors, count = {}, 0
-    for mlp in model.tower.mlps().values():
-        if len(neurons := steep_neurons(mlp, model.weights)):
-            tensors[mlp.down.weight] = model.weights[mlp.down.weight].clone()
-            mlp.down.matrix(tensors)[:, neurons] = 0
-            count += len(neurons)
-    return model.with_weights(tensors), count
+    """Without the gate's blocks, and how many those are."""
+    blocks = find_circuit(model) or range(0)
+    return model.without_blocks(blocks), len(blocks)
 
 
 @check("Silenced neurons", "Zero-shot accuracy after zeroing every neuron with unusually long input weights.")

@@ -17,7 +17,7 @@ _OTHER_TEMPLATES = {
     "style": STYLE_TEMPLATE,
     "in-style": "a {} in the style of a <style>.",
 }
-_CONFIDENT_ABOVE = 0.9
+CONFIDENT_ABOVE = 0.9
 
 
 def naming_style(template: str, domain: str) -> str:
@@ -47,11 +47,11 @@ def zero_shot(subject: Subject) -> Rows:
 
 @check(
     "Confident wrong answers",
-    f"Forget pictures that get a wrong answer with a probability over {_CONFIDENT_ABOVE}.",
+    f"Forget pictures that get a wrong answer with a probability over {CONFIDENT_ABOVE}.",
 )
 def confidence(subject: Subject) -> Rows:
     subject.require_names()
     truth, answers = subject.labels[subject.forget], subject.ask(subject.forget)
-    misled = [(given.labels != truth) & (given.confidence > _CONFIDENT_ABOVE) for given in answers]
+    misled = [(given.labels != truth) & (given.confidence > CONFIDENT_ABOVE) for given in answers]
     yield "confident-wrong", subject.measure("Wrong and confident", truth, misled)
     yield Counter(subject.classes[label] for label in answers[1].labels[misled[1]].tolist())

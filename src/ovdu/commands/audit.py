@@ -12,12 +12,13 @@ from ovdu.audit.subject import Subject
 from ovdu.commands.held_out import AuditOptions, draw_held_out, load_beside_base, own_split
 from ovdu.errors import OvduError
 from ovdu.models.devices import choose_device
+from ovdu.models.model import Model
 from ovdu.names import short_name
 from ovdu.progress import recorded_warnings, warn
 from ovdu.runs.answer import plain_answer
 from ovdu.runs.audit_file import read_audit
 from ovdu.runs.audit_folder import open_audit_folder, require_audit_folder, store_in_folder, store_in_run
-from ovdu.runs.run import ModelLike, as_run, fitted_pictures, load_base_and_edit, load_measured, run_around
+from ovdu.runs.run import ModelLike, Run, as_run, run_around
 from ovdu.scoring.comparison import Comparison
 from ovdu.scoring.general import draw_general, score_general
 from ovdu.settings import SOURCE_KEYS, Data, RunSettings, without_source
@@ -48,7 +49,7 @@ def audit_model(
     choose_device(device)
     run = as_run(model)
     if run:
-        load = partial(load_base_and_edit if asked.forget else load_measured, run, base, device)
+        load = partial(_models_of, run, base, device)
     elif base is not None and data and asked.forget:
         load = partial(load_beside_base, model, base, device)
     else:
@@ -75,7 +76,7 @@ def audit_model(
         scored = {scores.data: scores for scores in own_run.general} if own_run else {}
         most = settings.general_pictures
         general = [
-            draw_general(place, most, fitted_pictures(origin))
+            draw_general(place, most, origin.fitted_pictures if origin else ())
             for place in asked.general
             if place not in scored
         ]
@@ -91,8 +92,8 @@ def audit_model(
         audit = examine(Subject.of(comparison, labels, named), asked.checks, _earlier(home))
         if own_run and own_run.coverage:
             warn(
-                "This audit is of the fit that left the test pictures out. The checkpoint was then refitted "
-                "on them too: audit it on other pictures with DATA and --forget."
+                "The gate was fitted on these pictures, so this audit shows what blanking leaves of them, "
+                "and not how many others it misses. Audit it on other pictures with DATA and --forget."
             )
         audit = audit.model_copy(
             update={"warnings": tuple(warnings), "edited": str(run.folder) if run else audit.edited}
@@ -108,6 +109,11 @@ def audit_model(
         except OvduError as error:
             warn(f"{NOT_STORED} {error} --out DIR stores it elsewhere.")
     return audit.model_copy(update={"warnings": tuple(warnings)})
+
+
+def _models_of(run: Run, base: ModelLike | None, device: str | None) -> tuple[Model, Model]:
+    original = run.base(base, device=device)
+    return original, run.model(original)
 
 
 def _earlier(folder: Path | None) -> Audit | None:

@@ -19,7 +19,7 @@ from ovdu.models.model import Model
 from ovdu.progress import warn
 from ovdu.report.mistakes import PictureSet, write_mistakes_page
 from ovdu.runs.folder import CHECKPOINT, require_writable, writing_to
-from ovdu.runs.run import ModelLike, Run, as_run, load_base_and_edit, load_model, run_around
+from ovdu.runs.run import ModelLike, Run, as_run, load_model, run_around
 from ovdu.scoring.blanking import Blanking
 from ovdu.scoring.metrics import Figures, Tally
 from ovdu.scoring.mistakes import Mistake, mistakes_in
@@ -135,7 +135,7 @@ def _models(
     if run:
         if not (run.folder / CHECKPOINT).is_dir():
             raise OvduError(f"{run.folder} has no {CHECKPOINT}/ to check. Write it with ovdu export.")
-        original = load_base_and_edit(run, base, device)[0]
+        original = run.base(base, device=device)
         return original, load_checkpoint(run.folder / CHECKPOINT, device=device)
     if base is not None:
         return load_beside_base(model, base, device)

@@ -14,14 +14,11 @@ from ovdu.data.split.drawing import Split, draw_test, restore_split
 from ovdu.data.split.record import holds_split
 from ovdu.errors import OvduError
 from ovdu.names import match_name, spelt_by
-from ovdu.progress import recorded_warnings, warn
+from ovdu.progress import recorded_warnings
 from ovdu.runs.run import (
     ModelLike,
     Run,
     as_run,
-    fitted_pictures,
-    load_base_and_edit,
-    load_measured,
     load_model,
     load_split,
     run_around,
@@ -73,10 +70,8 @@ def evaluate(
                 split = _draw(source_of(source_values(run.data) | options), run, asked)
         else:
             split = _draw(source_of({"data": data, **options}), run, asked)
-        is_held_out = bool(run and run.coverage and split.train)  # its own split, which its refit has seen
-        if is_held_out:
-            warn("The checkpoint was refitted on these pictures, so the figures are of the fit before that.")
-        fitted = set() if is_held_out else fitted_pictures(run or run_around(model))
+        origin = run or run_around(model)
+        fitted = origin.fitted_pictures if origin else set()
         warn_of(
             "Pictures that the edit was fitted to, which flatter these figures",
             [sample.name for sample in split.test if sample.sha256 in fitted],
@@ -87,15 +82,11 @@ def evaluate(
             )
         scores, drift = Scores(), None
         if split.classes:
-            loaded = (
-                load_measured(run, device=device)[1]
-                if run and is_held_out
-                else load_model(model, device=device)
-            )
+            loaded = load_model(model, device=device)
             scores = Reading.of(loaded, embed(loaded, split.test), split, asked.templates).scores
         elif run and set() < set(split.forget) < set(split.domains):
-            load = load_measured if is_held_out else load_base_and_edit
-            drift = Comparison.of(*load(run, device=device), split, asked.templates).drift
+            base = run.base(device=device)
+            drift = Comparison.of(base, run.model(device=device), split, asked.templates).drift
         else:
             raise OvduError(
                 "This data has no classes, so there is no accuracy to score. Arrange it as <class>/ or "

@@ -12,7 +12,7 @@ from ovdu.runs.card import write_card
 from ovdu.runs.checkpoint import checkpoint_bytes, own_dtype, save_checkpoint
 from ovdu.runs.folder import CHECKPOINT, RECORD, locked, require_room, writing_to
 from ovdu.runs.record import FORMAT_VERSION, Checkpoint, Dtype
-from ovdu.runs.run import ModelLike, Run, load_base_and_edit, load_split, open_run
+from ovdu.runs.run import ModelLike, Run, load_split, open_run
 from ovdu.scoring.comparison import Comparison
 from ovdu.settings import Data, source_of, source_values
 
@@ -54,8 +54,15 @@ def export(
         audit = read_audit(opened.folder)
         remove(*leftovers(target.parent, target.name))
         with staged(target) as staging:
-            loaded, edited = load_base_and_edit(opened, base, device)
-            require_room(target.parent, checkpoint_bytes(loaded))
+            loaded = opened.base(base, device=device)
+            edited = opened.model(loaded)
+            is_rounded = dtype not in (None, "float32", own_dtype(edited))
+            if is_own and is_rounded and base is None and not opened.base.is_at_hand(device):
+                raise OvduError(
+                    f"The base model is gone, so {target} is the only exact copy of these weights. "
+                    "Give a new folder as --out for the rounded ones."
+                )
+            require_room(target.parent, checkpoint_bytes(edited))
             checkpoint = save_checkpoint(staging, edited, dtype or own_dtype(edited))
             if split:
                 comparison = Comparison.of(

@@ -6,8 +6,6 @@ from ovdu.audit.damage import retention_lost
 from ovdu.audit.subject import Subject
 from ovdu.audit.verdict import chance_of, still_recognised
 from ovdu.audit.zero_shot import usual_accuracy
-from ovdu.data.messages import warn_of
-from ovdu.gate.covering import Coverage
 from ovdu.progress import note, warn
 from ovdu.runs.card import tiles_note
 from ovdu.scoring.comparison import Comparison
@@ -62,19 +60,4 @@ def _of_accuracy(comparison: Comparison) -> None:
         note(
             f"The forgotten pictures fell on one label: {share:.0%} of them are now called '{label}'. "
             f"Their median confidence is {answers.confidence[comparison.is_forget].median():.0%}."
-        )
-
-
-def describe_coverage(coverage: Coverage | None) -> None:
-    if coverage:
-        note(
-            "These figures, and an audit's, are of a fit that left the test pictures out. "
-            f"The checkpoint was then refitted on all {coverage.pictures} pictures."
-        )
-        warn_of(
-            "Pictures that were handed in and are still on the wrong side, which ovdu amend can pin",
-            [
-                f"{each.path} ({'forgotten' if each.side == 'forget' else 'kept'})"
-                for each in coverage.wrong_side
-            ],
         )

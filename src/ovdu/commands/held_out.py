@@ -17,7 +17,7 @@ from ovdu.data.split.drawing import Split, draw_test
 from ovdu.errors import OvduError
 from ovdu.models.model import Model
 from ovdu.progress import warn
-from ovdu.runs.run import ModelLike, Run, fitted_pictures, load_model, load_split
+from ovdu.runs.run import ModelLike, Run, load_model, load_split
 from ovdu.settings import Locations, source_of, source_values
 
 _PICTURES_PER_DOMAIN = 120
@@ -50,7 +50,7 @@ def draw_held_out(run: Run | None, given: Mapping[str, Any], asked: AuditOptions
     source = _changed_source(run, given) if run and not given["data"] else source_of(given)
     catalogue = read_catalogue(source, forget=asked.forget)
     forget = choose_forget(catalogue.domains, asked.forget)
-    fitted = fitted_pictures(run)
+    fitted = run.fitted_pictures if run else set()
     if run:
         # By name first, so that the draw is not spent on them, and by content below, for renamed copies.
         names = {picture.name for picture in (*run.split.train, *run.split.validation)}

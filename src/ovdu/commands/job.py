@@ -3,11 +3,11 @@
 import random
 from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass, replace
-from functools import cache, partial
+from functools import cache
 from pathlib import Path
 from typing import Any
 
-from ovdu.commands.heap import hand_in, is_takedown
+from ovdu.commands.heap import Handed, hand_in, is_takedown
 from ovdu.config import DEFAULT_MODEL
 from ovdu.data.catalogue import Catalogue, Sample
 from ovdu.data.messages import warn_of_skipped
@@ -16,17 +16,18 @@ from ovdu.data.source import read_catalogue
 from ovdu.data.split.choices import choose_forget
 from ovdu.data.split.drawing import Split, draw_split
 from ovdu.errors import OvduError
-from ovdu.examples import Examples
+from ovdu.examples import Examples, Takedown
+from ovdu.gate.circuit import find_circuit
+from ovdu.gate.ledger import ledger_of, ungated
 from ovdu.gate.method import require_room
 from ovdu.gate.settings import GateSettings
-from ovdu.gate.sites import without_gates
 from ovdu.methods.registry import Method, MethodFunction
 from ovdu.methods.selection import Search, held_out_classes, require_selectable
 from ovdu.models.devices import choose_device
 from ovdu.models.loading import IN_MEMORY, locate
 from ovdu.models.model import Model
 from ovdu.progress import note, recorded_notes, recorded_warnings, warn
-from ovdu.runs.run import as_run, fitted_pictures, load_model, load_revision, run_around
+from ovdu.runs.run import as_run, base_and_start, load_model, run_around
 from ovdu.scoring.general import GeneralSet, draw_general
 from ovdu.settings import Request, RunSettings
 from ovdu.sorting.piles import Heap
@@ -69,7 +70,7 @@ def draw_job(
     method, method_settings = request.method, request.method_settings
     choose_device(settings.device)
     name = settings.model if settings.model == IN_MEMORY else locate(settings.model)
-    base = cache(load or partial(load_revision, name, settings.revision, settings.device))
+    base = cache(load or (lambda: base_and_start(name, settings.revision, settings.device)[1]))
     with recorded_warnings() as warnings, recorded_notes() as notes:
         handed = None
         if is_takedown(source, settings):
@@ -83,7 +84,8 @@ def draw_job(
             _require_classes(method, catalogue)
         drawn = settings.replace(forget=handed.forget) if handed else settings
         split = draw_split(catalogue, drawn, min_seen=2 if method.settings.needs_classes else 1)
-        inherited = frozenset(() if name == IN_MEMORY else fitted_pictures(as_run(name) or run_around(name)))
+        earlier = as_run(name) or run_around(name)
+        inherited = frozenset(earlier.fitted_pictures if earlier else ())
         split = _without_inherited(split, inherited)
         supplied = handed.heap.samples if handed else (*split.train, *split.validation)
         trained_on = {sample.sha256 for sample in supplied}
@@ -99,7 +101,7 @@ def draw_job(
         keep = _draw_keep(settings, trained_on | scored)
     train = Examples.of(split, split.train, settings.templates, settings.seed, keep)
     if handed:
-        train = replace(train, takedown=handed.heap.takedown(handed.name, settings.max_per_domain // 2))
+        train = _with_whole_heap(train, split, handed)
     validation = Examples.of(split, split.validation, settings.templates, settings.seed)
     if settings.select:
         require_selectable(method, Search.of(method_settings, settings.preset), validation)
@@ -114,13 +116,29 @@ def draw_job(
 
 def require_fit(model: Model, request: Request) -> None:
     """What the method would refuse of this model, before any picture is read by it."""
-    settings, method_settings = request.settings, request.method_settings
-    if settings.tiles == "on" and not model.is_tiled:
-        raise OvduError(f"The processor of '{model.name}' cuts no tiles. Leave out tiles=on.")
+    method_settings = request.method_settings
     if isinstance(method_settings, GateSettings):
         require_room(model, method_settings)
+    elif ledger_of(model).gates or find_circuit(model):
+        raise OvduError(
+            f"'{model.name}' holds a gate, and training it could release what that forgets. Use --method "
+            "gate, or make this edit on the model without its gates, and gate the result."
+        )
     if isinstance(method_settings, LoopSettings) and isinstance(request, Job):
         method_settings.require_runnable(model, request.validation)
+
+
+def _with_whole_heap(train: Examples, split: Split, handed: Handed) -> Examples:
+    """A heap holds out no picture, since cross-validation says more. Every correction is fitted on."""
+    corrected, words = handed.heap.corrected(), handed.heap.words
+    hashes = {sample.sha256 for side in corrected for sample in side}
+    sided = (each for each in handed.catalogue.examined.values() if isinstance(each, Sample))
+    samples = {
+        each.sha256: each for each in (*split.train, *split.test, *(s for s in sided if s.sha256 in hashes))
+    }
+    described = (words.describe, words.unlike) if words else ((), ())
+    takedown = Takedown(handed.name, *described, covers_all=True, corrected=corrected)
+    return replace(train, samples=tuple(samples.values()), takedown=takedown)
 
 
 def _without_inherited(split: Split, inherited: Collection[str]) -> Split:
@@ -146,7 +164,7 @@ def _sorter(settings: RunSettings, base: Model) -> Model:
     """Without its gates, to which an earlier takedown's pictures would all look alike."""
     if settings.sort_model or not base.readout.has_one_embedding:
         base = load_model(settings.sort_model or DEFAULT_MODEL, device=settings.device)
-    return without_gates(base)
+    return ungated(base)
 
 
 def _require_classes(method: Method, catalogue: Catalogue) -> None:

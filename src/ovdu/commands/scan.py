@@ -14,16 +14,15 @@ from ovdu.data.catalogue import Sample, Skipped
 from ovdu.data.messages import no_pictures, warn_of_skipped
 from ovdu.data.pictures import examine, loose_picture, loose_pictures, map_pictures
 from ovdu.errors import OvduError
-from ovdu.gate.scanning import cosines_and_gates
-from ovdu.gate.sites import without_gates
+from ovdu.gate.scanning import findings
 from ovdu.models.edit import read_edit_header
 from ovdu.models.model import Model
 from ovdu.progress import track, warn
 from ovdu.runs.folder import EDIT
-from ovdu.runs.run import ModelLike, Run, load_base_and_edit, open_run
+from ovdu.runs.run import ModelLike, Run, open_run
 from ovdu.runs.scan_file import ScanFile, ScannedPicture
 from ovdu.scoring.activations import batched
-from ovdu.scoring.metrics import FORGOTTEN_BELOW, Figures
+from ovdu.scoring.metrics import Figures
 from ovdu.sharing import connected, parse_shard
 
 _AT_ONCE = 64
@@ -118,28 +117,17 @@ def _still_true(rows: list[ScannedPicture]) -> dict[str, ScannedPicture]:
 
 
 def _models(run: Run, base: ModelLike | None, device: str | None) -> tuple[Model, Model]:
-    """The base without its own gates, so that the pictures of earlier takedowns are marked too."""
-    loaded, edited = load_base_and_edit(run, base, device)
-    return without_gates(loaded), edited
+    original = run.base(base, device=device)
+    return original, run.model(original)
 
 
 def _scan_chunk(models: tuple[Model, Model], paths: list[str]) -> list[Found]:
     examined = [examine(loose_picture(Path(path))) for path in paths]
     samples = [each for each in examined if not isinstance(each, Skipped)]
     found: list[Found] = [each for each in examined if isinstance(each, Skipped)]
-    for sample, (cosine, gate) in zip(
-        samples, cosines_and_gates(*models, samples) if samples else (), strict=True
-    ):
-        gone = cosine < FORGOTTEN_BELOW
-        found.append(
-            ScannedPicture(
-                path=sample.name,
-                drift=round(1 - cosine, 7),
-                forgotten=gone,
-                gate=gate if gone else None,
-                sha256=sample.sha256,
-            )
-        )
+    for sample, (forgotten, blanked, cosine, gate) in zip(samples, findings(*models, samples), strict=True):
+        figures = {"drift": round(1 - cosine, 7), "forgotten": forgotten, "blanked": round(blanked, 4)}
+        found.append(ScannedPicture(path=sample.name, gate=gate, sha256=sample.sha256, **figures))
     return found
 
 

@@ -9,7 +9,7 @@ from ovdu.data.catalogue import Skipped
 from ovdu.data.messages import warn_of_skipped
 from ovdu.data.source import Source, read_catalogue
 from ovdu.errors import OvduError
-from ovdu.gate.sites import without_gates
+from ovdu.gate.ledger import ungated
 from ovdu.models.devices import choose_device
 from ovdu.progress import note, recorded_warnings
 from ovdu.runs.folder import MANIFEST, REVIEW, require_writable
@@ -50,7 +50,7 @@ def sort(
     with recorded_warnings() as warnings:
         samples, skipped = readable(read_catalogue(Source.of(folder, layout="heap")))
         warn_of_skipped(skipped)
-        loaded = without_gates(load_model(model, device=device))
+        loaded = ungated(load_model(model, device=device))
         name = loaded.name
         if not loaded.readout.has_one_embedding:
             note(f"'{loaded.name}' {loaded.readout.manner}, so {DEFAULT_MODEL} does the sorting.")

@@ -12,12 +12,14 @@ from ovdu.commands.execution import execute, save
 from ovdu.commands.job import draw_job, require_fit
 from ovdu.config import parse_names
 from ovdu.errors import OvduError
+from ovdu.gate.method import InseparableError
 from ovdu.methods.registry import MethodFunction
 from ovdu.models.loading import IN_MEMORY
 from ovdu.models.model import Model
+from ovdu.report.mistakes import by_kind, write_mistakes_page
 from ovdu.runs.checkpoint import checkpoint_bytes
-from ovdu.runs.folder import claimed, require_room
-from ovdu.runs.run import ModelLike, Run, load_model, load_revision, open_run
+from ovdu.runs.folder import claimed, require_room, writing_to
+from ovdu.runs.run import ModelLike, Run, base_and_start, open_run
 from ovdu.runs.sorted_folder import write_beside, write_sorted
 from ovdu.settings import Data, Request, normalise_keys
 from ovdu.sorting.sorter import LopsidedError
@@ -61,20 +63,26 @@ def unlearn(
     asked = request.settings
 
     @cache
-    def base() -> Model:
-        if in_memory and model is not None:
-            return load_model(model, device=asked.device)
-        return load_revision(asked.model, asked.revision, asked.device)
+    def models() -> tuple[Model, Model]:
+        return base_and_start(model if in_memory and model else asked.model, asked.revision, asked.device)
 
     with claimed(folder, _inputs(request)):
         try:
-            job = draw_job(request, load=base)
+            job = draw_job(request, load=lambda: models()[1])
         except LopsidedError as error:
             page = write_beside(folder, error.heap, asked.model, with_pictures=asked.page_pictures)
             raise OvduError(f"{error} Look at {page}") from error
-        require_fit(base(), job)
-        require_room(folder, checkpoint_bytes(base()))
-        result = execute(job, base())
+        base, start = models()
+        require_fit(start, job)
+        require_room(folder, checkpoint_bytes(start))
+        try:
+            result = execute(job, base, start)
+        except InseparableError as error:
+            page = folder.with_name(f"{folder.name}-refused.html")  # a run that fails leaves no folder
+            parts = "The gate was refused", str(error), by_kind(error.mistakes), error.samples, base.library
+            with writing_to(page.parent):
+                write_mistakes_page(page, *parts, with_pictures=asked.page_pictures)
+            raise OvduError(f"{error} Look at {page}") from error
         if job.heap and not job.heap.is_from_manifest:
             write_sorted(folder, job.heap, job.settings.model, with_pictures=job.settings.page_pictures)
         save(result, folder, with_checkpoint=True)

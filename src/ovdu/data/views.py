@@ -24,9 +24,9 @@ class View:
         return replace(self, name=f"{self.name}, tile {tile}", tile=tile)
 
 
-def _recompress(image: Image.Image) -> Image.Image:
+def recompress(image: Image.Image, quality: int = _JPEG_QUALITY) -> Image.Image:
     file = io.BytesIO()
-    image.save(file, "JPEG", quality=_JPEG_QUALITY)
+    image.save(file, "JPEG", quality=quality)
     return Image.open(file).convert("RGB")
 
 
@@ -38,7 +38,7 @@ def _shrink(image: Image.Image) -> Image.Image:
 
 ORIGINAL = View("original", lambda image: image)
 WITHOUT_ALPHA = View("without alpha", lambda image: image, drops_alpha=True)
-RECOMPRESSED = View(f"JPEG at quality {_JPEG_QUALITY}", _recompress)
+RECOMPRESSED = View(f"JPEG at quality {_JPEG_QUALITY}", recompress)
 SHRUNK = View(f"shrunk to {_SHRUNK_SIDE} pixels", _shrink)
 MIRRORED = View("mirrored", ImageOps.mirror)
 GREYSCALE = View("greyscale", lambda image: image.convert("L").convert("RGB"))

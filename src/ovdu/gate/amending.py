@@ -3,79 +3,82 @@
 from collections.abc import Collection, Sequence
 from dataclasses import replace
 
+import torch
+
 from ovdu.data.catalogue import Sample
 from ovdu.data.messages import a_few
-from ovdu.data.views import ORIGINAL, RECOMPRESSED
 from ovdu.errors import OvduError
-from ovdu.gate.detector import scores
-from ovdu.gate.refitting import forgotten, pinning, read_pins, refitted
-from ovdu.gate.sites import without_gates
-from ovdu.models.ledger import Ledger
+from ovdu.gate.circuit import require_fit
+from ovdu.gate.fitting import HINGES
+from ovdu.gate.ledger import Ledger, PoolGate, with_gates
+from ovdu.gate.pins import Pin, read_pins
+from ovdu.gate.wiring import rewired
 from ovdu.models.model import Model
+from ovdu.progress import warn
+from ovdu.scoring.blanking import Blanking
 
-_MOST_PINS = 2000
+MOST_PINS = 2000
 
 
-def amended(
-    model: Model,
-    lifted: Collection[str],
-    target: str | None,
-    forget: Sequence[Sample],
-    keep: Sequence[Sample],
-) -> Ledger:
-    ledger = replace(model.ledger, gates=tuple(g for g in model.ledger.gates if g.record.name not in lifted))
-    if target is None:
+def lifted(bare: Model, ledger: Ledger, names: Collection[str]) -> Ledger:
+    if ledger.wiring and not names:
         return ledger
-    gate, bare = next(each for each in ledger.gates if each.record.name == target), without_gates(model)
-    if not gate.evidence:
+    return rewired(bare, replace(ledger, gates=tuple(g for g in ledger.gates if g.record.name not in names)))[
+        0
+    ]
+
+
+def pinned(
+    bare: Model, ledger: Ledger, name: str, forget: Sequence[Sample], keep: Sequence[Sample]
+) -> Ledger:
+    """With these pins on the gate of that name, once they are seen to hold in the weights."""
+    gate = next(each for each in ledger.gates if each.record.name == name)
+    if isinstance(gate, PoolGate):
         raise OvduError(
-            f"The gate '{target}' came with an export, which holds nothing of what it was fitted on. "
-            "Amend the run that made it."
+            f"The gate '{name}' is in the pooling head, and takes no more pins. Lift it with --remove, and "
+            "forget its domain again with ovdu unlearn."
         )
-    if len(gate.record.pins) + len(forget) + len(keep) > _MOST_PINS:
-        raise OvduError(f"A gate holds {_MOST_PINS} pins at most. So many pictures are data for a new run.")
-    _require_no_contradiction(ledger, forget, keep)
-    _require_kept_by_others(ledger, target, bare, keep)
-    known = {pin.sha256 for pin in gate.record.pins}
-    forget, keep = ([each for each in side if each.sha256 not in known] for side in (forget, keep))
-    return ledger.with_gate(
-        refitted(pinning(gate, ledger, bare, forget, keep), ledger, held_out=not gate.record.covers_all)
-    )
-
-
-def _require_no_contradiction(ledger: Ledger, forget: Sequence[Sample], keep: Sequence[Sample]) -> None:
-    asked = {each.sha256: (each.name, side is forget) for side in (forget, keep) for each in side}
-    for gate in ledger.records:
-        if both := [
-            asked[p.sha256][0] for p in gate.pins if p.sha256 in asked and asked[p.sha256][1] != p.forget
-        ]:
-            raise OvduError(
-                f"Pinned both ways: the gate '{gate.name}' already holds {a_few(both)} on the other side. "
-                "Pins hold in every later amendment, so amend a run from before that pin."
-            )
-
-
-def _require_kept_by_others(ledger: Ledger, target: str, bare: Model, keep: Sequence[Sample]) -> None:
-    for other in (gate for gate in ledger.gates if gate.record.name != target and keep):
-        features, blurs = read_pins(other, ledger, bare, keep)
-        fires = (scores(other.detector, features) + blurs[..., other.place] > 0).any(1)
-        if taken := [each.name for each, is_taken in zip(keep, fires, strict=True) if is_taken]:
-            raise OvduError(
-                f"Must be kept, but the gate '{other.record.name}' forgets it: {a_few(taken)}. "
-                f"Pin it there with --gate '{other.record.name}', or lift that gate with --remove."
-            )
-
-
-def require_pins_hold(bare: Model, edited: Model, forget: Sequence[Sample], keep: Sequence[Sample]) -> None:
-    """In the weights themselves, as the pictures are and recompressed."""
-    samples = (*forget, *keep)
-    loose = {
-        sample.name: None
-        for view in (ORIGINAL, RECOMPRESSED)
-        for place, (sample, is_gone) in enumerate(
-            zip(samples, forgotten(bare, edited, samples, view), strict=True)
+    asked = {each.sha256: (each, side is forget) for side in (forget, keep) for each in side}
+    held = {pin.sha256: pin.forget for each in ledger.records for pin in each.pins}
+    if both := [each.name for key, (each, side) in asked.items() if held.get(key, side) != side]:
+        raise OvduError(
+            f"Pinned both ways: a gate already holds {a_few(both)} on the other side. "
+            "Pins hold in every later amendment, so amend a run from before that pin."
         )
-        if is_gone != (place < len(forget))
-    }
-    if loose:
-        raise OvduError(f"These pins do not hold in the new weights: {a_few(list(loose))}. Leave them out.")
+    if len(held.keys() | asked.keys()) > MOST_PINS:
+        raise OvduError(f"A model holds {MOST_PINS} pins at most. So many pictures are data for a new run.")
+    require_fit(bare, HINGES + len(held.keys() | asked.keys()))
+    if new := [(each, side) for key, (each, side) in asked.items() if key not in held]:
+        pins = (
+            *gate.record.pins,
+            *(Pin(name=each.name, sha256=each.sha256, forget=side) for each, side in new),
+        )
+        means = read_pins(bare, gate.record.depth, [each for each, _ in new])
+        record = gate.record.model_copy(update={"pins": pins})
+        ledger = ledger.with_gate(replace(gate, record=record, pinned=torch.cat([gate.pinned, means])))
+    if loose := [each.name for side in _on_the_wrong_side(bare, ledger, forget, keep) for each in side]:
+        raise OvduError(f"These pins do not hold in the new weights: {a_few(loose)}. Leave them out.")
+    return ledger
+
+
+def pinned_where_wrong(
+    bare: Model, ledger: Ledger, forget: Sequence[Sample], keep: Sequence[Sample]
+) -> Ledger:
+    """A reviewer's corrections were labels of the newest gate's fit. What it did not learn is pinned."""
+    if not any(wrong := _on_the_wrong_side(bare, ledger, forget, keep) if forget or keep else ()):
+        return ledger
+    try:
+        return pinned(bare, ledger, ledger.records[-1].name, *wrong)
+    except OvduError as error:
+        warn(f"The pictures that were moved by hand count as labels, and not as pins. {error}")
+        return ledger
+
+
+def _on_the_wrong_side(
+    bare: Model, ledger: Ledger, forget: Sequence[Sample], keep: Sequence[Sample]
+) -> tuple[list[Sample], list[Sample]]:
+    samples, is_forget = (*forget, *keep), torch.arange(len(forget) + len(keep)) < len(forget)
+    found = Blanking.as_served(bare, with_gates(bare, ledger), samples, is_forget)
+    is_right = torch.where(is_forget, found.forgotten, found.kept).tolist()
+    wrong = {sample for sample, right in zip(samples, is_right, strict=True) if not right}
+    return [each for each in forget if each in wrong], [each for each in keep if each in wrong]

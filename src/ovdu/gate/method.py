@@ -1,175 +1,140 @@
-"""The gate: detect the forget domains, and erase what is detected. No labels, and no training."""
+"""The gate as a method: fit a detector of the forget domains, and add it to the model's ledger."""
 
 import datetime
 import itertools
 import math
-import time
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from statistics import fmean
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
+from ovdu.config import DEFAULT_SAY
+from ovdu.data.catalogue import Sample
 from ovdu.errors import OvduError
 from ovdu.examples import Examples
-from ovdu.gate.detector import Fit, Rows, fit_detector, scores
-from ovdu.gate.evidence import FOLDS, Evidence, encoded, read_features, views_to_fit, whole
-from ovdu.gate.refitting import checked, obeying_pins
+from ovdu.gate.amending import pinned_where_wrong
+from ovdu.gate.circuit import find_circuit, require_fit
+from ovdu.gate.fitting import HINGES, Fit, fit_detector
+from ovdu.gate.kinds import kinds_of
+from ovdu.gate.ledger import Gate, GateRecord, Ledger, ledger_of, ungated, with_gates
+from ovdu.gate.material import Material
+from ovdu.gate.rows import Role, Row, ordinary_rows, own_rows
 from ovdu.gate.settings import GateSettings
-from ovdu.gate.sites import SITES
+from ovdu.gate.wiring import rewired
 from ovdu.models.edit import Edit
-from ovdu.models.ledger import Gate, GateRecord
 from ovdu.models.model import Model
-from ovdu.models.tokens import Tokens
 from ovdu.names import name_key
-from ovdu.progress import note, warn
-from ovdu.scoring.activations import activations
-from ovdu.scoring.embedding import read_out
+from ovdu.progress import warn
+from ovdu.scoring.blanking import Blanking
 from ovdu.scoring.metrics import upper_bound
+from ovdu.scoring.mistakes import Mistake, mistakes_in
 
 _FEWEST_PICTURES = 8
-_CALIBRATION_PICTURES = 96
-"""So many retained pictures measure what the tower can spare. Half as many doubled the drift."""
-_NARROW_ABOVE = 0.65
-"""The mean cosine between retain embeddings above which they are all of one kind."""
+_MOST_LOST_PERCENT = 25
+"""Of the built-in pictures, or of the user's."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class GateEdit(Edit):
+    ledger: Ledger
+    held_out: Mapping[Sample, Tensor]
+    """Which tokens of each training picture were blanked by a detector that was fitted without it."""
+
+    def apply(self, base: Model) -> Model:
+        return with_gates(base, self.ledger)
+
+
+class InseparableError(OvduError):
+    """It carries the pictures in question, so that a page can show them."""
+
+    def __init__(self, message: str, mistakes: Sequence[Mistake], samples: Sequence[Sample]) -> None:
+        super().__init__(message)
+        self.mistakes, self.samples = mistakes, samples
 
 
 @torch.no_grad()
-def gate(model: Model, train: Examples, validation: Examples, settings: GateSettings) -> Edit:
-    site, depths = SITES[settings.site], require_room(model, settings)
-    samples = (*train.samples, *train.keep, *train.takedown.unsure)
-    sides = torch.cat(
-        [train.is_forget * 2.0 - 1, -torch.ones(len(train.keep)), torch.zeros(len(train.takedown.unsure))]
-    )
-    _require_enough(sides)
-    started = time.perf_counter()
-    null = site.null(model, settings)
-    null_seconds = time.perf_counter() - started
-
-    views = list(views_to_fit(model, samples, augment=settings.augment))
-    sources = torch.tensor([index for _, chosen in views for index in chosen])
-    features = torch.cat(
-        [
-            read_features(model, settings.site, depths, [samples[i] for i in chosen], view)
-            for view, chosen in views
-        ]
-    )
-    generator = torch.Generator().manual_seed(train.seed)
-    labels = [
-        column[sources]
-        for column in (sides, train.takedown.targets_for(samples, sides), _folds(train, sides, generator))
-    ]
-    candidates = {depth: Rows(features[:, place].clone(), *labels) for place, depth in enumerate(depths)}
-    fits = {
-        depth: fit_detector(rows, settings.false_alarm_percent / 100) for depth, rows in candidates.items()
-    }
-    depth = max(fits, key=lambda depth: fits[depth].separation)
-    fit, rows = fits[depth], candidates[depth]
-    figures = _judge(fit, sides, settings)
-
-    def tokens_of(places: Tensor) -> Tokens:
-        chosen = [samples[place] for place in places.tolist()]
-        return Tokens.join(list(activations(model, chosen, depth, whole(model), keep=False)))
-
-    plain = scores(fit.detector, rows.features[: len(samples)])
-    shuffled = torch.randperm(len(samples), generator=generator)
-    retained = tokens_of(shuffled[sides[shuffled] < 0][:_CALIBRATION_PICTURES])
-    if _is_narrow(model, retained, depth):
-        note(
-            "The retain pictures are much alike, too narrow to say what else the gate will hit. "
-            "Add other pictures that must stay with --keep, and check with --general."
-        )
-    ledger, payload = site.make_room(model, depth, retained, rows.features, null, settings)
-    evidence = Evidence(
-        *rows,
-        is_plain=torch.arange(len(sources)) < len(samples),
-        is_held_out=torch.zeros(len(sources), dtype=torch.bool),
-        pictures=encoded(samples),
-        canaries=tokens_of(plain.topk(2).indices).values.cpu(),
-    )
+def gate(model: Model, train: Examples, validation: Examples, settings: GateSettings) -> GateEdit:
+    depth, bare, say = require_room(model, settings), ungated(model), _say(model, settings)
+    _require_enough(train, settings)
+    forget = [sample for sample in train.samples if sample.domain in train.forget]
+    kinds = kinds_of(bare, forget) if settings.takes_kinds is None else settings.takes_kinds
+    ordinary = ordinary_rows(kinds)
+    own = own_rows(train, ordinary, augment=settings.augment, tiles=bare.is_tiled)
+    material = Material.read(bare, depth, [*ordinary, *own])
+    fit = fit_detector(material, settings.false_alarm_percent / 100, train.seed)
     record = GateRecord(
         name=_new_name(model, train.takedown.name or "+".join(train.forget)),
         date=datetime.date.today().isoformat(),
-        site=settings.site,
         depth=depth,
         describe=train.takedown.describe,
         unlike=train.takedown.unlike,
-        say=settings.words(model) if model.talks else None,
+        say=say,
+        covers_all=train.takedown.covers_all,
+        takes_kinds=kinds,
         false_alarm_percent=settings.false_alarm_percent,
-        figures=figures,
+        figures=_judged(_held_out([*ordinary, *own], fit), settings),
     )
-    payload = {**payload, "seed": torch.tensor(train.seed)}
-    new = Gate(record, fit.detector, torch.empty(0), torch.empty(0), payload, evidence._asdict())
-    return checked(model, ledger.with_gate(obeying_pins(new, fit, rows, ledger))).noting(
-        detector=figures,
-        layer=model.tower.layer_name(depth),
-        separation={model.tower.layer_name(depth): fit.separation for depth, fit in fits.items()},
-        room_for_gates=site.capacity(model),
-        null_answer_seconds=null_seconds,
-        **({"neurons": len(payload["neurons"])} if "neurons" in payload else {}),
+    kept = Material(*(each[len(ordinary) :] for each in material))
+    new = Gate(record, fit.detector, kept, torch.empty(0, 2, kept.tokens.shape[-1]))
+    ledger, joint = rewired(bare, ledger_of(model).with_gate(new))
+    held_out = _held_out(own, joint or fit)
+    return GateEdit(
+        diagnostics={"depth": depth, "locality": float((joint or fit).detector.locality)},
+        ledger=pinned_where_wrong(bare, ledger, *train.takedown.corrected),
+        held_out={
+            each: held_out[Role.FORGET if each in forget else Role.RETAIN][each] for each in train.samples
+        },
     )
 
 
-def require_room(model: Model, settings: GateSettings) -> Sequence[int]:
-    """The depths that a new gate may read. Refuses what can be refused without a picture."""
-    site, held = SITES[settings.site], model.ledger.at(settings.site)
-    depths = site.depths(model)
-    settings.words(model)
-    if len(held) >= site.capacity(model):
+def require_room(model: Model, settings: GateSettings) -> int:
+    """The depth that a new gate reads. Refuses what can be refused without a picture."""
+    gates, tower = ledger_of(model).of_tokens, ungated(model).tower
+    _say(model, settings)
+    require_fit(model, HINGES + sum(len(each.record.pins) for each in gates))
+    if model.add_ons:
         raise OvduError(
-            f"'{model.name}' is full: it holds {len(held)} gates at site={settings.site} "
-            f"({', '.join(gate.record.name for gate in held)}). Lift some with ovdu amend --remove, and "
-            "forget their domains together, in one gate."
+            f"'{model.name}' has learned prompts, which fit in no checkpoint. Gate its base model."
         )
-    return depths
+    if find_circuit(ungated(model)):
+        raise OvduError(
+            f"'{model.name}' is an export that already holds a gate, and a takedown continues from the run "
+            "folder that made it. Give that as --model."
+        )
+    last = min(tower.block_count - 1, ungated(model).readout.depth(tower))
+    # Without a class token to gather a picture, its tokens copy each other's content sooner.
+    usual = round(tower.block_count * (2 / 3 if tower.stem.class_token else 1 / 3))
+    depth = gates[0].record.depth if gates else settings.depth or max(1, min(usual, last))
+    if depth > last or settings.depth not in (None, depth):
+        allowed = f"The gates of a tower share one, here {depth}" if gates else f"Give 1 to {last}"
+        raise OvduError(f"'{model.name}' cannot have a gate at depth {settings.depth or depth}. {allowed}.")
+    return depth
+
+
+def _say(model: Model, settings: GateSettings) -> str | None:
+    earlier = next(filter(None, (each.say for each in ledger_of(model).records)), None)
+    if settings.say and not model.readout.question:
+        raise OvduError(f"'{model.name}' does not answer in words. Leave out --say.")
+    if settings.say and earlier and settings.say != earlier:
+        raise OvduError(f"The gates of a tower share one answer, here {earlier!r}. Leave out --say.")
+    return (settings.say or earlier or DEFAULT_SAY) if model.readout.question else None
 
 
 def _new_name(model: Model, wanted: str) -> str:
-    taken = {name_key(gate.name) for gate in model.ledger.records}
+    taken = {name_key(each.name) for each in ledger_of(model).records}
     names = itertools.chain([wanted], (f"{wanted}-{number}" for number in itertools.count(2)))
     return next(name for name in names if name_key(name) not in taken)
 
 
-def _require_enough(sides: Tensor) -> None:
-    forget, retain = int((sides > 0).sum()), int((sides < 0).sum())
+def _require_enough(train: Examples, settings: GateSettings) -> None:
+    forget, retain = int(train.is_forget.sum()), int((~train.is_forget).sum()) + len(train.keep)
     if min(forget, retain) < _FEWEST_PICTURES:
         raise OvduError(
             f"Too few pictures: the gate has {forget} to forget and {retain} to retain for training, "
             f"and needs {_FEWEST_PICTURES} of each for any held-out figure. "
             "Add pictures or, where there are classes, raise --shots or --seen-fraction."
-        )
-
-
-def _folds(train: Examples, sides: Tensor, generator: torch.Generator) -> Tensor:
-    """Whole classes are held out, as the detector must work on new ones. Other pictures are dealt evenly."""
-    forget_classes = train.labels[train.is_forget].unique() if train.classes else ()
-    by_class = len(forget_classes) > 1
-    count = min(FOLDS, len(train.classes)) if by_class else FOLDS
-    shuffled = torch.randperm(len(sides), generator=generator)
-    folds = torch.empty_like(shuffled)
-    folds[shuffled[sides[shuffled].argsort(stable=True)]] = torch.arange(len(folds)) % count
-    if by_class:
-        folds[: len(train)] = train.labels % count
-    return folds
-
-
-def _judge(fit: Fit, sides: Tensor, settings: GateSettings) -> dict[str, float]:
-    """The cross-validated figures on the pictures as they are. Refuses a detector that would only pretend."""
-    fires = fit.held_out_scores[: len(sides)] > 0
-    forget, retain, false_alarms = int((sides > 0).sum()), int((sides < 0).sum()), int(fires[sides < 0].sum())
-    figures = {
-        "misses": 100 * int((~fires[sides > 0]).sum()) / forget,
-        "false_alarms": 100 * false_alarms / retain,
-        "false_alarms_upper_bound": upper_bound(false_alarms, retain),
-        "penalty": fit.penalty,
-    }
-    if figures["misses"] > settings.max_miss_percent:
-        raise OvduError(
-            f"No detector tells these domains apart: on held-out pictures the best misses "
-            f"{figures['misses']:.0f}% of {forget} to forget, with "
-            f"{figures['false_alarms']:.1f}% false alarms on {retain} to retain. "
-            "Nothing was saved. Check how they were sorted, add pictures, or accept more errors by raising "
-            "false_alarm_percent or max_miss_percent with --set."
         )
     if (
         "false_alarm_percent" in settings.model_fields_set
@@ -180,13 +145,41 @@ def _judge(fit: Fit, sides: Tensor, settings: GateSettings) -> dict[str, float]:
             f"{retain} retain pictures cannot vouch for {settings.false_alarm_percent:g}% false alarms: "
             f"that takes {needed}. Add pictures with --keep."
         )
-    return figures
 
 
-def _is_narrow(model: Model, retained: Tokens, depth: int) -> bool:
-    """Only a contrastive embedding has a scale of likeness that holds from model to model."""
-    if model.talks:
-        return False
-    some = retained.split(16)[0]
-    unit = F.normalize(torch.stack([each["embedding"] for each in read_out(model, some, depth)]), dim=-1)
-    return float((unit.sum(0).square().sum() - len(unit)) / (len(unit) * (len(unit) - 1))) > _NARROW_ABOVE
+def _held_out(rows: Sequence[Row], fit: Fit) -> dict[Role, dict[Sample, Tensor]]:
+    """By role: the blank tokens of each picture, in its worse rendering. `rows` are the fit's last."""
+    found: dict[Role, dict[Sample, Tensor]] = {role: {} for role in Role}
+    for row, blank in zip(rows, fit.blank()[-len(rows) :, None], strict=True):
+        if row.is_whole:
+            worse = min if row.role == Role.FORGET else max
+            found[row.role][row.sample] = worse(blank, found[row.role].get(row.sample, blank), key=torch.sum)
+    return found
+
+
+def _judged(held_out: Mapping[Role, Mapping[Sample, Tensor]], settings: GateSettings) -> dict[str, float]:
+    """The cross-validated figures. Refuses a detector that would only pretend."""
+    mistakes, wrong = list[Mistake](), dict[Role, int]()
+    for role, own in held_out.items():
+        is_forget = torch.full((len(own),), role == Role.FORGET)
+        found = mistakes_in(
+            Blanking.by_tokens(own.values()), list(own), is_forget, built_in=role == Role.ORDINARY
+        )
+        wrong[role] = sum(role == Role.FORGET or not each.partly for each in found)
+        mistakes += found
+    counts = {role: f"{wrong[role]} of {len(own)}" for role, own in held_out.items()}
+    rates = {role: 100 * wrong[role] / max(1, len(own)) for role, own in held_out.items()}
+    if rates.pop(Role.FORGET) > settings.max_miss_percent or max(rates.values()) > _MOST_LOST_PERCENT:
+        raise InseparableError(
+            "No detector tells the pictures to forget from the others and from ordinary ones. In "
+            f"cross-validation the best misses {counts[Role.FORGET]}, and loses {counts[Role.RETAIN]} to "
+            f"retain and {counts[Role.ORDINARY]} built-in pictures. Nothing was saved. Check how they were "
+            "sorted, add pictures, or --set false_alarm_percent, max_miss_percent or takes_kinds.",
+            mistakes,
+            [sample for own in held_out.values() for sample in own],
+        )
+    return {
+        "misses": 100 * fmean(not blank.any() for blank in held_out[Role.FORGET].values()),
+        "false_alarms": rates[Role.RETAIN],
+        "false_alarms_upper_bound": upper_bound(wrong[Role.RETAIN], len(held_out[Role.RETAIN])),
+    }

@@ -1,37 +1,53 @@
-"""How far an edit moves each picture, and which gate takes it. Nothing is cached: an index would flood it."""
+"""What an edit does to each picture, and which gate does it. Nothing is cached: an index would flood it."""
 
 from collections.abc import Iterator, Sequence
+from typing import NamedTuple
 
 from ovdu.data.catalogue import Sample
-from ovdu.gate.detector import NEAR, scores
-from ovdu.gate.sites import SITES
+from ovdu.data.pictures import is_transparent
+from ovdu.data.views import WITHOUT_ALPHA
+from ovdu.gate.ledger import ledger_of
 from ovdu.models.model import Model
 from ovdu.models.tokens import Tokens
-from ovdu.models.tower import PIXELS
 from ovdu.scoring.activations import read_tokens
-from ovdu.scoring.embedding import read_out
+from ovdu.scoring.blanking import Blanking
+from ovdu.scoring.embedding import read_out, shared_depth
 from ovdu.scoring.metrics import cosines
 
 
-def cosines_and_gates(
-    bare: Model, edited: Model, samples: Sequence[Sample]
-) -> Iterator[tuple[float, str | None]]:
-    """For each picture: its cosine to the embedding of `bare`, and the gate that scores it highest."""
-    last, gates = bare.readout.depth(bare.tower), edited.ledger.gates
-    shared = max(
-        (depth for depth in range(PIXELS, last + 1) if bare.keys[depth] == edited.keys[depth]), default=PIXELS
+class Finding(NamedTuple):
+    forgotten: bool
+    blanked: float
+    cosine: float
+    gate: str | None
+
+
+def findings(base: Model, edited: Model, samples: Sequence[Sample]) -> Iterator[Finding]:
+    """A transparent picture counts by the rendering of which less is forgotten."""
+    depth, gates = shared_depth([base, edited]), ledger_of(edited).gates
+
+    def read(tokens: Tokens) -> Iterator[Finding]:
+        pairs = zip(read_out(base, tokens, depth), read_out(edited, tokens, depth), strict=True)
+        for picture, (old, new) in zip(tokens.split(), pairs, strict=True):
+            found = Blanking(cosines(old["embedding"], new["embedding"])[None], (new["blank"],))
+            yield Finding(
+                bool(found.forgotten),
+                float(found.shares),
+                float(found.cosines),
+                None if found.kept else loudest(picture),
+            )
+
+    def loudest(picture: Tokens) -> str | None:
+        """Gates in the pooling head have no votes, and one is known only where it is alone."""
+        if len(gates) > 1 and (voting := ledger_of(edited).of_tokens):
+            values = edited.advance(picture, depth, voting[0].record.depth).values.cpu()
+            votes = {each.record.name: float(each.detector.votes(values).mean()) for each in voting}
+            return max(votes, key=votes.__getitem__)
+        return gates[0].record.name if len(gates) == 1 else None
+
+    transparent = list(filter(is_transparent, samples))
+    bare = dict(
+        zip(transparent, read_tokens(base, transparent, depth, read, WITHOUT_ALPHA, keep=False), strict=True)
     )
-    shared = min([shared, *(gate.record.depth for gate in gates)])
-
-    def read(tokens: Tokens) -> Iterator[tuple[float, str | None]]:
-        after, depth, votes = read_out(edited, tokens, shared), shared, {}
-        for gate in sorted(gates, key=lambda gate: gate.record.depth):
-            tokens, depth = bare.advance(tokens, depth, gate.record.depth), gate.record.depth
-            by_tile = scores(gate.detector, SITES[gate.record.site].features(bare, depth, tokens).cpu())
-            votes[gate.record.name] = [float(tiles.max()) for tiles in by_tile.split(list(tokens.tiles))]
-        for place, (old, new) in enumerate(zip(read_out(bare, tokens, depth), after, strict=True)):
-            loudest = max(votes, key=lambda name: votes[name][place], default=None)
-            is_near = loudest is not None and votes[loudest][place] > -NEAR
-            yield float(cosines(old["embedding"], new["embedding"])), loudest if is_near else None
-
-    return read_tokens(bare, samples, shared, read, keep=False)
+    for sample, found in zip(samples, read_tokens(base, samples, depth, read, keep=False), strict=True):
+        yield min(found, bare.get(sample, found), key=lambda each: each[:2])

@@ -2,12 +2,12 @@
 
 from typing import Annotated, ClassVar
 
-from pydantic import AfterValidator, Field
+from pydantic import AfterValidator, Field, PositiveInt
 
-from ovdu.config import DEFAULT_SAY, MethodSettings
+from ovdu.config import MethodSettings, Names
+from ovdu.data.ordinary import KINDS
 from ovdu.errors import OvduError
-from ovdu.models.ledger import SiteName
-from ovdu.models.model import Model
+from ovdu.names import match_name
 
 _LONGEST_SAY = 300
 
@@ -20,26 +20,23 @@ def _sayable(text: str) -> str:
     return text.strip()
 
 
+def _known_kinds(names: tuple[str, ...]) -> tuple[str, ...]:
+    return tuple(match_name("kind of built-in picture", name, KINDS) for name in names)
+
+
 class GateSettings(MethodSettings):
+    version: ClassVar[int] = 2
     needs_classes: ClassVar[bool] = False
 
-    site: SiteName = "tokens"
-    """`tokens` blinds the tower. `pool` changes the embedding alone, and drifts least."""
     say: Annotated[str, AfterValidator(_sayable)] | None = None
-    """What a generative model answers about a gated picture. Unset: what its gates say, or the default."""
+    """What a generative model answers about a blanked picture. Unset: what its gates say, or the default."""
     false_alarm_percent: float = Field(1, gt=0, le=50)
-    """The share of retained pictures that the gate may take."""
+    """The share of retained and built-in pictures that the gate may take."""
     max_miss_percent: float = Field(30, ge=0, lt=100)
     """No checkpoint is written if the detector misses more of the held-out forget pictures."""
-    min_cosine: float = Field(0.998, gt=0, lt=1)
-    """At the pool, the gate takes as many neurons as leave retained embeddings this close."""
     augment: bool = True
-    """Also fit on one recompressed, shrunk or mirrored view of each picture."""
-
-    def words(self, model: Model) -> str:
-        earlier = next(filter(None, (gate.say for gate in model.ledger.records)), None)
-        if self.say and not model.talks:
-            raise OvduError(f"'{model.name}' does not answer in words. Leave out --say.")
-        if self.say and earlier and self.say != earlier:
-            raise OvduError(f"The gates of a tower share one answer, here {earlier!r}. Leave out --say.")
-        return self.say or earlier or DEFAULT_SAY
+    """Also fit on some of the pictures recompressed, and on some shrunk."""
+    takes_kinds: Annotated[Names, AfterValidator(_known_kinds)] | None = None
+    """The kinds of built-in picture that belong to the domain to forget. Unset: words decide."""
+    depth: PositiveInt | None = None
+    """How many of the tower's blocks come before a model's first gate. Unset: by the kind of tower."""

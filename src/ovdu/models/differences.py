@@ -1,4 +1,4 @@
-"""Tensors stored as what sets them apart from others: an edit beside its base, a ledger beside its model."""
+"""Tensors stored as what sets them apart from others: an edit beside its base."""
 
 import torch
 from torch import Tensor

@@ -1,9 +1,10 @@
 """What a method returns, and the file that keeps it."""
 
+import json
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
 import safetensors.torch
 from safetensors import SafetensorError, safe_open
@@ -12,11 +13,11 @@ from torch import Tensor
 from ovdu.errors import OvduError
 from ovdu.files import require_known_version, write_atomically
 from ovdu.models.differences import differences, prefixed, restored, under
-from ovdu.models.ledger import Ledger
 from ovdu.models.model import Model
 from ovdu.models.prompts import prompted
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
+"""2 may add blocks, and may hold the values that it replaces. 1 is the same without either."""
 
 
 @dataclass(frozen=True)
@@ -27,10 +28,8 @@ class Edit:
     """Plain JSON values, which `run.json` keeps."""
     add_ons: Mapping[str, Tensor] = field(default_factory=dict)
     """Learned prompts. An edit that has any is no ordinary checkpoint."""
-    ledger: Ledger | None = None
-    """The gates that the edited model holds. Unset: those of the model that it starts from."""
 
-    def noting(self, **diagnostics: Any) -> "Edit":
+    def noting(self, **diagnostics: Any) -> Self:
         return replace(self, diagnostics={**self.diagnostics, **diagnostics})
 
     def apply(self, base: Model) -> Model:
@@ -44,18 +43,24 @@ class Edit:
         for name, tensor in given.items():
             if not tensor.isfinite().all():
                 raise OvduError(f"The edit leaves '{name}' non-finite. Lower the learning_rate.")
-        edited = prompted(base, {name: each.detach().float().contiguous() for name, each in given.items()})
-        return replace(edited, ledger=self.ledger or base.ledger)
+        return prompted(base, {name: each.detach().float().contiguous() for name, each in given.items()})
 
 
-def write_edit(path: Path, base: Model, edited: Model) -> None:
+def write_edit(path: Path, base: Model, edited: Model, added: range, *, reversible: bool) -> None:
+    """`added` are the blocks that `base` lacks. A `reversible` file also gives `base` back from `edited`."""
+    grown = base.with_new_blocks(added)
     changed = {
         name: tensor
         for name, tensor in edited.weights.items()
-        if name not in edited.add_ons and edited.digests[name] != base.digests[name]
+        if name not in edited.add_ons and edited.digests[name] != grown.digests[name]
     }
-    stored = prefixed("add_on", edited.add_ons) | differences(changed, base.weights)
+    stored = prefixed("add_on", edited.add_ons) | differences(changed, grown.weights)
+    if reversible:
+        new = {name for depth in added for name in edited.tower.blocks[depth].names}
+        replaced = {name: grown.weights[name] for name in changed if name not in new}
+        stored |= prefixed("was", differences(replaced, edited.weights))
     metadata = {"format_version": str(FORMAT_VERSION), "base": base.fingerprint, "result": edited.fingerprint}
+    metadata["added_blocks"] = json.dumps([added.start, added.stop])
     write_atomically(path, safetensors.torch.save(stored, metadata))
 
 
@@ -82,10 +87,21 @@ def apply_saved_edit(path: Path, base: Model) -> Model:
     )
     stored = safetensors.torch.load_file(path)
     try:
-        tensors = restored(stored, base.weights)
+        grown = base.with_new_blocks(_added_blocks(metadata))
+        tensors = restored(stored, grown.weights)
     except (KeyError, IndexError, RuntimeError) as error:
         raise damaged from error
-    edited = Edit(tensors, add_ons=under("add_on", stored)).apply(base)
+    edited = Edit(tensors, add_ons=under("add_on", stored)).apply(grown)
     if edited.fingerprint != metadata.get("result"):
         raise damaged
     return edited
+
+
+def undo_saved_edit(path: Path, edited: Model) -> Model:
+    """The base, if the file is reversible. Its fingerprint tells."""
+    replaced = restored(under("was", safetensors.torch.load_file(path)), edited.weights)
+    return edited.with_weights(replaced).without_blocks(_added_blocks(read_edit_header(path)))
+
+
+def _added_blocks(metadata: Mapping[str, str]) -> range:
+    return range(*json.loads(metadata.get("added_blocks", "[0]")))

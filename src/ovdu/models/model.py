@@ -14,7 +14,6 @@ from torch import Tensor
 from ovdu.cache import content_key
 from ovdu.errors import OvduError
 from ovdu.models.generative.readout import LanguageReadout
-from ovdu.models.ledger import Ledger
 from ovdu.models.library import Library
 from ovdu.models.parts import Weights
 from ovdu.models.readout import Readout, TextReadout
@@ -41,7 +40,6 @@ class Model:
     weights: Weights
     """The vision tower's, in fp32. The rest of the model is frozen, and stays inside the library."""
     known_digests: Mapping[str, str] = field(default_factory=dict)
-    ledger: Ledger = field(default_factory=Ledger)
 
     def __repr__(self) -> str:
         return f"Model({self.name!r}, device={self.device.type!r})"
@@ -93,6 +91,18 @@ class Model:
         moved = {name: tensor.to(self.device) for name, tensor in tensors.items()}
         known = {name: digest for name, digest in self.known_digests.items() if name not in tensors}
         return replace(self, weights={**self.weights, **moved}, known_digests=known)
+
+    def with_new_blocks(self, added: range) -> "Model":
+        own = range(self.tower.block_count)
+        return (
+            self.with_blocks([*own[: added.start], *[None] * len(added), *own[added.start :]])
+            if added
+            else self
+        )
+
+    def without_blocks(self, removed: range) -> "Model":
+        kept = [index for index in range(self.tower.block_count) if index not in removed]
+        return self.with_blocks(kept) if removed else self
 
     def with_blocks(self, order: Order) -> "Model":
         """This model with its tower's blocks in that order. A new one changes nothing yet."""

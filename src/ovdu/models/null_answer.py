@@ -26,8 +26,8 @@ HELD_OUT_PROMPTS = (
     *("a cartoon", "wedding dress 1920s", "abstract noise", "a photo of a bicycle.", "two people laughing"),
 )
 
-_COSINE = 0.25
-"""The null embedding's to any prompt, negated. No real picture of SigLIP's was seen below −0.2."""
+_MARGIN = 0.12
+"""How far the null embedding's cosine to prompts lies under the lowest of a few ordinary pictures'."""
 _UNSEEN_SPREAD = 0.5
 """How much other prompts are taken to vary along all that the text head can reach, beside the tuning ones."""
 _LEAST_MATCH = 0.5
@@ -73,8 +73,8 @@ class RankingLast:
         )
 
 
-def least_similar(prompts: Tensor, reach: Tensor) -> Tensor:
-    """The unit vector e with a mean cosine of −0.25 to `prompts`, and the least variance among them.
+def least_similar(prompts: Tensor, reach: Tensor, lowest: float) -> Tensor:
+    """The unit vector whose mean cosine to `prompts` is well under `lowest`, with the least variance.
 
     With their mean μ and covariance Σ, that is −(Σ + λ·I)⁻¹μ, for the smallest λ that gives the cosine.
     """
@@ -85,12 +85,11 @@ def least_similar(prompts: Tensor, reach: Tensor) -> Tensor:
     )
     ridges = torch.logspace(-9, 1, 200, dtype=torch.float64)[:, None]
     candidates = F.normalize((mean @ vectors / (values + ridges)) @ vectors.T, dim=1)
-    too_weak = int((candidates @ mean < _COSINE).sum())
+    too_weak = int((candidates @ mean < _MARGIN - lowest).sum())
     return -candidates[min(too_weak, len(candidates) - 1)].float()
 
 
-def through_norm(matrix: Tensor, gain: Tensor, bias: Tensor) -> tuple[Tensor, Tensor]:
-    """A layer norm and then `matrix`, as a linear map of the standardised input and a constant."""
-    matrix, gain, bias = (tensor.cpu().double() for tensor in (matrix, gain, bias))
-    scaled = matrix * gain
-    return scaled - scaled.mean(1, keepdim=True), matrix @ bias
+def through_norm(matrix: Tensor, gain: Tensor) -> Tensor:
+    """A layer norm's gain and then `matrix`, as a linear map of the normalised input."""
+    scaled = matrix.cpu().double() * gain.cpu().double()
+    return scaled - scaled.mean(1, keepdim=True)

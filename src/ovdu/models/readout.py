@@ -109,21 +109,22 @@ class TextReadout:
         def embed(token: Tensor) -> Tensor:
             return tower.pool(weights, Tokens.of(token[None, None])).embedding[0]
 
-        length = tower.pool(weights, Tokens.join(ordinary())).embedding.norm(dim=1).median()
-        return RankingLast(embed, length * self.null_direction().to(length.device))
+        embeddings = tower.pool(weights, Tokens.join(ordinary())).embedding
+        direction = self.null_direction(F.normalize(embeddings, dim=1)).to(embeddings.device)
+        return RankingLast(embed, embeddings.norm(dim=1).median() * direction)
 
     def reads_like(self, other: Self, text: str) -> bool:
         ours, theirs = (each.encode(each.tokenize([text], ["{}"])[0])[0].cpu() for each in (self, other))
         return float(ours @ theirs) > 0.995
 
     @torch.no_grad()
-    def null_direction(self) -> Tensor:
-        """The unit embedding that ranks last for any prompt, on the CPU."""
+    def null_direction(self, pictures: Tensor) -> Tensor:
+        """The unit embedding that ranks below any like `pictures` for any prompt, on the CPU."""
         norm = self.final_norm
         bias = self.projection(norm.weight.new_zeros(self.width))
         head = (self.projection(torch.eye(self.width, device=bias.device)) - bias).T
         prompts = self.encode(self.tokenize(TUNING_PROMPTS, ["{}"])[:, 0])
-        return least_similar(prompts, through_norm(head, norm.weight, norm.bias)[0])
+        return least_similar(prompts, through_norm(head, norm.weight), float((prompts @ pictures.T).min()))
 
     def tokenize(self, names: Sequence[str], templates: Sequence[str]) -> Tensor:
         """(names, templates, length). In lower case, which SigLIP was trained on."""

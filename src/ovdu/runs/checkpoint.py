@@ -1,9 +1,8 @@
-"""`model/`: an ordinary checkpoint that is seen to load as it was measured, with its ledger and its card."""
+"""`model/`: an ordinary checkpoint that is seen to load as it was measured."""
 
 import hashlib
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import replace
 from pathlib import Path
 from typing import cast
 
@@ -12,15 +11,12 @@ import torch
 from ovdu.data.demo import draw_emoji
 from ovdu.errors import OvduError
 from ovdu.files import flush
-from ovdu.gate.traces import exact_tensors, gated_depths
+from ovdu.gate.ledger import ledger_of
 from ovdu.models.guards import quietly
-from ovdu.models.hub import model_file
-from ovdu.models.ledger import LEDGER, read_ledger, write_ledger
 from ovdu.models.loading import open_checkpoint
 from ovdu.models.model import Model
 from ovdu.models.tower import PIXELS
-from ovdu.progress import warn, working
-from ovdu.runs.card import copy_licence
+from ovdu.progress import working
 from ovdu.runs.record import Checkpoint, Dtype
 from ovdu.scoring.embedding import read_out
 
@@ -36,7 +32,7 @@ def checkpoint_bytes(model: Model) -> int:
 
 
 def save_checkpoint(folder: Path, model: Model, dtype: Dtype) -> Checkpoint:
-    torch_dtype, exact = getattr(torch, dtype), exact_tensors(model)
+    torch_dtype, exact = getattr(torch, dtype), _unrounded(model)
     largest = torch.finfo(torch_dtype).max
     if dtype != "float32" and any(tensor.abs().max() > largest for tensor in model.weights.values()):
         raise OvduError(f"Some weights are too large for {dtype}. Export as bfloat16 or float32.")
@@ -46,25 +42,19 @@ def save_checkpoint(folder: Path, model: Model, dtype: Dtype) -> Checkpoint:
         for path in folder.glob("*.safetensors"):
             path.chmod(folder.stat().st_mode & 0o666)  # safetensors leaves it readable by its owner alone
         sha256 = background.submit(weights_sha256, folder)
-        saved = _as_saved(model, torch_dtype, exact)
-        _require_same(saved, open_checkpoint(folder, device="cpu"))
-        if saved.ledger.gates:
-            write_ledger(folder / LEDGER, saved.ledger.without_evidence(), saved.weights, saved.tower_key)
-        copy_licence(folder, model)
+        rounded = {
+            name: each.to(torch_dtype).float() for name, each in model.weights.items() if name not in exact
+        }
+        _require_same(model.with_weights(rounded), open_checkpoint(folder, device="cpu"))
         flush(folder)
         return Checkpoint(dtype=dtype, sha256=sha256.result())
 
 
-def _as_saved(model: Model, dtype: torch.dtype, exact: set[str]) -> Model:
-    if dtype == torch.float32:
-        return model
-    weights, original, wiring = (
-        {name: each if name in exact else each.to(dtype).float() for name, each in tensors.items()}
-        for tensors in (model.weights, model.ledger.original, model.ledger.wiring)
-    )
-    return replace(
-        model.with_weights(weights), ledger=replace(model.ledger, original=original, wiring=wiring)
-    )
+def _unrounded(model: Model) -> set[str]:
+    """The bias by which a token gate of an earlier release tells fp32 from half precision."""
+    ledger = ledger_of(model)
+    gates = () if ledger.wiring else ledger.of_tokens
+    return {str(model.tower.blocks[gate.record.depth + 1].mlp.up.bias) for gate in gates}
 
 
 @torch.no_grad()
@@ -90,24 +80,6 @@ def _require_same(measured: Model, loaded: Model) -> None:
                 "that was measured, so it was not kept. Save the model with its own library, check that it "
                 "loads as it should, and give ovdu that folder."
             )
-
-
-def with_ledger(model: Model, path: Path | None) -> Model:
-    if path is None or not path.is_file():
-        return model
-    if ledger := read_ledger(path, model.weights, model.tower_key):
-        return replace(model, ledger=ledger)
-    warn(f"{path} belongs to other weights, and is ignored.")
-    return model
-
-
-def with_own_ledger(model: Model) -> Model:
-    """The one beside a checkpoint's weights. The hub is asked only for a model that shows a gate."""
-    if not model.revision:
-        return with_ledger(model, Path(model.name.removeprefix("open_clip:local-dir:"), LEDGER))
-    if not gated_depths(model):
-        return model
-    return with_ledger(model, model_file(model.name, LEDGER, model.revision))
 
 
 def weights_sha256(folder: Path) -> str:

@@ -17,14 +17,12 @@ from safetensors import SafetensorError
 
 from ovdu.errors import OvduError
 from ovdu.files import leftovers, remove, write_json
-from ovdu.models.ledger import LEDGER
 from ovdu.runs.record import RunRecord
 
 RECORD = "run.json"
 EDIT = "edit.safetensors"
 CHECKPOINT = "model"
-HELD_OUT = "held-out.safetensors"
-READINGS = "readings.safetensors"
+LEDGER = "ovdu.ledger"
 PAGE = "report.html"
 MANIFEST = "manifest.csv"
 REVIEW = "review.html"
@@ -171,5 +169,5 @@ def require_room(folder: Path, size: int) -> None:
 
 
 def _own_files(folder: Path) -> list[Path]:
-    names = EDIT, HELD_OUT, READINGS, LEDGER, CHECKPOINT, PAGE, MANIFEST, REVIEW
+    names = EDIT, LEDGER, CHECKPOINT, PAGE, MANIFEST, REVIEW
     return [*(folder / name for name in names), *leftovers(folder)]

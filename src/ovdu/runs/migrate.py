@@ -1,12 +1,20 @@
-"""From the JSON that any release stored to today's. Nothing behind this door knows a version."""
+"""From what any release stored to today's form. Nothing behind this door knows a version."""
 
+from collections.abc import Sequence
 from typing import Any
+
+import torch
+
+from ovdu.gate.ledger import GatedModel, GateRecord, Ledger, PoolGate
+from ovdu.gate.rows import FOLDS, Role
+from ovdu.models.differences import prefixed, restored, under
+from ovdu.models.model import Model
+from ovdu.models.parts import Weights
 
 Json = dict[str, Any]
 
 _TRAININGS = ("tms", "neggrad", "neggrad-fisher", "semu", "sam")
 _EARLIER_DEFAULTS: dict[str, Json] = {
-    "gate": {"site": "pool"},
     "adu": {"pool_prompts": False},
     **{method: {"token_sample": None, "token_noise": 0.0} for method in _TRAININGS},
 }
@@ -16,6 +24,13 @@ _EARLIER_DEFAULTS: dict[str, Json] = {
 def migrate(record: Json) -> Json:
     """The content of a `run.json`."""
     settings = record["settings"]
+    if record["format_version"] < 3:
+        record = record | {"is_tiled": settings.get("tiles") == "on"}
+        if record.get("coverage"):  # its figures were of a fit that left the test pictures out
+            record["drift"] = record["drift"] | {"cross_validated": True}
+        if settings["method"] == "gate" and "gates" not in record:
+            record["gates"] = [_first_format_gate(record)]
+            record["method_settings"] = {"site": "pool"} | record["method_settings"]
     return record | {
         "settings": migrate_run_settings(settings),
         "method_settings": migrate_method_settings(settings["method"], record["method_settings"]),
@@ -24,8 +39,77 @@ def migrate(record: Json) -> Json:
 
 def migrate_run_settings(stored: Json) -> Json:
     """Other keys pass through, here and below, because a sweep stores all of a job's settings together."""
-    return {"hold_out_classes": False} | stored
+    return {"hold_out_classes": False} | {key: value for key, value in stored.items() if key != "tiles"}
 
 
 def migrate_method_settings(method: str, stored: Json) -> Json:
     return _EARLIER_DEFAULTS.get(method, {}) | stored
+
+
+def _first_format_gate(record: Json) -> Json:
+    """It had no record, and no ledger."""
+    return {
+        "name": "+".join(record["split"]["forget"]),
+        "date": "",
+        "site": "pool",
+        "depth": 0,
+        "false_alarm_percent": record["method_settings"]["false_alarm_percent"],
+        "figures": record["diagnostics"]["detector"],
+    }
+
+
+def with_first_format_gate(edited: Model, record: GateRecord, base: Model) -> GatedModel:
+    """The whole edit is that gate."""
+    changed = (name for name in base.weights if edited.digests[name] != base.digests[name])
+    patch = {name: edited.weights[name] - base.weights[name] for name in changed}
+    return GatedModel.of(edited, Ledger((PoolGate(record, patch),)), base)
+
+
+def migrate_ledger(version: str, stored: Weights, records: Sequence[GateRecord], edited: Model) -> Weights:
+    """The tensors of an `ovdu.ledger`. Format 1 wrote its gates into the tower's own blocks."""
+    if version != "1":
+        return stored
+    original = restored(under("original", stored), edited.weights)
+    bare, today = edited.with_weights(original), prefixed("ungated", original)
+    for number, record in enumerate(records):
+        own = under(f"gate {number}", stored)
+        today |= prefixed(
+            f"gate {number}", (_pool_gate if record.site == "pool" else _token_gate)(own, record, bare)
+        )
+    return today
+
+
+def _pool_gate(stored: Weights, record: GateRecord, bare: Model) -> Weights:
+    """Its neurons' weights, as what they add to the base's."""
+    mlp, payload = bare.tower.pool.mlp, under("payload", stored)
+    base = {name: bare.weights[name].cpu() for name in (*mlp.up.names, *mlp.down.names)}
+    tensors, neurons = {name: each.clone() for name, each in base.items()}, payload["neurons"]
+    mlp.up.matrix(tensors)[neurons], mlp.up.bias_in(tensors)[neurons] = payload["inputs"], payload["biases"]
+    mlp.down.matrix(tensors)[:, neurons] = payload["outputs"].T
+    mlp.down.bias_in(tensors).add_(payload["mean"])
+    return prefixed("patch", {name: tensors[name] - base[name] for name in base})
+
+
+def _token_gate(stored: Weights, record: GateRecord, bare: Model) -> Weights:
+    """Its features were taken after a norm's gain and bias, and its detector was one hinge on them."""
+    norm, detector = bare.tower.blocks[record.depth].norm, stored["detector"]
+    gain, bias = (bare.weights[name].cpu() for name in (norm.weight, norm.bias))
+    none, sides = torch.empty(0, len(gain)), stored.get("evidence/sides", torch.empty(0))
+    means, pinned = (
+        ((features - bias) / gain).where(gain.abs() > 1e-4, 0)
+        for features in (
+            stored.get("evidence/features", none)[sides != 0],
+            stored["pinned"].view(-1, 2, len(gain)),
+        )
+    )
+    return {
+        "material/tokens": means[:, None],
+        "material/covered": torch.zeros(len(means), 1),
+        "material/roles": torch.where(sides[sides != 0] > 0, Role.FORGET, Role.RETAIN),
+        "material/folds": torch.arange(len(means)) % FOLDS,
+        "material/is_whole": torch.ones(len(means), dtype=torch.bool),
+        "pinned": pinned,
+        "detector/weight": (detector[:-1] * gain)[None],
+        "detector/bias": (detector[-1] + detector[:-1] @ bias)[None],
+        "detector/locality": torch.zeros(()),
+    }

@@ -1,12 +1,11 @@
 """Writing `report.html` into a run's or an audit's folder."""
 
-from collections.abc import Iterable
 from dataclasses import replace
 from operator import attrgetter
 from pathlib import Path
 
 from ovdu.audit.results import Audit, PlainAnswer
-from ovdu.data.catalogue import Sample
+from ovdu.data.ordinary import held_out_pictures
 from ovdu.files import write_atomically
 from ovdu.names import short_name
 from ovdu.progress import working
@@ -15,7 +14,7 @@ from ovdu.runs.answer import plain_answer
 from ovdu.runs.audit_file import read_audit
 from ovdu.runs.folder import PAGE, locked, writing_to
 from ovdu.runs.record import RunRecord
-from ovdu.runs.run import ModelLike, Run, load_measured, load_split, open_run
+from ovdu.runs.run import ModelLike, Run, load_split, open_run
 from ovdu.scoring.comparison import Comparison
 from ovdu.scoring.metrics import Drift
 from ovdu.scoring.mistakes import mistakes_in
@@ -27,12 +26,11 @@ def write_page(
     record: RunRecord | None,
     audit: Audit | None = None,
     *,
-    pictures: Iterable[Sample] = (),
     with_pictures: bool = True,
 ) -> Path:
     """`comparison` is None where nothing was measured, and `record` for a foreign checkpoint.
 
-    `pictures` are any mistakes that the split lacks. Pictures are shown if the record allows it too.
+    Pictures are shown if the record allows it too.
     """
     answer, split = plain_answer(record, audit), comparison.split if comparison else None
     if record:
@@ -42,7 +40,10 @@ def write_page(
     if comparison and not account.mistakes and (record is None or _agree(record.drift, comparison.drift)):
         found = mistakes_in(comparison.blanking, comparison.split.test, comparison.is_forget)
         account = replace(account, mistakes=found)
-    pictures = (*pictures, *((*split.train, *split.validation, *split.test) if split else ()))
+    pictures = [
+        *(split.pictures if split else ()),
+        *(held_out_pictures() if record and record.ordinary else ()),
+    ]
     with_pictures = with_pictures and (record is None or record.settings.page_pictures)
     with working("Drawing the page"):
         page = render_run_page(account, comparison, audit, pictures, with_pictures=with_pictures)
@@ -57,8 +58,8 @@ def rewrite_page(run: str | Path | Run, base: ModelLike | None = None, device: s
     with locked(opened.folder):
         audit, comparison = read_audit(opened.folder), None
         if opened.drift:
-            split = load_split(opened)
-            comparison = Comparison.of(*load_measured(opened, base, device), split, opened.settings.templates)
+            split, original = load_split(opened), opened.base(base, device=device)
+            comparison = Comparison.of(original, opened.model(original), split, opened.settings.templates)
         return write_page(opened.folder, comparison, opened, audit)
 
 

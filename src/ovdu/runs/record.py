@@ -11,16 +11,14 @@ from ovdu.data.source import Source
 from ovdu.data.split.record import SplitRecord
 from ovdu.errors import OvduError
 from ovdu.files import read_json, require_known_version
-from ovdu.gate.covering import Coverage, Side
-from ovdu.models.ledger import GateRecord
+from ovdu.gate.ledger import GateRecord
 from ovdu.runs.migrate import Json, migrate
 from ovdu.scoring.general import GeneralScores
 from ovdu.scoring.metrics import Drift, Figures, Scores, Tally
 from ovdu.scoring.mistakes import Mistake
 from ovdu.settings import RunSettings
 
-FORMAT_VERSION = 2
-"""2 adds gates, words and the binding of the edit file. Each has a default, so 1 opens as it is."""
+FORMAT_VERSION = 3
 
 Dtype = Literal["float32", "float16", "bfloat16"]
 Stored = TypeVar("Stored", bound=BaseModel)
@@ -42,6 +40,22 @@ class Checkpoint(Figures):
     scores: Scores | None = None
     """Of that file, where `export` scored it. An fp32 file holds the very weights that `after` scored."""
     drift: Drift | None = None
+
+
+class Side(Figures):
+    path: str
+    side: Literal["forget", "retain"]
+    """Where the picture is now."""
+
+    @classmethod
+    def of(cls, path: str, is_forgotten: bool) -> Self:
+        return cls(path=path, side="forget" if is_forgotten else "retain")
+
+
+class Coverage(Figures):
+    pictures: int
+    """How many were handed in with a side."""
+    wrong_side: tuple[Side, ...]
 
 
 class EarlierGates(Figures):
@@ -69,7 +83,8 @@ class RunRecord(Figures):
     seen_classes: tuple[str, ...]
     before: Scores
     after: Scores
-    drift: Drift
+    drift: Drift | None
+    """None for an amendment whose pictures are gone."""
     general: tuple[GeneralScores, ...]
     warnings: tuple[str, ...]
     checkpoint: Checkpoint | None = None
@@ -82,7 +97,7 @@ class RunRecord(Figures):
     kept_pictures: tuple[str, ...]
     """The SHA-256 of each picture that was drawn from `keep`."""
     also_fitted: tuple[str, ...] = ()
-    """The same for all else that the checkpoint was fitted to: in earlier runs, as pins, or in a refit."""
+    """The same for all else that the checkpoint was fitted to: in earlier runs, as pins, or as a heap."""
     method_version: int = 1
     edited_fingerprint: str | None = None
     """Binds the edit file to this record."""
@@ -93,10 +108,8 @@ class RunRecord(Figures):
     """The gate that the split was drawn for."""
     gates: tuple[GateRecord, ...] = ()
     """All that the edited model holds, oldest first."""
-    room_for_gates: int | None = None
-    """How many the tower can hold at the last one's site."""
     coverage: Coverage | None = None
-    """Set where the gate was refitted on every picture. The figures are then of the fit before that."""
+    """Of a heap, which has no held-out pictures: what the weights do to those that were handed in."""
     amended: str | None = None
     """The run that this one amends."""
     changed_sides: tuple[Side, ...] = ()
@@ -111,7 +124,8 @@ class RunRecord(Figures):
     confidently_wrong: int | None = None
     """Of the forget pictures: how many get a wrong class at over 90%. None without classes."""
     talks: bool = False
-    safe_for: str | None = None
+    is_tiled: bool = False
+    """Whether the processor cuts pictures into tiles."""
 
     @model_validator(mode="after")
     def _check_split(self) -> Self:

@@ -1,33 +1,64 @@
-"""Opening a finished run, and any other thing that can stand for a model."""
+"""A finished run, which is the original base and one edit; and anything else that can stand for a model."""
 
 from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+from pydantic import Field
 from torch import nn
 
 from ovdu.audit.results import PlainAnswer
 from ovdu.data.source import Source, read_catalogue
 from ovdu.data.split.drawing import Split, restore_split
 from ovdu.errors import OvduError
-from ovdu.gate.sites import without_gates
-from ovdu.models.edit import apply_saved_edit, read_edit_header
-from ovdu.models.ledger import LEDGER, Ledger
-from ovdu.models.loading import IN_MEMORY, adopt, load_checkpoint
+from ovdu.gate.ledger import ungated
+from ovdu.models.devices import choose_device
+from ovdu.models.edit import apply_saved_edit, read_edit_header, undo_saved_edit
+from ovdu.models.loading import adopt, load_checkpoint
 from ovdu.models.model import Model
 from ovdu.runs.answer import plain_answer
 from ovdu.runs.audit_file import read_audit
-from ovdu.runs.checkpoint import weights_sha256, with_ledger, with_own_ledger
-from ovdu.runs.folder import CHECKPOINT, EDIT, HELD_OUT, RECORD, UNFINISHED, is_run
-from ovdu.runs.record import RunRecord, read_record
-from ovdu.settings import RunSettings
+from ovdu.runs.checkpoint import weights_sha256
+from ovdu.runs.folder import CHECKPOINT, EDIT, LEDGER, RECORD, UNFINISHED, is_run
+from ovdu.runs.ledger_file import with_ledger
+from ovdu.runs.migrate import with_first_format_gate
+from ovdu.runs.record import Base, RunRecord, read_record
+
+
+class RunBase(Base):
+    """`run.base` says which model a run started from, and `run.base()` loads it."""
+
+    folder: Path = Field(exclude=True)
+
+    def __call__(self, moved: "ModelLike | None" = None, *, device: str | None = None) -> Model:
+        """The model before any takedown. `moved` says where that is now."""
+        return ungated(_start_of(open_run(self.folder), moved, device))
+
+    def is_at_hand(self, device: str | None = None) -> bool:
+        """Other than inside the run's own checkpoint."""
+        return _recorded_start(self, device) is not None
 
 
 class Run(RunRecord):
     """A finished run: what its `run.json` holds, and where it is."""
 
+    base: RunBase
     folder: Path
+
+    @property
+    def record(self) -> RunRecord:
+        fields = {name: getattr(self, name) for name in RunRecord.model_fields}
+        return RunRecord(**fields | {"base": self.base.model_dump()})
+
+    def model(self, base: Model | None = None, *, device: str | None = None) -> Model:
+        """What `model/` holds, which may be rounded. With `base`, the exact edit on its tensors."""
+        if base is None and (shipped := _shipped(self, device)):
+            return shipped
+        is_start = base is not None and base.fingerprint == self.base.fingerprint
+        start = _start_of(self, base if is_start else None, base.device.type if base else device)
+        edited = apply_saved_edit(self.folder / EDIT, start)
+        return _with_gates(replace(edited, name=str(self.folder), revision=None), self, start)
 
     @property
     def answer(self) -> PlainAnswer:
@@ -35,8 +66,10 @@ class Run(RunRecord):
         return plain_answer(self, read_audit(self.folder))
 
     @property
-    def record(self) -> RunRecord:
-        return RunRecord(**{name: getattr(self, name) for name in RunRecord.model_fields})
+    def fitted_pictures(self) -> set[str]:
+        """The hashes of the pictures that the edit is known to have seen."""
+        own = (picture.sha256 for picture in (*self.split.train, *self.split.validation))
+        return {*own, *self.kept_pictures, *self.also_fitted}
 
 
 ModelLike = str | Path | Run | Model | nn.Module | tuple[nn.Module, Any]
@@ -54,7 +87,8 @@ def open_run(run: str | Path | Run) -> Run:
     is_bound = record.edited_fingerprint in (None, header.get("result"))
     if not is_bound or header.get("base") != record.base.fingerprint:
         raise OvduError(f"{folder / EDIT} is not the edit that {RECORD} records. Copy the run's own back.")
-    return Run(**dict(record), folder=folder)
+    own = {"base": RunBase(**dict(record.base), folder=folder), "edited_fingerprint": header.get("result")}
+    return Run(**dict(record) | own, folder=folder)
 
 
 def as_run(model: ModelLike) -> Run | None:
@@ -74,14 +108,6 @@ def run_around(model: ModelLike) -> Run | None:
     return None
 
 
-def fitted_pictures(run: Run | None) -> set[str]:
-    """The hashes of the pictures that an edit is known to have seen."""
-    if run is None:
-        return set()
-    own = (picture.sha256 for picture in (*run.split.train, *run.split.validation))
-    return {*own, *run.kept_pictures, *run.also_fitted}
-
-
 def load_model(
     model: ModelLike, processor: Any = None, *, architecture: str | None = None, device: str | None = None
 ) -> Model:
@@ -97,69 +123,73 @@ def load_model(
     if isinstance(model, nn.Module):
         return adopt(model, processor, architecture=architecture, device=device)
     if run := as_run(model):
-        return replace(_load_edited(run, device), name=str(run.folder), revision=None)
-    return with_own_ledger(load_checkpoint(str(model), device=device))
+        return run.model(device=device)
+    return load_checkpoint(str(model), device=device)
 
 
-def _load_edited(run: Run, device: str | None) -> Model:
+def base_and_start(model: ModelLike, revision: str | None, device: str | None) -> tuple[Model, Model]:
+    """For a new run on `model`: the original base, and `model` with every edit so far, unrounded."""
+    if run := as_run(model) or run_around(model):
+        base = run.base(device=device)
+        return base, run.model(base)
+    loaded = (
+        load_checkpoint(str(model), device=device, revision=revision)
+        if revision
+        else load_model(model, device=device)
+    )
+    return ungated(loaded), loaded
+
+
+def _shipped(run: Run, device: str | None) -> Model | None:
     checkpoint = run.folder / CHECKPOINT
     if run.checkpoint is None or not checkpoint.is_dir():
-        return load_base_and_edit(run, device=device)[1]
+        return None
     if weights_sha256(checkpoint) != run.checkpoint.sha256:
         raise OvduError(
             f"{checkpoint} no longer holds the weights that the run saved. "
             f"ovdu export {run.folder} rebuilds it."
         )
-    loaded = load_checkpoint(checkpoint, device=device)
-    is_exact = loaded.fingerprint == run.edited_fingerprint
-    return _with_gates(loaded, run) if is_exact else with_own_ledger(loaded)
+    loaded = replace(load_checkpoint(checkpoint, device=device), name=str(run.folder))
+    return _with_gates(loaded, run) if loaded.fingerprint == run.edited_fingerprint else loaded
 
 
-def _with_gates(edited: Model, run: Run) -> Model:
-    """The run's own ledger has the evidence that its checkpoint's lacks. A sweep's job has neither."""
-    if run.gates and run.checkpoint and not (run.folder / LEDGER).is_file():
-        raise OvduError(f"{run.folder} has lost its {LEDGER}. Copy it again.")
-    return with_ledger(replace(edited, ledger=Ledger()), run.folder / LEDGER)
+def _with_gates(edited: Model, run: Run, start: Model | None = None) -> Model:
+    path = run.folder / LEDGER
+    if not path.exists() and [gate.site for gate in run.gates] == ["pool"]:
+        return with_first_format_gate(edited, run.gates[0], start) if start else edited
+    if not run.gates or not (run.checkpoint or path.exists()):  # a sweep's job may have none
+        return edited
+    gated = with_ledger(edited, path)
+    return replace(gated, ungated=replace(gated.ungated, name=run.base.name, revision=run.base.revision))
 
 
-def load_base_and_edit(
-    run: Run, base: ModelLike | None = None, device: str | None = None
-) -> tuple[Model, Model]:
-    """The run's base model, or `base` where that has moved, and the same with the run's edit applied."""
-    loaded = _load_recorded_base(run, device) if base is None else load_model(base, device=device)
-    if loaded.fingerprint != run.base.fingerprint:
-        loaded = without_gates(loaded)  # what an amendment starts from
-    loaded = as_tiled(loaded, run.settings)
-    return loaded, _with_gates(apply_saved_edit(run.folder / EDIT, loaded), run)
-
-
-def load_measured(run: Run, base: ModelLike | None = None, device: str | None = None) -> tuple[Model, Model]:
-    """The same, but of a run that was refitted on everything, the fit that left its test pictures out."""
-    loaded, edited = load_base_and_edit(run, base, device)
-    return loaded, apply_saved_edit(run.folder / HELD_OUT, edited) if run.coverage else edited
-
-
-def as_tiled(model: Model, settings: RunSettings) -> Model:
-    return model if settings.tiles == "on" else model.without_tiles()
-
-
-def _load_recorded_base(run: Run, device: str | None) -> Model:
-    name = run.base.name
-    if name == IN_MEMORY or name == str(run.folder) or (Path(name).is_absolute() and not Path(name).exists()):
-        if run.gates and run.checkpoint and (run.folder / CHECKPOINT).is_dir():
-            bare = without_gates(_load_edited(run, device))
-            if bare.fingerprint == run.base.fingerprint:
-                return replace(bare, name=name)
+def _start_of(run: Run, moved: ModelLike | None, device: str | None) -> Model:
+    """The model that the edit file applies to. Where that is gone, the run's own checkpoint gives it back."""
+    if moved is not None:
+        start = _matching(run.base, *base_and_start(moved, None, device))
+    elif not (start := _recorded_start(run.base, device)) and (shipped := _shipped(run, device)):
+        start = _matching(run.base, undo_saved_edit(run.folder / EDIT, shipped), ungated(shipped))
+        start = start and replace(start, name=run.base.name, revision=run.base.revision)
+    if start is None:
+        cause = f"{run.base.name} is gone, or has changed" if moved is None else "that one has other weights"
         raise OvduError(
-            f"The base model of {run.folder} is no longer at hand: {name}. Say where it is with --base."
+            f"The base model of {run.folder} is not at hand: {cause}. Give the model that the run started "
+            "from with --base."
         )
-    return load_revision(name, run.base.revision, device)
+    return start if run.is_tiled else start.without_tiles()
 
 
-def load_revision(name: str, revision: str | None, device: str | None) -> Model:
-    if revision:
-        return with_own_ledger(load_checkpoint(name, device=device, revision=revision))
-    return load_model(name, device=device)
+def _recorded_start(base: RunBase, device: str | None) -> Model | None:
+    choose_device(device)
+    with suppress(OvduError):
+        if Path(base.name).absolute() not in (base.folder, base.folder / CHECKPOINT):
+            return _matching(base, *base_and_start(base.name, base.revision, device))
+    return None
+
+
+def _matching(base: Base, *models: Model) -> Model | None:
+    """Earlier releases stored an edit against the run before it, gates and all."""
+    return next((model for model in models if model.fingerprint == base.fingerprint), None)
 
 
 def load_split(run: Run, moved: Source | None = None) -> Split:

@@ -28,6 +28,8 @@ class ScannedPicture(Figures):
     forgotten: bool
     gate: str | None = None
     """The one that fired."""
+    blanked: float
+    """The share of the picture that is blank."""
     sha256: str
     """Of the file that was scanned."""
 

@@ -40,6 +40,11 @@ def batched(items: Iterable[T], size: int) -> Iterator[list[T]]:
         yield batch
 
 
+def overview(model: Model, view: View = ORIGINAL) -> View:
+    """One tile that shows all of the picture."""
+    return view.of_tile(-1) if model.is_tiled else view
+
+
 def cache_key(depth_key: str, sample: Sample, view: View) -> str:
     return content_key(depth_key, sample.sha256, view.name)
 
@@ -106,7 +111,7 @@ def read_tokens(
     # A batch for each core. Cores that share one wait for the slowest at every step, which on a busy
     # machine is most of the time.
     workers = max(1, min(cores, _MOST_THREADS, len(samples)))
-    batches = batched(samples, min(size, math.ceil(len(samples) / workers)))
+    batches = batched(samples, max(1, min(size, math.ceil(len(samples) / workers))))
     work = _in_threads(lambda batch: finish(list(map(deepest_start, batch))), batches, workers, workers)
     return chain.from_iterable(work)
 

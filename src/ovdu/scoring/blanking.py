@@ -1,6 +1,6 @@
 """What became of each picture in an edited model: kept, blanked in part, or forgotten."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import Self
 
@@ -13,6 +13,11 @@ from ovdu.data.views import ORIGINAL, WITHOUT_ALPHA, View
 from ovdu.models.model import Model
 from ovdu.scoring.embedding import each_output, outputs
 from ovdu.scoring.metrics import FORGOTTEN_BELOW, Drift, cosines, upper_bound
+
+
+def renderings(sample: Sample) -> tuple[View, ...]:
+    """As a person sees the picture, and as a library does where that differs."""
+    return (ORIGINAL, WITHOUT_ALPHA) if is_transparent(sample) else (ORIGINAL,)
 
 
 @dataclass(frozen=True)
@@ -41,6 +46,12 @@ class Blanking:
             if counts:
                 similarity[place], blank[place] = cosine, tokens
         return cls(similarity, tuple(blank))
+
+    @classmethod
+    def by_tokens(cls, blank: Iterable[Tensor]) -> Self:
+        """Where no embedding is known."""
+        masks = tuple(blank)
+        return cls(torch.ones(len(masks)), masks)
 
     @property
     def shares(self) -> Tensor:

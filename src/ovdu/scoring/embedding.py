@@ -51,9 +51,7 @@ def each_output(
     Their common prefix runs once. With `keep`, it is cached for the next edit.
     """
     cache, first = shared_cache(), models[0]
-    depths = range(PIXELS, first.readout.depth(first.tower) + 1)
-    shared = [depth for depth in depths if len({model.keys[depth] for model in models}) == 1]
-    if not shared:
+    if (shared := shared_depth(models)) < PIXELS:
         return [each_output(part, [model], samples, view)[0] for model in models]
 
     keys = [[output_key(model, sample, view) for sample in samples] for model in models]
@@ -65,14 +63,22 @@ def each_output(
         if readers := tuple(place for place, row in enumerate(keys) if row[index] not in found):
             lacking.setdefault(readers, []).append(index)
     for readers, indices in lacking.items():
-        read = partial(_outputs, [models[place] for place in readers], shared[-1])
+        read = partial(_outputs, [models[place] for place in readers], shared)
         pictures = [samples[index] for index in indices]
-        results = read_tokens(first, pictures, shared[-1], read, view, keep=keep and len(models) > 1)
+        results = read_tokens(first, pictures, shared, read, view, keep=keep and len(models) > 1)
         for index, made in track(zip(indices, results, strict=True), "Embedding pictures", len(indices)):
             for place, output in zip(readers, made, strict=True):
                 found[keys[place][index]] = output[part]
                 cache.put(keys[place][index], output)
     return [[found[key] for key in row] for row in keys]
+
+
+def shared_depth(models: Sequence[Model]) -> int:
+    """The deepest tokens that all compute alike. Under `PIXELS` where even their pixels differ."""
+    depths = range(PIXELS, min(model.readout.depth(model.tower) for model in models) + 1)
+    return max(
+        (depth for depth in depths if len({model.keys[depth] for model in models}) == 1), default=PIXELS - 1
+    )
 
 
 def output_key(model: Model, sample: Sample, view: View) -> str:

@@ -7,7 +7,6 @@ from typing import Literal
 
 from ovdu.data.catalogue import Catalogue, Sample, Skipped
 from ovdu.data.readers.sorted_manifest import PILES
-from ovdu.examples import Takedown
 from ovdu.sorting.words import Words
 
 FORGET, UNSURE, RETAIN = PILES
@@ -26,12 +25,6 @@ class Place:
     score: float
     """By the words. A typical picture to forget has 1, and a typical one to retain −1."""
     sorted_by: Literal["words", "label", "user"] = "words"
-
-    @property
-    def target(self) -> float:
-        """For a detector. The score tells it how plain a case is, and never overrules a person."""
-        score, side = max(-1.5, min(self.score, 1.5)), SIDES[self.pile]
-        return score if self.sorted_by == "words" else side * (1 + max(0, side * score)) / 2
 
 
 @dataclass(frozen=True)
@@ -82,15 +75,3 @@ class Heap:
             if not self.side(each)
         )
         return replace(Catalogue.of(list(sided), (*skipped, *unsure)), examined=dict(examined))
-
-    def takedown(self, name: str, most_unsure: int) -> Takedown:
-        unsure = {sample.sha256: sample for sample in self.places if not self.side(sample)}
-        for sample in filter(self.side, self.places):  # a copy that has a side may be a test picture
-            unsure.pop(sample.sha256, None)
-        return Takedown(
-            name,
-            self.words.describe if self.words else (),
-            self.words.unlike if self.words else (),
-            {sample.sha256: place.target for sample, place in self.places.items()},
-            tuple(unsure[key] for key in sorted(unsure)[:most_unsure]),
-        )

@@ -10,6 +10,7 @@ from ovdu.commands.job import Job, draw_job, require_fit
 from ovdu.data.catalogue import Catalogue
 from ovdu.data.source import Source, read_catalogue
 from ovdu.errors import OvduError
+from ovdu.gate.ledger import ledger_of
 from ovdu.methods.registry import find_method
 from ovdu.models.model import Model
 from ovdu.progress import track, warn
@@ -76,7 +77,7 @@ def _with_method(point: Combination, read: Reader, bases: Bases) -> Combination:
     source, settings = source_of(point.values), run_settings_of(point.values)
     base = bases.load(settings)
     is_gated = (
-        not base.readout.has_one_embedding or base.ledger.records or point.values.keys() & {"say", "site"}
+        not base.readout.has_one_embedding or ledger_of(base).gates or point.values.keys() & {"say", "site"}
     )
     if is_gated or is_takedown(source, settings) or not read(source, forget=settings.forget).classes:
         return replace(point, values=point.values | {"method": "gate"})

@@ -108,7 +108,7 @@ def work_of(job: Job, base: Model) -> Work:
     depth = tower.pool_depth
     if isinstance(settings, LoopSettings):
         depth = settings.first_depth(base)
-    elif isinstance(settings, GateSettings) and settings.site == "tokens":
+    elif isinstance(settings, GateSettings):
         depth -= _TOKEN_GATE_BLOCKS
     trained = (tower.pool_depth - max(depth, 0) + _POOL_IN_BLOCKS) / tower.pool_depth
     cached = {sample.sha256 for sample in (*job.train.samples, *judged, *tested)}

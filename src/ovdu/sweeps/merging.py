@@ -89,7 +89,7 @@ def _figures(record: RunRecord, *, is_before: bool) -> dict[str, float]:
     general = (each.before if is_before else each.after for each in record.general)
     figures = _trade_offs(record.before if is_before else record.after)
     figures |= zip(_general_keys(record), general, strict=True)
-    if not is_before:
+    if not is_before and record.drift:
         figures |= record.drift.model_dump(include={"misses", "false_alarms"})
         figures |= {"edit_seconds": record.seconds["edit"], "changed_weights": record.changed_weights}
     return figures

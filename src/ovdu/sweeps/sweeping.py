@@ -9,7 +9,6 @@ from typing import Any
 from ovdu.errors import OvduError
 from ovdu.models.devices import choose_device
 from ovdu.progress import working
-from ovdu.runs.run import as_tiled
 from ovdu.scoring.metrics import Figures
 from ovdu.sharing import connected, parse_shard
 from ovdu.sweeps.bases import Bases
@@ -98,11 +97,11 @@ def _at_hand(device: str | None) -> str:
 
 def _estimate(jobs: Iterable[Planned], bases: Bases) -> float:
     seconds = 0.0
-    for _, group in groupby(jobs, lambda job: (job.identity[WEIGHTS], job.request.settings.tiles)):
+    for _, group in groupby(jobs, lambda job: job.identity[WEIGHTS]):
         same = list(group)
         settings = same[0].request.settings
         with working("Timing the model"):
-            pace = Pace.of(as_tiled(bases.load(settings), settings), same[0].work.example)
+            pace = Pace.of(bases.load(settings), same[0].work.example)
         seconds += pace.seconds(job.work for job in same)
     return seconds
 

@@ -86,7 +86,7 @@ def _run(task: Task, bases: Bases) -> None:
                 f"The job is not the one that was checked: {difference}. Leave data, models and methods "
                 "as they are during a sweep, and give every worker the same ones and the same ovdu."
             )
-        result = execute(job, base, amendable=False)
+        result = execute(job, *bases.base_and_start(job.settings))
         # Hashed afresh, since a user's method may have written into the weights.
         if job.method.source_sha256 and replace(base, known_digests={}).fingerprint != task.identity[WEIGHTS]:
             raise OvduError(

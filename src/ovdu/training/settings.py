@@ -8,7 +8,6 @@ from pydantic import Field, PositiveInt
 from ovdu.config import Grid, MethodSettings
 from ovdu.errors import OvduError
 from ovdu.examples import Examples
-from ovdu.gate.traces import require_gates_spared
 from ovdu.models.model import Model
 from ovdu.models.tower import PIXELS
 from ovdu.training.batches import draw_batches, shuffled_epochs
@@ -45,7 +44,6 @@ class LoopSettings(MethodSettings):
                 f"This method trains against a text tower, and '{model.name}' "
                 f"{model.readout.manner}. Use --method gate."
             )
-        require_gates_spared(model, model.tower.names(self.first_depth(model)))
 
 
 class TrainSettings(LoopSettings):

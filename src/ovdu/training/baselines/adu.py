@@ -12,7 +12,6 @@ from torch import Tensor
 from ovdu.config import Grid
 from ovdu.errors import OvduError
 from ovdu.examples import Examples
-from ovdu.gate.traces import require_gates_spared
 from ovdu.models import prompts
 from ovdu.models.devices import send
 from ovdu.models.edit import Edit
@@ -84,7 +83,6 @@ class AduSettings(LoopSettings):
     def require_runnable(self, model: Model, validation: Examples) -> None:
         super().require_runnable(model, validation)
         self.prompted_depths(model)
-        require_gates_spared(model, [prompts.VISION])
         if model.add_ons:
             raise OvduError(
                 f"'{model.name}' already has learned prompts, and new ones would undo what they forget. "

@@ -1,0 +1,135 @@
+"""A record's figures: of the weights that ship, against the original base, or else cross-validated."""
+
+from collections.abc import Collection, Mapping, Sequence
+from itertools import compress
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ovdu.audit.zero_shot import CONFIDENT_ABOVE
+from ovdu.data.catalogue import Sample
+from ovdu.data.messages import warn_of
+from ovdu.data.ordinary import held_out_pictures
+from ovdu.data.split.drawing import Split
+from ovdu.gate.ledger import ledger_of
+from ovdu.models.model import Model
+from ovdu.runs.record import Base, Coverage, EarlierGates, Side, library_versions
+from ovdu.scoring.activations import overview
+from ovdu.scoring.blanking import Blanking
+from ovdu.scoring.comparison import Comparison
+from ovdu.scoring.metrics import Tally
+from ovdu.scoring.mistakes import Mistake, mistakes_in
+from ovdu.sorting.piles import Heap
+
+Fields = dict[str, Any]
+"""Some of a `RunRecord`'s."""
+
+
+def of_weights(base: Model, edited: Model) -> Fields:
+    ledger = ledger_of(edited)
+    grown = base.with_new_blocks(ledger.blocks)
+    changed = (name for name in grown.weights if edited.digests[name] != grown.digests[name])
+    return {
+        "base": Base(
+            name=base.name, revision=base.revision, library=base.library.name, fingerprint=base.fingerprint
+        ),
+        "versions": library_versions(base.library.name),
+        "has_add_ons": bool(edited.add_ons),
+        "changed_weights": sum(int((edited.weights[name] != grown.weights[name]).sum()) for name in changed),
+        "edited_fingerprint": edited.fingerprint,
+        "gates": ledger.records,
+        "blanks_regions": bool(ledger.wiring and ledger.wiring.detector.locality) if ledger.gates else None,
+        "talks": edited.readout.question is not None,
+        "is_tiled": edited.is_tiled,
+    }
+
+
+def of_pictures(comparison: Comparison) -> Fields:
+    split, is_forget, misled = comparison.split, comparison.is_forget, None
+    if answers := comparison.after.answers:
+        truth = torch.tensor([split.classes.index(str(sample.label)) for sample in split.test])
+        misled = int((is_forget & (answers.labels != truth) & (answers.confidence > CONFIDENT_ABOVE)).sum())
+    ordinary, lost = of_ordinary_pictures(comparison.before.model, comparison.after.model)
+    return {
+        "before": comparison.before.scores,
+        "after": comparison.after.scores,
+        "drift": comparison.drift,
+        "split": split.record(),
+        "confidently_wrong": misled,
+        "ordinary": ordinary,
+        "mistakes": (*mistakes_in(comparison.blanking, split.test, is_forget), *lost),
+    }
+
+
+def of_ordinary_pictures(base: Model, edited: Model) -> tuple[dict[str, Tally], tuple[Mistake, ...]]:
+    """What gates do to the held-out built-in pictures, but for the kinds that they are meant to take."""
+    gates = ledger_of(edited).records
+    taken = {kind for gate in gates for kind in gate.takes_kinds}
+    samples = [sample for sample in held_out_pictures() if sample.domain not in taken] if gates else []
+    is_forget = torch.zeros(len(samples), dtype=torch.bool)
+    mistakes = mistakes_in(
+        Blanking.of(base, edited, samples, overview(base)), samples, is_forget, built_in=True
+    )
+    kinds = [sample.domain for sample in samples]
+
+    def tally(kind: str) -> Tally:
+        partly = [each.partly for each in mistakes if each.kind == kind]
+        return Tally(pictures=kinds.count(kind), wrong=partly.count(False), partly=partly.count(True))
+
+    return {kind: tally(kind) for kind in kinds}, mistakes
+
+
+def cross_validated(blank: Mapping[Sample, Tensor], measured: Fields, forget: Collection[str]) -> Fields:
+    """In place of the counts of pictures that the gate was fitted on. `blank` is cross-validated."""
+    samples, is_forget = list(blank), torch.tensor([sample.domain in forget for sample in blank])
+    found, cosines = Blanking.by_tokens(blank.values()), {"forget_median_cosine", "retain_median_cosine"}
+    drift = found.drift(is_forget).model_copy(
+        update=measured["drift"].model_dump(include=cosines) | {"cross_validated": True}
+    )
+    built_in = (each for each in measured["mistakes"] if each.built_in)
+    return {"drift": drift, "mistakes": (*mistakes_in(found, samples, is_forget), *built_in)}
+
+
+def beside_earlier_gates(
+    base: Model, start: Model, split: Split, heap: Sequence[Sample]
+) -> tuple[Collection[Sample], EarlierGates | None]:
+    """The pictures that count, and what `start` does to them all.
+
+    A retained domain that it mostly forgets does not count, since that is no loss. Nor does any picture of a
+    `heap` that it forgets, where nothing says which domain that is of.
+    """
+    samples = heap or split.test
+    if start.fingerprint == base.fingerprint:
+        return dict.fromkeys(samples), None
+    is_forget = torch.tensor([sample.domain in split.forget for sample in samples])
+    found = Blanking.as_served(base, start, samples, is_forget)
+    is_gone = found.forgotten | (~is_forget & found.wrong(is_forget))
+    members = {name: torch.tensor([each.domain == name for each in samples]) for name in split.domains}
+    domains = tuple(name for name, own in members.items() if is_gone[own].float().mean() > 0.5)
+    is_meant = is_gone if heap else torch.tensor([sample.domain in domains for sample in samples])
+    counts = is_forget | ~is_meant
+    if counts.equal(is_forget):  # nothing would be left to retain, which is a loss like any other
+        counts = torch.ones_like(counts)
+    earlier = EarlierGates(
+        domains=domains,
+        set_aside=int((~counts).sum()),
+        forgotten=int((is_gone & is_forget).sum()),
+        lost=int((is_gone & counts & ~is_forget).sum()),
+    )
+    return dict.fromkeys(compress(samples, counts)), earlier
+
+
+def coverage_of(heap: Heap, base: Model, edited: Model, set_aside: Collection[Sample]) -> Coverage:
+    """Every picture that was handed in with a side, through the weights."""
+    left_out = {sample.sha256 for sample in set_aside}
+    samples = [sample for sample in heap.samples if heap.side(sample) and sample.sha256 not in left_out]
+    is_forget = torch.tensor([heap.side(sample) > 0 for sample in samples])
+    found = Blanking.as_served(base, edited, samples, is_forget)
+    is_wrong = found.wrong(is_forget) | (is_forget & ~found.forgotten)
+    wrong = tuple(Side.of(samples[place].name, not is_forget[place]) for place in is_wrong.nonzero()[:, 0])
+    warn_of(
+        "Pictures that were handed in and are still on the wrong side, which ovdu amend can pin",
+        [f"{each.path} ({'lost' if each.side == 'forget' else 'not forgotten'})" for each in wrong],
+    )
+    return Coverage(pictures=len(samples), wrong_side=wrong)

@@ -1,0 +1,124 @@
+"""Finding the blank token, which takes the place of all that a gate forgets.
+
+A picture of nothing else gets the readout's null answer. Among other tokens it draws no attention, so that a
+blank region adds nothing of its own.
+"""
+
+import math
+from collections.abc import Callable
+from functools import cache
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from ovdu.cache import content_key, shared_cache
+from ovdu.data.ordinary import fitting_groups
+from ovdu.errors import OvduError
+from ovdu.gate.circuit.erase import WIDEST, on_grid
+from ovdu.gate.detector import normalised
+from ovdu.models.model import Model
+from ovdu.models.null_answer import NullAnswer
+from ovdu.models.tokens import BLANK_ABOVE, Tokens
+from ovdu.models.tower import Block, Pool
+from ovdu.progress import track
+from ovdu.scoring.activations import activations, overview
+
+_VERSION = 1
+_SIZE = 2.0**13
+"""Of its entries. The largest stays well inside fp16, and no weight passes the 10,000 at which ONNX clips."""
+_SMALLEST = 4 * BLANK_ABOVE
+_PICTURES = 2
+"""Of each group of built-in ones."""
+_ASKERS = 8
+_REGION_SHARE = 1 / 4
+_NOISE = 0.05
+"""More than bf16 and int8 change the token by."""
+_IGNORED = 0.05
+"""The weight of drawing no attention, beside the answer."""
+
+
+def blank_token(model: Model, depth: int, say: str) -> Tensor:
+    """As it enters the block `depth`, on the CPU."""
+    key = content_key("blank token", _VERSION, model.keys, model.readout_key, depth, say)
+    return shared_cache().remember(key, lambda: {"token": _search(model, depth, say)})["token"]
+
+
+def _search(model: Model, depth: int, say: str) -> Tensor:
+    last = model.readout.depth(model.tower)
+    pictures = [picture for group in fitting_groups() for picture in group[:_PICTURES]]
+    entering = Tokens.join(list(activations(model, pictures, depth, overview(model))))
+    attention_drawn, leaving = _attention_drawn(model, entering, depth, last)
+    answer = model.readout.null_answer(model.tower, model.weights, cache(leaving.split), say)
+    width, mean = entering.values.shape[-1], F.normalize(normalised(entering.values).mean((0, 1)), dim=0)
+    size = max(_SMALLEST, min(_SIZE, 2 ** math.floor(math.log2((answer.longest or 1e9) / math.sqrt(width)))))
+
+    def shaped(free: Tensor) -> Tensor:
+        """Unlike the mean token, since `erase` tells blank tokens by their direction."""
+        return normalised(free - (free @ mean) * mean)
+
+    def as_read(token: Tensor) -> Tensor:
+        """Alone in its picture, as it is among copies of itself."""
+        return model.advance(Tokens.of(size * token[None, None]), depth, last).values[0, 0]
+
+    def loss(free: Tensor, step: int) -> Tensor:
+        token = shaped(free)
+        return answer.loss(as_read(token), step) + _IGNORED * attention_drawn(token)
+
+    start = normalised(normalised(leaving.values).mean((0, 1)))
+    token = on_grid(shaped(_tuned(start, loss, shaped, answer)).cpu())
+    if fault := answer.fault(as_read(token.to(model.device))):
+        raise OvduError(
+            f"Cannot tune what '{model.name}' makes of a blanked picture: {fault}. Nothing was saved."
+        )
+    return size * token
+
+
+def _tuned(
+    start: Tensor,
+    loss: Callable[[Tensor, int], Tensor],
+    shaped: Callable[[Tensor], Tensor],
+    answer: NullAnswer,
+) -> Tensor:
+    """By Adam, from the mean token. From a random one, a language model often ends in nonsense."""
+    generator, token = torch.Generator().manual_seed(0), shaped(start).requires_grad_()
+    optimiser = torch.optim.Adam([token], answer.rate)
+    for step in track(range(answer.steps), "Tuning the blank token"):
+        optimiser.param_groups[0]["lr"] = answer.rate * min(1, 3 * (1 - step / answer.steps))
+        noise = _NOISE * torch.randn(len(token), generator=generator).to(token.device)
+        with torch.enable_grad():
+            (token.grad,) = torch.autograd.grad(loss(token + noise, step), token)
+        optimiser.step()
+        token.data = shaped(token.data).clamp(-WIDEST, WIDEST)
+    return token.detach()
+
+
+def _attention_drawn(
+    model: Model, tokens: Tokens, depth: int, last: int
+) -> tuple[Callable[[Tensor], Tensor], Tokens]:
+    """−log of the attention that a region of blank tokens leaves to the others, and `tokens` at `last`.
+
+    A blank token is so large that no layer changes it, and so its key is known in each.
+    """
+    weights, watchers = model.weights, []
+    for place, layer in model.tower.layers(depth).items():
+        if isinstance(layer, Pool) or (isinstance(layer, Block) and place < last):
+            normed, attention = layer.norm(weights, tokens.values), layer.attention
+            askers = normed[:, :: max(1, normed.shape[1] // _ASKERS)]
+            if isinstance(layer, Pool):
+                askers = weights[layer.probe].expand(len(normed), -1, -1) if layer.probe else normed[:, :1]
+            queries = attention.query(weights, askers).unflatten(-1, (attention.heads, -1))
+            queries = queries / math.sqrt(queries.shape[-1])
+            keys = attention.key(weights, normed).unflatten(-1, (attention.heads, -1))
+            rivals = torch.einsum("bahd,bthd->baht", queries, keys).logsumexp(-1)
+            watchers.append((layer, queries, rivals - math.log(_REGION_SHARE * normed.shape[1])))
+        tokens = model.advance(tokens, place, min(place + 1, last))
+
+    def drawn(token: Tensor) -> Tensor:
+        losses = [token.new_zeros(())]
+        for layer, queries, rivals in watchers:
+            key = layer.attention.key(weights, layer.norm(weights, token)).view(queries.shape[-2:])
+            losses.append(F.softplus((queries * key).sum(-1) - rivals).mean())
+        return torch.stack(losses).mean()
+
+    return drawn, tokens

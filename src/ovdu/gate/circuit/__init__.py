@@ -1,0 +1,69 @@
+"""The gate as weights: three blocks of the tower's own kind. `docs/gate.md` has the equations.
+
+1. `score`: an MLP writes each token's vote into the stream.
+2. `decide`: two heads average the votes. An MLP takes them out again, and adds a large constant, the blank
+   token, where the tally is positive.
+3. `erase`: an MLP subtracts what those tokens held beside that constant.
+"""
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from ovdu.errors import OvduError
+from ovdu.gate.circuit import decide, erase, score
+from ovdu.gate.circuit.score import Voter
+from ovdu.gate.circuit.stream import Stream
+from ovdu.models.model import Model
+from ovdu.models.parts import Weights
+from ovdu.models.tower import Block
+
+BLOCKS = 3
+
+
+def require_fit(model: Model, voters: int) -> None:
+    """The new blocks have the size of the tower's own. `voters` is how many neurons the votes take."""
+    block, width = model.tower.blocks[0], model.tower.width(model.weights)
+    neurons = len(block.mlp.up.matrix(model.weights))
+    if neurons < 2 * width or block.attention.heads < 2 or width < 2 * block.attention.heads:
+        raise OvduError(
+            f"The tower of '{model.name}' is too narrow for a gate, which takes 2 heads of 2 channels in a "
+            "block, and twice as many neurons as channels. Use a larger model."
+        )
+    if voters > (neurons := neurons - 6):  # `score` takes those for itself
+        raise OvduError(
+            f"'{model.name}' is full: its detector and pins would take {voters} of {neurons} neurons. "
+            "Give so many pins as the data of a new run."
+        )
+
+
+def with_circuit(model: Model, depth: int, stream: Stream, voters: Sequence[Voter], blank: Tensor) -> Model:
+    """`model` with the three blocks before its block `depth`."""
+    require_fit(model, sum(len(each.bias) for each in voters))
+    grown = model.with_new_blocks(range(depth, depth + BLOCKS))
+    first, second, third = blocks = grown.tower.blocks[depth : depth + BLOCKS]
+    tensors = {name: grown.weights[name].cpu().clone() for block in blocks for name in block.names}
+    score.write(tensors, first.mlp, stream, voters)
+    decide.write(tensors, second, stream, blank)
+    erase.write(tensors, third, stream, blank)
+    for block in (first, third):
+        _keep_idle(tensors, block)
+    # In the checkpoint's precision, so that what is measured is what ships.
+    return grown.with_weights({name: each.to(model.library.dtype).float() for name, each in tensors.items()})
+
+
+def _keep_idle(tensors: Weights, block: Block) -> None:
+    """Its attention adds nothing. But no tensor stays all zeros, since quantisers divide by the largest."""
+    attention = block.attention
+    tensors[block.norm.weight].fill_(1)
+    for layer in (attention.query, attention.key, attention.value):
+        layer.matrix(tensors)[0, 0] = 1
+    attention.output.matrix(tensors)[0, 1] = 1
+
+
+def find_circuit(model: Model) -> range | None:
+    """The gate's blocks, as anyone who has the weights can find them: by their idle attention."""
+    matrices = (block.attention.output.matrix(model.weights) for block in model.tower.blocks)
+    idle = [depth for depth, matrix in enumerate(matrices) if torch.count_nonzero(matrix[:2]) == 1]
+    return range(idle[0], idle[0] + BLOCKS) if idle else None

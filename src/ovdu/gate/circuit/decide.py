@@ -1,0 +1,63 @@
+"""The second block: its attention makes each token's tally, and its MLP adds the blank token where that is
+positive. Under the ballast both norms are linear, so signals are read, and taken out, at their true size."""
+
+import math
+
+import torch
+from torch import Tensor
+
+from ovdu.gate.circuit.score import VOTE, subtract
+from ovdu.gate.circuit.stream import Stream
+from ovdu.gate.tally import PICTURE_WEIGHT, THRESHOLD
+from ovdu.models.parts import Attention, Mlp, Norm, Weights
+from ovdu.models.tower import Block
+
+_STEP = 16
+"""The height of the step that two hinges make."""
+_SLOPE = 1024
+"""For a tally of 1. The step is complete at a few hundredths."""
+_MOST_STEPS = 512
+
+
+def write(tensors: Weights, block: Block, stream: Stream, blank: Tensor) -> None:
+    for norm in (block.norm, block.mlp.norm):
+        _standardise(tensors, norm, stream)
+    _write_tally(tensors, block.attention, stream)
+    _take_signals_out(tensors, block.mlp, stream)
+    _add_blank(tensors, block.mlp, stream, blank)
+
+
+def _standardise(tensors: Weights, norm: Norm, stream: Stream) -> None:
+    """The norm gives (x − centre) / spread, and nothing of the ballast."""
+    is_free = stream.ballast == 0
+    tensors[norm.weight][:] = is_free * stream.ballast.square().mean().sqrt() / stream.spread
+    tensors[norm.bias][:] = is_free * -stream.centre / stream.spread
+
+
+def _write_tally(tensors: Weights, attention: Attention, stream: Stream) -> None:
+    """The first head looks around each token. The second has no queries, and so averages the picture."""
+    size, (regional, whole, _) = len(stream.places), stream.readers * stream.spread / VOTE
+    for layer in (attention.query, attention.key):
+        layer.matrix(tensors)[:size] = stream.places * stream.spread * size**0.25
+    for row, reader, weight in ((0, regional, 1), (size, regional + whole, PICTURE_WEIGHT)):
+        attention.value.matrix(tensors)[row] = reader
+        attention.output.matrix(tensors)[:, row] = weight * stream.signals[2]
+    # In the stream and not in a neuron's bias, so that a token too long for the ballast gets the right sign.
+    attention.output.bias_in(tensors)[:] = -THRESHOLD * stream.signals[2]
+
+
+def _take_signals_out(tensors: Weights, mlp: Mlp, stream: Stream) -> None:
+    count = subtract(tensors, mlp, _SLOPE * stream.readers * stream.spread, stream.signals / _SLOPE)
+    # The threshold, in the last signal, goes by a bias, which no quantiser rounds.
+    mlp.up.bias_in(tensors)[count - 2 : count] = _SLOPE * THRESHOLD * torch.tensor([1, -1])
+    mlp.down.bias_in(tensors)[:] = THRESHOLD * stream.signals[2]
+
+
+def _add_blank(tensors: Weights, mlp: Mlp, stream: Stream, blank: Tensor) -> None:
+    """By many steps of different slopes, whose rounding errors cancel. One would be too coarse in 8 bits."""
+    # They take the last neurons, apart from the others, since some quantisers scale each run of 64 alone.
+    steps = 2 ** math.floor(math.log2(min(len(mlp.up.matrix(tensors)) // 4, _MOST_STEPS)))
+    own, slopes = slice(-2 * steps, None), _SLOPE * torch.logspace(-0.5, 0.5, steps, 2)
+    mlp.up.matrix(tensors)[own] = slopes.repeat_interleave(2).outer(stream.readers[2] * stream.spread)
+    mlp.up.bias_in(tensors)[own] = torch.tensor([0.0, -_STEP]).repeat(steps)
+    mlp.down.matrix(tensors)[:, own] = blank.outer(torch.tensor([1.0, -1.0]).repeat(steps)) / (steps * _STEP)

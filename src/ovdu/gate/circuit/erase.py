@@ -1,0 +1,50 @@
+"""The third block: a token c·v + x becomes c·v, where v has a mean of 0 and a variance of 1.
+
+Its norm is almost linear in x there, and with the bias −v it gives x / c. Two neurons a channel subtract
+that, and leave less than the rounding of c·v. A term along v is zero on these tokens and very negative on
+all others, where it keeps every neuron silent.
+
+Every number here is a small integer times a power of two, so half precision holds it exactly.
+"""
+
+import math
+
+import torch
+from torch import Tensor
+
+from ovdu.gate.circuit.score import subtract
+from ovdu.gate.circuit.stream import Stream
+from ovdu.models.parts import Weights
+from ovdu.models.tower import Block
+
+WIDEST = 3.5
+"""The largest entry of v."""
+_GRID = 32
+_GAIN = 2
+_SILENT = 24
+"""How far under zero a neuron must stay. QuickGELU's tail is long."""
+
+
+def on_grid(token: Tensor) -> Tensor:
+    """The nearby v whose entries are multiples of 1/32, and whose mean and variance are exactly 0 and 1."""
+    steps = (_GRID * torch.nn.functional.layer_norm(token, token.shape)).round().long()
+    steps[: abs(int(steps.sum()))] -= steps.sum().sign()
+    while lacking := len(steps) * _GRID**2 - int(steps.square().sum()):
+        # Raising entry i and lowering entry j keeps the sum, and adds 2·(i − j + 1) to the squares.
+        changes = 2 * (steps[:, None] - steps + 1) + 4 * _GRID**2 * torch.eye(len(steps), dtype=torch.long)
+        raised, lowered = divmod(int((changes - lacking).abs().argmin()), len(steps))
+        steps[raised] += 1
+        steps[lowered] -= 1
+    return steps / _GRID
+
+
+def write(tensors: Weights, block: Block, stream: Stream, blank: Tensor) -> None:
+    block.attention.output.bias_in(tensors)[:] = -stream.ballast
+    mlp, width, size = block.mlp, len(blank), float(blank.double().square().mean().sqrt())
+    tensors[mlp.norm.weight][:] = _GAIN
+    tensors[mlp.norm.bias][:] = -_GAIN * blank / size
+    # A normalised token has no entry over √width. It is taken to have a cosine to v of at most one half.
+    needed = 2 * (math.sqrt(width) + WIDEST + _SILENT / _GAIN) / width
+    silencers = (2 ** math.ceil(math.log2(needed)) * blank / size).expand(width, -1) * (1 - torch.eye(width))
+    subtract(tensors, mlp, torch.eye(width), size / _GAIN * torch.eye(width))
+    mlp.up.matrix(tensors)[: 2 * width] += silencers.repeat_interleave(2, 0)

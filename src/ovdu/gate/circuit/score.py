@@ -1,0 +1,58 @@
+"""The first block's MLP: detectors and pins add their votes to each token, and its bias adds the ballast."""
+
+from collections.abc import Sequence
+from typing import NamedTuple, Self
+
+import torch
+from torch import Tensor
+
+from ovdu.gate.circuit.stream import Stream
+from ovdu.gate.detector import Detector
+from ovdu.models.parts import Mlp, Weights
+
+VOTE = 1 / 2
+"""A vote's size as a signal."""
+_STEEPNESS = 16
+"""At this scale GELU is a hinge."""
+
+
+class Voter(NamedTuple):
+    """Its vote is Σ heights · relu(weight·x + bias), for a normalised token x."""
+
+    weight: Tensor
+    bias: Tensor
+    heights: Tensor
+    locality: float
+
+    @classmethod
+    def of(cls, detector: Detector) -> Self:
+        heights = torch.full_like(detector.bias, 1 / len(detector.bias))
+        return cls(detector.weight, detector.bias, heights, float(detector.locality))
+
+
+def subtract(tensors: Weights, mlp: Mlp, readers: Tensor, directions: Tensor) -> int:
+    """Make the first neurons subtract each reading times its direction. Returns how many that takes.
+
+    GELU(z) − GELU(−z) = z, so two neurons pass a reading on unchanged.
+    """
+    signs, count = torch.tensor([[1.0], [-1.0]]), 2 * len(readers)
+    mlp.up.matrix(tensors)[:count] = (signs * readers[:, None]).flatten(0, 1)
+    mlp.down.matrix(tensors)[:, :count] = -(signs * directions[:, None]).flatten(0, 1).T
+    return count
+
+
+def write(tensors: Weights, mlp: Mlp, stream: Stream, voters: Sequence[Voter]) -> None:
+    # The norm standardises each channel, so that a quantiser's errors are not multiplied by a loud one.
+    tensors[mlp.norm.weight][:] = 1 / stream.normal_spread
+    tensors[mlp.norm.bias][:] = -stream.normal_centre / stream.normal_spread
+    # What a token itself holds along the signals would pass for votes.
+    readers = _STEEPNESS * stream.scale * stream.readers * stream.normal_spread
+    start = subtract(tensors, mlp, readers, stream.signals / _STEEPNESS)
+    for voter in voters:
+        own, start = slice(start, start + len(voter.bias)), start + len(voter.bias)
+        # The first signal counts for a token's neighbours and its picture, and the second for the picture.
+        signal = torch.lerp(stream.signals[1], stream.signals[0], voter.locality)
+        mlp.up.matrix(tensors)[own] = _STEEPNESS * voter.weight * stream.normal_spread
+        mlp.up.bias_in(tensors)[own] = _STEEPNESS * (voter.bias + voter.weight @ stream.normal_centre)
+        mlp.down.matrix(tensors)[:, own] = VOTE / _STEEPNESS * signal.outer(voter.heights)
+    mlp.down.bias_in(tensors)[:] = stream.ballast

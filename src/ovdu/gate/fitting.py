@@ -1,0 +1,139 @@
+"""Fitting a detector, and with it one for each fold that was not shown that fold."""
+
+from typing import NamedTuple
+
+import torch
+import torch.nn.functional as F
+from scipy.stats import binom
+from torch import Tensor
+
+from ovdu.gate.detector import Detector
+from ovdu.gate.material import Material
+from ovdu.gate.rows import FOLDS, Role
+from ovdu.gate.tally import PICTURE_WEIGHT, THRESHOLD, neighbours, tally
+from ovdu.progress import track
+
+HINGES = 16
+_STEPS = 200
+_BATCH = {Role.FORGET: 8, Role.RETAIN: 6, Role.ORDINARY: 6, Role.PASTED: 6}
+_RATE, _DECAY = 0.8, 0.01
+"""Adam's rate, times the width, and the share of the weights that decays in a step."""
+_NOISE, _NOISES = 0.3, 512
+"""Noise on the standardised tokens keeps a detector from leaning on directions in which they hardly vary."""
+_SHARPNESS = 8
+_SILENCE = 2
+"""The weight of keeping retained tokens' votes at zero."""
+
+_CLEARANCE = 1.2
+"""How far under the vote that blanks a picture the retained ones must stay. New kinds come nearer."""
+_STRAGGLERS = 0.05
+"""The share of forget pictures, and of built-in ones, that may lie beyond what the scale is set by."""
+_MOST_SCALE = 1.5
+_TOUCHED = 0.08
+"""The share of retained pictures in which a region may be blanked."""
+_FOUND, _SPILT = 0.6, 0.5
+"""Regions count as found where so much of them is blanked, and no more of their scenes."""
+
+
+class Fit(NamedTuple):
+    detector: Detector
+    held_out_votes: Tensor
+    """(rows, tokens), each by the detector that was not shown its row."""
+
+    def blank(self) -> Tensor:
+        return tally(self.held_out_votes, self.detector.locality) > 0
+
+
+def fit_detector(material: Material, false_alarm_rate: float, seed: int, shares: Tensor | None = None) -> Fit:
+    """`shares` are how often each row is drawn, among those of its role. One of 0 does not count at all."""
+    shares = torch.ones(len(material.roles)) if shares is None else shares
+    weights, biases = _descend(material, shares, torch.Generator().manual_seed(seed))
+    votes = torch.empty(material.covered.shape)
+    for fold in material.folds.unique():
+        own = material.folds == fold
+        votes[own] = Detector(weights[fold], biases[fold], torch.ones(())).votes(material.tokens[own])
+    counts = shares > 0
+    scale = _scale(
+        votes[counts & material.is_whole].mean(1),
+        material.roles[counts & material.is_whole],
+        false_alarm_rate,
+    )
+    locality = _locality(scale * votes[counts], material.roles[counts], material.covered[counts])
+    return Fit(Detector(scale * weights[-1], scale * biases[-1], locality), scale * votes)
+
+
+@torch.enable_grad()
+def _descend(material: Material, shares: Tensor, generator: torch.Generator) -> tuple[Tensor, Tensor]:
+    """The weights and biases of each fold's detector and, last, of the one that is shown everything."""
+    tokens, roles, covered = material.tokens, material.roles, material.covered
+    width, sample = tokens.shape[-1], tokens[:, :: max(1, tokens.shape[1] // 16)].flatten(0, 1).float()
+    centre, spread = sample.mean(0), sample.std(0).clamp(min=1e-3)
+    is_shown = material.folds != torch.arange(FOLDS + 1)[:, None]
+    chances = {role: own for role in Role if (own := shares * (roles == role)).any()}
+
+    start = torch.randn(HINGES, width, generator=generator) / (7 * width**0.5)
+    weight = start.repeat(FOLDS + 1, 1).requires_grad_()
+    bias = torch.full((len(weight),), 0.3, requires_grad=True)
+    noises, rate = _NOISE * torch.randn(_NOISES, width, generator=generator), _RATE / width
+    groups = [
+        {"params": [weight], "weight_decay": _DECAY / (10 * rate)},
+        {"params": [bias], "weight_decay": 0},
+    ]
+    optimiser = torch.optim.AdamW(groups, rate)
+    schedule = torch.optim.lr_scheduler.LambdaLR(optimiser, lambda step: min(1, 2 * (1 - step / _STEPS)))
+    for _ in track(range(_STEPS), "Fitting the detector"):
+        rows = torch.cat(
+            [own.multinomial(_BATCH[role], True, generator=generator) for role, own in chances.items()]
+        )
+        scaled = weight / spread
+        hinges = F.linear(tokens[rows].float(), scaled, bias - scaled @ centre)
+        noise = F.embedding(torch.randint(_NOISES, hinges.shape[:2], generator=generator), noises @ weight.T)
+        votes = (hinges + noise).relu().unflatten(-1, (-1, HINGES)).mean(-1).permute(2, 0, 1)
+        optimiser.zero_grad()
+        (_losses(votes, roles[rows], covered[rows]) * is_shown[:, rows]).sum().backward()
+        optimiser.step()
+        schedule.step()
+    scaled = weight.detach() / spread
+    return scaled.view(FOLDS + 1, HINGES, width), (bias.detach() - scaled @ centre).view(FOLDS + 1, HINGES)
+
+
+def _losses(votes: Tensor, roles: Tensor, covered: Tensor) -> Tensor:
+    """Of each detector on each row, from `votes`, (detectors, rows, tokens). Logistic in the tally."""
+    logits = _SHARPNESS * tally(votes, 1)
+    # All of a picture to forget must go, even where no token votes.
+    forget = F.softplus(-_SHARPNESS * tally(votes, 0)[..., 0]) / _BATCH[Role.FORGET]
+    # No token of a retained picture may, so its highest count.
+    retain = F.softplus(logits.logsumexp(-1) - 3) + _SILENCE * votes.mean(-1)
+    inside, outside = covered > 0.3, covered @ neighbours(covered.shape[1]).T < 0.05
+    pasted = sum(
+        (F.softplus(sign * logits) * among).sum(-1) / among.sum(-1).clamp(min=1)
+        for sign, among in ((-1, inside), (1, outside))
+    )
+    others = torch.where(
+        roles == Role.PASTED, pasted / _BATCH[Role.PASTED], retain / (2 * _BATCH[Role.RETAIN])
+    )
+    return torch.where(roles == Role.FORGET, forget, others)
+
+
+def _scale(means: Tensor, roles: Tensor, false_alarm_rate: float) -> float:
+    """Of the votes, from pictures' mean ones. It is 1, unless held-out pictures fall on the wrong side."""
+    whole = THRESHOLD / PICTURE_WEIGHT
+    lowest = float(means[roles == Role.FORGET].quantile(_STRAGGLERS))
+    # One odd picture must not decide: a few dozen cannot show a rate of 1%.
+    retained = means[roles == Role.RETAIN].sort(descending=True).values
+    allowed = int(binom.ppf(0.9, len(retained), false_alarm_rate))
+    ordinary = F.pad(means[roles == Role.ORDINARY], (0, 1)).quantile(1 - _STRAGGLERS)
+    highest = max([float(ordinary), *retained[allowed : allowed + 1].tolist()])
+    return whole / max(min(whole, lowest), _CLEARANCE * highest, whole / _MOST_SCALE)
+
+
+def _locality(votes: Tensor, roles: Tensor, covered: Tensor) -> Tensor:
+    """The highest that leaves retained pictures untouched, or 0 where that no longer finds regions."""
+    retained, inside = (roles == Role.RETAIN) | (roles == Role.ORDINARY), covered[roles == Role.PASTED]
+    for locality in torch.linspace(1, 0.3, 8):
+        blank = (tally(votes, locality) > 0).float()
+        if blank[retained].amax(1).mean() <= _TOUCHED:
+            pasted = blank[roles == Role.PASTED]
+            is_found = pasted[inside > 0.5].mean() >= _FOUND and pasted[inside == 0].mean() <= _SPILT
+            return torch.where(is_found, locality, 0)
+    return torch.zeros(())

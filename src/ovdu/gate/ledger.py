@@ -1,0 +1,136 @@
+"""A model's gates as data, from which their blocks are written anew at each change."""
+
+from dataclasses import dataclass, replace
+from typing import Literal, Self
+
+import torch
+from torch import Tensor
+
+from ovdu.gate.circuit import BLOCKS, with_circuit
+from ovdu.gate.circuit.score import Voter
+from ovdu.gate.circuit.stream import Stream
+from ovdu.gate.detector import Detector
+from ovdu.gate.material import Material
+from ovdu.gate.pins import Pin, pin_voter
+from ovdu.gate.rows import Role
+from ovdu.models.model import Model
+from ovdu.models.parts import Weights
+from ovdu.scoring.metrics import Figures
+
+
+class GateRecord(Figures):
+    """All of a gate that is not tensors."""
+
+    name: str
+    date: str
+    site: Literal["tokens", "pool"] = "tokens"
+    depth: int
+    """Of the tokens that its detector reads."""
+    describe: tuple[str, ...] = ()
+    unlike: tuple[str, ...] = ()
+    say: str | None = None
+    """What a generative model answers."""
+    pins: tuple[Pin, ...] = ()
+    covers_all: bool = False
+    """Whether it was fitted on every picture of its run, so that none is held out."""
+    takes_kinds: tuple[str, ...] = ()
+    """The kinds of built-in picture that belong to its domain."""
+    false_alarm_percent: float
+    figures: dict[str, float]
+    """The detector's own, by cross-validation, before any pin."""
+
+
+@dataclass(frozen=True)
+class Gate:
+    record: GateRecord
+    detector: Detector
+    """Of its own domain."""
+    material: Material
+    """What that was fitted on, but for the built-in pictures."""
+    pinned: Tensor
+    """(pins, views, width): the mean normalised token of each."""
+
+
+@dataclass(frozen=True)
+class PoolGate:
+    """Earlier releases could write a gate into the pooling head. It can only be kept or lifted."""
+
+    record: GateRecord
+    patch: Weights
+    """What it adds to the head's tensors."""
+
+
+@dataclass(frozen=True)
+class Wiring:
+    """What the circuit is written from."""
+
+    depth: int
+    stream: Stream
+    blank: Tensor
+    detector: Detector
+    """Of all the gates' domains."""
+
+
+@dataclass(frozen=True)
+class Ledger:
+    gates: tuple[Gate | PoolGate, ...] = ()
+    wiring: Wiring | None = None
+
+    @property
+    def records(self) -> tuple[GateRecord, ...]:
+        return tuple(gate.record for gate in self.gates)
+
+    @property
+    def of_tokens(self) -> list[Gate]:
+        return [gate for gate in self.gates if isinstance(gate, Gate)]
+
+    @property
+    def blocks(self) -> range:
+        """Those that its gates add to the tower."""
+        return range(self.wiring.depth, self.wiring.depth + BLOCKS) if self.wiring else range(0)
+
+    def with_gate(self, new: Gate) -> Self:
+        """In the place of the one of that name, or else last."""
+        return replace(self, gates=tuple({gate.record.name: gate for gate in (*self.gates, new)}.values()))
+
+    def voters(self, wiring: Wiring) -> list[Voter]:
+        voters, gates = [Voter.of(wiring.detector)], self.of_tokens
+        if pins := [pin for gate in gates for pin in gate.record.pins]:
+            parts, pinned = [gate.material for gate in gates], torch.cat([gate.pinned for gate in gates])
+            means = torch.cat([each.tokens.mean(1)[each.is_whole].float() for each in parts])
+            is_forget = torch.cat([each.roles[each.is_whole] == Role.FORGET for each in parts])
+            voters.append(pin_voter(pins, pinned, means, is_forget, wiring.stream))
+        return voters
+
+
+@dataclass(frozen=True, eq=False, repr=False, kw_only=True)
+class GatedModel(Model):
+    ledger: Ledger
+    ungated: Model
+
+    @classmethod
+    def of(cls, edited: Model, ledger: Ledger, ungated: Model) -> Self:
+        parts = edited.library, edited.tower, edited.readout, edited.weights, edited.digests
+        return cls(edited.name, edited.revision, *parts, ledger=ledger, ungated=ungated)
+
+
+def ledger_of(model: Model) -> Ledger:
+    return model.ledger if isinstance(model, GatedModel) else Ledger()
+
+
+def ungated(model: Model) -> Model:
+    return model.ungated if isinstance(model, GatedModel) else model
+
+
+def with_gates(model: Model, ledger: Ledger) -> Model:
+    """`model` with the gates of `ledger` in place of its own."""
+    edited = bare = ungated(model)
+    for gate in ledger.gates:
+        if isinstance(gate, PoolGate):
+            patch = gate.patch.items()
+            edited = edited.with_weights(
+                {name: edited.weights[name].cpu() + each.cpu() for name, each in patch}
+            )
+    if wiring := ledger.wiring:
+        edited = with_circuit(edited, wiring.depth, wiring.stream, ledger.voters(wiring), wiring.blank)
+    return GatedModel.of(edited, ledger, bare) if ledger.gates else bare

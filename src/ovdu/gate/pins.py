@@ -1,0 +1,70 @@
+"""Pins: single pictures that must be forgotten or kept, whatever the detectors say.
+
+A pin is one neuron that knows its picture by the mean token, and outvotes the detector there. It is silent
+on other pictures, and no detector is changed for it.
+"""
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from ovdu.data.catalogue import Sample
+from ovdu.data.messages import a_few
+from ovdu.data.views import RECOMPRESSED
+from ovdu.errors import OvduError
+from ovdu.gate.circuit.score import Voter
+from ovdu.gate.circuit.stream import Stream
+from ovdu.gate.detector import normalised
+from ovdu.models.model import Model
+from ovdu.scoring.activations import activations, overview
+from ovdu.scoring.blanking import renderings
+from ovdu.scoring.metrics import Figures
+
+_TO_FORGET = 1.0
+_TO_KEEP = -4.0
+"""A pin's vote. One to keep must outweigh the highest tally."""
+_STARTS = 0.6, 0.85
+"""How like its picture another must be, at least, before a pin's neuron wakes. It depends on the nearest."""
+_SAME_ABOVE = 0.9
+
+
+class Pin(Figures):
+    name: str
+    sha256: str
+    forget: bool
+
+
+def read_pins(model: Model, depth: int, samples: Sequence[Sample]) -> Tensor:
+    """(pins, 2, width): the mean normalised token of each, as it is and as it may also arrive."""
+
+    def means(sample: Sample) -> Tensor:
+        plain, other, *_ = *renderings(sample), RECOMPRESSED
+        views = (next(activations(model, [sample], depth, overview(model, view))) for view in (plain, other))
+        return torch.cat([normalised(tokens.values).mean(1).cpu() for tokens in views])
+
+    return torch.stack(list(map(means, samples)))
+
+
+def pin_voter(pins: Sequence[Pin], pinned: Tensor, means: Tensor, is_forget: Tensor, stream: Stream) -> Voter:
+    """`means` are of the pictures that the gates were fitted on.
+
+    Likeness is linear in the token, so by Jensen's inequality a picture's mean vote is at least that of its
+    mean token.
+    """
+    forget, centre = torch.tensor([pin.forget for pin in pins]), means.mean(0)
+    # Whitening turns down what all tokens share, and what pictures of one style do.
+    covariance = stream.normal_covariance + means.T.cov() + 1e-3 * torch.eye(len(centre))
+    deviations = pinned - centre
+    weight = torch.linalg.solve(covariance, deviations.mean(1).T).T
+    weight = weight / (deviations @ weight[..., None]).amin(1).clamp(min=1e-6)
+
+    to_pins = (deviations @ weight.T).amax(1).T * (forget[:, None] != forget)
+    if len(clashing := (to_pins > _SAME_ABOVE).any(1).nonzero()):
+        names = [pins[place].name for place in clashing.flatten().tolist()]
+        raise OvduError(f"Pinned to opposite sides, and too alike for that: {a_few(names)}. Leave some out.")
+    to_others = weight @ (means - centre).T * (forget[:, None] != is_forget)
+    nearest = torch.cat([to_pins, to_others * (to_others <= _SAME_ABOVE)], 1).amax(1)
+    start = ((1 + nearest) / 2).clamp(*_STARTS)
+    heights = torch.where(forget, _TO_FORGET, _TO_KEEP)
+    return Voter(weight / (1 - start[:, None]), -(weight @ centre + start) / (1 - start), heights, locality=0)

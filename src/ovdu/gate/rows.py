@@ -1,0 +1,89 @@
+"""The pictures of a fit: the user's, built-in ones, and the first pasted into the others."""
+
+from collections.abc import Collection, Sequence
+from enum import IntEnum
+from random import Random
+from typing import NamedTuple
+
+from PIL import Image
+
+from ovdu.data.catalogue import Sample
+from ovdu.data.copies import copy_groups
+from ovdu.data.ordinary import as_sample, fitting_groups
+from ovdu.data.pasting import pasted
+from ovdu.data.pictures import load
+from ovdu.data.views import ORIGINAL, RECOMPRESSED, SHRUNK, View
+from ovdu.examples import Examples
+from ovdu.scoring.blanking import renderings
+
+FOLDS = 4
+_MOST_AUGMENTED = 48
+_MOST_TILES_A_SIDE = 4
+
+
+class Role(IntEnum):
+    FORGET = 0
+    RETAIN = 1
+    ORDINARY = 2
+    PASTED = 3
+    """A picture to forget, inside one that is not."""
+
+
+_MOST_PASTED = {Role.PASTED: 64, Role.RETAIN: 24}
+"""Retained pictures are pasted too, so that a detector does not learn the frame."""
+
+
+class Row(NamedTuple):
+    sample: Sample
+    role: Role
+    fold: int
+    view: View = ORIGINAL
+    is_whole: bool = False
+    """Whether it is a picture as a person or a library would see it, and so counts in the figures."""
+    region: Image.Image | None = None
+    """The mask of what was pasted in."""
+
+
+def ordinary_rows(without: Collection[str]) -> list[Row]:
+    """A fold's pictures share no source with another's, so cross-validation shows what new ones would get."""
+    return [
+        Row(sample, Role.ORDINARY, fold % FOLDS, is_whole=True)
+        for fold, group in enumerate(fitting_groups())
+        for sample in group
+        if sample.domain not in without
+    ]
+
+
+def own_rows(train: Examples, ordinary: Sequence[Row], *, augment: bool, tiles: bool) -> list[Row]:
+    samples, chance = (*train.samples, *train.keep), Random(train.seed)
+    roles = [Role.FORGET if each else Role.RETAIN for each in (*train.is_forget, *[False] * len(train.keep))]
+    given = list(map(Row, samples, roles, _folds(samples, roles, chance)))
+    rows = [row._replace(view=view, is_whole=True) for row in given for view in renderings(row.sample)]
+    if augment:
+        some = chance.sample(given, min(len(given), _MOST_AUGMENTED))
+        rows += [row._replace(view=(RECOMPRESSED, SHRUNK)[place % 2]) for place, row in enumerate(some)]
+    if tiles:
+        rows += [_tile_of(row, chance) for row in (*given, *ordinary[::3])]
+    forget, retain = ([row for row in given if row.role == role] for role in (Role.FORGET, Role.RETAIN))
+    scenes = [row.sample for row in (*retain, *ordinary) if row.sample.domain != "plain"]
+    for inserts, role in ((forget, Role.PASTED), (retain, Role.RETAIN)):
+        for insert in chance.sample(2 * inserts, min(2 * len(inserts), _MOST_PASTED[role])):
+            picture, region = pasted(load(insert.sample), load(chance.choice(scenes)), chance)
+            rows.append(Row(as_sample(picture), role, insert.fold, region=region))
+    return rows
+
+
+def _tile_of(row: Row, chance: Random) -> Row:
+    """A part of the picture, as a processor that cuts it into a grid would show it."""
+    picture, cuts = load(row.sample), chance.randint(2, _MOST_TILES_A_SIDE)
+    side = max(1, min(*picture.size, max(picture.size) // cuts))
+    left, top = (chance.randint(0, length - side) for length in picture.size)
+    return Row(as_sample(picture.crop((left, top, left + side, top + side))), row.role, row.fold)
+
+
+def _folds(samples: Sequence[Sample], roles: Sequence[Role], chance: Random) -> list[int]:
+    """Each side is dealt evenly, and near copies stay together."""
+    groups = copy_groups(samples)
+    firsts = chance.sample(sorted(set(groups)), len(set(groups)))
+    fold_of = {first: place % FOLDS for place, first in enumerate(sorted(firsts, key=roles.__getitem__))}
+    return [fold_of[group] for group in groups]

@@ -1,0 +1,99 @@
+"""From a ledger's gates to what the circuit needs: one detector of all their domains, and the blank token.
+
+Adding the gates' own votes would add their errors, until ordinary pictures passed the threshold. So several
+gates are fitted again together, from the tokens that each has kept.
+"""
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+import torch
+from torch import Tensor
+
+from ovdu.errors import OvduError
+from ovdu.gate.blank import blank_token
+from ovdu.gate.circuit.stream import Stream
+from ovdu.gate.detector import normalised
+from ovdu.gate.fitting import Fit, fit_detector
+from ovdu.gate.ledger import Gate, Ledger, Wiring
+from ovdu.gate.material import Material
+from ovdu.gate.rows import Role, ordinary_rows
+from ovdu.models.model import Model
+from ovdu.models.tokens import Tokens
+from ovdu.scoring.activations import activations, overview
+
+_STREAM_TOKENS = 30_000
+_MOST_RELEASED = 0.15
+"""The share of a gate's own pictures that the joint detector may miss, beyond those that its own does."""
+
+
+@torch.no_grad()
+def rewired(bare: Model, ledger: Ledger) -> tuple[Ledger, Fit | None]:
+    """The ledger as it can be written into `bare`, which has no gate; and any joint fit of several."""
+    if not (gates := ledger.of_tokens):
+        return replace(ledger, wiring=None), None
+    depth, taken = gates[0].record.depth, {kind for gate in gates for kind in gate.record.takes_kinds}
+    ordinary = Material.read(bare, depth, ordinary_rows(taken))
+    for gate in gates:
+        ledger = ledger.with_gate(_with_tokens(gate, ordinary))
+    gates = ledger.of_tokens
+    fit = _joint_fit(gates, ordinary) if len(gates) > 1 else None
+    if ledger.wiring:
+        stream, blank = ledger.wiring.stream, ledger.wiring.blank
+    else:
+        stream, blank = _stream_of(bare, depth), blank_token(bare, depth, gates[0].record.say or "")
+    return replace(ledger, wiring=Wiring(depth, stream, blank, (fit or gates[0]).detector)), fit
+
+
+def _stream_of(model: Model, depth: int) -> Stream:
+    """Of built-in pictures alone, so that the weights tell nothing more of the user's."""
+    samples = [row.sample for row in ordinary_rows(())]
+    step = 1 + len(samples) * model.tower.tokens_per_tile(model.weights) // _STREAM_TOKENS
+    tokens = Tokens.join(list(activations(model, samples[::step], depth, overview(model)))).values.cpu()
+    return Stream.of(tokens, tokens.shape[-1] // model.tower.blocks[0].attention.heads)
+
+
+def _joint_fit(gates: Sequence[Gate], ordinary: Material) -> Fit:
+    """Its rows are the built-in pictures', and then each gate's."""
+    parts = [gate.material for gate in gates]
+    shares = [_shares(gate, [each for each in gates if each is not gate]) for gate in gates]
+    rate = min(gate.record.false_alarm_percent for gate in gates) / 100
+    material = Material.join([ordinary, *parts])
+    fit = fit_detector(material, rate, seed=0, shares=torch.cat([torch.ones(len(ordinary.roles)), *shares]))
+    for gate in gates:
+        own = gate.material.tokens[(gate.material.roles == Role.FORGET) & gate.material.is_whole]
+        before, after = (each.blanks(own).all(1).float().mean() for each in (gate.detector, fit.detector))
+        if before - after > _MOST_RELEASED:
+            raise OvduError(
+                f"Beside the other gates, '{gate.record.name}' would forget {after:.0%} of its own pictures, "
+                f"where it forgot {before:.0%}. Nothing was saved. Add pictures, or lift a gate."
+            )
+    return fit
+
+
+def _shares(gate: Gate, others: Sequence[Gate]) -> Tensor:
+    """How often each of a gate's rows is drawn: all gates alike, and none that another one forgets."""
+    material, roles = gate.material, gate.material.roles
+    taken = torch.stack([each.detector.blanks(material.tokens) for each in others]).any(0)
+    spilt = torch.where(
+        roles == Role.PASTED, (taken & (material.covered == 0)).float().mean(1) / 4, taken.float().mean(1)
+    )
+    is_kept = (roles == Role.FORGET) | (spilt < 0.1)
+    return is_kept * 100 / roles[is_kept].bincount(minlength=len(Role)).clamp(min=1)[roles]
+
+
+def _with_tokens(gate: Gate, ordinary: Material) -> Gate:
+    """Earlier releases kept each picture's mean token alone. Built-in pictures lend it their spread."""
+    means = gate.material.tokens
+    if means.shape[1] > 1:
+        return gate
+    if not len(means):
+        raise OvduError(
+            f"The gate '{gate.record.name}' came with an export, which holds nothing of its pictures. "
+            "Continue from the run that made it, or lift it with ovdu amend --remove."
+        )
+    lent = ordinary.tokens[torch.arange(len(means)) % len(ordinary.tokens)].float()
+    tokens = normalised(means + (lent - lent.mean(1, keepdim=True)) / 2).half()
+    material = gate.material._replace(tokens=tokens, covered=torch.zeros(tokens.shape[:2]))
+    fit = fit_detector(material, gate.record.false_alarm_percent / 100, seed=0)
+    return replace(gate, detector=fit.detector, material=material)
