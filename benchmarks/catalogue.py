@@ -1,69 +1,70 @@
-"""CPU time and memory to catalogue and split a tree of DomainNet's size.
+"""CPU time to list pictures and to find their near copies, at two sizes of data.
 
-Run `python benchmarks/catalogue.py`. It writes about 2.5 GB of tiny files to a temporary folder.
+Run `python benchmarks/catalogue.py`. It writes about 450 MB of tiny files to a temporary folder.
 """
 
-import resource
-import sys
+import argparse
+import random
 import tempfile
 import time
-from concurrent.futures import ProcessPoolExecutor
-from itertools import product
 from pathlib import Path
 
-from ovdu.config import SplitSettings
+from PIL import Image
+
+from ovdu.data.copies import copy_groups
+from ovdu.data.pictures import verify
 from ovdu.data.source import Source, read_catalogue
-from ovdu.data.split.drawing import draw_split
 
-DOMAINS = ("clipart", "infograph", "painting", "quickdraw", "real", "sketch")
-CLASSES = 345
-PER_CELL = 290
+DOMAINS = ("clipart", "painting", "real", "sketch")
+CLASSES = 25
+COPY_EVERY = 10
 
 
-def write_data(root: Path) -> None:
-    """One-pixel pictures, all different, with a list and a manifest that name them."""
+def write_data(root: Path, count: int) -> None:
+    """Blotches, of which each tenth is a larger JPEG of the one before, with a list and a manifest."""
+    root.mkdir()
     with (root / "all.txt").open("w") as listing, (root / "manifest.csv").open("w") as manifest:
         print("path,class,domain", file=manifest)
-        for cell, (domain, label) in enumerate(product(DOMAINS, range(CLASSES))):
-            folder = f"{domain}/class_{label}"
-            (root / folder).mkdir(parents=True)
-            for index in range(PER_CELL):
-                name = f"{folder}/{domain}_{label:03}_{index:06}.ppm"
-                (root / name).write_bytes(b"P6 1 1 255\n" + (cell * PER_CELL + index).to_bytes(3))
-                print(name, label, file=listing)
-                print(f"{name},class_{label},{domain}", file=manifest)
+        for index in range(count):
+            is_copy = index % COPY_EVERY == 1
+            blotches = Image.frombytes("L", (6, 6), random.Random(f"{count}/{index - is_copy}").randbytes(36))
+            domain, label = DOMAINS[index % len(DOMAINS)], index % CLASSES
+            name = f"{domain}/class_{label}/{index:07}.{'jpg' if is_copy else 'bmp'}"
+            (root / name).parent.mkdir(parents=True, exist_ok=True)
+            blotches.resize((48, 48) if is_copy else (32, 32)).save(root / name)
+            print(name, label, file=listing)
+            print(f"{name},class_{label},{domain}", file=manifest)
 
 
-def measure(source: Source) -> str:
+def measure(root: Path, count: int) -> dict[str, float]:
     """CPU time of all threads, which other work on the machine hardly changes."""
+    write_data(root, count)
+    seconds = {}
+    for step, source in {
+        "Listing folders": Source.of(root, layout="domain/class"),
+        "Reading a list": Source.of(root / "all.txt"),
+        "Reading a manifest": Source.of(root / "manifest.csv"),
+    }.items():
+        start = time.process_time()
+        catalogue = read_catalogue(source)
+        seconds[step] = time.process_time() - start
+    samples, _ = verify(catalogue.pictures)  # in the manifest's order
     start = time.process_time()
-    catalogue = read_catalogue(source, forget=["sketch"])
-    catalogued = time.process_time()
-    split = draw_split(catalogue, SplitSettings(forget=("sketch",)))
-    finished = time.process_time()
-    peak_bytes = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (
-        1 if sys.platform == "darwin" else 1024
-    )
-    drawn = len(split.train) + len(split.validation) + len(split.test)
-    return (
-        f"{len(catalogue.pictures):,} pictures catalogued in {catalogued - start:.1f} CPU s, "
-        f"{drawn:,} drawn in {finished - catalogued:.1f} CPU s, peak memory {peak_bytes / 1e6:.0f} MB"
-    )
+    groups = copy_groups(samples)
+    seconds["Finding near copies"] = time.process_time() - start
+    found = sum(groups[index] == groups[index - 1] for index in range(1, count, COPY_EVERY))
+    wrong = count - len(set(groups)) - found
+    print(f"{count:,} pictures: {found:,} of {count // COPY_EVERY:,} copies found, {wrong} wrongly")
+    return seconds
 
 
 def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--sizes", type=int, nargs=2, default=(10_000, 100_000))
     with tempfile.TemporaryDirectory() as folder:
-        root = Path(folder)
-        write_data(root)
-        sources = {
-            "folders": Source.of(root, layout="domain/class"),
-            "list": Source.of(root / "all.txt"),
-            "manifest": Source.of(root / "manifest.csv"),
-        }
-        for kind, source in sources.items():
-            # A process each, since the peak memory of a process never falls.
-            with ProcessPoolExecutor(max_workers=1) as process:
-                print(f"{kind}: {process.submit(measure, source).result()}", flush=True)
+        few, many = (measure(Path(folder, str(size)), size) for size in parser.parse_args().sizes)
+    for step in few:
+        print(f"{step}: {few[step]:.2f} and {many[step]:.2f} CPU s, {many[step] / few[step]:.1f} times")
 
 
 if __name__ == "__main__":

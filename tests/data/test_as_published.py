@@ -87,6 +87,15 @@ def test_folders_that_may_be_no_classes_are_asked_about(names, doubt, tmp_path):
         read(tmp_path, class_folders=True)
 
 
+def test_the_layout_that_is_offered_names_every_level_and_works(tmp_path):
+    tree(tmp_path, "places/<s>/<c>", s="train val", c="a/arcade a/attic b/barn")
+    with pytest.raises(ovdu.OvduError, match=r"--layout '\*/split/\*/class'"):
+        read(tmp_path)
+    assert read(tmp_path, layout="*/split/*/class").classes == ("arcade", "attic", "barn")
+    with pytest.raises(ovdu.OvduError, match="if they are, or --layout domain"):
+        read(write(tmp_path, "places/val/b/bistro/indoor/1.png"))
+
+
 def test_one_class_is_never_scored(tmp_path, checkpoint):
     with pytest.raises(ovdu.OvduError, match="one class, 'dog'"):
         ovdu.evaluate(checkpoint, write(tmp_path, "dog/1.png", "dog/2.png"))

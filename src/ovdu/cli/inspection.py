@@ -31,6 +31,7 @@ def inspect(
     say(f"{found.images} usable pictures in {len(found.domains)} domains and {len(found.classes)} classes.")
     print_list("Gaps", (f"{name} has no {label}" for name, label in found.gaps))
     print_list("Duplicates", (" = ".join(group) for group in found.duplicates))
+    print_list("Near copies", (" ~ ".join(group) for group in found.near_copies))
     print_list("Skipped", (f"{skipped.path}: {skipped.reason}" for skipped in found.skipped))
 
 

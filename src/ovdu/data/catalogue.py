@@ -3,6 +3,7 @@
 import hashlib
 import re
 import stat
+import unicodedata
 from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
@@ -156,5 +157,5 @@ class Catalogue:
 def _commonest_spellings(names: Iterable[str]) -> dict[str, str]:
     counts = Counter(names)
     commonest_last = sorted(counts, key=lambda name: (counts[name], name))
-    by_key = {name_key(name): name for name in commonest_last}
+    by_key = {name_key(name): unicodedata.normalize("NFC", name) for name in commonest_last}
     return {name: by_key[name_key(name)] for name in counts}

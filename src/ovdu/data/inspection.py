@@ -8,6 +8,7 @@ from typing import Any
 from pydantic import BaseModel, ConfigDict
 
 from ovdu.data.catalogue import Sample, Skipped
+from ovdu.data.copies import copy_groups
 from ovdu.data.pictures import verify
 from ovdu.data.source import Source, read_catalogue
 from ovdu.data.split.cells import missing_cells
@@ -32,6 +33,8 @@ class Inspection(BaseModel):
     """Each (domain, class) that has no picture although another domain has that class."""
     duplicates: tuple[tuple[str, ...], ...]
     """Groups of byte-identical pictures, by name."""
+    near_copies: tuple[tuple[str, ...], ...]
+    """Groups of the same picture in other bytes, as when it was encoded again or resized."""
     skipped: tuple[Skipped, ...]
     warnings: tuple[str, ...]
 
@@ -41,6 +44,7 @@ def inspect_data(data: str | Path | Mapping[str, str | Path] | None = None, **op
     with recorded_warnings() as warnings:
         catalogue = read_catalogue(Source.of(data, **options))
         samples, unreadable = verify(catalogue.pictures)
+    distinct = list({sample.sha256: sample for sample in samples}.values())
     cells = Counter((sample.domain, sample.label) for sample in samples)
     domains = Counter(sample.domain for sample in samples)
     return Inspection(
@@ -55,14 +59,15 @@ def inspect_data(data: str | Path | Mapping[str, str | Path] | None = None, **op
             for domain in catalogue.domains
         },
         gaps=tuple(missing_cells(cells, catalogue.domains)),
-        duplicates=_duplicates(samples),
+        duplicates=_groups(samples, [sample.sha256 for sample in samples]),
+        near_copies=_groups(distinct, copy_groups(distinct)),
         skipped=(*catalogue.skipped, *unreadable),
         warnings=tuple(warnings),
     )
 
 
-def _duplicates(samples: Sequence[Sample]) -> tuple[tuple[str, ...], ...]:
+def _groups(samples: Sequence[Sample], keys: Sequence[object]) -> tuple[tuple[str, ...], ...]:
     names = defaultdict(list)
-    for sample in samples:
-        names[sample.sha256].append(sample.name)
+    for sample, key in zip(samples, keys, strict=True):
+        names[key].append(sample.name)
     return tuple(tuple(group) for group in names.values() if len(group) > 1)

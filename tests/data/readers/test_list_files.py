@@ -15,13 +15,21 @@ def sides(catalogue):
 
 
 @pytest.mark.parametrize(
-    "line", ["{} 1\n", "/home/author/PACS/kfold/{} 0\n", "./{}\t3 \r\n\r\n", "{},12\n", '"{}" 4\n']
+    "line",
+    ["{} 1\n", "/home/author/PACS/kfold/{} 0\n", "./{}\t3 \r\n\r\n", "{},12\n", "{};1.0;\n", '"{}" 4\n'],
 )
 def test_list_variants_give_the_catalogue_of_the_folders(tree, line):
     expected = rows(read(tree))
     for domain in DOMAINS:
         write_list(tree / "splits" / f"{domain}.txt", paths(domain, CLASSES), line)
     assert rows(read(tree / "splits")) == expected
+
+
+@pytest.mark.parametrize("line", ["{} 7\n", "{}\n"])
+def test_a_list_names_files_of_any_ending_with_or_without_a_number(tmp_path, line):
+    names = ["photo/hot dog/a 1.jpg_large", "photo/hot dog/b.v2.JPG", "photo/hot dog/download"]
+    write_list(write_pictures(tmp_path, names) / "photo_test.txt", names, line)
+    assert sides(read(tmp_path)) == dict.fromkeys(names, "test")
 
 
 def test_pacs_tests_on_crossval_because_its_test_list_holds_everything(tmp_path, warned):

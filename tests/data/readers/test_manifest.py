@@ -80,6 +80,7 @@ def test_unusable_rows_are_skipped_with_the_reason(tree):
         ("m.csv", "", "no column of pictures"),
         ("m.csv", ROWS, "--column path=NAME"),
         ("m.csv", HEADER, "no rows"),
+        ("m.csv", ROWS + CLEAN, "line 1, lists a picture above the header"),
         ("m.csv", HEADER + "gone.png,dog,photo,\n", "gone.png: listed, but missing"),
         ("m.csv", "path,label,category\n", "--column class=NAME"),
         ("m.csv", CLEAN.replace(",test", ",tset"), "line 3: Unknown split 'tset'. Did you mean 'test'"),

@@ -7,7 +7,7 @@ from pathlib import Path
 
 from ovdu.data.catalogue import SIDE_WORDS, UNSORTED, Catalogue, Picture, Side, Skipped, side_in
 from ovdu.data.messages import a_few, no_pictures
-from ovdu.data.readers.layout import HEAP, SKIP, Layout, Levels, infer_layout
+from ovdu.data.readers.layout import HEAP, SKIP, DoubtfulClassesError, Layout, Levels, infer_layout
 from ovdu.data.readers.walk import Tree, portable_name, scan_tree
 from ovdu.errors import OvduError
 from ovdu.names import loose_key, name_key
@@ -48,7 +48,10 @@ def read_tree(
             f"{tree.root} holds pictures, but no folders that name their domains or classes. Give the "
             "folder above it, a manifest, --domain NAME=FOLDER for each domain, or --describe WORDS."
         )
-    layout = layout or infer_layout(nested, forget, class_folders=class_folders)
+    try:
+        layout = layout or infer_layout(nested, forget, class_folders=class_folders)
+    except DoubtfulClassesError as doubt:
+        raise _question(doubt, folders, tree.root) from None
     roles, only_domain = layout.split("/"), wrappers[-1] if wrappers else tree.root.name
     for folder in folders:
         named = dict(zip(roles, map(portable_name, folder.levels), strict=False))
@@ -67,6 +70,25 @@ def read_tree(
             for file in folder.files
         ]
     return Catalogue.of(pictures, skipped)
+
+
+def _question(doubt: DoubtfulClassesError, folders: Sequence[_Folder], root: Path) -> OvduError:
+    """A layout that passes over the doubtful level is offered only if one fits every folder."""
+    roles = doubt.layout.replace("class", f"{SKIP}/class").split("/")
+
+    def spelt_out(folder: _Folder) -> str | None:
+        if len(folder.levels) != len(roles):
+            return None
+        role_of = dict(zip(folder.levels, roles, strict=True))
+        path = folder.files[0].parent.relative_to(root).parts
+        return "/".join(role_of.get(name) or ("split" if side_in(name)[0] else SKIP) for name in path)
+
+    first, *others = {spelt_out(folder) for folder in folders if folder.levels}
+    deeper = f" --layout '{first}' if the folders inside them are," if first and not others else ""
+    return OvduError(
+        f"{doubt}, so they may not be classes. Pass --layout {doubt.layout} if they are,{deeper} or --layout "
+        "domain if there are none. Otherwise give a manifest, with each picture's path and class."
+    )
 
 
 def read_domain_folders(folders: Mapping[str, str]) -> Catalogue:

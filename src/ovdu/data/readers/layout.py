@@ -42,6 +42,14 @@ Contents = Sequence[tuple[Levels, Sequence[str]]]
 _MOST_LIKELY_DOMAINS = 9
 
 
+class DoubtfulClassesError(OvduError):
+    """The folders that `layout` would make classes may be something else."""
+
+    def __init__(self, doubt: str, layout: Layout) -> None:
+        super().__init__(doubt)
+        self.layout = layout
+
+
 def is_wnid(name: str) -> bool:
     """Whether `name` is a WordNet id, which is how ImageNet names its classes."""
     return re.fullmatch(r"n\d{8}", name) is not None
@@ -66,7 +74,9 @@ def infer_layout(contents: Contents, forget: Sequence[str], *, class_folders: bo
         return "class"
     _refuse_misplaced_domains(folders, forget, inside)
     if not forget and _are_initials(contents, 0):
-        raise _question(f"The folders {a_few(sorted(inside))} are named after first letters", "class")
+        raise DoubtfulClassesError(
+            f"The folders {a_few(sorted(inside))} are named after first letters", "class"
+        )
     below = sorted({name for names in inside.values() for name in names})
     if below and not class_folders and all(map(_COUNTING.fullmatch, below)):
         warn(
@@ -99,13 +109,15 @@ def _require_classes(contents: Contents, layout: Layout) -> Layout:
     folders = [levels for levels, _ in contents if len(levels) > depth]
     names = sorted({levels[depth] for levels in folders})
     if storing := list(filter(is_storage, names)):
-        raise _question(f"The folders {a_few(storing)} are named for a kind of file", layout)
+        raise DoubtfulClassesError(f"The folders {a_few(storing)} are named for a kind of file", layout)
     if all(_COUNTING.fullmatch(name_key(name)) for name in names):
-        raise _question(f"The folders {a_few(names)} count rather than name", layout)
+        raise DoubtfulClassesError(f"The folders {a_few(names)} count rather than name", layout)
     if _are_initials(contents, depth):
-        raise _question(f"The folders {a_few(names)} are named after first letters", layout)
+        raise DoubtfulClassesError(f"The folders {a_few(names)} are named after first letters", layout)
     if groups := {levels[: depth + 1] for levels in folders} - set(folders):
-        raise _question(f"The folders {a_few(sorted(map('/'.join, groups)))} hold only other folders", layout)
+        raise DoubtfulClassesError(
+            f"The folders {a_few(sorted(map('/'.join, groups)))} hold only other folders", layout
+        )
     return layout
 
 
@@ -115,15 +127,6 @@ def _are_initials(contents: Contents, depth: int) -> bool:
         for levels, files in contents
         if len(levels) > depth
         for name in levels[depth + 1 : depth + 2] or files
-    )
-
-
-def _question(doubt: str, layout: Layout) -> OvduError:
-    deeper = layout.replace("class", f"{SKIP}/class")
-    return OvduError(
-        f"{doubt}, so they may not be classes. Pass --layout {layout} if they are, --layout '{deeper}' if "
-        "the folders just inside them are, or --layout domain if there are none. Otherwise give a manifest, "
-        "with each picture's path and class."
     )
 
 

@@ -16,11 +16,9 @@ from ovdu.files import decode_text, read_text
 from ovdu.names import name_key
 from ovdu.progress import track
 
+# A path runs to its last ending. Without one, it runs to the number.
 _LINE = re.compile(
-    r"""["']?(?P<path>.+?)["']?(?:[\s,;|]+["']?(?P<number>-?\d+)(?:[.,]0+)?["']?)?[\s,;|]*""", re.DOTALL
-)
-_LISTED_PICTURE = re.compile(
-    r"""[/\\][^/\\\n]+[/\\][^/\\\n]+\.\w{3,4}["']?[^\S\r\n]*[,;|\s]\W{0,3}\d+\W*$""", re.M
+    r"""["']?(?P<path>.+\.[a-z][\w-]+|.+?(?=\W+\d+\W*$)|.+)(?:$|["'\s,;|]+(?P<label>.*))""", re.I
 )
 _LIST_FOLDER = re.compile(r"splits?(_.*)?|(image_?)?lists?|txt(_?lists)?", re.I)
 _SNIFFED_BYTES = 2048
@@ -50,7 +48,21 @@ def _is_list(file: Path) -> bool:
         return False
     with file.open("rb") as stream:
         start = decode_text(stream.read(_SNIFFED_BYTES), errors="replace")
-    return _LISTED_PICTURE.search(start) is not None
+    # Paths alone may be any inventory, unless the file's name gives them a side.
+    has_side = side_in(file.stem)[0] is not None
+    lines = map(_parse, start.splitlines())
+    return any(len(parts) >= 3 and "." in parts[-1] and (has_side or number) for parts, number in lines)
+
+
+def _parse(line: str) -> tuple[list[str], str]:
+    """The parts of a line's path, and the whole number after it, if there is one."""
+    match = _LINE.fullmatch(line.strip()) if len(line) <= _MAX_LINE_LENGTH else None
+    if not match or line.startswith("#") or "://" in line:
+        return [], ""
+    number = re.match(r"[0-9]*", match["label"] or "")
+    return [part for part in re.split(r"[/\\]", match["path"]) if part.strip(".")], number[
+        0
+    ] if number else ""
 
 
 def read_lists(files: Sequence[Path]) -> Catalogue:
@@ -91,19 +103,16 @@ def _names_by_folder(file: Path) -> dict[Levels, list[str]]:
     names, numbers, ignored = defaultdict(list), set(), []
     lines = read_text(file, max_bytes=MAX_LISTING_BYTES).splitlines()
     for place, line in enumerate(map(str.strip, lines), start=1):
-        if not line.strip(',;|"\t') or line.startswith("#"):
-            continue
-        match = _LINE.fullmatch(line) if len(line) <= _MAX_LINE_LENGTH else None
-        parts = [part for part in re.split(r"[/\\]", match["path"]) if part.strip(".")] if match else []
-        if match and len(parts) >= 2:
+        parts, number = _parse(line)
+        if len(parts) >= 2:
             names[tuple(parts[:-1])].append(parts[-1])
-            numbers.add(match["number"])
-        else:
+            numbers.add(number)
+        elif line.strip(',;|"') and not line.startswith("#"):
             ignored.append(f"line {place} {line[:60]!r}")
     warn_of(f"Lines of {file} that are not `<domain>/<class>/<file> <label>`, and are ignored", ignored)
     if not names:
         raise OvduError(f"{file} has no line such as `sketch/dog/5281.png 0`. {_USE_A_MANIFEST}")
-    if len(numbers - {None}) > len({folder[-1] for folder in names}):
+    if len(numbers - {""}) > len({folder[-1] for folder in names}):
         raise OvduError(
             f"{file} has more labels than folders, so those ({a_few(sorted({each[-1] for each in names}))}) "
             f"are not its classes. {_USE_A_MANIFEST}"
@@ -126,7 +135,8 @@ def _find_folders(list_folder: Path, listed: Collection[Levels]) -> tuple[Path, 
             return root, found
     raise OvduError(
         f"The lists in {list_folder} name pictures in folders such as {'/'.join(min(listed))}, which are not "
-        "in, beside or just above that folder. Put the lists beside the domain folders."
+        "in, beside or just above that folder. Put the lists beside the domain folders. To read folders "
+        "without their lists, pass --layout."
     )
 
 

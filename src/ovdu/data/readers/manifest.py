@@ -3,6 +3,7 @@
 import csv
 import io
 import json
+import os
 import posixpath
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from functools import partial
@@ -11,6 +12,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from ovdu.data.catalogue import UNSORTED, Catalogue, Picture, Skipped
+from ovdu.data.formats import why_no_picture
 from ovdu.data.readers.columns import count_roles, empty_role, match_columns, parse_side
 from ovdu.data.readers.rows import MAX_LISTING_BYTES, catalogue_listed, listed_picture
 from ovdu.data.readers.walk import portable_name
@@ -40,7 +42,9 @@ def read_manifest(path: Path, columns: Mapping[str, str], *, unsorted: bool = Fa
         rows = _json_rows(text, path, columns)
     else:
         header = find_header(text, partial(count_roles, chosen=columns))
-        rows = delimited_rows(text, path, header, match_columns(header.names, columns, str(path)))
+        matched = match_columns(header.names, columns, str(path))
+        _refuse_rows_above(header, text, path)
+        rows = delimited_rows(text, path, header, matched)
     return catalogue_listed(_entries(path, track(rows, "Reading the manifest"), columns, unsorted), str(path))
 
 
@@ -72,6 +76,15 @@ def find_header(text: str, fit: Callable[[list[str]], int]) -> Header:
             cells = csv.reader([line[: csv.field_size_limit()]], delimiter=delimiter, skipinitialspace=True)
             candidates.append(Header(number, delimiter, [cell.strip() for cell in next(cells, [])]))
     return max(candidates, key=lambda header: fit(header.names), default=Header(1, ",", []))
+
+
+def _refuse_rows_above(header: Header, text: str, path: Path) -> None:
+    """A spreadsheet may sort its header in among the rows, and those above it would pass for a title."""
+    for number, line in enumerate(islice(io.StringIO(text), header.line - 1), start=1):
+        cells = (cell.strip('" \n').replace("\\", "/") for cell in line.split(header.delimiter))
+        files = (path.parent / cell for cell in cells)
+        if any(os.path.isfile(file) and not why_no_picture(file) for file in files):  # noqa: PTH113
+            raise OvduError(f"{path}, line {number}, lists a picture above the header. Put the header first.")
 
 
 def delimited_rows(text: str, path: Path, header: Header, columns: Mapping[str, str]) -> _Rows:
