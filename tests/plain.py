@@ -6,6 +6,7 @@ import re
 import subprocess
 import sys
 from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 from typing import NamedTuple
 
@@ -67,9 +68,10 @@ def blanked_by_card(folder, picture):
     assert "ovdu" not in snippet
     if (
         "zero-shot-image-classification" in snippet
-    ):  # its pipeline assumes SigLIP's 64 words, where ours has 32
-        snippet = snippet.replace("candidate_labels", "tokenizer_kwargs={'max_length': 32}, candidate_labels")
-    names = {}
+    ):  # that pipeline gives any SigLIP 64 words, and ours has 32
+        shorter = "ask.preprocess = partial(ask.preprocess, tokenizer_kwargs={'max_length': 32})"
+        snippet = snippet.replace("ask.model", f"ask.model; {shorter}")
+    names = {"partial": partial}
     exec(snippet.replace("path/to/model", str(folder)).replace("picture.jpg", str(picture)), names)
     return names["blanked"][-1]
 

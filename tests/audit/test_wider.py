@@ -97,7 +97,7 @@ def test_a_default_audit_keeps_an_earlier_ones_slow_checks(gate_run, tmp_path):
     folder = shutil.copytree(gate_run.folder, tmp_path / "run")
     full = ovdu.audit_model(folder, checks="depth")
     assert ovdu.audit_model(folder).checks["depth"] == full.checks["depth"]
-    assert full.answer.text in (folder / "report.html").read_text()
+    assert full.answer.text.splitlines()[-1] in (folder / "report.html").read_text()
 
 
 def test_require_fails_a_model_that_has_lost_the_rest_too(model, checkpoint, data, cli, tmp_path):

@@ -39,9 +39,10 @@ def audited(verdict, **changes):
 
 def test_it_gives_the_counts_and_a_permission_for_answers_alone(record):
     assert plain_answer(record()).text == (
-        "4 of 112 pictures to forget (ink) are still recognised. 11 of 336 other pictures are lost. "
-        "Of the built-in pictures, it loses 9 of 30 charts. It may be served on pictures like these, for its "
-        "answers. Its embeddings may still tell what the pictures show: no audit has settled that. "
+        "4 of 112 pictures to forget (ink) are still recognised. 11 of 336 other pictures are lost.\n"
+        "Of the built-in pictures, it loses 9 of 30 charts.\n"
+        "It may be served on pictures like these, for its answers. "
+        "Its embeddings may still tell what the pictures show: no audit has settled that. "
         "Do not hand out its weights, embeddings or patch tokens."
     )
 
@@ -91,7 +92,7 @@ def test_only_a_probe_that_failed_widens_the_permission_and_none_overrules_the_c
     def permission(found):
         return [
             each
-            for each in plain_answer(record(), found).text.split(". ")
+            for each in plain_answer(record(), found).text.splitlines()[-1].split(". ")
             if each.startswith(("It may", "Do not"))
         ]
 
@@ -118,5 +119,5 @@ def test_the_commands_end_with_it(cli, gate_run, tmp_path, data):
     printed, answer = cli("audit", folder).stdout, ovdu.open_run(folder).answer
     assert printed.endswith(f"\n{answer.text}\n")
     assert json.loads((folder / "audit.json").read_text())["answer"] == answer.model_dump()
-    assert answer.text in (folder / "report.html").read_text()
-    assert answer.text in (folder / "model" / "README.md").read_text().replace("\\", "")
+    for file in ("report.html", "model/README.md"):
+        assert all(line in (folder / file).read_text() for line in answer.text.splitlines())

@@ -26,7 +26,7 @@ def copy(run, tmp_path):
 
 def test_a_run_writes_its_page(run):
     html = (run.folder / PAGE).read_text(encoding="utf-8")
-    assert text_of(html, "answer") == run.answer.text
+    assert text_of(html, "answer") == run.answer.text.replace("\n", " ")
     assert f"HM {run.before.hm:.1f} {run.after.hm:.1f}" in text_of(html, "accuracy")
     assert f"{run.diagnostics['mask_density']:.1f}% in all" in text_of(html, "mask")
     assert set(run.diagnostics["curves"]) <= set(text_of(html, "training").split())

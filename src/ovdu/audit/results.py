@@ -100,6 +100,7 @@ class PlainAnswer(Figures):
 
     may_serve: bool
     text: str
+    """A line for the counts, one for pictures that are unlike those, and one for the permission."""
 
 
 class Audit(Figures):

@@ -6,7 +6,7 @@ from ovdu.data.split.drawing import Split
 from ovdu.report.drawing import INK
 
 _SHADES = LinearSegmentedColormap.from_list("accuracy", ["#fbeee6", "#a9cbe8", "#1d4f8a"])
-_DARK_ABOVE = 78
+_DARK_ABOVE = 70
 
 
 def shade(accuracy: float) -> str:

@@ -4,7 +4,7 @@ It claims only what was measured. Whatever was not is named and gets no permissi
 reads better for having less evidence.
 """
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 
 from ovdu.audit.results import Audit, PlainAnswer
 from ovdu.audit.verdict import best_of, chance_of
@@ -21,15 +21,14 @@ def plain_answer(record: RunRecord | None, audit: Audit | None = None) -> PlainA
     """`record` is None where an audit is of other pictures than a run's own."""
     drift = record.drift if record else audit and audit.drift
     objections = list(dict.fromkeys(_objections(record, audit, drift)))
-    if drift is None:
-        found = ["Nothing was measured: ovdu check does that, on pictures that you give it."]
-    else:
-        found = [*_counts(record, audit, drift), *_reach(record)]
-    if objections:
-        ruling = [f"Do not serve it: {'; '.join(objections)}.", "Do not hand out its weights."]
-    else:
-        ruling = list(_permission(audit))
-    return PlainAnswer(may_serve=not objections, text=" ".join([*found, *ruling]))
+    lines: list[Iterable[str]] = [
+        ["Nothing was measured: ovdu check does that, on pictures that you give it."]
+    ]
+    if drift:
+        lines = [_counts(record, audit, drift), _reach(record)]
+    refusal = [f"Do not serve it: {'; '.join(objections)}.", "Do not hand out its weights."]
+    lines.append(refusal if objections else _permission(audit))
+    return PlainAnswer(may_serve=not objections, text="\n".join(map(" ".join, lines)))
 
 
 def _are(count: int) -> str:
@@ -46,8 +45,13 @@ def _counts(record: RunRecord | None, audit: Audit | None, drift: Drift) -> Iter
             round((scores.forget_accuracy or 0) * drift.forget_pictures / 100)
             for scores in (record.before, record.after)
         )
-        yield f"{after} {forget} {_are(after)} still given the right class, where the base had {before}."
-        yield f"{drift.missed} hardly changed, and {_are(drift.missed)} missed."
+        guessed = round(drift.forget_pictures / len(record.split.classes))
+        yield f"{after} {forget} {_are(after)} still given the right class"
+        yield f"(the base gets {before}, and a guess {guessed})."
+        if drift.missed:
+            yield f"{drift.missed} {_are(drift.missed)} missed: hardly changed at all."
+        if record.confidently_wrong is None:
+            yield "Wrong answers may be confident ones."
     else:
         partly = f", and {drift.forget_partly} blanked only in part" if drift.forget_partly else ""
         yield f"{drift.missed} {forget} {_are(drift.missed)} still recognised{partly}."
