@@ -11,7 +11,7 @@ import tempfile
 from pathlib import Path
 
 import ovdu
-from tests.tiny import write_data, write_model
+from tests.tiny import DEEP, write_data, write_model
 
 
 def measure(run: Path, pictures: list[Path], folder: Path, count: int) -> tuple[float, int]:
@@ -33,8 +33,8 @@ def main() -> None:
     sizes = parser.parse_args().sizes
     with tempfile.TemporaryDirectory() as name:
         root = Path(name)
-        data, model = write_data(root / "data"), write_model("siglip", root / "model")
-        run = ovdu.unlearn(data, forget="ink", model=model, site="pool", out=root / "run").folder
+        data, model = write_data(root / "data"), write_model("siglip", root / "model", DEEP)
+        run = ovdu.unlearn(data, forget="ink", model=model, out=root / "run").folder
         few, many = (measure(run, sorted(data.rglob("*.png")), root / str(size), size) for size in sizes)
     print(f"{many[0] / few[0]:.1f} times the time, {many[1] / few[1]:.2f} the memory")
 
