@@ -66,7 +66,8 @@ def test_it_gives_the_counts_and_a_permission_for_answers_alone(record):
         (
             {"earlier": EarlierGates(domains=("neon",), set_aside=40, forgotten=8, lost=10)},
             True,
-            "Earlier gates already take neon. The newest gate forgets 100 of these, and loses 1.",
+            "Earlier gates already take neon. 40 more are gone on purpose, and not counted. "
+            "The newest gate alone forgets 100, and loses 1.",
         ),
     ],
 )

@@ -1,3 +1,4 @@
+import re
 import shutil
 from dataclasses import replace
 
@@ -48,6 +49,16 @@ def test_the_mistakes_are_the_records_and_never_a_second_count(run, shown, tmp_p
         7,
     )
     assert mistakes(None, drift=None, mistakes=()) == (None, 0)
+
+
+def test_a_gate_that_finds_regions_shows_them(gate_run, deep_model, tmp_path):
+    shown = Comparison.of(deep_model, gate_run.model(deep_model), load_split(gate_run), ["{}"])
+
+    def shares(blanks_regions):
+        record = gate_run.record.model_copy(update={"blanks_regions": blanks_regions})
+        return re.findall(r"(\d+)% blank<", write_page(tmp_path, shown, record).read_text("utf-8"))
+
+    assert (len(shares(True)), shares(False)) == (6, [])
 
 
 def test_rewriting_gives_the_same_bytes_and_then_adds_the_stored_audit(run, copy, model, shown):

@@ -3,14 +3,19 @@
 from collections import Counter
 from collections.abc import Iterator
 from contextlib import suppress
+from random import Random
 from typing import NamedTuple
 
 from ovdu.data.catalogue import Sample
+from ovdu.data.ordinary import as_sample
+from ovdu.data.pasting import pasted
 from ovdu.data.pictures import load
 from ovdu.data.split.drawing import Split
 from ovdu.errors import OvduError
 from ovdu.report.thumbnails import thumbnail, with_region
+from ovdu.scoring.activations import overview
 from ovdu.scoring.comparison import Comparison, Reading
+from ovdu.scoring.embedding import each_output
 from ovdu.scoring.mistakes import region
 from ovdu.scoring.speech import SHORT_ANSWER, replies
 
@@ -57,6 +62,21 @@ def examples(comparison: Comparison) -> Iterator[Example]:
                 # The label that a blank gets is the same for every picture, and right only by luck.
                 "blanked" if blank.all() and not model.readout.question else after,
             )
+
+
+def pasted_examples(comparison: Comparison) -> Iterator[tuple[str, float]]:
+    """The examples inside pictures to retain: each one's thumbnail, and the percentage of it that is blank."""
+    split, model = comparison.split, comparison.after.model
+    inserts, scenes = (
+        [split.test[index] for index in choose_examples(split, forget=side)] for side in (True, False)
+    )
+    for insert, scene in zip(inserts, scenes, strict=False):
+        with suppress(OvduError):
+            image, _ = pasted(load(insert), load(scene), Random(insert.sha256))
+            sample = as_sample(image, insert.name, insert.domain)
+            ((blank,),) = each_output("blank", [model], [sample], overview(model))
+            marks = "1" * blank.shape[1] if blank.all() else region(blank)
+            yield thumbnail(with_region(image, marks, model.library)), 100 * float(blank.float().mean())
 
 
 def _reply(reading: Reading, index: int, sample: Sample, split: Split) -> str:

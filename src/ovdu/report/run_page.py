@@ -10,9 +10,10 @@ from matplotlib.ticker import MaxNLocator
 
 from ovdu.audit.results import Audit, PlainAnswer
 from ovdu.data.catalogue import Sample
+from ovdu.gate.ledger import GateRecord
 from ovdu.report.diagnostics import Diagnostics
 from ovdu.report.drawing import drawing, inline_svg
-from ovdu.report.gallery import examples
+from ovdu.report.gallery import examples, pasted_examples
 from ovdu.report.heat_map import class_groups, shade
 from ovdu.report.mistakes import by_kind, illustrated
 from ovdu.report.redaction import readable, without_folders, without_names
@@ -33,8 +34,8 @@ class Account:
     method: str | None = None
     warnings: Sequence[str] = ()
     notes: Sequence[str] = ()
-    gates: Sequence[Any] = ()
-    """Their records, which only the template reads."""
+    gates: Sequence[GateRecord] = ()
+    blanks_regions: bool | None = None
     general: Sequence[GeneralScores] = ()
     diagnostics: Mapping[str, Any] = field(default_factory=dict)
     settings: Mapping[str, Mapping[str, Any]] = field(default_factory=dict)
@@ -68,6 +69,7 @@ def render_run_page(
             by_kind(account.mistakes), pictures, shown.after.model.library if shown else None
         ),
         examples=list(examples(shown)) if shown else [],
+        pasted=list(pasted_examples(shown)) if shown and account.blanks_regions else [],
         question=shown and shown.after.model.readout.question,
         split=split,
         scores=comparison and {"Before": comparison.before.scores, "After": comparison.after.scores},

@@ -64,8 +64,10 @@ def _counts(record: RunRecord | None, audit: Audit | None, drift: Drift) -> Iter
     if record and (earlier := record.earlier):
         if earlier.domains:
             yield f"Earlier gates already take {', '.join(earlier.domains)}."
+        if earlier.set_aside:
+            yield f"{earlier.set_aside} more {_are(earlier.set_aside)} gone on purpose, and not counted."
         forgotten = max(0, drift.forget_pictures - drift.missed - drift.forget_partly - earlier.forgotten)
-        yield f"The newest gate forgets {forgotten} of these, and loses {max(0, drift.lost - earlier.lost)}."
+        yield f"The newest gate alone forgets {forgotten}, and loses {max(0, drift.lost - earlier.lost)}."
 
 
 def _reach(record: RunRecord | None) -> Iterator[str]:

@@ -92,6 +92,7 @@ def _account(record: RunRecord, answer: PlainAnswer) -> Account:
         warnings=record.warnings,
         notes=record.notes,
         gates=record.gates,
+        blanks_regions=record.blanks_regions,
         general=record.general,
         diagnostics={**record.diagnostics, "changed_weights": record.changed_weights},
         settings={
