@@ -9,7 +9,7 @@ from ovdu.errors import OvduError
 from ovdu.runs.audit_file import write_audit
 from ovdu.runs.folder import PAGE, locked
 from ovdu.runs.page import rewrite_page, write_page
-from ovdu.runs.run import load_base_and_edit, load_split
+from ovdu.runs.run import load_split
 from ovdu.scoring.comparison import Comparison
 from ovdu.scoring.mistakes import Mistake
 from tests.report.made_up import audit, text_of
@@ -17,7 +17,7 @@ from tests.report.made_up import audit, text_of
 
 @pytest.fixture(scope="module")
 def shown(run, model):
-    return Comparison.of(*load_base_and_edit(run, model), load_split(run), run.settings.templates)
+    return Comparison.of(model, run.model(model), load_split(run), run.settings.templates)
 
 
 @pytest.fixture

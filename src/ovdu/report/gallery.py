@@ -65,7 +65,7 @@ def examples(comparison: Comparison) -> Iterator[Example]:
 
 
 def pasted_examples(comparison: Comparison) -> Iterator[tuple[str, float]]:
-    """The examples inside pictures to retain: each one's thumbnail, and the percentage of it that is blank."""
+    """The examples inside pictures to retain: a thumbnail of each, and the percentage that is blank."""
     split, model = comparison.split, comparison.after.model
     inserts, scenes = (
         [split.test[index] for index in choose_examples(split, forget=side)] for side in (True, False)
@@ -73,7 +73,7 @@ def pasted_examples(comparison: Comparison) -> Iterator[tuple[str, float]]:
     for insert, scene in zip(inserts, scenes, strict=False):
         with suppress(OvduError):
             image, _ = pasted(load(insert), load(scene), Random(insert.sha256))
-            sample = as_sample(image, insert.name, insert.domain)
+            sample = as_sample(image)
             ((blank,),) = each_output("blank", [model], [sample], overview(model))
             marks = "1" * blank.shape[1] if blank.all() else region(blank)
             yield thumbnail(with_region(image, marks, model.library)), 100 * float(blank.float().mean())
