@@ -58,7 +58,7 @@ def test_a_gate_that_finds_regions_shows_them(gate_run, deep_model, tmp_path):
         record = gate_run.record.model_copy(update={"blanks_regions": blanks_regions})
         return re.findall(r"(\d+)% blank<", write_page(tmp_path, shown, record).read_text("utf-8"))
 
-    assert (len(shares(True)), shares(False)) == (6, [])
+    assert (shares(False), len(shares(True))) == ([], 6)
 
 
 def test_rewriting_gives_the_same_bytes_and_then_adds_the_stored_audit(run, copy, model, shown):

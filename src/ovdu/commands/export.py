@@ -8,7 +8,7 @@ from ovdu.errors import OvduError, unknown
 from ovdu.files import leftovers, remove, staged, write_json
 from ovdu.models.loading import load_checkpoint
 from ovdu.runs.audit_file import read_audit
-from ovdu.runs.card import write_card
+from ovdu.runs.card import copy_licence, write_card
 from ovdu.runs.checkpoint import checkpoint_bytes, own_dtype, save_checkpoint
 from ovdu.runs.folder import CHECKPOINT, RECORD, locked, require_room, writing_to
 from ovdu.runs.record import FORMAT_VERSION, Checkpoint, Dtype
@@ -75,6 +75,7 @@ def export(
                 update={"checkpoint": checkpoint, "format_version": FORMAT_VERSION}
             )
             write_card(staging, record, edited, audit)
+            copy_licence(staging, loaded)  # the run may have lost its own copy with its model/
         if is_own:
             write_json(opened.folder / RECORD, record)
     return Export(**dict(checkpoint), folder=target)
