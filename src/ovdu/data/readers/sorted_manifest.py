@@ -98,7 +98,7 @@ def list_sorted(manifest: SortedManifest) -> tuple[Catalogue, dict[str, int]]:
 
 def _locate(folder: Path, path: str) -> Path | Skipped:
     """The file of exactly that name, or else the one that any other manifest would mean by it."""
-    for spelling in (path, path.strip().replace("\\", "/")):
-        if isinstance(listed := listed_picture(folder, spelling, "", "", None, None), Picture):
-            return Path(listed.location)
-    return listed
+    listed = listed_picture(folder, path, "", "", None, None)
+    if isinstance(listed, Skipped):
+        listed = listed_picture(folder, path.strip().replace("\\", "/"), "", "", None, None)
+    return listed if isinstance(listed, Skipped) else Path(listed.location)
