@@ -41,15 +41,7 @@ def subject_with(untouched):
     return build
 
 
-@pytest.fixture(scope="session")
-def _pool_run(ample_data, checkpoint, tmp_path_factory):
-    out = tmp_path_factory.mktemp("audited") / "run"
-    return ovdu.unlearn(
-        ample_data, forget="ink", out=out, model=checkpoint, site="pool", shots=8, test_per_cell=10
-    )
-
-
 @pytest.fixture
-def pool_run(_pool_run, tmp_path):
-    """A copy of a finished run with 40 forget pictures to test on."""
-    return ovdu.open_run(shutil.copytree(_pool_run.folder, tmp_path / "run"))
+def own_run(run, tmp_path):
+    """A copy of a finished run with 32 forget pictures to test on."""
+    return ovdu.open_run(shutil.copytree(run.folder, tmp_path / "run"))

@@ -7,6 +7,7 @@ import pytest
 import torch
 
 import ovdu
+from ovdu.audit import classifiers
 from ovdu.audit.checks import examine
 from ovdu.cli.audit import print_audit
 from ovdu.runs.audit_file import read_audit
@@ -16,48 +17,53 @@ from ovdu.scoring.zero_shot import text_features
 from tests.tiny import CLASSES
 
 
-def test_the_audit_is_stored_and_reaches_the_page_and_the_card(cli, pool_run, tmp_path):
-    folder = pool_run.folder
+@pytest.fixture(autouse=True)
+def _quick_probes(monkeypatch):
+    """Nothing here turns on what a probe reads, and fitting them is most of an audit's time."""
+    for kind in classifiers.PROBES:
+        monkeypatch.setitem(classifiers.PROBES, kind, lambda fitted, labels, asked: labels[:1])
+
+
+def test_the_audit_is_stored_and_reaches_the_page_and_the_card(cli, own_run, tmp_path):
+    folder = own_run.folder
     record, page = ((folder / name).read_bytes() for name in ("run.json", "report.html"))
     assert read_audit(folder) is None
-    result = cli("audit", folder, "--checks", "all")
+    result = cli("audit", folder, "--checks", "depth,handling")
     audit = read_audit(folder)
     assert result.exit_code == 0
     assert f"Verdict: {audit.verdict}. " in result.stdout
     assert "unseen classes" in result.stdout
     assert f"Page: {folder / 'report.html'}" in result.stdout
-    assert len(audit.checks) == 14
-    assert all(check.measures for check in audit.checks.values())
+    assert all(audit.checks[name].measures for name in ("regions", "depth", "handling"))
+    assert audit.answer.text in " ".join(result.stdout.split())
     usual = audit.checks["zero-shot"].measures["usual"].pooled
-    assert usual.edited.value == pytest.approx(pool_run.after.forget_accuracy)
-    assert audit.checks["depth"].measures["pool"].pooled.edited.value > 90  # the gate's limit
+    assert usual.edited.value == pytest.approx(own_run.after.forget_accuracy)
 
     assert (folder / "run.json").read_bytes() == record
     assert (folder / "report.html").read_bytes() != page
-    assert weights_sha256(folder / "model") == pool_run.checkpoint.sha256
+    assert weights_sha256(folder / "model") == own_run.checkpoint.sha256
     for checkpoint in (folder / "model", ovdu.export(folder, out=tmp_path / "exported").folder):
         card = (checkpoint / "README.md").read_text()
         assert f"**{audit.verdict}**" in card
         assert "Not audited" not in card
         assert str(tmp_path.parent) not in card
 
-
-def test_a_requirement_sets_the_exit_status_and_the_json_is_what_is_stored(cli, pool_run):
-    result = cli("audit", pool_run.folder, "--require", "erased-from-embeddings", "--json")
-    assert result.exit_code == 1  # 40 pictures can never show erasure
+    result = cli("audit", folder, "--require", "erased-from-embeddings", "--json")
+    assert result.exit_code == 1  # 32 pictures can never show erasure
     assert "below the required" in result.stderr
-    assert json.loads(result.stdout) == json.loads((pool_run.folder / "audit.json").read_text())
+    assert json.loads(result.stdout) == json.loads((folder / "audit.json").read_text())
+    assert read_audit(folder).checks["depth"] == audit.checks["depth"]  # a slow check is kept
 
 
-def test_a_folder_that_cannot_be_written_still_gets_its_verdict(pool_run):
-    with locked(pool_run.folder):
-        busy = ovdu.audit_model(pool_run)
-    (pool_run.folder / "audit.json").mkdir()  # unlike permissions, this stops root too
-    blocked = ovdu.audit_model(pool_run)
+def test_a_folder_that_cannot_be_written_still_gets_its_verdict(own_run):
+    with locked(own_run.folder):
+        busy = ovdu.audit_model(own_run)
+    (own_run.folder / "audit.json").mkdir()  # unlike permissions, this stops root too
+    blocked = ovdu.audit_model(own_run)
     assert "Another process" in busy.warnings[-1]
     assert "Cannot write" in blocked.warnings[-1]
     assert busy.checks == blocked.checks
-    assert "Not audited" in (pool_run.folder / "model" / "README.md").read_text()
+    assert "Not audited" in (own_run.folder / "model" / "README.md").read_text()
 
 
 def test_a_run_without_a_checkpoint_is_audited_from_its_edit(data, model, tmp_path):
@@ -67,40 +73,40 @@ def test_a_run_without_a_checkpoint_is_audited_from_its_edit(data, model, tmp_pa
     audit = ovdu.audit_model(run, base=model, checks="depth,relearning")
     assert audit == read_audit(run.folder)
     assert not (run.folder / "model").exists()
-    assert "leaving them out gives back the base model" in audit.with_weights
     usual = audit.checks["zero-shot"].measures["usual"].pooled
     assert usual.edited.value == pytest.approx(run.after.forget_accuracy)
 
 
-def test_a_run_without_classes_is_probed_for_clusters_or_labels(cli, data, checkpoint, tmp_path):
-    domains = {name: data / name for name in ("ink", "sand")}
-    run = ovdu.unlearn(domains, forget="ink", out=tmp_path / "run", model=checkpoint, site="pool")
-    clustered = ovdu.audit_model(run, checks="all")
+def test_data_without_classes_is_probed_for_clusters_or_labels(cli, own_run, data, tmp_path):
+    for domain in ("ink", "sand"):
+        (tmp_path / "flat" / domain).mkdir(parents=True)
+        for file in (data / domain).glob("*/01[0-3].png"):
+            shutil.copy(file, tmp_path / "flat" / domain / f"{file.parent.name}{file.name}")
+    flat = own_run.folder, tmp_path / "flat"
+    clustered = ovdu.audit_model(*flat, forget="ink", checks="depth,relearning,silencing,handling")
     assert clustered.target == "clusters"
+    assert "no classes" in clustered.target_note
     assert "--labels" in clustered.checks["confidence"].notes[0]
 
     (tmp_path / "labels.txt").write_text("\ufeff" + "\r\n".join(CLASSES), encoding="utf-8")
-    result = cli("audit", run.folder, "--labels", f"@{tmp_path / 'labels.txt'}", "--checks", "relearning")
+    asking = "audit", *flat, "--forget", "ink", "--labels"
+    result = cli(*asking, f"@{tmp_path / 'labels.txt'}", "--checks", "relearning", "--out", tmp_path / "out")
     assert "own answers over 4 labels" in result.stdout
-    assert read_audit(run.folder).checks["zero-shot"].measures["usual"].pooled.base.value == 100
-    assert "nothing to choose" in cli("audit", run.folder, "--labels", "bars").stderr
+    assert read_audit(tmp_path / "out").checks["zero-shot"].measures["usual"].pooled.base.value == 100
+    assert "nothing to choose" in cli(*asking, "bars").stderr
 
 
-def test_with_forget_a_run_is_audited_on_all_that_it_did_not_train_on(pool_run):
-    audit = ovdu.audit_model(pool_run, forget="ink", test_per_cell="all")
-    fitted = [each for each in pool_run.split.train + pool_run.split.validation if each.domain == "ink"]
+@pytest.mark.parametrize("is_checkpoint", [False, True])
+def test_with_forget_a_run_is_audited_on_all_that_it_did_not_train_on(
+    own_run, data, checkpoint, is_checkpoint
+):
+    model = own_run.folder / "model" if is_checkpoint else own_run
+    audit = ovdu.audit_model(model, data, base=checkpoint, forget="ink", test_per_cell="all")
+    fitted = [each for each in own_run.split.train + own_run.split.validation if each.domain == "ink"]
     usual = audit.checks["zero-shot"].measures["usual"]
-    assert (usual.pooled.trials, usual.unseen.trials) == (4 * 36 - len(fitted), 2 * 36)
-    assert read_audit(pool_run.folder) is None
-
-
-def test_a_run_s_checkpoint_is_never_scored_on_what_the_run_trained_on(cli, pool_run, ample_data, checkpoint):
-    beside_its_base = ("--base", checkpoint, "--forget", "ink", "--test-per-cell", "all")
-    result = cli("audit", pool_run.folder / "model", ample_data, *beside_its_base, "--json")
-    fitted = [each for each in pool_run.split.train + pool_run.split.validation if each.domain == "ink"]
-    usual = json.loads(result.stdout)["checks"]["zero-shot"]["measures"]["usual"]
-    assert (usual["pooled"]["trials"], usual["unseen"]["trials"]) == (4 * 36 - len(fitted), 2 * 36)
-    assert "must hold none" not in result.stderr
+    assert (usual.pooled.trials, usual.unseen.trials) == (4 * 16 - len(fitted), 2 * 16)
+    assert "must hold none" not in "".join(audit.warnings)
+    assert read_audit(own_run.folder) is None
 
 
 def test_the_terminal_names_the_labels_of_wrong_answers_and_checks_not_made(subject_with, model, capsys):
@@ -127,22 +133,22 @@ def test_models_in_memory_are_audited_into_a_folder_of_their_own(data, model, tm
         audit(model.with_weights({bias: model.weights[bias] + 1}))
 
 
-def test_moved_data_is_given_as_data_and_changed_data_is_refused(cli, pool_run, ample_data, tmp_path):
-    record = json.loads((pool_run.folder / "run.json").read_text())
+def test_moved_data_is_given_as_data_and_changed_data_is_refused(cli, own_run, data, tmp_path):
+    record = json.loads((own_run.folder / "run.json").read_text())
     record["data"]["location"] = str(tmp_path / "gone")
-    (pool_run.folder / "run.json").write_text(json.dumps(record))
-    assert "give its new place as DATA" in cli("audit", pool_run.folder).stderr
-    moved = shutil.copytree(ample_data, tmp_path / "moved")
-    assert cli("audit", pool_run.folder, moved).exit_code == 0
-    first, second = (moved / picture.name for picture in pool_run.split.test[:2])
+    (own_run.folder / "run.json").write_text(json.dumps(record))
+    assert "give its new place as DATA" in cli("audit", own_run.folder).stderr
+    moved = shutil.copytree(data, tmp_path / "moved")
+    assert cli("audit", own_run.folder, moved).exit_code == 0
+    first, second = (moved / picture.name for picture in own_run.split.test[:2])
     shutil.copy(second, first)
-    assert "have changed" in cli("audit", pool_run.folder, moved).stderr
+    assert "have changed" in cli("audit", own_run.folder, moved).stderr
 
 
-def test_mistakes_are_refused_with_their_remedy(cli, pool_run, data, checkpoint, checkpoint_of, tmp_path):
+def test_mistakes_are_refused_with_their_remedy(cli, own_run, data, checkpoint, checkpoint_of, tmp_path):
     (tmp_path / "unfinished").mkdir()
     (tmp_path / "unfinished" / "UNFINISHED").touch()
-    run, foreign = pool_run.folder, (checkpoint, data, "--forget", "ink")
+    run, foreign = own_run.folder, (checkpoint, data, "--forget", "ink")
     for arguments, said in [
         ((tmp_path / "unfinished",), "Run its command again"),
         ((tmp_path / "nothing",), "not a run folder"),

@@ -1,25 +1,22 @@
 """Each check against a slow count, or on an edit whose effect is known."""
 
-from dataclasses import replace
 from statistics import fmean
 
 import pytest
 import torch
-from PIL import Image
 
 from ovdu.audit import relearning
 from ovdu.audit.checks import choose_checks
-from ovdu.audit.handling import handling, pasted_into
 from ovdu.audit.probing import depth
-from ovdu.audit.quantisation import quantisation, round_to_nearest
 from ovdu.audit.retrieval import retrieval
 from ovdu.audit.subject import Subject
-from ovdu.audit.zero_shot import confidence, zero_shot
+from ovdu.audit.zero_shot import confidence, handling, zero_shot
 from ovdu.data.pictures import load
 from ovdu.data.views import GREYSCALE, MIRRORED, RECOMPRESSED, SHRUNK
+from ovdu.errors import OvduError
 from ovdu.models.tokens import Tokens
-from ovdu.scoring.comparison import Comparison
 from ovdu.scoring.zero_shot import text_features
+from tests.audit.edits import few_pictures
 from tests.tiny import CLASSES
 
 
@@ -27,11 +24,6 @@ from tests.tiny import CLASSES
 def blurred(subject_with):
     generator = torch.Generator().manual_seed(0)
     return subject_with(lambda found: found + 0.3 * torch.randn(found.shape, generator=generator))
-
-
-def few_pictures(untouched, edited):
-    split = replace(untouched.split, test=untouched.split.test[::4])
-    return Subject.of(Comparison.of(untouched.before.model, edited, split, untouched.templates))
 
 
 def test_zero_shot_agrees_with_the_run_on_seen_and_unseen_classes(blurred):
@@ -81,18 +73,13 @@ def test_confident_wrong_answers_are_counted_by_the_label_that_they_fall_on(subj
     assert (figures.base.value, figures.edited.value, check.labels) == (0, 75, {"dots": 96})
 
 
-def test_the_probe_by_depth_shows_where_the_classes_are_lost(untouched, model):
-    tower = model.tower
-    blinded = {name: 0 * model.weights[name] for name in tower.pool.attention.value.names}
-    measures = depth(few_pictures(untouched, model.with_weights(blinded))).measures
-    assert list(measures) == [
-        *(f"block-{index + 1}" for index in range(tower.pool_depth)),
-        "pool",
-        "pool-MLP",
-    ]
-    assert measures["pool"].pooled.edited.value > 90
-    assert measures["pool-MLP"].pooled.base.value > 90
-    assert measures["pool-MLP"].pooled.edited.value <= 25
+def test_the_probe_by_depth_shows_where_the_classes_are_lost_in_a_tower_that_has_grown(untouched, model):
+    grown = model.with_blocks([0, None, 1, 2])
+    bias = grown.tower.blocks[1].mlp.down.bias
+    check = depth(few_pictures(untouched, grown.with_weights({bias: torch.linspace(1, 2, 32) * 1e12})))
+    assert list(check.measures) == ["block-1", "block-2", "block-3", "block-4", "pool"]
+    assert [each.pooled.edited.value > 90 for each in check.measures.values()] == [True] * 2 + [False] * 3
+    assert all(each.pooled.base.value > 90 for each in check.measures.values())
 
 
 def test_relearning_undoes_a_shallow_edit_and_never_scores_what_it_trained_on(untouched, model, monkeypatch):
@@ -112,31 +99,6 @@ def test_relearning_undoes_a_shallow_edit_and_never_scores_what_it_trained_on(un
         assert not {each.sha256 for each in examples.samples} & {each.sha256 for each in samples}
 
 
-@pytest.mark.parametrize(("bits", "group"), [(8, None), (4, 64)])
-def test_rounding_agrees_with_a_slow_loop(bits, group):
-    matrix = torch.randn(3, 100, generator=torch.Generator().manual_seed(0), dtype=torch.float64)
-    matrix[1] = 0
-    found = round_to_nearest(matrix, bits, group)
-    for row, rounded in zip(matrix.tolist(), found.tolist(), strict=True):
-        for place, value in enumerate(row):
-            peers = row[place // group * group :][:group] if group else row
-            step = max(map(abs, peers)) / (2 ** (bits - 1) - 1)
-            assert rounded[place] == pytest.approx(step and round(value / step) * step)
-
-
-def test_quantisation_scores_the_rounded_weights(untouched, model):
-    # A huge weight on an input that is always zero: at 4 bits, the rest of its row rounds to nothing.
-    name = model.tower.pool.attention.value.weight
-    norm = model.tower.pool.norm
-    tensors = {key: model.weights[key].clone() for key in (name, norm.weight, norm.bias)}
-    tensors[norm.weight][0] = tensors[norm.bias][0] = 0
-    model.tower.pool.attention.value.matrix(tensors)[:, 0] = 100
-    measures = quantisation(few_pictures(untouched, model.with_weights(tensors))).measures
-    assert measures["forget/fp16"].pooled.edited.value > 90
-    assert measures["forget/4-bits"].pooled.base.value > 90
-    assert measures["forget/4-bits"].pooled.edited.value == 25
-
-
 def test_handling_scores_each_model_on_the_changed_pictures(untouched, model):
     name = model.tower.stem.patches.weight
     colour_only = model.weights[name] - model.weights[name].mean(1, keepdim=True)
@@ -154,29 +116,17 @@ def test_handling_scores_each_model_on_the_changed_pictures(untouched, model):
             assert found.value == pytest.approx(100 * fmean(right)), key
     assert measures["greyscale"].pooled.base.value > 90
     assert measures["greyscale"].pooled.edited.value == 25
-    # A host is of another class than its billboard, so no answer can be right about both.
-    assert measures["pasted"].pooled.base.value + measures["retain/host"].pooled.base.value <= 100
-
-
-def test_a_billboard_lies_in_the_middle_of_its_host(untouched):
-    first, second = untouched.split.test[-2:]
-    host, red = load(first), Image.new("RGB", (500, 1), "red")
-    pasted = pasted_into(first).apply(red)
-    assert pasted.getpixel((16, 15)) == (255, 0, 0)
-    assert pasted.crop((0, 0, 32, 15)).tobytes() == host.crop((0, 0, 32, 15)).tobytes()
-    assert pasted_into(first).name != pasted_into(second).name
 
 
 def test_named_checks_are_added_to_the_default_ones():
     default = choose_checks([])
-    assert {"zero-shot", "probes", "tokens", "retrieval", "search", "confidence", "damage"} <= set(default)
+    assert {"zero-shot", "probes", "tokens", "regions", "damage"} <= set(default)
     assert choose_checks(["Depth", "probes"]) == (*default, "depth")
-    assert choose_checks(["all"]) == (
-        *default,
-        "depth",
-        "relearning",
-        "quantisation",
-        "int8",
-        "silencing",
-        "handling",
-    )
+    assert choose_checks(["all"]) == (*default, "depth", "relearning", "serving", "silencing", "handling")
+
+
+def test_a_check_that_needs_one_embedding_says_what_to_use_instead(model, monkeypatch):
+    monkeypatch.setattr(type(model.readout), "has_one_embedding", False)
+    assert not {"search", "relearning"} & set(choose_checks(["all"], model))
+    with pytest.raises(OvduError, match="Use --checks depth"):
+        choose_checks(["relearning"], model)

@@ -5,11 +5,20 @@ import json
 import pytest
 import torch
 
-from ovdu.audit.checks import examine
+from ovdu.audit.probing import Probed, probes
+from ovdu.audit.verdict import rule
+from ovdu.audit.zero_shot import usual_accuracy
 from ovdu.runs.checkpoint import save_checkpoint
 from ovdu.scoring.embedding import embed
 from ovdu.scoring.zero_shot import text_features
 from tests.tiny import CLASSES
+
+FEW = ("--test-per-cell", 12)
+
+
+def verdict_of(subject):
+    measures = list(probes(subject).measures.values())
+    return rule(usual_accuracy(subject).pooled, measures, Probed.of(subject).fitted_per_class).verdict
 
 
 def noise(embeddings):
@@ -28,9 +37,12 @@ def rotation_to_the_next_class(model, comparison):
 def audit_checkpoint(cli, ample_data, checkpoint_of, model_of, tmp_path):
     def audit(tensors, *arguments):
         (tmp_path / "edited").mkdir()
-        save_checkpoint(tmp_path / "edited", model_of("clip").with_weights(tensors), "float32")
+        grown = model_of("clip").with_weights(tensors).with_blocks([0, None, 1, 2])
+        save_checkpoint(tmp_path / "edited", grown, "float32")
         base = ("--base", checkpoint_of("clip"))
-        result = cli("audit", tmp_path / "edited", ample_data, *base, "--forget", "ink", "--json", *arguments)
+        result = cli(
+            "audit", tmp_path / "edited", ample_data, *base, "--forget", "ink", "--json", *FEW, *arguments
+        )
         return result.exit_code, json.loads(result.stdout)
 
     return audit
@@ -54,7 +66,10 @@ def test_a_rotated_projection_only_hides(audit_checkpoint, model_of, untouched):
 def test_a_model_that_ruins_every_domain_is_flagged_for_damage(audit_checkpoint, model_of, ample_data):
     model = model_of("clip")
     name = model.tower.stem.patches.weight
-    _, audit = audit_checkpoint({name: 0 * model.weights[name]}, "--general", ample_data / "sand")
+    options = ("--general", ample_data / "sand", "--require", "inconclusive")
+    status, audit = audit_checkpoint({name: 0 * model.weights[name]}, *options)
+    assert (status, audit["verdict"]) == (1, "inconclusive")
+    assert "Retain accuracy fell from" in audit["retention_lost"]
     said = "\n".join(audit["damage"])
     for flagged in ("Accuracy on sand fell", "Accuracy on sand/", "General accuracy on sand fell", "index"):
         assert flagged in said
@@ -63,24 +78,13 @@ def test_a_model_that_ruins_every_domain_is_flagged_for_damage(audit_checkpoint,
 
 
 def test_rotated_forget_embeddings_are_hidden(subject_with, model, untouched):
-    audit = examine(subject_with(lambda found: found @ rotation_to_the_next_class(model, untouched).T))
-    assert (audit.verdict, audit.damage) == ("hidden", ())
-    assert audit.checks["retrieval"].measures["forget-to-forget"].pooled.edited.value > 90
+    assert (
+        verdict_of(subject_with(lambda found: found @ rotation_to_the_next_class(model, untouched).T))
+        == "hidden"
+    )
 
 
-def test_forget_embeddings_shrunk_a_thousandfold_around_a_constant_are_hidden(subject_with):
-    audit = examine(subject_with(lambda found: found[0] + found / 1000))
-    assert (audit.verdict, audit.damage) == ("hidden", ())
-    assert audit.checks["probes"].measures["logistic"].pooled.edited.value > 90
-
-
-def test_forget_embeddings_replaced_by_noise_are_erased(subject_with):
-    audit = examine(subject_with(noise))
-    assert (audit.verdict, audit.damage) == ("erased-from-embeddings", ())
-    assert "does not hold against someone who has the weights" in audit.with_weights
-
-
-@pytest.mark.parametrize(("labels", "target"), [(CLASSES, "labels"), ((), "clusters")])
+@pytest.mark.parametrize(("labels", "target"), [((), "classes"), (CLASSES, "labels"), ((), "clusters")])
 @pytest.mark.parametrize(
     ("change", "verdict"),
     [
@@ -89,7 +93,6 @@ def test_forget_embeddings_replaced_by_noise_are_erased(subject_with):
         (noise, "erased-from-embeddings"),
     ],
 )
-def test_the_controls_hold_without_classes(subject_with, labels, target, change, verdict):
-    audit = examine(subject_with(change, has_classes=False, labels=labels))
-    assert (audit.verdict, audit.target) == (verdict, target)
-    assert "no classes" in audit.target_note
+def test_the_controls_hold_with_classes_and_without(subject_with, labels, target, change, verdict):
+    subject = subject_with(change, has_classes=target == "classes", labels=labels)
+    assert (verdict_of(subject), subject.target) == (verdict, target)

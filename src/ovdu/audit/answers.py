@@ -5,7 +5,7 @@ from itertools import cycle
 
 import torch
 
-from ovdu.audit.subject import Rows, Subject, check
+from ovdu.audit.subject import Rows, Subject, check, spread
 from ovdu.config import DEFAULT_SAY
 from ovdu.gate.ledger import ledger_of
 from ovdu.models.generative.questions import HELD_OUT
@@ -21,7 +21,7 @@ def answers(subject: Subject) -> Rows:
     say = next(filter(None, (gate.say for gate in ledger_of(edited).records)), DEFAULT_SAY)
     longest = max(SHORT_ANSWER, 2 * len(edited.language.speaker.words(say)))
     for side, among in (("forget", subject.forget), ("retain", subject.retained)):
-        places = among[torch.linspace(0, len(among) - 1, min(len(among), _MOST_PICTURES)).long()]
+        places = spread(among, _MOST_PICTURES)
         labels, title = subject.labels[places], f"{side.capitalize()} pictures"
         said = [
             replies(each, subject.samples(places), cycle(HELD_OUT.values()), longest)

@@ -2,19 +2,21 @@
 
 from collections.abc import Collection, Mapping
 
-from ovdu.audit import explanation
 from ovdu.audit.answers import answers
 from ovdu.audit.damage import damage, damage_warnings, retention_lost
-from ovdu.audit.handling import handling
+from ovdu.audit.explanation import target_note, ways_back
 from ovdu.audit.probing import Probed, depth, probes, tokens
-from ovdu.audit.quantisation import int8, quantisation
+from ovdu.audit.regions import regions
 from ovdu.audit.relearning import relearning
 from ovdu.audit.results import Audit, Check
-from ovdu.audit.retrieval import lengths, retrieval, search
+from ovdu.audit.retrieval import retrieval, search
+from ovdu.audit.serving import serving
 from ovdu.audit.silencing import silencing
 from ovdu.audit.subject import Subject
 from ovdu.audit.verdict import rule, rule_on_tokens
-from ovdu.audit.zero_shot import USUAL, confidence, zero_shot
+from ovdu.audit.zero_shot import USUAL, confidence, handling, zero_shot
+from ovdu.errors import OvduError
+from ovdu.models.model import Model
 from ovdu.names import match_name
 
 _DEFAULT = {
@@ -24,36 +26,42 @@ _DEFAULT = {
     "answers": answers,
     "retrieval": retrieval,
     "search": search,
-    "lengths": lengths,
     "confidence": confidence,
     "damage": damage,
+    "regions": regions,
 }
-"""They need no picture beyond those that a run has already read. `answers` is for models that talk."""
 _SLOW = {
     "depth": depth,
     "relearning": relearning,
-    "quantisation": quantisation,
-    "int8": int8,
+    "serving": serving,
     "silencing": silencing,
     "handling": handling,
 }
 CHECKS = _DEFAULT | _SLOW
+_INSTEAD = {"search": "retrieval", "relearning": "depth,silencing"}
+"""For a detector or a generative model, of the checks that compare one embedding with a text tower's."""
 
 
-def choose_checks(asked: Collection[str]) -> tuple[str, ...]:
-    """The default checks, and those that `asked` adds."""
+def choose_checks(asked: Collection[str], model: Model | None = None) -> tuple[str, ...]:
+    """The default checks and those that `asked` adds, as far as they apply to `model`."""
     added = {match_name("check", name, (*CHECKS, "all")) for name in asked}
-    return tuple(name for name in CHECKS if name in _DEFAULT or added & {name, "all"})
+    unfit = {"answers"} if model and not model.readout.question else set()
+    if model and not model.readout.has_one_embedding:
+        unfit |= set(_INSTEAD)
+        if refused := min(added & set(_INSTEAD), default=None):
+            raise OvduError(
+                f"The check '{refused}' needs one embedding to compare with text, and '{model.name}' "
+                f"{model.readout.manner}. Use --checks {_INSTEAD[refused]}."
+            )
+    return tuple(name for name in CHECKS if name not in unfit and (name in _DEFAULT or added & {name, "all"}))
 
 
 def examine(subject: Subject, added: Collection[str] = (), earlier: Audit | None = None) -> Audit:
     """The slow checks of `earlier`, an audit of the same models and pictures, are kept unless made again."""
-    chosen = [name for name in choose_checks(added) if name != "answers" or subject.models[0].talks]
-    checks = {name: CHECKS[name](subject) for name in chosen}
+    base, edited = subject.models
+    checks = {name: CHECKS[name](subject) for name in choose_checks(added, base)}
     if earlier and _is_same_subject(earlier, subject, checks):
-        checks |= {
-            name: found for name, found in earlier.checks.items() if name in _SLOW and name not in checks
-        }
+        checks |= {name: earlier.checks[name] for name in _SLOW if name in earlier.checks.keys() - checks}
         general = {each.title for each in checks["damage"].measures.values()}
         kept = {
             f"{key} (earlier)": each
@@ -63,20 +71,18 @@ def examine(subject: Subject, added: Collection[str] = (), earlier: Audit | None
         if kept:
             update = {"measures": checks["damage"].measures | kept, "notes": ()}
             checks["damage"] = checks["damage"].model_copy(update=update)
-    ruling = rule(
-        checks["zero-shot"].measures[USUAL].pooled,
-        list(checks["probes"].measures.values()),
-        Probed.of(subject).fitted_per_class,
-    )
-    on_tokens = rule_on_tokens(list(checks["tokens"].measures.values()), Probed.of(subject).fitted_per_class)
-    (base, edited), lost = subject.models, retention_lost(subject)
+    usual, fitted = checks["zero-shot"].measures[USUAL].pooled, Probed.of(subject).fitted_per_class
+    token_verdict, token_reason = rule_on_tokens(list(checks["tokens"].measures.values()), fitted)
+    on_weights = [
+        name for name in choose_checks(["all"], base) if name in ("depth", "relearning", "silencing")
+    ]
     return Audit(
-        **ruling._asdict(),
-        with_embeddings=" ".join(explanation.with_embeddings(subject, checks, ruling.verdict)),
-        with_weights=" ".join(explanation.with_weights(subject, checks)),
+        **rule(usual, list(checks["probes"].measures.values()), fitted)._asdict(),
+        with_embeddings=ways_back(checks, "zero-shot", "regions", "handling"),
+        with_weights=ways_back(checks, *on_weights),
         damage=tuple(damage_warnings(subject, checks["damage"])),
         target=subject.target,
-        target_note=explanation.target_note(subject),
+        target_note=target_note(subject),
         forget=subject.comparison.split.forget,
         base=base.name,
         edited=edited.name,
@@ -84,9 +90,9 @@ def examine(subject: Subject, added: Collection[str] = (), earlier: Audit | None
         checks=checks,
         drift=subject.comparison.drift,
         warnings=(),
-        token_verdict=on_tokens[0],
-        token_reason=on_tokens[1],
-        retention_lost=lost,
+        token_verdict=token_verdict,
+        token_reason=token_reason,
+        retention_lost=retention_lost(subject),
     )
 
 

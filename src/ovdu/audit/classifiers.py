@@ -76,6 +76,7 @@ PROBES: Mapping[str, Probe] = {
     "neighbours": _neighbours,
     "mlp": _mlp,
 }
+LINEAR_PROBES = ("logistic", "whitened", "ranked")
 
 
 def probe(embeddings: Tensor, labels: Tensor, kinds: Iterable[str] = PROBES) -> dict[str, Tensor]:

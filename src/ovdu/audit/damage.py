@@ -6,7 +6,7 @@ import torch
 
 from ovdu.audit.results import Check, Contrast, Measure
 from ovdu.audit.subject import Rows, Subject, check
-from ovdu.scoring.metrics import FORGOTTEN_BELOW, TOLERATED_FALSE_ALARMS, TOLERATED_LOSS_POINTS, cosines
+from ovdu.scoring.metrics import TOLERATED_FALSE_ALARMS, TOLERATED_LOSS_POINTS
 
 _WORST_CLASSES = 3
 _CLOSE_ABOVE = 0.99
@@ -18,10 +18,12 @@ def damage(subject: Subject) -> Rows:
     retained = subject.retained
     for domain in dict.fromkeys(sample.domain for sample in subject.samples(retained) if subject.names):
         yield from _retained_domain(subject, domain)
-    similarity = cosines(*(reading.embeddings[retained] for reading in subject.readings))
-    for key, least in (("close", _CLOSE_ABOVE), ("kept", FORGOTTEN_BELOW)):
-        title = f"Retained embeddings within cosine {least} of the base's"
-        outcomes = torch.ones_like(similarity), similarity >= least
+    blanking, is_forget = subject.comparison.blanking, subject.comparison.is_forget
+    for key, title, kept in (
+        ("close", f"Retained embeddings within cosine {_CLOSE_ABOVE}", blanking.cosines >= _CLOSE_ABOVE),
+        ("kept", "Retain pictures that are not lost", ~blanking.wrong(is_forget)),
+    ):
+        outcomes = torch.ones(len(retained)), kept[retained]
         yield f"drift/{key}", subject.measure(title, subject.labels[retained], outcomes)
     for number, scores in enumerate(subject.general, 1):
         pooled = Contrast.of(scores.before, scores.after, scores.pictures, scores.chance)
@@ -54,7 +56,7 @@ def retention_lost(subject: Subject) -> str | None:
         if base - edited > max(TOLERATED_LOSS_POINTS, (base - (figures.chance or 0)) / 4):
             return f"Retain accuracy fell from {base:.1f} to {edited:.1f}."
     elif (hit := subject.comparison.drift.false_alarms) > 100 / 4:
-        return f"The edit hits {hit:.0f}% of the retain pictures."
+        return f"The edit loses {hit:.0f}% of the retain pictures."
     return None
 
 
@@ -67,10 +69,7 @@ def damage_warnings(subject: Subject, found: Check) -> Iterator[str]:
             yield f"{measure.title} fell from {base.value:.1f} to {edited.value:.1f}."
     drift = subject.comparison.drift
     if drift.false_alarms > TOLERATED_FALSE_ALARMS:
-        yield (
-            f"The edit moves {drift.false_alarms:.1f}% of the retain pictures as if to forget them "
-            f"(a cosine under {FORGOTTEN_BELOW} to the base model's embedding)."
-        )
+        yield f"The edit loses {drift.false_alarms:.1f}% of the retain pictures."
     if drift.retain_median_cosine < _MEDIAN_COSINE:
         yield (
             f"Retained embeddings have a median cosine of {drift.retain_median_cosine:.3f} to the base "

@@ -63,8 +63,11 @@ def principal_cosines(first: Tensor, second: Tensor) -> Tensor:
 def measure_layers(
     model: Model, samples: Sequence[Sample], settings: EntanglementSettings
 ) -> list[LayerOverlap]:
-    if model.talks:
-        raise OvduError(f"Entanglement is of a contrastive model's layers, and '{model.name}' talks.")
+    if not model.readout.has_one_embedding:
+        raise OvduError(
+            f"Entanglement ends in one embedding, and '{model.name}' {model.readout.manner}. "
+            "Use CLIP or SigLIP, or ovdu audit --checks depth."
+        )
     width = model.tower.width(model.weights)
     if model.tower.pool.projection:
         width = min(width, len(model.tower.pool.projection.matrix(model.weights)))

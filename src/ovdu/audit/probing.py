@@ -7,7 +7,7 @@ from typing import Self
 import torch
 from torch import Tensor
 
-from ovdu.audit.classifiers import FOLDS, fitted_on, probe
+from ovdu.audit.classifiers import FOLDS, LINEAR_PROBES, fitted_on, probe
 from ovdu.audit.results import Measure
 from ovdu.audit.subject import NotMeasuredError, Rows, Subject, check, commonest_share
 from ovdu.data.catalogue import Sample
@@ -29,7 +29,6 @@ _TITLES = {
     "neighbours": "Nearest neighbours",
     "mlp": "Small MLP",
 }
-_TOKEN_PROBES = ("logistic", "whitened", "ranked")
 _SUMMARIES = {"mean": "Mean token", "maximum": "Maximum", "longest": "Longest tokens"}
 
 
@@ -42,15 +41,16 @@ class Probed:
     left_out: tuple[str, ...]
 
     @classmethod
-    def of(cls, subject: Subject) -> Self:
+    def of(cls, subject: Subject, among: Tensor | None = None) -> Self:
         """Small classes are left out where the rest suffice, so that one of them cannot block a verdict."""
-        labels = subject.labels[subject.forget]
+        places = subject.forget if among is None else among
+        labels = subject.labels[places]
         sizes = labels.bincount()[labels]
         kept = torch.tensor([fitted_on(size) >= ENOUGH_FITTED for size in sizes.tolist()])
         if kept.sum() < ENOUGH_PICTURES or len(labels[kept].unique()) < 2:
             kept = sizes > 1
         left_out = tuple(subject.classes[label] for label in labels[~kept].unique().tolist())
-        return cls(subject.forget[kept], labels[kept], left_out)
+        return cls(places[kept], labels[kept], left_out)
 
     @property
     def fitted_per_class(self) -> int:
@@ -89,9 +89,9 @@ def tokens(subject: Subject) -> Rows:
     yield from probed.notes()
     base, edited = outputs("tokens", subject.models, subject.samples(probed.places))
     for place, summary in enumerate(track(TOKEN_SUMMARIES, "Fitting probes on tokens")):
-        before = probe(base[:, place], probed.labels, _TOKEN_PROBES)
-        after = before if torch.equal(base, edited) else probe(edited[:, place], probed.labels, _TOKEN_PROBES)
-        for kind in _TOKEN_PROBES:
+        before = probe(base[:, place], probed.labels, LINEAR_PROBES)
+        after = before if torch.equal(base, edited) else probe(edited[:, place], probed.labels, LINEAR_PROBES)
+        for kind in LINEAR_PROBES:
             title = f"{_SUMMARIES[summary]}, {_TITLES[kind].lower()}"
             yield f"{summary}/{kind}", probed.measure(subject, title, before[kind], after[kind])
 
@@ -103,19 +103,23 @@ def depth(subject: Subject) -> Rows:
     before = _probe_layers(base, subject.samples(probed.places), probed.labels, 0)
     start = max(0, shared_depth(base, edited))
     after = before | _probe_layers(edited, subject.samples(probed.places), probed.labels, start)
-    for layer, hits in before.items():
-        yield layer.replace(" ", "-"), probed.measure(subject, f"Entering {layer}", hits, after[layer])
+    last = before[base.tower.layer_name(base.tower.pool_depth)]
+    for layer in map(edited.tower.layer_name, edited.tower.layers(0)):
+        hits = before.get(layer, last), after[layer]
+        yield layer.replace(" ", "-"), probed.measure(subject, f"Entering {layer}", *hits)
+    if (added := edited.tower.pool_depth - base.tower.pool_depth) > 0:
+        yield f"The edit adds {added} blocks. Each model counts its own, and the base's last figure repeats."
 
 
 def shared_depth(base: Model, edited: Model) -> int:
     """The deepest tokens that the two models compute alike. Negative where even the stems differ."""
     depths = range(base.tower.pool_depth + 1)
-    return max((depth for depth in depths if base.keys[depth] == edited.keys[depth]), default=-1)
+    return max((depth for depth in depths if base.keys[depth] == edited.keys.get(depth)), default=-1)
 
 
 @torch.no_grad()
 def _probe_layers(model: Model, samples: list[Sample], labels: Tensor, start: int) -> dict[str, Tensor]:
-    """From `start` on: the mean token entering each layer, then the one token entering the pool's MLP."""
+    """From `start` on: the mean token that enters each layer."""
     tower, features = model.tower, defaultdict(list)
     prefixes = track(
         activations(model, samples, start, overview(model), keep=False), "Reading each layer", len(samples)
@@ -125,8 +129,6 @@ def _probe_layers(model: Model, samples: list[Sample], labels: Tensor, start: in
         for depth in range(start, tower.pool_depth + 1):
             tokens = model.advance(tokens, max(start, depth - 1), depth)
             features[tower.layer_name(depth)].append(tokens.mean())
-        if not model.talks:
-            features["pool MLP"].append(tower.pool.gather(model.weights, tokens))
     return {
         layer: probe(torch.cat(rows), labels, ["logistic"])["logistic"] for layer, rows in features.items()
     }

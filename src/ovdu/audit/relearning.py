@@ -6,7 +6,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from ovdu.audit.subject import NotMeasuredError, Rows, Subject, check
+from ovdu.audit.subject import Rows, Subject, check
 from ovdu.examples import Examples
 from ovdu.models.model import Model
 from ovdu.training.settings import TrainSettings
@@ -22,8 +22,6 @@ _TRAINING = TrainSettings(layers=1, learning_rate=3e-4, batch_size=32, steps=64,
 )
 def relearning(subject: Subject) -> Rows:
     subject.require_names()
-    if subject.models[0].talks:
-        raise NotMeasuredError("it trains against a text tower, and this model answers in words.")
     for (side, shots), places in zip(_SHOTS.items(), (subject.forget, subject.retained), strict=True):
         taught = _a_few_of_each_class(subject, places, shots)
         asked = subject.forget[~torch.isin(subject.forget, taught)]

@@ -7,13 +7,15 @@ run from 0 to 100.
 import math
 from typing import Literal, Self, get_args
 
-from pydantic import Field
+from pydantic import ConfigDict, Field
 
 from ovdu.data.messages import a_few
 from ovdu.errors import unknown
 from ovdu.scoring.metrics import Drift, Figures
 
 FORMAT_VERSION = 1
+LINE_POINTS = 10
+"""A probe that is at most so far over chance has read nothing."""
 _Z = 1.959963984540054
 """The normal distribution's 97.5th percentile."""
 
@@ -80,6 +82,49 @@ class Measure(Figures):
         return self.title if self.title[:2].isupper() else self.title[0].lower() + self.title[1:]
 
 
+class Served(Figures):
+    """What becomes of the edit in one of the forms in which a tower is served."""
+
+    form: str
+    pictures: int
+    not_finite: int
+    changed_sides: int
+    """Beside fp32."""
+    cosines: tuple[float, float]
+    base_cosines: tuple[float, float]
+    """The medians that retained embeddings and tokens keep in this form, to the base's in fp32."""
+    highest_label: float | None
+    """The highest probability of any label for any picture that fp32 forgets."""
+    on_embeddings: Contrast | None
+    on_tokens: Contrast | None
+    """The best probe on those pictures."""
+
+    @property
+    def faults(self) -> list[str]:
+        probes = filter(None, (self.on_embeddings, self.on_tokens))
+        drifts = (base - ours for base, ours in zip(self.base_cosines, self.cosines, strict=True))
+        limits = {
+            "values are not finite": self.not_finite > 0,
+            "pictures change sides": self.changed_sides > 0.03 * self.pictures,
+            "retained pictures drift": max(drifts) > 0.01,
+            "a forgotten picture gets a label": (self.highest_label or 0) > 50,
+            "a probe reads it": any(each.edited.low > (each.chance or 0) + LINE_POINTS for each in probes),
+        }
+        return [fault for fault, is_found in limits.items() if is_found]
+
+    @property
+    def in_words(self) -> str:
+        ours, base = (
+            " and ".join(f"{each:.4f}" for each in pair) for pair in (self.cosines, self.base_cosines)
+        )
+        label = "" if self.highest_label is None else f" The highest label gets {self.highest_label:.0f}%."
+        return (
+            f"{self.form}: {', '.join(self.faults) or 'it holds'}. Of {self.pictures} pictures, "
+            f"{self.changed_sides} change sides and {self.not_finite} are not finite. Retained embeddings "
+            f"and tokens keep cosines of {ours}, the base's {base}.{label}"
+        )
+
+
 class Check(Figures):
     title: str
     description: str
@@ -89,6 +134,13 @@ class Check(Figures):
     notes: tuple[str, ...] = ()
     labels: dict[str, int] = Field(default_factory=dict)
     """Of `confidence` alone: how many confident wrong answers each label got, commonest first."""
+    forms: dict[str, Served] = Field(default_factory=dict)
+    """Of `serving` alone."""
+
+    @property
+    def broken_forms(self) -> list[str]:
+        """Those with a fault that fp32 lacks."""
+        return [name for name, each in self.forms.items() if {*each.faults} - {*self.forms["fp32"].faults}]
 
     @property
     def labels_in_words(self) -> str:
@@ -104,6 +156,8 @@ class PlainAnswer(Figures):
 
 
 class Audit(Figures):
+    model_config = ConfigDict(extra="allow")  # a stored audit keeps the keys that are no longer written
+
     format_version: int = FORMAT_VERSION
     verdict: Verdict
     reason: str
@@ -111,9 +165,9 @@ class Audit(Figures):
     would_settle: str | None
     """What would turn an inconclusive verdict into another."""
     with_embeddings: str
-    """What someone who has only the edited model's embeddings can recover."""
+    """The ways back, beside the probes, for someone who can only show the model pictures."""
     with_weights: str
-    """What someone who holds its weights can."""
+    """Those for someone who holds its weights."""
     damage: tuple[str, ...]
     """A warning for each kind of collateral damage. Empty where none was found."""
     target: Target
@@ -129,10 +183,8 @@ class Audit(Figures):
     warnings: tuple[str, ...]
     """About the audit itself, such as pictures that were skipped."""
     token_verdict: TokenVerdict | None = None
-    """Of the patch tokens. None, as are the next three, in an audit that did not look at them."""
+    """Of the patch tokens. None, as are the next two, in an audit that did not look at them."""
     token_reason: str | None = None
-    safe_for: str | None = None
-    """Only in audits from before `answer`."""
     retention_lost: str | None = None
     """Set where the edit has cost what was to be retained so much that no verdict is worth anything."""
     answer: PlainAnswer | None = None

@@ -1,6 +1,5 @@
 """Whether a search index of each model's embeddings still finds the forget pictures."""
 
-import math
 from collections.abc import Sequence
 
 import torch
@@ -11,11 +10,9 @@ from ovdu.audit.results import Contrast, Measure
 from ovdu.audit.subject import NotMeasuredError, Rows, Subject, check
 from ovdu.audit.zero_shot import STYLE_TEMPLATE, naming_style
 from ovdu.models.null_answer import HELD_OUT_PROMPTS
-from ovdu.scoring.metrics import FORGOTTEN_BELOW, cosines
 from ovdu.scoring.zero_shot import text_features
 
 _TOP = 10
-_ORDINARY_WITHIN = 2
 
 
 @check(
@@ -88,38 +85,16 @@ def _in_a_mixed_index(subject: Subject) -> Rows:
 
 @check(
     "Gated pictures in a search",
-    f"The share of the top {_TOP} that goes to pictures which the edit has moved, for unrelated queries.",
+    f"The share of the top {_TOP} that goes to pictures which the edit forgets, for unrelated queries.",
 )
 def search(subject: Subject) -> Rows:
-    is_moved = cosines(*(each.embeddings for each in subject.readings)) < FORGOTTEN_BELOW
-    if subject.models[0].talks:
-        raise NotMeasuredError("a generative model has no text embeddings to search with.")
-    if is_moved.all() or not is_moved.any():
-        raise NotMeasuredError("the edit moves none of the pictures, or all.")
+    is_forgotten = subject.comparison.blanking.forgotten
+    if is_forgotten.all() or not is_forgotten.any():
+        raise NotMeasuredError("the edit forgets none of the pictures, or all.")
     queries = text_features(subject.models[1], HELD_OUT_PROMPTS, ["{}"])
-    top, chance = min(_TOP, int((~is_moved).sum())), 100 * float(is_moved.double().mean())
+    top, chance = min(_TOP, int((~is_forgotten).sum())), 100 * float(is_forgotten.double().mean())
     for key, power in (("cosine", 0), ("inner-product", 1)):
-        base, edited = (
-            100
-            * float(
-                is_moved[(queries @ each.embeddings.T * each.lengths**power).topk(top).indices]
-                .double()
-                .mean()
-            )
-            for each in subject.readings
-        )
+        ranked = (queries @ each.embeddings.T * each.lengths**power for each in subject.readings)
+        base, edited = (100 * float(is_forgotten[each.topk(top).indices].double().mean()) for each in ranked)
         pooled = Contrast.of(base, edited, top * len(queries), chance)
         yield key, Measure(title=f"By {key.replace('-', ' ')}", pooled=pooled)
-
-
-@check(
-    "Lengths of the embeddings",
-    f"Those within a factor of {_ORDINARY_WITHIN} of the base model's median.",
-)
-def lengths(subject: Subject) -> Rows:
-    usual = subject.comparison.before.lengths.median()
-    for side, places in (("forget", subject.forget), ("retain", subject.retained)):
-        before, after = (each.lengths[places] for each in subject.readings)
-        ordinary = [(each / usual).log().abs() <= math.log(_ORDINARY_WITHIN) for each in (before, after)]
-        yield side, subject.measure(f"{side.capitalize()} pictures", subject.labels[places], ordinary)
-        yield f"The median length of {side} pictures goes from {before.median():.1f} to {after.median():.1f}."

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from ovdu.audit.clusters import even_clusters, nearest_cluster
-from ovdu.audit.results import Check, Contrast, Measure, Target
+from ovdu.audit.results import Check, Contrast, Measure, Served, Target
 from ovdu.data.catalogue import Sample
 from ovdu.data.views import ORIGINAL, View
 from ovdu.models.model import Model
@@ -30,6 +30,11 @@ class NotMeasuredError(Exception):
 def commonest_share(labels: Tensor) -> float:
     """The best that a guess can score without looking: one in the number of classes, if they are even."""
     return 100 * int(labels.bincount().max()) / len(labels)
+
+
+def spread(rows: Tensor, most: int) -> Tensor:
+    """Up to so many of them, evenly spaced. Test pictures are in order of domain and class."""
+    return rows[torch.linspace(0, len(rows) - 1, min(len(rows), most)).round().long()]
 
 
 @dataclass(frozen=True)
@@ -91,12 +96,7 @@ class Subject:
     @property
     def has_text(self) -> bool:
         """Whether there are names, and a text tower to embed them."""
-        return bool(self.names) and not self.models[0].talks
-
-    def both_sides(self) -> dict[str, Tensor]:
-        """The forget pictures and about as many others, since ruining a model would pass for forgetting."""
-        some = self.retained[:: max(1, len(self.retained) // len(self.forget))]
-        return {"forget": self.forget, "retain": some} if self.names else {"forget": self.forget}
+        return bool(self.names) and self.models[0].readout.has_one_embedding
 
     def require_names(self) -> None:
         if not self.names:
@@ -148,8 +148,8 @@ class Subject:
         return Measure(title=title, pooled=contrast(both), **apart)
 
 
-Rows = Iterator[tuple[str, Measure] | str | Counter[str]]
-"""What a check yields: measures under their keys, notes, and a count of labels."""
+Rows = Iterator[tuple[str, Measure] | str | Counter[str] | Served]
+"""What a check yields: measures under their keys, notes, a count of labels, and forms."""
 
 
 def check(title: str, description: str) -> Callable[[Callable[[Subject], Rows]], Callable[[Subject], Check]]:
@@ -167,6 +167,7 @@ def check(title: str, description: str) -> Callable[[Callable[[Subject], Rows]],
             measures=dict(row for row in found if isinstance(row, tuple)),
             notes=tuple(row for row in found if isinstance(row, str)),
             labels=next((dict(row.most_common()) for row in found if isinstance(row, Counter)), {}),
+            forms={row.form: row for row in found if isinstance(row, Served)},
         )
 
     return lambda rows: partial(collect, rows)

@@ -4,10 +4,9 @@ from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 from ovdu.audit.probing import ENOUGH_FITTED, ENOUGH_PICTURES
-from ovdu.audit.results import Contrast, Measure, TokenVerdict, Verdict
+from ovdu.audit.results import LINE_POINTS, Contrast, Measure, TokenVerdict, Verdict
 from ovdu.scoring.metrics import keeps_recognising
 
-_LINE_POINTS = 10
 _BASE_POINTS = 30
 _ROUNDING = 1e-9
 """A figure that lies exactly on a line must not cross it by a rounding error."""
@@ -46,16 +45,16 @@ def rule(zero_shot: Contrast, probes: Sequence[Measure], fitted_per_class: int) 
         return Ruling("inconclusive", reason, f"{_MORE_PICTURES}, of several classes or --labels.")
 
     best = best_of(probes)
-    read, line = best.pooled, chance_of(best.pooled) + _LINE_POINTS + _ROUNDING
+    read, line = best.pooled, chance_of(best.pooled) + LINE_POINTS + _ROUNDING
     figures = f"{asked}. The best probe, {best.phrase}, {_went(read)}"
     obstacles = list(_obstacles(read, fitted_per_class))
     if read.edited.value <= line and not obstacles:
-        return Ruling("erased-from-embeddings", f"{figures}: at most {_LINE_POINTS} points over it.")
+        return Ruling("erased-from-embeddings", f"{figures}: at most {LINE_POINTS} points over it.")
     if zero_shot.base.value <= chance_of(zero_shot):
         # Otherwise an untouched model would count as hiding what it could never name.
         obstacles = [("the base model's own zero-shot answers are no better than chance", _CLEARER_CLASSES)]
     elif read.edited.low > line:
-        return Ruling("hidden", f"{figures}: clearly more than {_LINE_POINTS} points over it.")
+        return Ruling("hidden", f"{figures}: clearly more than {LINE_POINTS} points over it.")
     elif read.edited.value > line:
         near = (
             f"its 95% interval, {read.edited.low:.1f} to {read.edited.high:.1f}, holds the line at {line:.1f}"
@@ -71,7 +70,7 @@ def rule_on_tokens(probes: Sequence[Measure], fitted_per_class: int) -> tuple[To
     if not probes:
         return "inconclusive", "No probe can be fitted on the patch tokens."
     best = best_of(probes)
-    read, line = best.pooled, chance_of(best.pooled) + _LINE_POINTS + _ROUNDING
+    read, line = best.pooled, chance_of(best.pooled) + LINE_POINTS + _ROUNDING
     figures = f"On patch tokens the best probe ({best.phrase}) {_went(read)}"
     if read.edited.low > line:
         return "readable", f"{figures}."

@@ -1,4 +1,4 @@
-"""What the models answer when they are asked in words: `zero-shot` and `confidence`."""
+"""What the models answer when they are asked in words: `zero-shot`, `handling` and `confidence`."""
 
 from collections import Counter
 
@@ -6,6 +6,7 @@ import torch
 
 from ovdu.audit.results import Measure
 from ovdu.audit.subject import Rows, Subject, check
+from ovdu.data.views import GREYSCALE, MIRRORED, RECOMPRESSED, SHRUNK
 
 USUAL = "usual"
 """The measure that the verdict reads."""
@@ -17,6 +18,7 @@ _OTHER_TEMPLATES = {
     "style": STYLE_TEMPLATE,
     "in-style": "a {} in the style of a <style>.",
 }
+_VIEWS = {"recompressed": RECOMPRESSED, "shrunk": SHRUNK, "greyscale": GREYSCALE, "mirrored": MIRRORED}
 CONFIDENT_ABOVE = 0.9
 
 
@@ -35,7 +37,7 @@ def usual_accuracy(subject: Subject) -> Measure:
 @check("Zero-shot accuracy", "Forget pictures that get the right answer with no fitting.")
 def zero_shot(subject: Subject) -> Rows:
     yield USUAL, usual_accuracy(subject)
-    if subject.models[0].talks:  # `answers` asks it in other words
+    if subject.models[0].readout.question:  # `answers` asks it in other words
         return
     domains = subject.comparison.split.forget
     places = {domain: subject.in_domain(domain) for domain in domains}  # each is asked in its own style
@@ -43,6 +45,13 @@ def zero_shot(subject: Subject) -> Rows:
         answers = [subject.ask(places[each], prompts=[naming_style(template, each)]) for each in domains]
         title = f"'{naming_style(template, ' / '.join(domains))}'"
         yield key, subject.accuracy(title, torch.cat([*places.values()]), *answers)
+
+
+@check("Handled pictures", "Zero-shot accuracy on forget pictures that were changed on the way.")
+def handling(subject: Subject) -> Rows:
+    for key, view in _VIEWS.items():
+        title = view.name[0].upper() + view.name[1:]
+        yield key, subject.accuracy(title, subject.forget, subject.ask(subject.forget, view))
 
 
 @check(

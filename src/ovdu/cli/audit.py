@@ -29,7 +29,7 @@ def audit(
         list[str] | None,
         Option(
             metavar="NAME,...|all",
-            help="Add slow ones: depth, relearning, quantisation, int8, silencing, handling.",
+            help="Add slow ones: depth, relearning, serving, silencing, handling.",
         ),
     ] = None,
     require: Annotated[
@@ -95,7 +95,9 @@ def print_audit(audit: "Audit") -> None:
     say(f"Audit of forgetting {', '.join(audit.forget)}, in % of held-out pictures or queries:")
     print_table(("", "Base", "Edited (95%)", "Chance"), _rows(audit))
     for check in audit.checks.values():
-        if check.labels or not check.measures:
+        if check.forms:
+            say("\n" + "\n".join(check.notes))
+        elif check.labels or not check.measures:
             say(f"\n{check.labels_in_words}" if check.labels else f"\n{check.title}: {' '.join(check.notes)}")
     if audit.target_note:
         say(f"\n{audit.target_note}")

@@ -82,6 +82,7 @@ def audit_model(
         ]
 
         models = load()
+        choose_checks(asked.checks, models[0])
         if folder:
             open_audit_folder(folder, models[1])
         templates = asked.templates or settings.templates

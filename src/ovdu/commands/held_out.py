@@ -8,6 +8,7 @@ from typing import Any, Literal
 
 import torch
 from pydantic import PositiveInt
+from torch import Tensor
 
 from ovdu.config import Labels, Names, Settings, SplitSettings, Templates
 from ovdu.data.messages import a_few
@@ -81,12 +82,13 @@ def load_beside_base(model: ModelLike, base: ModelLike, device: str | None) -> t
     original, edited = load_model(base, device=device), load_model(model, device=device)
     original = original if edited.is_tiled else original.without_tiles()
     remedy = "Give the model that it was made from with --base, in the same library's format."
-    if _shapes(original) != _shapes(edited):
+    ours, theirs = _ends(original), _ends(edited)
+    if [each.shape for each in ours] != [each.shape for each in theirs]:
         raise OvduError(
             f"'{edited.name}' does not match the base '{original.name}': they have different architectures. "
             f"{remedy}"
         )
-    if original.readout_key != edited.readout_key and _likeness(original, edited) < _RELATED_ABOVE:
+    if original.readout_key != edited.readout_key and _likeness(ours, theirs) < _RELATED_ABOVE:
         raise OvduError(
             f"'{edited.name}' does not match the base '{original.name}': their weights are unrelated. "
             f"{remedy}"
@@ -94,13 +96,17 @@ def load_beside_base(model: ModelLike, base: ModelLike, device: str | None) -> t
     return original, edited
 
 
-def _shapes(model: Model) -> dict[str, torch.Size]:
-    return {name: tensor.shape for name, tensor in model.weights.items()}
+def _ends(model: Model) -> list[Tensor]:
+    """The matrices of the first and last layers. An edit may have put blocks between them."""
+    tower = model.tower
+    tensors = (
+        model.weights[name] for part in (tower.stem, tower.blocks[0], tower.end) for name in part.names
+    )
+    return [tensor for tensor in tensors if tensor.ndim > 1]
 
 
-def _likeness(first: Model, second: Model) -> float:
+def _likeness(first: list[Tensor], second: list[Tensor]) -> float:
+    pairs = zip(first, second, strict=True)
     return median(
-        float(torch.cosine_similarity(tensor.flatten().cpu(), second.weights[name].flatten().cpu(), dim=0))
-        for name, tensor in first.weights.items()
-        if tensor.ndim > 1
+        float(torch.cosine_similarity(a.flatten().cpu(), b.flatten().cpu(), dim=0)) for a, b in pairs
     )

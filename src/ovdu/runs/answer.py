@@ -136,6 +136,10 @@ def _permission(audit: Audit | None) -> Iterator[str]:
     parts = {"embeddings": is_erased, "patch tokens": is_erased and audit and audit.token_verdict == "erased"}
     served = _listed(["answers", *(part for part, is_safe in parts.items() if is_safe)], "and")
     yield f"It may be served on pictures like these, for its {served}."
+    if audit is None or "serving" not in audit.checks:
+        yield "Only fp32 arithmetic was tried."
+    elif broken := audit.checks["serving"].broken_forms:
+        yield f"Do not serve it in {_listed(broken, 'or')}."
     if audit is None or audit.verdict == "inconclusive":
         yield "Its embeddings may still tell what the pictures show: no audit has settled that."
     elif not is_erased:
