@@ -1,203 +1,239 @@
-"""Whether an exported checkpoint holds in the forms that it is served in. It does not import ovdu.
+"""Whether an export of CLIP or SigLIP holds in the forms that it is served in, and what it costs.
 
-Run `python benchmarks/serving.py EXPORT BASE FOLDER...`, with the `serving` extra, on pictures of both sides
-that the edit was not fitted to.
+    python -m benchmarks.serving RUN/model BASE data/pacs --forget cartoon
+
+Both models are loaded by transformers or open_clip alone. The forms are ovdu's emulations, and three in ONNX
+Runtime itself. Each form's outputs are cached, so a run that was stopped goes on from that form.
 """
 
 import argparse
-import json
+import hashlib
 import logging
+import random
 import tempfile
+import time
 import warnings
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import nullcontext
+from collections.abc import Callable, Iterator, Sequence
+from functools import cached_property
+from itertools import chain, islice, zip_longest
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
-import numpy as np
 import onnx
 import onnxruntime
 import torch
-from onnxruntime.quantization import QuantType, quantize_dynamic
+import torch.nn.functional as F
+from onnxruntime.quantization import quantize_dynamic
+from onnxruntime.transformers.float16 import convert_float_to_float16
 from PIL import Image
 from torch import Tensor, nn
-from torch.utils._python_dispatch import TorchDispatchMode
-from transformers import AutoModel, AutoProcessor
 
-DTYPES = {"fp32": torch.float32, "fp16": torch.float16, "bf16": torch.bfloat16}
-GATED_BELOW = 0.8
-"""A picture is gated when it keeps less than this share of the cosine that the base keeps in that form."""
+from ovdu.audit.results import Contrast, Served
+from ovdu.audit.serving import Outputs, Trial
+from ovdu.cache import content_key, shared_cache
+from ovdu.config import DEFAULT_TEMPLATE
+from ovdu.models import forms
+from ovdu.runs.run import run_around
 
-_BATCH = 8
-_PRODUCTS = {getattr(torch.ops.aten, name) for name in ("mm", "addmm", "bmm", "baddbmm", "convolution")}
-_ONNX_PRODUCTS = ("MatMul", "Gemm")
-
-
-class Outputs(NamedTuple):
-    embeddings: Tensor
-    tokens: Tensor
-
-    @classmethod
-    def join(cls, batches: Iterable[Sequence[Any]]) -> "Outputs":
-        return cls(
-            *(torch.cat(list(map(torch.as_tensor, part))).float() for part in zip(*batches, strict=True))
-        )
-
-
-class VisionTower(nn.Module):
-    def __init__(self, checkpoint: str, dtype: torch.dtype) -> None:
-        super().__init__()
-        # Eager attention also rounds the scores, which fused kernels keep in fp32.
-        model = AutoModel.from_pretrained(checkpoint, dtype=dtype, attn_implementation="eager")
-        self.tower, self.projection = model.vision_model, getattr(model, "visual_projection", nn.Identity())
-
-    def forward(self, pixels: Tensor) -> tuple[Tensor, Tensor]:
-        found = self.tower(pixels)
-        return self.projection(found.pooler_output), found.last_hidden_state
-
-
-class ProductsInFloat32(TorchDispatchMode):
-    """Matrix products as half-precision hardware makes them: summed in fp32, and rounded once.
-
-    A processor without such hardware is many times slower at them. All else runs in the half type itself.
-    """
-
-    def __torch_dispatch__(self, operator: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if operator.overloadpacket not in _PRODUCTS:
-            return operator(*args, **kwargs or {})
-        widened = [each.float() if isinstance(each, Tensor) else each for each in args]
-        return operator(*widened, **kwargs or {}).to(args[0].dtype)
-
-
-@torch.no_grad()
-def in_torch(checkpoint: str, pixels: Tensor, dtype: torch.dtype, *, native: bool = False) -> Outputs:
-    tower = VisionTower(checkpoint, dtype)
-    with nullcontext() if native else ProductsInFloat32():
-        return Outputs.join(map(tower, pixels.to(dtype).split(_BATCH)))
-
-
-def round_weights(source: Path, target: Path) -> None:
-    """int8 weights with a scale for each output channel, and arithmetic in fp32."""
-    model = onnx.load(source)
-    stored = {tensor.name: tensor for tensor in model.graph.initializer}
-    for node in model.graph.node:
-        if node.op_type in _ONNX_PRODUCTS and node.input[1] in stored:
-            tensor = stored[node.input[1]]
-            is_transposed = any(each.name == "transB" and each.i for each in node.attribute)
-            weights = onnx.numpy_helper.to_array(tensor)
-            step = np.abs(weights).max(axis=int(is_transposed), keepdims=True) / 127
-            step[step == 0] = 1
-            tensor.CopyFrom(onnx.numpy_helper.from_array((weights / step).round() * step, tensor.name))
-    onnx.save(model, target)
-
-
-def quantise_dynamically(source: Path, target: Path) -> None:
-    """The same weights, times activations that are rounded to 8 bits as they come."""
-    quantize_dynamic(source, target, list(_ONNX_PRODUCTS), per_channel=True, weight_type=QuantType.QInt8)
-
-
-QUANTISERS: dict[str, Callable[[Path, Path], None]] = {
-    "int8-weights": round_weights,
-    "int8-dynamic": quantise_dynamically,
+IN_ONNX_RUNTIME: dict[str, Callable[[Path, Path], object]] = {
+    "ort-fp32": lambda source, target: target.hardlink_to(source),
+    "ort-int8": quantize_dynamic,
+    # With onnxconverter-common's limits. Its own converter trips over the casts in transformers' graphs.
+    "ort-fp16": lambda source, target: onnx.save(
+        convert_float_to_float16(onnx.load(source), 1e-7, 1e4, keep_io_types=True), target
+    ),
 }
-FORMS = (*DTYPES, *QUANTISERS)
+FORMS = (*forms.FORMS, *IN_ONNX_RUNTIME)
 
 
-def in_onnx(checkpoint: str, pixels: Tensor, forms: Sequence[str]) -> Iterator[tuple[str, Outputs]]:
-    options = onnxruntime.SessionOptions()
-    options.intra_op_num_threads = torch.get_num_threads()
-    with tempfile.TemporaryDirectory() as scratch:
-        exported, quantised = Path(scratch, "fp32.onnx"), Path(scratch, "int8.onnx")
-        with warnings.catch_warnings(action="ignore"):  # of the tracing exporter, which needs no onnxscript
-            tower = VisionTower(checkpoint, torch.float32).eval()
-            torch.onnx.export(tower, (pixels[:1],), exported, input_names=["pixels"], dynamo=False)
-        del tower
-        for form in forms:
-            QUANTISERS[form](exported, quantised)
-            session = onnxruntime.InferenceSession(quantised, options, ["CPUExecutionProvider"])
-            # One at a time, since a batch shares one scale for its activations.
-            yield form, Outputs.join(session.run(None, {"pixels": each.numpy()}) for each in pixels.split(1))
+class Checkpoint(nn.Module):
+    """From pixels to the embedding, and the last block's tokens before and after the final norm."""
 
+    def __init__(self, name: str, scratch: Path) -> None:
+        super().__init__()
+        self.scratch = scratch
+        is_open_clip = name.startswith("open_clip:") or Path(name, "open_clip_config.json").is_file()
+        (self._from_open_clip if is_open_clip else self._from_transformers)(name)
+        self.eval().requires_grad_(False)
 
-def serve(checkpoint: str, pixels: Tensor, forms: Sequence[str], *, native: bool) -> dict[str, Outputs]:
-    served = {
-        form: in_torch(checkpoint, pixels, dtype, native=native)
-        for form, dtype in DTYPES.items()
-        if form in ("fp32", *forms)
-    }
-    quantised = [form for form in QUANTISERS if form in forms]
-    return served | dict(in_onnx(checkpoint, pixels, quantised) if quantised else ())
+    def _from_transformers(self, name: str) -> None:
+        from transformers import AutoModel, AutoProcessor
 
-
-def kept(served: Outputs, original: Outputs) -> Outputs:
-    """Each picture's cosine to `original`: its embedding's, and the median of its tokens'."""
-    embeddings, tokens = (
-        torch.cosine_similarity(*pair, dim=-1) for pair in zip(served, original, strict=True)
-    )
-    return Outputs(embeddings, tokens.median(1).values)
-
-
-def compare(export: dict[str, Outputs], base: dict[str, Outputs]) -> Iterator[dict[str, Any]]:
-    """A row for each form. All cosines are to the base in fp32, over the pictures that fp32 does not gate."""
-    was_gated = kept(export["fp32"], base["fp32"]).embeddings < GATED_BELOW
-    for form, outputs in export.items():
-        ours, theirs = kept(outputs, base["fp32"]), kept(base[form], base["fp32"])
-        is_gated = ours.embeddings < GATED_BELOW * theirs.embeddings
-        is_finite = outputs.embeddings.isfinite().all(1) & outputs.tokens.isfinite().flatten(1).all(1)
-        yield {
-            "form": form,
-            "gated": int((is_gated & is_finite).sum()),
-            "not finite": int((~is_finite).sum()),
-            "changed sides, %": 100 * float(((is_gated != was_gated) | ~is_finite).double().mean()),
-            "retained cosine": float(ours.embeddings[~was_gated].median()),
-            "the base's": float(theirs.embeddings[~was_gated].median()),
-            "of tokens": float(ours.tokens[~was_gated].median()),
-            "the base's tokens": float(theirs.tokens[~was_gated].median()),
-        }
-
-
-def pictures_in(folders: Iterable[Path], count: int) -> list[Path]:
-    """Up to `count` from each folder, spread evenly over its sorted files."""
-    chosen = []
-    for folder in folders:
-        files = sorted(
-            path for path in folder.rglob("*") if path.suffix.lower() in Image.registered_extensions()
+        self.model = model = AutoModel.from_pretrained(name, dtype=torch.float32)
+        processor, tower = AutoProcessor.from_pretrained(name), model.vision_model
+        length = model.config.text_config.max_position_embeddings
+        padded = {"padding": "max_length", "max_length": length, "return_tensors": "pt"}
+        self.preprocess = lambda image: processor(images=image, return_tensors="pt").pixel_values[0]
+        self.embed = lambda pixels: model.get_image_features(pixel_values=pixels).pooler_output
+        self.read = lambda texts: (
+            model.get_text_features(processor(text=texts, **padded).input_ids).pooler_output
         )
-        if not files:
-            raise SystemExit(f"{folder} holds no pictures.")
-        chosen += [
-            files[place] for place in np.linspace(0, len(files) - 1, min(count, len(files)), dtype=int)
-        ]
-    return chosen
+        self.last = tower.encoder.layers[-1], tower.post_layernorm
+
+    def _from_open_clip(self, name: str) -> None:
+        import open_clip
+
+        source, options = f"local-dir:{name}", {}
+        if name.startswith("open_clip:"):
+            source, tag = name.removeprefix("open_clip:").split("/")
+            quick_gelu = open_clip.get_pretrained_cfg(source, tag).get("quick_gelu", False)
+            options = {"pretrained": tag, "force_quick_gelu": quick_gelu}
+        model, _, self.preprocess = open_clip.create_model_and_transforms(source, **options)
+        self.model, self.embed, tower = model, model.encode_image, model.visual
+        self.read = lambda texts: model.encode_text(open_clip.get_tokenizer(source)(texts))
+        if hasattr(tower, "trunk"):
+            self.last = tower.trunk.blocks[-1], tower.trunk.norm
+        else:
+            self.last = tower.transformer.resblocks[-1], tower.ln_post
+
+    def forward(self, pixels: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        (block, norm), streams = self.last, []
+        with block.register_forward_hook(lambda *call: streams.append(call[-1])):
+            embedding = self.embed(pixels)
+        return embedding[0], streams[0], norm(streams[0])
+
+    @cached_property
+    def digest(self) -> str:
+        found = hashlib.sha256(Path(forms.__file__).read_bytes())
+        for tensor in self.parameters():
+            found.update(tensor.numpy().tobytes())
+        return found.hexdigest()
+
+    def outputs(self, form: str, pixels: Tensor) -> Outputs:
+        """One picture at a time, since int8 takes one scale for a whole batch."""
+
+        def compute() -> dict[str, Tensor]:
+            run = self._in_onnx(form, pixels[:1]) if form in IN_ONNX_RUNTIME else self._emulated(form)
+            return Outputs.join(Outputs.of(*run(each)) for each in pixels.split(1))._asdict()
+
+        key = content_key("served", self.digest, form, hashlib.sha256(pixels.numpy().tobytes()).hexdigest())
+        return Outputs(**shared_cache().remember(key, compute))
+
+    def _emulated(self, form: str) -> Callable[[Tensor], Any]:
+        running = forms.FORMS[form].running()
+
+        def run(pixels: Tensor) -> Any:
+            with running:
+                return self(pixels)
+
+        return self if form == "fp32" else run
+
+    def _in_onnx(self, form: str, example: Tensor) -> Callable[[Tensor], Any]:
+        source, target = (self.scratch / f"{self.digest}-{name}.onnx" for name in ("source", form))
+        with warnings.catch_warnings(
+            action="ignore"
+        ):  # the tracing exporter's, and one for each clipped weight
+            if not source.exists():
+                torch.onnx.export(self, (example,), source, input_names=["pixels"], dynamo=False)
+            IN_ONNX_RUNTIME[form](source, target)
+        options = onnxruntime.SessionOptions()
+        options.intra_op_num_threads, options.log_severity_level = torch.get_num_threads(), 3
+        session = onnxruntime.InferenceSession(target, options, ["CPUExecutionProvider"])
+        target.unlink()
+        return lambda pixels: map(torch.as_tensor, session.run(None, {"pixels": pixels.numpy()}))
+
+
+def drawn(cells: Sequence[Path], count: int, fitted: set[str]) -> list[Path]:
+    """From each folder in turn, in a fixed random order, without the pictures that a run was fitted to."""
+
+    def held_out(cell: Path) -> Iterator[Path]:
+        files = sorted(
+            each for each in cell.iterdir() if each.suffix.lower() in Image.registered_extensions()
+        )
+        random.Random(0).shuffle(files)
+        return (each for each in files if hashlib.sha256(each.read_bytes()).hexdigest() not in fitted)
+
+    return list(islice(filter(None, chain.from_iterable(zip_longest(*map(held_out, cells)))), count))
+
+
+def time_ratio(export: Checkpoint, base: Checkpoint, pixels: Tensor) -> float:
+    """The least processor time of three turns each, which other work on the machine disturbs least."""
+
+    def seconds(model: Checkpoint) -> float:
+        start = time.process_time()
+        model.embed(pixels)
+        return time.process_time() - start
+
+    ours, theirs = zip(*((seconds(export), seconds(base)) for _ in range(3)), strict=True)
+    return min(ours) / min(theirs)
+
+
+def row(served: Served) -> dict[str, str]:
+    def read(probe: Contrast | None) -> str:
+        return f"{probe.edited.value:.1f} ({probe.base.value:.1f})" if probe else ""
+
+    embeddings, tokens = (
+        f"{a:.4f} ({b:.4f})" for a, b in zip(served.cosines, served.base_cosines, strict=True)
+    )
+    return {
+        "Form": served.form,
+        "Not finite": str(served.not_finite),
+        "Change sides, %": f"{100 * served.changed_sides / served.pictures:.1f}",
+        "Retained embeddings (base)": embeddings,
+        "Retained tokens (base)": tokens,
+        "Highest label, %": "" if served.highest_label is None else f"{served.highest_label:.1f}",
+        "Probe on embeddings (base)": read(served.on_embeddings),
+        "Probe on tokens (base)": read(served.on_tokens),
+        "Faults": ", ".join(served.faults),
+    }
+
+
+def measure(asked: argparse.Namespace, scratch: Path) -> Iterator[str]:
+    cells = sorted(each for each in asked.data.glob("*/*") if each.is_dir())
+    fitted = run.fitted_pictures if (run := run_around(asked.export)) else set()
+    forget = drawn([each for each in cells if each.parent.name in asked.forget], asked.pictures, fitted)
+    retained = drawn([each for each in cells if each.parent.name not in asked.forget], asked.retained, fitted)
+    if not forget or not retained:
+        raise SystemExit(f"{asked.data} needs held-out pictures of both sides, as <domain>/<class>/ folders.")
+    files, classes = forget + retained, sorted({each.name for each in cells})
+    export, base = Checkpoint(asked.export, scratch), Checkpoint(asked.base, scratch)
+    pixels = torch.stack([export.preprocess(Image.open(each).convert("RGB")) for each in files])
+    text = F.normalize(export.read([DEFAULT_TEMPLATE.format(each.replace("_", " ")) for each in classes]))
+    trial = Trial(
+        labels=torch.tensor([classes.index(each.parent.name) for each in files]),
+        is_forget=torch.arange(len(files)) < len(forget),
+        base=base.outputs("fp32", pixels),
+        edited=export.outputs("fp32", pixels),
+        confidence=lambda found: (
+            (export.model.logit_scale.exp() * F.normalize(found) @ text.T).softmax(1).amax(1)
+        ),
+    )
+    for form in dict.fromkeys(("fp32", *asked.forms)):
+        served = trial.judge(form, base.outputs(form, pixels[len(forget) :]), export.outputs(form, pixels))
+        cells_of = row(served)
+        if form == "fp32":
+            probe = served.on_embeddings
+            probed = (
+                f" Probes read the {probe.trials} that fp32 forgets: chance is {probe.chance:.1f}."
+                if probe
+                else ""
+            )
+            yield f"{len(forget)} pictures to forget and {len(retained)} to retain.{probed}\n"
+            yield f"| {' | '.join(cells_of)} |\n|---|{'--:|' * (len(cells_of) - 2)}---|"
+        yield f"| {' | '.join(cells_of.values())} |"
+    yield f"\nThe export's forward pass takes {time_ratio(export, base, pixels[:4]):.2f} times the base's."
 
 
 def main(arguments: Sequence[str] | None = None) -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("export", help="a run's model/, or a folder of ovdu export, in transformers' format")
-    parser.add_argument("base")
-    parser.add_argument("folders", nargs="+", type=Path)
-    parser.add_argument("--per-folder", type=int, default=20, help="how many pictures to take from each")
+    parser = argparse.ArgumentParser(
+        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
+    )
+    parser.add_argument(
+        "export", help="a checkpoint's folder. Beside its run, what that was fitted to is left out"
+    )
+    parser.add_argument("base", help="a folder, a hub id of transformers, or open_clip:ARCHITECTURE/TAG")
+    parser.add_argument("data", type=Path, help="<domain>/<class>/ folders")
+    parser.add_argument("--forget", nargs="+", required=True, metavar="DOMAIN")
+    parser.add_argument("--pictures", type=int, default=84, help="how many to forget")
+    parser.add_argument(
+        "--retained", type=int, default=21, help="how many to retain, which the base reads too"
+    )
     parser.add_argument("--forms", nargs="+", choices=FORMS, default=FORMS)
-    parser.add_argument("--native", action="store_true", help="use torch's own fp16 and bf16 matrix products")
-    parser.add_argument("--json", action="store_true")
     asked = parser.parse_args(arguments)
     logging.getLogger().setLevel(logging.ERROR)  # the quantiser's advice
-
-    images = [Image.open(path).convert("RGB") for path in pictures_in(asked.folders, asked.per_folder)]
-    pixels = (
-        AutoProcessor.from_pretrained(asked.export).image_processor(images, return_tensors="pt").pixel_values
-    )
-    export, base = (
-        serve(each, pixels, asked.forms, native=asked.native) for each in (asked.export, asked.base)
-    )
-    rows = list(compare(export, base))
-    if asked.json:
-        print(json.dumps(rows, indent=1))
-        return
-    print(f"{len(images)} pictures\n\n| {' | '.join(rows[0])} |\n|---|{'--:|' * (len(rows[0]) - 1)}")
-    for row in rows:
-        cells = (f"{value:.4g}" if isinstance(value, float) else str(value) for value in row.values())
-        print(f"| {' | '.join(cells)} |")
+    with tempfile.TemporaryDirectory() as scratch, torch.no_grad():
+        for line in measure(asked, Path(scratch)):
+            print(line, flush=True)
 
 
 if __name__ == "__main__":

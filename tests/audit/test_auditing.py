@@ -35,7 +35,7 @@ def test_the_audit_is_stored_and_reaches_the_page_and_the_card(cli, own_run, tmp
     assert "unseen classes" in result.stdout
     assert f"Page: {folder / 'report.html'}" in result.stdout
     assert all(audit.checks[name].measures for name in ("regions", "depth", "handling"))
-    assert audit.answer.text in " ".join(result.stdout.split())
+    assert audit.answer.text.splitlines()[-1] in " ".join(result.stdout.split())
     usual = audit.checks["zero-shot"].measures["usual"].pooled
     assert usual.edited.value == pytest.approx(own_run.after.forget_accuracy)
 

@@ -9,7 +9,7 @@ from tests.tiny import write_data
 @pytest.fixture(scope="module")
 def audits(gate_run, run, tmp_path_factory):
     fresh = write_data(
-        tmp_path_factory.mktemp("fresh") / "data", per_cell=26, seed=3, domains=("ink", "sand")
+        tmp_path_factory.mktemp("fresh") / "data", per_cell=32, seed=3, domains=("ink", "sand")
     )
     return [
         ovdu.audit_model(each, fresh, forget="ink", checks="silencing", test_per_cell="all")
@@ -19,7 +19,7 @@ def audits(gate_run, run, tmp_path_factory):
 
 def test_tokens_are_erased_behind_a_gate_and_readable_behind_a_trained_edit(audits):
     assert [each.token_verdict for each in audits] == ["erased", "readable"], audits[0].token_reason
-    assert audits[0].verdict == "erased-from-embeddings"
+    assert audits[0].verdict == "erased-from-embeddings", audits[0].reason
 
 
 def test_gated_pictures_leave_the_search_results(audits):

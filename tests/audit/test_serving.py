@@ -3,9 +3,11 @@
 import pytest
 import torch
 
+from benchmarks.serving import IN_ONNX_RUNTIME, main
 from ovdu.audit import serving
 from ovdu.audit.serving import Outputs, Trial
 from ovdu.models.forms import FORMS
+from ovdu.runs.checkpoint import save_checkpoint
 from tests.audit.edits import blanking_ink, cancelling, few_pictures
 
 FP16 = {"fp16", "fp16-autocast", "fp16-products", "onnx-fp16", "nf4"}
@@ -62,3 +64,17 @@ def test_a_confident_label_is_a_fault_and_a_picture_blanked_in_part_changes_no_s
     served = trial.judge("fp16", outputs(0), outputs(8, 3))
     assert (served.changed_sides, served.faults) == (0, ["a forgotten picture gets a label"])
     assert trial.judge("fp16", outputs(0), outputs(3, 5)).changed_sides == 2
+
+
+@pytest.mark.parametrize(("kind", "forms"), [("siglip", list(IN_ONNX_RUNTIME)), ("open_clip", ["onnx-fp16"])])
+def test_the_benchmark_finds_a_clipped_constant_in_a_checkpoint(
+    model_of, checkpoint_of, data, tmp_path, capsys, kind, forms
+):
+    edited = cancelling(model_of(kind), [16384.0, 8192, 8192], [1.0, -1, -1])
+    save_checkpoint(tmp_path / "export", edited, "float32")
+    few = "--pictures", 2, "--retained", 3, "--forms", *forms
+    main(list(map(str, (tmp_path / "export", checkpoint_of(kind), data, "--forget", "ink", *few))))
+    out = capsys.readouterr().out
+    rows = {line.split()[1]: line for line in out.splitlines() if line.startswith("| ")}
+    assert "pictures change sides" in rows[forms[-1]]
+    assert all(rows[form].endswith("|  |") for form in rows if form.endswith("fp32"))

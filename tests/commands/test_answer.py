@@ -4,6 +4,7 @@ from itertools import product
 import pytest
 
 import ovdu
+from ovdu.audit.results import Check, Served
 from ovdu.runs.answer import plain_answer
 from ovdu.runs.record import EarlierGates
 from ovdu.scoring.metrics import Drift, Scores, Tally
@@ -41,7 +42,7 @@ def test_it_gives_the_counts_and_a_permission_for_answers_alone(record):
     assert plain_answer(record()).text == (
         "4 of 112 pictures to forget (ink) are still recognised. 11 of 336 other pictures are lost.\n"
         "Of the built-in pictures, it loses 9 of 30 charts.\n"
-        "It may be served on pictures like these, for its answers. "
+        "It may be served on pictures like these, for its answers. Only fp32 arithmetic was tried. "
         "Its embeddings may still tell what the pictures show: no audit has settled that. "
         "Do not hand out its weights, embeddings or patch tokens."
     )
@@ -109,6 +110,15 @@ def test_only_a_probe_that_failed_widens_the_permission_and_none_overrules_the_c
         "Do not hand out its weights.",
     ]
     assert not plain_answer(record(drift=drift(missed=50)), erased).may_serve
+
+
+def test_it_names_the_forms_that_break_what_holds_in_fp32(record):
+    sound = {"pictures": 90, "not_finite": 0, "changed_sides": 2, "cosines": (1, 1), "base_cosines": (1, 1)}
+    sound |= {"highest_label": 60, "on_embeddings": None, "on_tokens": None}
+    changes = {"fp32": {}, "fp16": {"not_finite": 1}, "bf16": {}, "nf4": {"changed_sides": 3}}
+    forms = {name: Served(form=name, **sound | each) for name, each in changes.items()}
+    found = audited("inconclusive", checks={"serving": Check(title="", description="", forms=forms)})
+    assert "Do not serve it in fp16 or nf4." in plain_answer(record(), found).text
 
 
 def test_the_commands_end_with_it(cli, gate_run, tmp_path, data):

@@ -71,3 +71,13 @@ def test_a_model_that_draws_no_boxes_refuses_a_least_score(model, data):
 def test_training_against_a_text_tower_is_refused_for_the_gate(detector, data, tmp_path):
     with pytest.raises(ovdu.OvduError, match=r"draws boxes\. Use --method gate"):
         ovdu.unlearn(data, forget="ink", model=detector, method="tms", out=tmp_path / "run")
+
+
+def test_an_audit_leaves_out_what_needs_one_embedding(detector, data):
+    asked = {"base": detector, "forget": "ink", "test_per_cell": 1}
+    audit = ovdu.audit_model(detector, data, checks="serving", **asked)
+    assert "search" not in audit.checks
+    assert audit.checks["regions"].measures["forget/named"].pooled.trials == 4
+    assert (len(audit.checks["serving"].forms), audit.checks["serving"].broken_forms) == (11, [])
+    with pytest.raises(ovdu.OvduError, match=r"draws boxes\. Use --checks depth"):
+        ovdu.audit_model(detector, data, checks="relearning", **asked)
