@@ -46,7 +46,7 @@ def test_the_summary_has_the_runs_figures(unlearn, data, tmp_path):
 def test_data_without_classes_has_null_figures(unlearn, cli, data, tmp_path):
     domains = ["--domain", f"old={data / 'ink'}", "--domain", f"new={data / 'sand'}", "--forget", "old"]
     assert "--method gate" in unlearn(*domains, "--method", "tms").stderr
-    printed = json.loads(unlearn(*domains, "--set", "site=pool", "--json").stdout)
+    printed = json.loads(unlearn(*domains, "--json").stdout)
     assert (printed["after"]["hm"], printed["seen_classes"]) == (None, [])
     assert json.loads(cli("eval", tmp_path / "run", "--json").stdout)["drift"] == printed["drift"]
 

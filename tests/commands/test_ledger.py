@@ -3,6 +3,7 @@
 import io
 import json
 import shutil
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -20,8 +21,8 @@ def files_of(folder):
     return {path: path.read_bytes() for path in folder.rglob("*") if path.is_file()}
 
 
-@pytest.fixture(scope="module", params=["tokens", "pool"])
-def runs(request, data, deep_checkpoint_of, tmp_path_factory):
+@pytest.fixture(scope="module")
+def runs(data, deep_checkpoint_of, tmp_path_factory):
     """`ink`, and then `neon` with no ink in its data. The first pictures are gone."""
     root, made, model = tmp_path_factory.mktemp("ledger"), [], deep_checkpoint_of("siglip")
     for name in ("ink", "neon"):
@@ -29,7 +30,7 @@ def runs(request, data, deep_checkpoint_of, tmp_path_factory):
             each: shutil.copytree(data / each, root / "pictures" / each)
             for each in DOMAINS[DOMAINS.index(name) :]
         }
-        model = ovdu.unlearn(folders, forget=name, model=model, site=request.param, out=root / name)
+        model = ovdu.unlearn(folders, forget=name, model=model, out=root / name)
         made.append(model)
         shutil.rmtree(root / "pictures")
     return made
@@ -60,35 +61,47 @@ def test_a_second_takedown_keeps_the_first_and_scan_names_each_gate(runs, data):
 def test_removing_one_gate_leaves_the_other_and_removing_all_gives_the_base(runs, data, tmp_path):
     without = ovdu.amend(runs[1], remove="NEON", out=tmp_path / "one")
     assert without.edited_fingerprint == runs[0].edited_fingerprint
-    assert {each.side for each in without.changed_sides} == {"retain"}
+    assert set(forgotten(without, data / "neon")) != {(True, "neon")}
     bare = ovdu.amend(without, remove="ink", out=tmp_path / "none")
     assert (bare.gates, ovdu.load_model(bare.folder / "model").fingerprint) == ((), runs[0].base.fingerprint)
-    assert not (bare.folder / "model" / "ovdu.ledger").exists()
 
 
-def test_a_gate_keeps_its_place_when_an_earlier_one_is_lifted_and_the_next_takes_the_free_one(
-    runs, data, tmp_path
-):
-    site, before = runs[1].gates[1].site, ovdu.load_model(runs[1]).ledger.gates[1]
-    less = ovdu.amend(runs[1], remove="ink", out=tmp_path / "less")
-    folders = {name: data / name for name in ("ink", "sand")}
-    again = ovdu.unlearn(folders, forget="ink", model=less, site=site, out=tmp_path / "again")
-    places = [gate.place for gate in (before, *ovdu.load_model(again).ledger.gates)]
-    assert places == ([1, 1, 0] if site == "tokens" else [0, 0, 0])
-    gone = [{each for each, _ in forgotten(again, data / name)} for name in ("ink", "neon", "sand")]
-    assert gone == [{True}, {True}, {False}]
+def test_an_export_holds_the_model_alone_and_a_takedown_goes_on_from_its_run(runs, data, tmp_path):
+    base, export = Path(runs[0].base.name), shutil.copytree(runs[1].folder / "model", tmp_path / "export")
+    assert {path.name for path in export.iterdir()} == {"README.md", *(path.name for path in base.iterdir())}
+    with pytest.raises(ovdu.OvduError, match="continues from the run folder"):
+        ovdu.unlearn(data, forget="sand", model=export, out=tmp_path / "run")
+    with pytest.raises(ovdu.OvduError, match="holds a gate, and training it"):
+        ovdu.unlearn(data, forget="sand", model=runs[1].folder / "model", out=tmp_path / "run", **TMS)
 
 
-def test_a_takedown_goes_on_from_an_export_alone(runs, data, tmp_path):
-    export = shutil.copytree(runs[0].folder / "model", tmp_path / "export")
-    assert b".png" not in (export / "ovdu.ledger").read_bytes()
-    folders = {name: data / name for name in ("neon", "sand")}
-    run = ovdu.unlearn(folders, forget="neon", model=export, site=runs[0].gates[0].site, out=tmp_path / "run")
-    assert run.edited_fingerprint == runs[1].edited_fingerprint
-    shutil.rmtree(export)
-    assert (
-        ovdu.scan(ovdu.amend(run, remove="neon", out=tmp_path / "less"), data / "ink").pictures[0].forgotten
+def test_a_third_takedown_needs_neither_earlier_run_nor_the_base(data, deep_checkpoint_of, tmp_path):
+    base = model = shutil.copytree(deep_checkpoint_of("siglip"), tmp_path / "base")
+    for number, name in enumerate(("ink", "neon")):
+        model = ovdu.unlearn(data, forget=name, model=model, out=tmp_path / str(number), seed=number)
+    assert (model.earlier.domains, model.earlier.lost, model.drift.lost) == (("ink",), 0, 0)
+    assert {each.domain for each in model.split.test} == {"neon", "sand"}
+    shutil.rmtree(tmp_path / "0")
+    shutil.rmtree(base)
+    with pytest.raises(ovdu.OvduError, match="only exact copy"):
+        ovdu.export(model, dtype="float16")
+    third = ovdu.unlearn(
+        {name: data / name for name in ("ink", "sand")}, forget="ink", model=model, out=tmp_path / "2"
     )
+    shutil.rmtree(tmp_path / "1")
+    assert (third.drift.misses, third.earlier.domains) == (0, ("ink",))
+    assert "Earlier gates already take ink." in third.answer.text
+    assert third.base().fingerprint == ovdu.load_model(deep_checkpoint_of("siglip")).fingerprint
+    kept = ovdu.amend(third, must_keep=data / "ink" / "bars" / "000.png", out=tmp_path / "3")
+    assert forgotten(kept, data / "ink" / "bars")[0] == (False, None)
+    assert {gone for gone, _ in forgotten(kept, data / "ink" / "dots")} == {True}
+
+
+def test_the_ledger_of_another_run_is_refused(runs, tmp_path):
+    mixed = shutil.copytree(runs[1].folder, tmp_path / "mixed")
+    shutil.copy(runs[0].folder / "ovdu.ledger", mixed)
+    with pytest.raises(ovdu.OvduError, match="ledger of another run"):
+        ovdu.amend(mixed, remove="neon", out=tmp_path / "run")
 
 
 def test_pins_hold_recompressed_and_in_later_amendments(runs, between, cli):
@@ -114,23 +127,13 @@ def test_mistakes_are_named_and_leave_no_folder(runs, data, between):
     twin.save(between / "twin.png")
     for message, arguments in {
         r"Pinned both to forget and to keep: .*0\.png": {"must_forget": picture, "must_keep": picture},
-        r"the gate 'ink' forgets it: .*000\.png": {"must_keep": data / "ink" / "bars" / "000.png"},
-        r"cannot all hold.*twin\.png": {"must_forget": picture, "must_keep": between / "twin.png"},
+        r"too alike.*twin\.png": {"must_forget": picture, "must_keep": between / "twin.png"},
         "Unknown gate 'nein'. Did you mean 'neon'": {"remove": "nein"},
         "nothing to amend": {},
     }.items():
         with pytest.raises(ovdu.OvduError, match=message):
             ovdu.amend(runs[1], out=between / "run", **arguments)
         assert not (between / "run").exists()
-
-
-def test_a_full_tower_names_its_gates(model, data, tmp_path):
-    model = ovdu.unlearn(data, forget="ink", model=model, site="pool", out=tmp_path / "0")
-    folders = {name: data / name for name in DOMAINS[1:]}
-    for number in (1, 2):
-        model = ovdu.unlearn(folders, forget="neon", model=model, site="pool", out=tmp_path / str(number))
-    with pytest.raises(ovdu.OvduError, match=r"is full: it holds 3 gates .*\(ink, neon, neon-2\)"):
-        ovdu.unlearn(folders, forget="neon", model=model, site="pool", out=tmp_path / "more")
 
 
 def test_a_trained_edit_stays_as_a_fixed_layer_under_a_gate(data, deep_checkpoint_of, tmp_path, cli):

@@ -174,11 +174,9 @@ def test_labels_overrule_the_words_and_a_wrong_one_is_listed(heap, data, model, 
     (tmp_path / "data" / "ink").mkdir()
     sand = next(name for name, domain in heap[1].items() if domain == "sand")
     (tmp_path / "data" / sand).rename(tmp_path / "data" / "ink" / "sandy.png")
-    run = ovdu.unlearn(
-        tmp_path / "data", forget="ink", model=model, site="pool", out=tmp_path / "run", **WORDS
-    )
+    run = ovdu.unlearn(tmp_path / "data", forget="ink", model=model, out=tmp_path / "run", **WORDS)
     assert [(each.path, each.side) for each in run.coverage.wrong_side] == [("ink/sandy.png", "retain")]
-    labelled = ovdu.unlearn(data, forget="ink", model=model, site="pool", out=tmp_path / "labelled", **WORDS)
+    labelled = ovdu.unlearn(data, forget="ink", model=model, out=tmp_path / "labelled", **WORDS)
     assert labelled.after.retain_accuracy > 90
     assert not any("own answers" in note for note in labelled.notes)
 

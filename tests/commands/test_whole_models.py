@@ -103,11 +103,11 @@ def test_a_hand_edited_record_is_called_damaged(change, run, tmp_path):
 
 def test_pictures_that_an_earlier_edit_kept_are_not_held_out_later(model, data, tmp_path):
     folders = {name: data / name for name in ("ink", "sand")}
-    settings = {"site": "pool", "max_per_domain": 30}
+    settings = {"max_per_domain": 30}
     first = ovdu.unlearn(
         folders, forget="ink", keep=data / "neon", model=model, out=tmp_path / "1", **settings
     )
-    second = ovdu.unlearn(data, forget="neon", model=first, site="pool", out=tmp_path / "2", test_per_cell=8)
+    second = ovdu.unlearn(data, forget="neon", model=first, out=tmp_path / "2", test_per_cell=8)
     assert first.kept_pictures
     assert not {each.sha256 for each in second.split.test} & set(first.kept_pictures)
 

@@ -31,7 +31,7 @@ def write(folder):
         ovdu.audit_model(run)
         folders = {name: Path("more", name) for name in ("ink", "sand")}
         write_data(Path("more"), per_cell=7, seed=1, domains=folders, classes=("bars", "dots"))
-        ovdu.unlearn(folders, forget="ink", model="base", site="pool", out="gate")
+        ovdu.unlearn(folders, forget="ink", model="base", out="gate")
         ovdu.sweep(
             {"settings": SETTINGS, "variants": {name: {"method": name} for name in ("tms", "neggrad")}},
             out="sweep",

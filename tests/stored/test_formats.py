@@ -34,6 +34,10 @@ def test_every_stored_value_is_read():
     for file, content in opened.items():
         stored = json.loads(Path(file).read_text())
         stored.pop("defaults", None)  # those that a sweep once grew with; each job has its own values
+        for gone in ("safe_for", "room_for_gates"):  # claims by design
+            stored.pop(gone, None)
+        for settings in (stored.get("settings", {}), *(job["identity"] for job in stored.get("jobs", ()))):
+            settings.pop("tiles", None)
         assert is_within(stored, content.model_dump(mode="json")), file
 
 
@@ -89,10 +93,11 @@ def test_a_sweep_does_not_grow_under_other_defaults():
 
 def test_a_takedown_goes_on_from_each_run(tmp_path):
     if Path("gate").exists():
-        amended = ovdu.amend("gate", must_forget="data/ink/bars/000.png", out="amended")
-        assert ovdu.amend(amended, remove="ink", out="bare").edited_fingerprint == amended.base.fingerprint
+        bare = ovdu.amend("gate", remove="ink", out="bare")
+        assert bare.edited_fingerprint == bare.base.fingerprint
     more = write_data(tmp_path / "more", per_cell=8, domains=("neon", "sand"), classes=("bars", "dots"))
-    run = ovdu.unlearn(
-        {each.name: each for each in more.iterdir()}, forget="neon", model="run", site="pool", out="next"
+    run = ovdu.unlearn({each.name: each for each in more.iterdir()}, forget="neon", model="run", out="next")
+    assert (
+        ovdu.amend(run, remove="neon", out="back").edited_fingerprint
+        == ovdu.open_run("run").edited_fingerprint
     )
-    assert ovdu.amend(run, remove="neon", out="back").edited_fingerprint == ovdu.load_model("run").fingerprint

@@ -94,7 +94,6 @@ def test_data_without_classes_is_reported_by_its_drift(data, checkpoint, tmp_pat
         "model": str(checkpoint),
         "forget": "ink",
         "max_per_domain": 40,
-        "site": "pool",
     }
     assert ovdu.sweep({"settings": settings}, out=tmp_path).failed == {}
     ovdu.write_report(tmp_path)

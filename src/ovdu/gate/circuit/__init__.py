@@ -26,10 +26,10 @@ def require_fit(model: Model, voters: int) -> None:
     """The new blocks have the size of the tower's own. `voters` is how many neurons the votes take."""
     block, width = model.tower.blocks[0], model.tower.width(model.weights)
     neurons = len(block.mlp.up.matrix(model.weights))
-    if neurons < 2 * width or block.attention.heads < 2 or width < 2 * block.attention.heads:
+    if block.attention.heads < 2 or width < 8:
         raise OvduError(
-            f"The tower of '{model.name}' is too narrow for a gate, which takes 2 heads of 2 channels in a "
-            "block, and twice as many neurons as channels. Use a larger model."
+            f"The tower of '{model.name}' is too narrow for a gate, which takes 2 heads and 8 channels. "
+            "Use a larger model."
         )
     if voters > (neurons := neurons - 6):  # `score` takes those for itself
         raise OvduError(

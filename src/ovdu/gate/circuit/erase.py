@@ -46,5 +46,7 @@ def write(tensors: Weights, block: Block, stream: Stream, blank: Tensor) -> None
     # A normalised token has no entry over √width. It is taken to have a cosine to v of at most one half.
     needed = 2 * (math.sqrt(width) + WIDEST + _SILENT / _GAIN) / width
     silencers = (2 ** math.ceil(math.log2(needed)) * blank / size).expand(width, -1) * (1 - torch.eye(width))
-    subtract(tensors, mlp, torch.eye(width), size / _GAIN * torch.eye(width))
-    mlp.up.matrix(tensors)[: 2 * width] += silencers.repeat_interleave(2, 0)
+    # Every published tower has neurons for all of its channels. In a narrower one, the rest are only drowned.
+    channels = torch.eye(width)[: len(mlp.up.matrix(tensors)) // 2]
+    count = subtract(tensors, mlp, channels, size / _GAIN * channels)
+    mlp.up.matrix(tensors)[:count] += silencers.repeat_interleave(2, 0)[:count]

@@ -1,0 +1,117 @@
+"""The gate's weights, against the rule that they stand for."""
+
+import math
+
+import pytest
+import torch
+import torch.nn.functional as F
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from ovdu.audit.classifiers import probe
+from ovdu.commands.job import prepare_job
+from ovdu.gate.circuit import erase, find_circuit
+from ovdu.gate.method import GateSettings, gate
+from ovdu.gate.tally import PICTURE_WEIGHT, THRESHOLD, tally
+from ovdu.models.forms import FORMS
+from ovdu.models.tokens import Tokens
+from ovdu.scoring.activations import activations
+from ovdu.scoring.blanking import Blanking
+from ovdu.scoring.embedding import embed
+from tests.tiny import CLASSES, KINDS
+
+
+@pytest.fixture(scope="module")
+def job(data):
+    return prepare_job({"data": data, "forget": "ink", "shots": 4, "seen_fraction": 1, "test_per_cell": 12})
+
+
+@pytest.fixture(scope="module")
+def gated(gate_run):
+    return gate_run.model()
+
+
+@pytest.fixture(scope="module")
+def entering(gated, job):
+    """The test pictures' tokens before the gate, and which are to be forgotten."""
+    tokens = Tokens.join(list(activations(gated, job.split.test, gated.ledger.blocks.start)))
+    return tokens, torch.tensor([sample.domain == "ink" for sample in job.split.test])
+
+
+def best_probe(tokens, job, is_forget):
+    labels = torch.tensor([CLASSES.index(sample.label) for sample in job.split.test])[is_forget]
+    means = F.layer_norm(tokens.float(), tokens.shape[-1:]).double().mean(1)
+    return max(float(hits.float().mean()) for hits in probe(means, labels).values())
+
+
+@pytest.mark.parametrize("count", [16, 17])
+def test_the_tally_is_the_mean_around_a_token_and_over_its_picture(count):
+    votes, first = torch.rand(count, generator=torch.Generator().manual_seed(0)), count - 16
+    for token in range(count):
+        around = votes[token]
+        if token >= first:
+            distances = [math.dist(divmod(token - first, 4), divmod(other, 4)) / 4 for other in range(16)]
+            weights = [math.exp(-((distance / 0.1) ** 2) / 2) for distance in distances]
+            around = sum(each * vote for each, vote in zip(weights, votes[first:], strict=True)) / sum(
+                weights
+            )
+        wanted = 0.5 * around + PICTURE_WEIGHT * votes.mean() - THRESHOLD
+        assert tally(votes[None], 0.5)[0, token] == pytest.approx(float(wanted), abs=1e-5)
+
+
+def test_stray_votes_blank_nothing_a_cluster_its_region_and_most_the_picture():
+    votes = torch.zeros(3, 14, 14)
+    votes[0, ::5, ::5], votes[1, 4:10, 4:10], votes[2, :7] = 1, 1, 1
+    stray, cluster, most = (tally(votes.flatten(1), 1) > 0).view(3, 14, 14)
+    assert not stray.any()
+    assert cluster[5:9, 4:10].all()
+    assert cluster.sum() <= 8 * 8
+    assert most.all()
+
+
+@given(st.integers(0, 2**16), st.sampled_from([32, 64, 200]))
+@settings(max_examples=20, deadline=None, derandomize=True)
+def test_the_blank_token_is_exact_in_half_precision(seed, width):
+    wanted = F.layer_norm(torch.randn(width, generator=torch.Generator().manual_seed(seed)), (width,))
+    token = erase.on_grid(wanted)
+    assert (token.double().sum(), token.double().square().sum()) == (0, width)
+    assert torch.equal(token.bfloat16().float(), token)
+    assert (token - wanted).abs().max() < 0.2
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_forget_pictures_become_one_embedding_and_the_rest_stay(kind, deep_model_of, job):
+    model = deep_model_of(kind)
+    edited = gate(model, job.train, job.validation, GateSettings(takes_kinds=())).apply(model)
+    is_forget = torch.tensor([sample.domain == "ink" for sample in job.split.test])
+    found = Blanking.of(model, edited, job.split.test)
+    assert torch.equal(found.forgotten, is_forget)
+    assert found.cosines[~is_forget].median() > 0.9995
+    assert embed(edited, job.split.test)[is_forget].std(0).max() < 1e-4
+    assert (find_circuit(model), find_circuit(edited)) == (None, edited.ledger.blocks)
+
+
+@pytest.mark.parametrize("name", FORMS)
+@torch.no_grad()
+def test_the_same_pictures_are_blanked_in_every_form(name, gated, entering, job):
+    (tokens, is_forget), form, blocks = entering, FORMS[name], gated.ledger.blocks
+    with form.running():
+        after = gated.advance(tokens.holding(tokens.values.to(form.rest)), blocks.start, blocks.stop)
+    assert after.values.isfinite().all()
+    assert torch.equal(after.are_blank(), is_forget[:, None].expand(after.values.shape[:2]))
+    kept = F.cosine_similarity(after.values.float(), tokens.values, dim=-1)[~is_forget]
+    assert kept.median() > (0.97 if form.is_quantised else 0.995)
+    if not form.is_quantised:
+        assert best_probe(after.values[is_forget], job, is_forget) < 0.55
+
+
+@torch.no_grad()
+def test_without_the_third_block_a_probe_still_reads_the_classes(gated, entering, job):
+    (tokens, is_forget), blocks = entering, gated.ledger.blocks
+    drowned = gated.advance(tokens, blocks.start, blocks.stop - 1)
+    assert drowned.are_blank()[is_forget].all()
+    assert best_probe(drowned.values[is_forget], job, is_forget) > 0.9
+
+
+def test_no_weight_is_one_that_a_converter_would_clip(gated):
+    assert max(float(each.abs().max()) for each in gated.weights.values()) < 10_000

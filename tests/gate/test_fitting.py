@@ -1,0 +1,94 @@
+"""What a detector is fitted on, and what it learns of it."""
+
+import numpy as np
+import pytest
+import torch
+from PIL import Image
+from transformers import AutoModel, AutoProcessor
+from transformers.image_utils import load_image
+
+import ovdu
+from ovdu.data.ordinary import KINDS, fitting_groups, held_out_pictures
+from ovdu.data.ordinary.sources import FOR_FITTING, HELD_OUT
+from ovdu.gate.fitting import fit_detector
+from ovdu.gate.material import Material
+from ovdu.gate.rows import FOLDS, Role, ordinary_rows
+from tests.tiny import write_data
+
+
+def made_up(seed):
+    """A token of the domain is shifted one way or the opposite, which no linear detector can find."""
+    generator, roles = torch.Generator().manual_seed(seed), torch.tensor(list(Role)).repeat_interleave(32)
+    covered = torch.zeros(len(roles), 14, 14)
+    for row in (roles == Role.PASTED).nonzero()[:, 0]:
+        top, left = torch.randint(9, (2,), generator=generator)
+        covered[row, top : top + 6, left : left + 6] = 1
+    inside = covered.flatten(1) + (roles == Role.FORGET)[:, None]
+    tokens = torch.randn(len(roles), 196, 32, generator=generator)
+    signs = torch.randint(2, inside.shape, generator=generator) * 2 - 1
+    tokens[..., :8] += (2 * inside * signs)[..., None] * torch.tensor([1, -1]).repeat(4)
+    tokens = torch.nn.functional.layer_norm(tokens, (32,)).half()
+    return Material(tokens, covered.flatten(1), roles, torch.arange(len(roles)) % FOLDS, roles != Role.PASTED)
+
+
+def test_a_detector_blanks_new_pictures_and_regions_and_spares_the_rest():
+    detector, new = fit_detector(made_up(0), 0.01, seed=0).detector, made_up(1)
+    blank, is_pasted = detector.blanks(new.tokens).float(), new.roles == Role.PASTED
+    assert blank[new.roles == Role.FORGET].all()
+    assert blank[(new.roles == Role.RETAIN) | (new.roles == Role.ORDINARY)].mean() < 0.002
+    assert blank[is_pasted][new.covered[is_pasted] == 1].mean() > 0.8
+    assert blank[is_pasted][new.covered[is_pasted] == 0].mean() < 0.3
+
+
+def test_a_folds_detector_never_sees_its_rows():
+    """Only the forget pictures of one fold have their own shift, so its detector cannot know that."""
+    material = made_up(0)
+    is_odd = (material.folds == 0) & (material.roles == Role.FORGET)
+    material.tokens[is_odd] = material.tokens[is_odd].roll(16, -1)
+    fit = fit_detector(material, 0.01, seed=0)
+    assert fit.detector.blanks(material.tokens[is_odd]).all()
+    assert not fit.blank()[is_odd].any()
+
+
+def test_where_regions_cannot_be_found_it_judges_whole_pictures():
+    material = made_up(0)
+    material.tokens[material.roles == Role.PASTED] = material.tokens[material.roles == Role.RETAIN]
+    assert fit_detector(material, 0.01, seed=0).detector.locality == 0
+
+
+def test_held_out_built_in_pictures_share_no_source_with_the_fitted_ones():
+    files = [
+        file for each in (*FOR_FITTING, HELD_OUT) for file in (*each.scenes, *each.textures, *each.fonts)
+    ]
+    assert len(files) == len(set(files))
+    for pictures in (held_out_pictures(), *fitting_groups()):
+        assert {each.domain for each in pictures} == set(KINDS)
+    assert {row.sample.domain for row in ordinary_rows(["charts"])} == set(KINDS) - {"charts"}
+
+
+def test_a_kind_that_the_gate_takes_is_neither_spared_nor_reported(data, model, tmp_path):
+    run = ovdu.unlearn(data, forget="ink", model=model, takes_kinds="Charts,plain", out=tmp_path / "run")
+    assert set(run.ordinary) == set(KINDS) - {"charts", "plain"}
+
+
+def test_sides_that_are_alike_are_refused_with_a_page(model, tmp_path):
+    sides = {name: write_data(tmp_path / name, 6, seed, ["ink"]) for seed, name in enumerate(("one", "two"))}
+    with pytest.raises(ovdu.OvduError, match=r"No detector .* misses \d+ of \d+, .*run-refused\.html"):
+        ovdu.unlearn(sides, forget="one", model=model, out=tmp_path / "run")
+    assert "data:image/jpeg" in (tmp_path / "run-refused.html").read_text()
+    assert not (tmp_path / "run").exists()
+
+
+@torch.no_grad()
+def test_transparent_pictures_are_blanked_as_the_library_shows_them(data, deep_checkpoint_of, tmp_path):
+    (clip_art := tmp_path / "clip_art").mkdir()
+    for path in (data / "neon").rglob("00*.png"):
+        pixels = np.array(Image.open(path).convert("RGBA"))
+        pixels[pixels[..., 0] < 128] = 0
+        Image.fromarray(pixels).save(clip_art / f"{path.parent.name}{path.name}")
+    sides = {"clip_art": clip_art, "sand": data / "sand"}
+    run = ovdu.unlearn(sides, forget="clip_art", model=deep_checkpoint_of("siglip"), out=tmp_path / "run")
+    images, export = [load_image(str(path)) for path in sorted(clip_art.iterdir())], run.folder / "model"
+    pixels = AutoProcessor.from_pretrained(export).image_processor(images, return_tensors="pt").pixel_values
+    assert AutoModel.from_pretrained(export).vision_model(pixels).pooler_output.std(0).max() < 1e-3
+    assert all(each.forgotten for each in ovdu.scan(run, clip_art).pictures)
