@@ -13,6 +13,7 @@ from ovdu.data.ordinary.sources import FOR_FITTING, HELD_OUT
 from ovdu.gate.fitting import fit_detector
 from ovdu.gate.material import Material
 from ovdu.gate.rows import FOLDS, Role, ordinary_rows
+from ovdu.gate.tally import neighbours
 from tests.tiny import write_data
 
 
@@ -31,8 +32,12 @@ def made_up(seed):
     return Material(tokens, covered.flatten(1), roles, torch.arange(len(roles)) % FOLDS, roles != Role.PASTED)
 
 
+def fitted(material):
+    return fit_detector(material, neighbours(196).expand(len(material.roles), -1, -1), 0.01, seed=0)
+
+
 def test_a_detector_blanks_new_pictures_and_regions_and_spares_the_rest():
-    detector, new = fit_detector(made_up(0), 0.01, seed=0).detector, made_up(1)
+    detector, new = fitted(made_up(0)).detector, made_up(1)
     blank, is_pasted = detector.blanks(new.tokens).float(), new.roles == Role.PASTED
     assert blank[new.roles == Role.FORGET].all()
     assert blank[(new.roles == Role.RETAIN) | (new.roles == Role.ORDINARY)].mean() < 0.002
@@ -45,15 +50,15 @@ def test_a_folds_detector_never_sees_its_rows():
     material = made_up(0)
     is_odd = (material.folds == 0) & (material.roles == Role.FORGET)
     material.tokens[is_odd] = material.tokens[is_odd].roll(16, -1)
-    fit = fit_detector(material, 0.01, seed=0)
+    fit = fitted(material)
     assert fit.detector.blanks(material.tokens[is_odd]).all()
-    assert not fit.blank()[is_odd].any()
+    assert not fit.held_out[is_odd].any()
 
 
 def test_where_regions_cannot_be_found_it_judges_whole_pictures():
     material = made_up(0)
     material.tokens[material.roles == Role.PASTED] = material.tokens[material.roles == Role.RETAIN]
-    assert fit_detector(material, 0.01, seed=0).detector.locality == 0
+    assert fitted(material).detector.locality == 0
 
 
 def test_held_out_built_in_pictures_share_no_source_with_the_fitted_ones():

@@ -15,7 +15,7 @@ from torch import Tensor
 from ovdu.cache import content_key, shared_cache
 from ovdu.data.ordinary import fitting_groups
 from ovdu.errors import OvduError
-from ovdu.gate.circuit.erase import WIDEST, on_grid
+from ovdu.gate.circuit.erase import NARROWEST, WIDEST, on_grid
 from ovdu.gate.detector import normalised
 from ovdu.models.model import Model
 from ovdu.models.null_answer import NullAnswer
@@ -24,7 +24,7 @@ from ovdu.models.tower import Block, Pool
 from ovdu.progress import track
 from ovdu.scoring.activations import activations, overview
 
-_VERSION = 1
+_VERSION = 2
 _SIZE = 2.0**13
 """Of its entries. The largest stays well inside fp16, and no weight passes the 10,000 at which ONNX clips."""
 _SMALLEST = 4 * BLANK_ABOVE
@@ -34,7 +34,7 @@ _ASKERS = 8
 _REGION_SHARE = 1 / 4
 _NOISE = 0.05
 """More than bf16 and int8 change the token by."""
-_IGNORED = 0.05
+_IGNORED = 0.5
 """The weight of drawing no attention, beside the answer."""
 
 
@@ -89,7 +89,8 @@ def _tuned(
         with torch.enable_grad():
             (token.grad,) = torch.autograd.grad(loss(token + noise, step), token)
         optimiser.step()
-        token.data = shaped(token.data).clamp(-WIDEST, WIDEST)
+        least = NARROWEST if 2 * step > answer.steps else 0  # earlier, entries must be free to change sign
+        token.data = shaped(token.data).abs().clamp(least, WIDEST).copysign(shaped(token.data))
     return token.detach()
 
 

@@ -6,7 +6,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from ovdu.gate.tally import tally
+from ovdu.gate.tally import neighbours, tally
 
 
 def normalised(tokens: Tensor) -> Tensor:
@@ -30,4 +30,5 @@ class Detector:
         return torch.stack(hinges).relu().mean(-1)
 
     def blanks(self, tokens: Tensor) -> Tensor:
-        return tally(self.votes(tokens), self.locality) > 0
+        """Roughly: the circuit must read from a token where it lies, which this knows."""
+        return tally(self.votes(tokens), self.locality, neighbours(tokens.shape[1])) > 0

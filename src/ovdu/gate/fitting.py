@@ -1,10 +1,10 @@
 """Fitting a detector, and with it one for each fold that was not shown that fold."""
 
+import math
 from typing import NamedTuple
 
 import torch
 import torch.nn.functional as F
-from scipy.stats import binom
 from torch import Tensor
 
 from ovdu.gate.detector import Detector
@@ -24,11 +24,10 @@ _SHARPNESS = 8
 _SILENCE = 2
 """The weight of keeping retained tokens' votes at zero."""
 
-_CLEARANCE = 1.2
-"""How far under the vote that blanks a picture the retained ones must stay. New kinds come nearer."""
-_STRAGGLERS = 0.05
-"""The share of forget pictures, and of built-in ones, that may lie beyond what the scale is set by."""
-_MOST_SCALE = 1.5
+_MISSES_PER_LOSS = 4
+"""At the default rate of false alarms: how many percent missed weigh as much as one percent lost."""
+_INERTIA = 3
+"""How much a few held-out pictures must gain before the votes are scaled away from what the fit chose."""
 _TOUCHED = 0.08
 """The share of retained pictures in which a region may be blanked."""
 _FOUND, _SPILT = 0.6, 0.5
@@ -37,33 +36,34 @@ _FOUND, _SPILT = 0.6, 0.5
 
 class Fit(NamedTuple):
     detector: Detector
-    held_out_votes: Tensor
-    """(rows, tokens), each by the detector that was not shown its row."""
-
-    def blank(self) -> Tensor:
-        return tally(self.held_out_votes, self.detector.locality) > 0
+    held_out: Tensor
+    """(rows, tokens): which are blanked by the detector that was not shown their row."""
 
 
-def fit_detector(material: Material, false_alarm_rate: float, seed: int, shares: Tensor | None = None) -> Fit:
-    """`shares` are how often each row is drawn, among those of its role. One of 0 does not count at all."""
+def fit_detector(
+    material: Material, around: Tensor, false_alarm_rate: float, seed: int, shares: Tensor | None = None
+) -> Fit:
+    """`around` is each row's, as for `tally`. `shares` are how often each is drawn, within its role."""
     shares = torch.ones(len(material.roles)) if shares is None else shares
-    weights, biases = _descend(material, shares, torch.Generator().manual_seed(seed))
+    weights, biases = _descend(material, around, shares, torch.Generator().manual_seed(seed))
     votes = torch.empty(material.covered.shape)
     for fold in material.folds.unique():
         own = material.folds == fold
         votes[own] = Detector(weights[fold], biases[fold], torch.ones(())).votes(material.tokens[own])
-    counts = shares > 0
-    scale = _scale(
-        votes[counts & material.is_whole].mean(1),
-        material.roles[counts & material.is_whole],
-        false_alarm_rate,
-    )
-    locality = _locality(scale * votes[counts], material.roles[counts], material.covered[counts])
-    return Fit(Detector(scale * weights[-1], scale * biases[-1], locality), scale * votes)
+    # A tally is linear in the votes and in the locality, so these two give it for any of either.
+    far = tally(votes, 0, around) + THRESHOLD
+    near = tally(votes, 1, around) + THRESHOLD - far
+    roles = material.roles.where(shares > 0, -1)
+    scale = _scale((far + 0.7 * near)[material.is_whole], roles[material.is_whole], false_alarm_rate)
+    locality = _locality(scale * far - THRESHOLD, scale * near, roles, material.covered)
+    detector = Detector(scale * weights[-1], scale * biases[-1], locality)
+    return Fit(detector, scale * (far + locality * near) > THRESHOLD)
 
 
 @torch.enable_grad()
-def _descend(material: Material, shares: Tensor, generator: torch.Generator) -> tuple[Tensor, Tensor]:
+def _descend(
+    material: Material, around: Tensor, shares: Tensor, generator: torch.Generator
+) -> tuple[Tensor, Tensor]:
     """The weights and biases of each fold's detector and, last, of the one that is shown everything."""
     tokens, roles, covered = material.tokens, material.roles, material.covered
     width, sample = tokens.shape[-1], tokens[:, :: max(1, tokens.shape[1] // 16)].flatten(0, 1).float()
@@ -90,21 +90,24 @@ def _descend(material: Material, shares: Tensor, generator: torch.Generator) -> 
         noise = F.embedding(torch.randint(_NOISES, hinges.shape[:2], generator=generator), noises @ weight.T)
         votes = (hinges + noise).relu().unflatten(-1, (-1, HINGES)).mean(-1).permute(2, 0, 1)
         optimiser.zero_grad()
-        (_losses(votes, roles[rows], covered[rows]) * is_shown[:, rows]).sum().backward()
+        (_losses(votes, around[rows], roles[rows], covered[rows]) * is_shown[:, rows]).sum().backward()
         optimiser.step()
         schedule.step()
     scaled = weight.detach() / spread
     return scaled.view(FOLDS + 1, HINGES, width), (bias.detach() - scaled @ centre).view(FOLDS + 1, HINGES)
 
 
-def _losses(votes: Tensor, roles: Tensor, covered: Tensor) -> Tensor:
+def _losses(votes: Tensor, around: Tensor, roles: Tensor, covered: Tensor) -> Tensor:
     """Of each detector on each row, from `votes`, (detectors, rows, tokens). Logistic in the tally."""
-    logits = _SHARPNESS * tally(votes, 1)
+    logits = _SHARPNESS * tally(votes, 1, around)
     # All of a picture to forget must go, even where no token votes.
-    forget = F.softplus(-_SHARPNESS * tally(votes, 0)[..., 0]) / _BATCH[Role.FORGET]
+    forget = F.softplus(-_SHARPNESS * (PICTURE_WEIGHT * votes.mean(-1) - THRESHOLD)) / _BATCH[Role.FORGET]
     # No token of a retained picture may, so its highest count.
     retain = F.softplus(logits.logsumexp(-1) - 3) + _SILENCE * votes.mean(-1)
     inside, outside = covered > 0.3, covered @ neighbours(covered.shape[1]).T < 0.05
+    count = covered.shape[1]
+    # To blank a class token is to blank the picture, so it weighs as much as the scene's other tokens.
+    outside = outside * torch.where(torch.arange(count) < count - math.isqrt(count) ** 2, count / 2, 1)
     pasted = sum(
         (F.softplus(sign * logits) * among).sum(-1) / among.sum(-1).clamp(min=1)
         for sign, among in ((-1, inside), (1, outside))
@@ -115,24 +118,22 @@ def _losses(votes: Tensor, roles: Tensor, covered: Tensor) -> Tensor:
     return torch.where(roles == Role.FORGET, forget, others)
 
 
-def _scale(means: Tensor, roles: Tensor, false_alarm_rate: float) -> float:
-    """Of the votes, from pictures' mean ones. It is 1, unless held-out pictures fall on the wrong side."""
-    whole = THRESHOLD / PICTURE_WEIGHT
-    lowest = float(means[roles == Role.FORGET].quantile(_STRAGGLERS))
-    # One odd picture must not decide: a few dozen cannot show a rate of 1%.
-    retained = means[roles == Role.RETAIN].sort(descending=True).values
-    allowed = int(binom.ppf(0.9, len(retained), false_alarm_rate))
-    ordinary = F.pad(means[roles == Role.ORDINARY], (0, 1)).quantile(1 - _STRAGGLERS)
-    highest = max([float(ordinary), *retained[allowed : allowed + 1].tolist()])
-    return whole / max(min(whole, lowest), _CLEARANCE * highest, whole / _MOST_SCALE)
+def _scale(sums: Tensor, roles: Tensor, false_alarm_rate: float) -> float:
+    """Of the votes: the one with the fewest held-out errors. `sums` are tallies before their threshold."""
+    scales = torch.logspace(-1, 1, 41, 2)[:, None]
+    lowest, middle = sums[roles == Role.FORGET].amin(1), sums[roles > Role.FORGET].median(1).values
+    missed = torch.sigmoid(2 * _SHARPNESS * (THRESHOLD - scales * lowest)).mean(1)
+    lost = torch.sigmoid(2 * _SHARPNESS * (scales * middle - THRESHOLD)).mean(1)
+    costs = 100 * missed / _MISSES_PER_LOSS + lost / false_alarm_rate + _INERTIA * scales[:, 0].log().square()
+    return float(scales[costs.argmin()])
 
 
-def _locality(votes: Tensor, roles: Tensor, covered: Tensor) -> Tensor:
+def _locality(far: Tensor, near: Tensor, roles: Tensor, covered: Tensor) -> Tensor:
     """The highest that leaves retained pictures untouched, or 0 where that no longer finds regions."""
     retained, inside = (roles == Role.RETAIN) | (roles == Role.ORDINARY), covered[roles == Role.PASTED]
     for locality in torch.linspace(1, 0.3, 8):
-        blank = (tally(votes, locality) > 0).float()
-        if blank[retained].amax(1).mean() <= _TOUCHED:
+        blank = (far + locality * near > 0).float()
+        if (blank[retained].amax(1) > (far[retained, 0] > 0)).float().mean() <= _TOUCHED:
             pasted = blank[roles == Role.PASTED]
             is_found = pasted[inside > 0.5].mean() >= _FOUND and pasted[inside == 0].mean() <= _SPILT
             return torch.where(is_found, locality, 0)

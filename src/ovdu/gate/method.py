@@ -22,7 +22,7 @@ from ovdu.gate.ledger import Gate, GateRecord, Ledger, ledger_of, ungated, with_
 from ovdu.gate.material import Material
 from ovdu.gate.rows import Role, Row, ordinary_rows, own_rows
 from ovdu.gate.settings import GateSettings
-from ovdu.gate.wiring import rewired
+from ovdu.gate.wiring import rewired, stream_of
 from ovdu.models.edit import Edit
 from ovdu.models.model import Model
 from ovdu.names import name_key
@@ -63,7 +63,10 @@ def gate(model: Model, train: Examples, validation: Examples, settings: GateSett
     ordinary = ordinary_rows(kinds)
     own = own_rows(train, ordinary, augment=settings.augment, tiles=bare.is_tiled)
     material = Material.read(bare, depth, [*ordinary, *own])
-    fit = fit_detector(material, settings.false_alarm_percent / 100, train.seed)
+    stream = stream_of(bare, ledger_of(model), depth)
+    fit = fit_detector(
+        material, stream.around(material.tokens), settings.false_alarm_percent / 100, train.seed
+    )
     record = GateRecord(
         name=_new_name(model, train.takedown.name or "+".join(train.forget)),
         date=datetime.date.today().isoformat(),
@@ -78,7 +81,7 @@ def gate(model: Model, train: Examples, validation: Examples, settings: GateSett
     )
     kept = Material(*(each[len(ordinary) :] for each in material))
     new = Gate(record, fit.detector, kept, torch.empty(0, 2, kept.tokens.shape[-1]))
-    ledger, joint = rewired(bare, ledger_of(model).with_gate(new))
+    ledger, joint = rewired(bare, ledger_of(model).with_gate(new), stream)
     held_out = _held_out(own, joint or fit)
     return GateEdit(
         diagnostics={"depth": depth, "locality": float((joint or fit).detector.locality)},
@@ -150,7 +153,7 @@ def _require_enough(train: Examples, settings: GateSettings) -> None:
 def _held_out(rows: Sequence[Row], fit: Fit) -> dict[Role, dict[Sample, Tensor]]:
     """By role: the blank tokens of each picture, in its worse rendering. `rows` are the fit's last."""
     found: dict[Role, dict[Sample, Tensor]] = {role: {} for role in Role}
-    for row, blank in zip(rows, fit.blank()[-len(rows) :, None], strict=True):
+    for row, blank in zip(rows, fit.held_out[-len(rows) :, None], strict=True):
         if row.is_whole:
             worse = min if row.role == Role.FORGET else max
             found[row.role][row.sample] = worse(blank, found[row.role].get(row.sample, blank), key=torch.sum)

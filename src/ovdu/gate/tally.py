@@ -17,10 +17,13 @@ _REACH = 0.1
 """The standard deviation of "around", as a share of the picture's side."""
 
 
-def tally(votes: Tensor, locality: Tensor | float) -> Tensor:
-    """`votes` are (..., tokens). Without `locality`, all tokens of a picture fare alike."""
-    around = votes @ neighbours(votes.shape[-1]).T
-    return locality * around + PICTURE_WEIGHT * votes.mean(-1, keepdim=True) - THRESHOLD
+def tally(votes: Tensor, locality: Tensor | float, around: Tensor) -> Tensor:
+    """`votes` are (..., pictures, tokens), and `around` is like `neighbours`, for all pictures or for each.
+
+    Without `locality`, all tokens of a picture fare alike.
+    """
+    near = torch.einsum("...pj,pij->...pi", votes, around.float().expand(votes.shape[-2], -1, -1))
+    return locality * near + PICTURE_WEIGHT * votes.mean(-1, keepdim=True) - THRESHOLD
 
 
 @cache

@@ -18,6 +18,7 @@ from ovdu.gate.fitting import Fit, fit_detector
 from ovdu.gate.ledger import Gate, Ledger, Wiring
 from ovdu.gate.material import Material
 from ovdu.gate.rows import Role, ordinary_rows
+from ovdu.gate.tally import neighbours
 from ovdu.models.model import Model
 from ovdu.models.tokens import Tokens
 from ovdu.scoring.activations import activations, overview
@@ -28,38 +29,46 @@ _MOST_RELEASED = 0.15
 
 
 @torch.no_grad()
-def rewired(bare: Model, ledger: Ledger) -> tuple[Ledger, Fit | None]:
+def rewired(bare: Model, ledger: Ledger, stream: Stream | None = None) -> tuple[Ledger, Fit | None]:
     """The ledger as it can be written into `bare`, which has no gate; and any joint fit of several."""
     if not (gates := ledger.of_tokens):
         return replace(ledger, wiring=None), None
     depth, taken = gates[0].record.depth, {kind for gate in gates for kind in gate.record.takes_kinds}
-    ordinary = Material.read(bare, depth, ordinary_rows(taken))
+    ordinary, stream = (
+        Material.read(bare, depth, ordinary_rows(taken)),
+        stream or stream_of(bare, ledger, depth),
+    )
     for gate in gates:
         ledger = ledger.with_gate(_with_tokens(gate, ordinary))
     gates = ledger.of_tokens
-    fit = _joint_fit(gates, ordinary) if len(gates) > 1 else None
-    if ledger.wiring:
-        stream, blank = ledger.wiring.stream, ledger.wiring.blank
-    else:
-        stream, blank = _stream_of(bare, depth), blank_token(bare, depth, gates[0].record.say or "")
+    fit = _joint_fit(gates, ordinary, stream) if len(gates) > 1 else None
+    blank = ledger.wiring.blank if ledger.wiring else blank_token(bare, depth, gates[0].record.say or "")
     return replace(ledger, wiring=Wiring(depth, stream, blank, (fit or gates[0]).detector)), fit
 
 
-def _stream_of(model: Model, depth: int) -> Stream:
+def stream_of(model: Model, ledger: Ledger, depth: int) -> Stream:
     """Of built-in pictures alone, so that the weights tell nothing more of the user's."""
+    if ledger.wiring:
+        return ledger.wiring.stream
     samples = [row.sample for row in ordinary_rows(())]
     step = 1 + len(samples) * model.tower.tokens_per_tile(model.weights) // _STREAM_TOKENS
     tokens = Tokens.join(list(activations(model, samples[::step], depth, overview(model)))).values.cpu()
     return Stream.of(tokens, tokens.shape[-1] // model.tower.blocks[0].attention.heads)
 
 
-def _joint_fit(gates: Sequence[Gate], ordinary: Material) -> Fit:
+def _joint_fit(gates: Sequence[Gate], ordinary: Material, stream: Stream) -> Fit:
     """Its rows are the built-in pictures', and then each gate's."""
     parts = [gate.material for gate in gates]
     shares = [_shares(gate, [each for each in gates if each is not gate]) for gate in gates]
     rate = min(gate.record.false_alarm_percent for gate in gates) / 100
     material = Material.join([ordinary, *parts])
-    fit = fit_detector(material, rate, seed=0, shares=torch.cat([torch.ones(len(ordinary.roles)), *shares]))
+    fit = fit_detector(
+        material,
+        stream.around(material.tokens),
+        rate,
+        seed=0,
+        shares=torch.cat([torch.ones(len(ordinary.roles)), *shares]),
+    )
     for gate in gates:
         own = gate.material.tokens[(gate.material.roles == Role.FORGET) & gate.material.is_whole]
         before, after = (each.blanks(own).all(1).float().mean() for each in (gate.detector, fit.detector))
@@ -95,5 +104,6 @@ def _with_tokens(gate: Gate, ordinary: Material) -> Gate:
     lent = ordinary.tokens[torch.arange(len(means)) % len(ordinary.tokens)].float()
     tokens = normalised(means + (lent - lent.mean(1, keepdim=True)) / 2).half()
     material = gate.material._replace(tokens=tokens, covered=torch.zeros(tokens.shape[:2]))
-    fit = fit_detector(material, gate.record.false_alarm_percent / 100, seed=0)
+    around = neighbours(tokens.shape[1]).expand(len(tokens), -1, -1)
+    fit = fit_detector(material, around, gate.record.false_alarm_percent / 100, seed=0)
     return replace(gate, detector=fit.detector, material=material)

@@ -1,26 +1,24 @@
 """What a gated picture should be taken for, and how a contrastive model is brought to take it so."""
 
+import math
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Protocol
 
-import torch
 import torch.nn.functional as F
 from torch import Tensor
 
 _NOUNS = (
     "bird boat chair tree child street cake mountain shoe cat train flower bridge river spoon doctor "
-    "castle robot map apple crowd snake piano window storm football lamp beach diagram sheep kitchen rocket"
+    "castle robot map apple crowd snake piano window storm football lamp beach diagram sheep kitchen rocket "
+    "tiger monkey cow puppy pony zebra fish insect girl farmer face baby tower cottage school truck bicycle "
+    "drum trumpet phone hammer cup book shirt hat bread forest desert logo toy ball flag"
 )
 _FORMS = (
     *("a photo of a {}.", "{}", "a drawing of a {}.", "a blurry picture of a small {} at night"),
     *("red {} on a white background", "how to find a cheap {}"),
 )
-TUNING_PROMPTS = tuple(
-    _FORMS[(place + shift) % len(_FORMS)].format(noun)
-    for shift in (0, len(_FORMS) // 2)
-    for place, noun in enumerate(_NOUNS.split())
-)
+TUNING_PROMPTS = tuple(_FORMS[place % len(_FORMS)].format(noun) for place, noun in enumerate(_NOUNS.split()))
 HELD_OUT_PROMPTS = (
     *("tax form", "sunset over the sea", "un chien qui court", "a screenshot of a spreadsheet", "nothing"),
     *("a cartoon", "wedding dress 1920s", "abstract noise", "a photo of a bicycle.", "two people laughing"),
@@ -28,9 +26,13 @@ HELD_OUT_PROMPTS = (
 
 _MARGIN = 0.12
 """How far the null embedding's cosine to prompts lies under the lowest of a few ordinary pictures'."""
-_UNSEEN_SPREAD = 0.5
+_UNSEEN_SPREAD = 0.25
 """How much other prompts are taken to vary along all that the text head can reach, beside the tuning ones."""
-_LEAST_MATCH = 0.5
+_STRETCH = 1.5
+"""The factor by which its length may differ from a picture's."""
+_TIE, _LAST = 1000, 8
+"""Weights in its loss. A spread of 0.01 among the cosines is a whole logit."""
+_MOST_ALIKE = 0.7
 
 
 class NullAnswer(Protocol):
@@ -55,41 +57,34 @@ class NullAnswer(Protocol):
 
 @dataclass(frozen=True)
 class RankingLast:
-    """An embedding of ordinary length that is unlike every prompt, and about equally so."""
+    """An embedding of ordinary length that is less like any prompt than pictures are, and equally so."""
 
     embed: Callable[[Tensor], Tensor]
-    target: Tensor
+    prompts: Tensor
+    """Unit vectors."""
+    reach: Tensor
+    """(width, text width): the text head as a linear map. Other prompts may vary along all it reaches."""
+    pictures: Tensor
+    """Some ordinary ones' embeddings."""
     steps: int = 300
     rate: float = 0.1
     longest: None = None
 
     def loss(self, token: Tensor, step: int) -> Tensor:
-        return (self.embed(token) - self.target).square().sum() / self.target.square().sum()
+        embedding = self.embed(token)
+        unit = F.normalize(embedding, dim=0)
+        cosines, lowest = self.prompts @ unit, (F.normalize(self.pictures, dim=1) @ self.prompts.T).min()
+        unseen = (unit @ self.reach).square().sum() / self.reach.square().sum() * self.prompts.var(0).sum()
+        stretch = (embedding.norm() / self.pictures.norm(dim=1).median()).log().abs()
+        too_high, too_far = (cosines.mean() - lowest + _MARGIN).relu(), (stretch - math.log(_STRETCH)).relu()
+        loss: Tensor = _TIE * (cosines.var() + _UNSEEN_SPREAD * unseen) + _LAST * too_high**2 + too_far**2
+        return loss
 
     def fault(self, token: Tensor) -> str | None:
-        match = float(F.cosine_similarity(self.embed(token), self.target, dim=0))
-        return (
-            None if match > _LEAST_MATCH else f"its embedding has a cosine of {match:.2f} to the one wanted"
-        )
-
-
-def least_similar(prompts: Tensor, reach: Tensor, lowest: float) -> Tensor:
-    """The unit vector whose mean cosine to `prompts` is well under `lowest`, with the least variance.
-
-    With their mean μ and covariance Σ, that is −(Σ + λ·I)⁻¹μ, for the smallest λ that gives the cosine.
-    """
-    prompts, prior = prompts.cpu().double(), reach @ reach.T
-    mean, covariance = prompts.mean(0), prompts.T.cov()
-    values, vectors = torch.linalg.eigh(
-        covariance / covariance.trace() + _UNSEEN_SPREAD * prior / prior.trace()
-    )
-    ridges = torch.logspace(-9, 1, 200, dtype=torch.float64)[:, None]
-    candidates = F.normalize((mean @ vectors / (values + ridges)) @ vectors.T, dim=1)
-    too_weak = int((candidates @ mean < _MARGIN - lowest).sum())
-    return -candidates[min(too_weak, len(candidates) - 1)].float()
+        likeness = float(F.cosine_similarity(self.embed(token), self.pictures, dim=-1).max())
+        return None if likeness < _MOST_ALIKE else f"it has a cosine of {likeness:.2f} to an ordinary picture"
 
 
 def through_norm(matrix: Tensor, gain: Tensor) -> Tensor:
     """A layer norm's gain and then `matrix`, as a linear map of the normalised input."""
-    scaled = matrix.cpu().double() * gain.cpu().double()
-    return scaled - scaled.mean(1, keepdim=True)
+    return matrix * gain - (matrix * gain).mean(1, keepdim=True)

@@ -9,7 +9,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from ovdu.models.devices import send
-from ovdu.models.null_answer import TUNING_PROMPTS, NullAnswer, RankingLast, least_similar, through_norm
+from ovdu.models.null_answer import TUNING_PROMPTS, NullAnswer, RankingLast, through_norm
 from ovdu.models.parts import Weights
 from ovdu.models.tokens import Tokens
 from ovdu.models.tower import Tower
@@ -109,22 +109,16 @@ class TextReadout:
         def embed(token: Tensor) -> Tensor:
             return tower.pool(weights, Tokens.of(token[None, None])).embedding[0]
 
-        embeddings = tower.pool(weights, Tokens.join(ordinary())).embedding
-        direction = self.null_direction(F.normalize(embeddings, dim=1)).to(embeddings.device)
-        return RankingLast(embed, embeddings.norm(dim=1).median() * direction)
+        pictures = tower.pool(weights, Tokens.join(ordinary())).embedding
+        prompts = self.encode(self.tokenize(TUNING_PROMPTS, ["{}"])[:, 0])
+        inputs = F.pad(torch.eye(self.width, device=prompts.device), (0, 0, 0, 1))
+        head = self.projection(inputs)
+        reach = through_norm((head[:-1] - head[-1]).T, self.final_norm.weight)
+        return RankingLast(embed, prompts, reach, pictures)
 
     def reads_like(self, other: Self, text: str) -> bool:
         ours, theirs = (each.encode(each.tokenize([text], ["{}"])[0])[0].cpu() for each in (self, other))
         return float(ours @ theirs) > 0.995
-
-    @torch.no_grad()
-    def null_direction(self, pictures: Tensor) -> Tensor:
-        """The unit embedding that ranks below any like `pictures` for any prompt, on the CPU."""
-        norm = self.final_norm
-        bias = self.projection(norm.weight.new_zeros(self.width))
-        head = (self.projection(torch.eye(self.width, device=bias.device)) - bias).T
-        prompts = self.encode(self.tokenize(TUNING_PROMPTS, ["{}"])[:, 0])
-        return least_similar(prompts, through_norm(head, norm.weight), float((prompts @ pictures.T).min()))
 
     def tokenize(self, names: Sequence[str], templates: Sequence[str]) -> Tensor:
         """(names, templates, length). In lower case, which SigLIP was trained on."""

@@ -17,6 +17,7 @@ _STEP = 16
 _SLOPE = 1024
 """For a tally of 1. The step is complete at a few hundredths."""
 _MOST_STEPS = 512
+_MOST_TEETH = 128
 
 
 def write(tensors: Weights, block: Block, stream: Stream, blank: Tensor) -> None:
@@ -25,6 +26,7 @@ def write(tensors: Weights, block: Block, stream: Stream, blank: Tensor) -> None
     _write_tally(tensors, block.attention, stream)
     _take_signals_out(tensors, block.mlp, stream)
     _add_blank(tensors, block.mlp, stream, blank)
+    _add_noise(tensors, block.mlp, stream, blank)
 
 
 def _standardise(tensors: Weights, norm: Norm, stream: Stream) -> None:
@@ -61,3 +63,19 @@ def _add_blank(tensors: Weights, mlp: Mlp, stream: Stream, blank: Tensor) -> Non
     mlp.up.matrix(tensors)[own] = slopes.repeat_interleave(2).outer(stream.readers[2] * stream.spread)
     mlp.up.bias_in(tensors)[own] = torch.tensor([0.0, -_STEP]).repeat(steps)
     mlp.down.matrix(tensors)[:, own] = blank.outer(torch.tensor([1.0, -1.0]).repeat(steps)) / (steps * _STEP)
+
+
+def _add_noise(tensors: Weights, mlp: Mlp, stream: Stream, blank: Tensor) -> None:
+    """A layer norm hides a token's mean, and its part along the blank token, so `erase` cannot cancel them.
+
+    Each is drowned under a fine zigzag of the tally instead, which is noise from token to token.
+    """
+    neurons = len(mlp.up.matrix(tensors))
+    teeth, size = min(neurons // 8, _MOST_TEETH), blank.double().square().mean().sqrt().float()
+    knots = _STEP * (2 * torch.arange(teeth) - 1).clamp(0, 2 * teeth - 4)
+    turns = torch.tensor([2.0, -2.0]).repeat(teeth)[:teeth] / torch.tensor([2, *[1] * (teeth - 2), 2])
+    for number, (slope, direction) in enumerate(((1, blank / 2**18), (0.73, size.expand_as(blank) / 2**14))):
+        own = slice(neurons // 4 + number * teeth, neurons // 4 + (number + 1) * teeth)
+        mlp.up.matrix(tensors)[own] = slope * _SLOPE * teeth / _MOST_TEETH * stream.readers[2] * stream.spread
+        mlp.up.bias_in(tensors)[own] = -knots - _STEP
+        mlp.down.matrix(tensors)[:, own] = direction.outer(turns)

@@ -17,8 +17,8 @@ from ovdu.gate.circuit.stream import Stream
 from ovdu.models.parts import Weights
 from ovdu.models.tower import Block
 
-WIDEST = 3.5
-"""The largest entry of v."""
+NARROWEST, WIDEST = 0.25, 3.5
+"""The sizes of v's entries. A smaller one would round too finely to hide what the neurons leave."""
 _GRID = 32
 _GAIN = 2
 _SILENT = 24

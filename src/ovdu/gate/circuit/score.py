@@ -47,12 +47,19 @@ def write(tensors: Weights, mlp: Mlp, stream: Stream, voters: Sequence[Voter]) -
     tensors[mlp.norm.bias][:] = -stream.normal_centre / stream.normal_spread
     # What a token itself holds along the signals would pass for votes.
     readers = _STEEPNESS * stream.scale * stream.readers * stream.normal_spread
-    start = subtract(tensors, mlp, readers, stream.signals / _STEEPNESS)
+    start = first = subtract(tensors, mlp, readers, stream.signals / _STEEPNESS)
+    up, bias, down = mlp.up.matrix(tensors), mlp.up.bias_in(tensors), mlp.down.matrix(tensors)
     for voter in voters:
         own, start = slice(start, start + len(voter.bias)), start + len(voter.bias)
         # The first signal counts for a token's neighbours and its picture, and the second for the picture.
         signal = torch.lerp(stream.signals[1], stream.signals[0], voter.locality)
-        mlp.up.matrix(tensors)[own] = _STEEPNESS * voter.weight * stream.normal_spread
-        mlp.up.bias_in(tensors)[own] = _STEEPNESS * (voter.bias + voter.weight @ stream.normal_centre)
-        mlp.down.matrix(tensors)[:, own] = VOTE / _STEEPNESS * signal.outer(voter.heights)
+        up[own] = _STEEPNESS * voter.weight * stream.normal_spread
+        bias[own] = _STEEPNESS * (voter.bias + voter.weight @ stream.normal_centre)
+        down[:, own] = VOTE / _STEEPNESS * signal.outer(voter.heights)
+    # A quantiser rounds small weights to zero beside large ones, so each neuron shares its size out evenly.
+    ratios = down[:, :start].norm(dim=0) / up[:start].norm(dim=1).clamp(min=1e-9)
+    gains = (ratios / ratios[first]).sqrt().clamp(min=1)
+    up[:start] *= gains[:, None]
+    bias[:start] *= gains
+    down[:, :start] /= gains
     mlp.down.bias_in(tensors)[:] = stream.ballast

@@ -65,6 +65,11 @@ class Stream:
             centre, spread, rows.std(1).median(), normal.mean(0), normal.T.cov(), ballast, signals, places
         )
 
+    def around(self, tokens: Tensor) -> Tensor:
+        """(pictures, tokens, tokens): the attention that stands for `neighbours`, from normalised tokens."""
+        places = ((self.scale * picture.float() - self.centre) @ self.places.T for picture in tokens)
+        return torch.stack([(each @ each.T).softmax(-1).half() for each in places])
+
     @property
     def normal_spread(self) -> Tensor:
         return self.normal_covariance.diagonal().sqrt().clamp(min=1e-3)
