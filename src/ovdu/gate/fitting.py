@@ -24,12 +24,14 @@ _SHARPNESS = 8
 _SILENCE = 2
 """The weight of keeping retained tokens' votes at zero."""
 
-_MISSES_PER_LOSS = 4
+_MISSES_PER_LOSS = 3
 """At the default rate of false alarms: how many percent missed weigh as much as one percent lost."""
 _INERTIA = 3
 """How much a few held-out pictures must gain before the votes are scaled away from what the fit chose."""
+_LOCALITIES = 1.0, 0.85, 0.7, 0.55, 0.4, 0.0
+"""The first that finds regions is taken. The last judges whole pictures."""
 _TOUCHED = 0.08
-"""The share of retained pictures in which a region may be blanked."""
+"""The share of held-out retained pictures in which a region may be blanked."""
 _FOUND, _SPILT = 0.6, 0.5
 """Regions count as found where so much of them is blanked, and no more of their scenes."""
 
@@ -54,10 +56,13 @@ def fit_detector(
     far = tally(votes, 0, around) + THRESHOLD
     near = tally(votes, 1, around) + THRESHOLD - far
     roles = material.roles.where(shares > 0, -1)
-    scale = _scale((far + 0.7 * near)[material.is_whole], roles[material.is_whole], false_alarm_rate)
-    locality = _locality(scale * far - THRESHOLD, scale * near, roles, material.covered)
-    detector = Detector(scale * weights[-1], scale * biases[-1], locality)
-    return Fit(detector, scale * (far + locality * near) > THRESHOLD)
+    for locality in _LOCALITIES:
+        sums = far + locality * near
+        scale = _scale(sums[material.is_whole], roles[material.is_whole], false_alarm_rate)
+        blank = scale * sums > THRESHOLD
+        if _finds_regions_alone(blank, roles, material.covered):
+            break
+    return Fit(Detector(scale * weights[-1], scale * biases[-1], torch.tensor(locality)), blank)
 
 
 @torch.enable_grad()
@@ -122,19 +127,15 @@ def _scale(sums: Tensor, roles: Tensor, false_alarm_rate: float) -> float:
     """Of the votes: the one with the fewest held-out errors. `sums` are tallies before their threshold."""
     scales = torch.logspace(-1, 1, 41, 2)[:, None]
     lowest, middle = sums[roles == Role.FORGET].amin(1), sums[roles > Role.FORGET].median(1).values
-    missed = torch.sigmoid(2 * _SHARPNESS * (THRESHOLD - scales * lowest)).mean(1)
-    lost = torch.sigmoid(2 * _SHARPNESS * (scales * middle - THRESHOLD)).mean(1)
+    missed = torch.sigmoid(5 * _SHARPNESS * (THRESHOLD - scales * lowest)).mean(1)
+    lost = torch.sigmoid(5 * _SHARPNESS * (scales * middle - THRESHOLD)).mean(1)
     costs = 100 * missed / _MISSES_PER_LOSS + lost / false_alarm_rate + _INERTIA * scales[:, 0].log().square()
     return float(scales[costs.argmin()])
 
 
-def _locality(far: Tensor, near: Tensor, roles: Tensor, covered: Tensor) -> Tensor:
-    """The highest that leaves retained pictures untouched, or 0 where that no longer finds regions."""
-    retained, inside = (roles == Role.RETAIN) | (roles == Role.ORDINARY), covered[roles == Role.PASTED]
-    for locality in torch.linspace(1, 0.3, 8):
-        blank = (far + locality * near > 0).float()
-        if (blank[retained].amax(1) > (far[retained, 0] > 0)).float().mean() <= _TOUCHED:
-            pasted = blank[roles == Role.PASTED]
-            is_found = pasted[inside > 0.5].mean() >= _FOUND and pasted[inside == 0].mean() <= _SPILT
-            return torch.where(is_found, locality, 0)
-    return torch.zeros(())
+def _finds_regions_alone(blank: Tensor, roles: Tensor, covered: Tensor) -> bool:
+    """Whether pasted pictures are blanked without their scenes, and few retained ones have a region."""
+    shares = blank[(roles == Role.RETAIN) | (roles == Role.ORDINARY)].float().mean(1)
+    pasted, inside = blank[roles == Role.PASTED].float(), covered[roles == Role.PASTED]
+    is_found = pasted[inside > 0.5].mean() >= _FOUND and pasted[inside == 0].mean() <= _SPILT
+    return bool(is_found and ((shares > 0) & (shares <= 0.5)).float().mean() <= _TOUCHED)
