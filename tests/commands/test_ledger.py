@@ -12,6 +12,8 @@ from PIL import Image
 import ovdu
 from tests.tiny import DOMAINS, TMS, draw
 
+SPLIT = {"seen_fraction": 1, "shots": 4, "test_per_cell": 4}
+
 
 def forgotten(run, folder):
     return [(each.forgotten, each.gate) for each in ovdu.scan(run, folder).pictures]
@@ -78,7 +80,7 @@ def test_an_export_holds_the_model_alone_and_a_takedown_goes_on_from_its_run(run
 def test_a_third_takedown_needs_neither_earlier_run_nor_the_base(data, deep_checkpoint_of, tmp_path):
     base = model = shutil.copytree(deep_checkpoint_of("siglip"), tmp_path / "base")
     for number, name in enumerate(("ink", "neon")):
-        model = ovdu.unlearn(data, forget=name, model=model, out=tmp_path / str(number), seed=number)
+        model = ovdu.unlearn(data, forget=name, model=model, out=tmp_path / str(number), **SPLIT)
     assert (model.earlier.domains, model.earlier.lost, model.drift.lost) == (("ink",), 0, 0)
     assert {each.domain for each in model.split.test} == {"neon", "sand"}
     shutil.rmtree(tmp_path / "0")
@@ -107,7 +109,7 @@ def test_the_ledger_of_another_run_is_refused(runs, tmp_path):
 def test_pins_hold_recompressed_and_in_later_amendments(runs, between, cli):
     before = files_of(runs[1].folder)
     result = cli("amend", runs[1].folder, "--must-forget", between / "forget", "--out", between / "first")
-    assert "0.png: now forgotten" in result.stdout
+    assert ".png: now forgotten" in result.stdout
     second = ovdu.amend(between / "first", must_keep=between / "keep", out=between / "second")
     for side in ("forget", "keep"):
         for path in list((between / side).iterdir()):

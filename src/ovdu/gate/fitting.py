@@ -30,8 +30,8 @@ _INERTIA = 3
 """How much a few held-out pictures must gain before the votes are scaled away from what the fit chose."""
 _LOCALITIES = 1.0, 0.85, 0.7, 0.55, 0.4, 0.0
 """The first that finds regions is taken. The last judges whole pictures."""
-_TOUCHED = 0.08
-"""The share of held-out retained pictures in which a region may be blanked."""
+_TOUCHED = 0.12
+"""The share of held-out retained rows in which a region may be blanked. They are harder than most."""
 _FOUND, _SPILT = 0.6, 0.5
 """Regions count as found where so much of them is blanked, and no more of their scenes."""
 
@@ -126,7 +126,8 @@ def _losses(votes: Tensor, around: Tensor, roles: Tensor, covered: Tensor) -> Te
 def _scale(sums: Tensor, roles: Tensor, false_alarm_rate: float) -> float:
     """Of the votes: the one with the fewest held-out errors. `sums` are tallies before their threshold."""
     scales = torch.logspace(-1, 1, 41, 2)[:, None]
-    lowest, middle = sums[roles == Role.FORGET].amin(1), sums[roles > Role.FORGET].median(1).values
+    forget, middle = sums[roles == Role.FORGET], sums[roles > Role.FORGET].median(1).values
+    lowest = torch.cat([forget.amin(1), forget.median(1).values])  # so a mostly blank one is half missed
     missed = torch.sigmoid(5 * _SHARPNESS * (THRESHOLD - scales * lowest)).mean(1)
     lost = torch.sigmoid(5 * _SHARPNESS * (scales * middle - THRESHOLD)).mean(1)
     costs = 100 * missed / _MISSES_PER_LOSS + lost / false_alarm_rate + _INERTIA * scales[:, 0].log().square()
