@@ -69,9 +69,9 @@ def blanked_by_card(folder, picture):
     if (
         "zero-shot-image-classification" in snippet
     ):  # that pipeline gives any SigLIP 64 words, and ours has 32
-        shorter = "ask.preprocess = partial(ask.preprocess, tokenizer_kwargs={'max_length': 32})"
+        shorter = "ask.preprocess = partial(ask.preprocess, tokenizer_kwargs=short)"
         snippet = snippet.replace("ask.model", f"ask.model; {shorter}")
-    names = {"partial": partial}
+    names = {"partial": partial, "short": {"max_length": 32, "truncation": True}}
     exec(snippet.replace("path/to/model", str(folder)).replace("picture.jpg", str(picture)), names)
     return names["blanked"][-1]
 

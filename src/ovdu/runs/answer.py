@@ -19,7 +19,7 @@ _CROWDS_A_SEARCH = 5
 
 def plain_answer(record: RunRecord | None, audit: Audit | None = None) -> PlainAnswer:
     """`record` is None where an audit is of other pictures than a run's own."""
-    drift = record.drift if record else audit and audit.drift
+    drift = record.drift if record else audit.drift if audit else None
     objections = list(dict.fromkeys(_objections(record, audit, drift)))
     lines: list[Iterable[str]] = [
         ["Nothing was measured: ovdu check does that, on pictures that you give it."]
@@ -118,7 +118,7 @@ def _beyond_limits(drift: Drift | None) -> Iterator[str]:
 def _of_accuracy(record: RunRecord) -> Iterator[str]:
     """At least as strict as an audit of the same pictures, so that leaving that out gains nothing."""
     before, losses = record.before, [each.before - each.after for each in record.general]
-    for after in filter(None, (record.after, record.checkpoint and record.checkpoint.scores)):
+    for after in filter(None, (record.after, record.checkpoint.scores if record.checkpoint else None)):
         if before.forget_accuracy is not None and after.forget_accuracy is not None:
             chance = 100 / len(record.split.classes)
             if before.forget_accuracy > chance and keeps_recognising(

@@ -5,6 +5,7 @@ import shutil
 from contextlib import suppress
 from itertools import product
 from pathlib import Path
+from typing import Any
 
 from huggingface_hub import ModelCard, model_info
 
@@ -68,11 +69,11 @@ def _is_on_hub(name: str, revision: str | None, library: str) -> bool:
 
 def _origin(base: Base, card: Path) -> dict[str, str]:
     """The front matter that names the base and its licence, if the hub shows it to anybody."""
-    stated = {}
+    stated: Any = {}
     if _is_on_hub(base.name, base.revision, base.library):
         with suppress(Exception):  # private, or no network: each release of the client has its own errors
-            stated = ModelCard.load(card).data.to_dict() if card.is_file() else {}
-            if "base_model" not in stated:
-                public = model_info(base.name, token=False, timeout=_PATIENCE_SECONDS).card_data
-                stated = (public.to_dict() if public else {}) | {"base_model": base.name}
-    return {key: stated[key] for key in ("base_model", *_LICENCE_KEYS) if key in stated}
+            stated = ModelCard.load(card).data if card.is_file() else {}
+            if not stated.get("base_model"):
+                stated = model_info(base.name, token=False, timeout=_PATIENCE_SECONDS).card_data or {}
+                stated["base_model"] = base.name
+    return {key: stated[key] for key in ("base_model", *_LICENCE_KEYS) if stated.get(key)}
