@@ -5,10 +5,13 @@ import hashlib
 import json
 import shutil
 from pathlib import Path
+from unittest.mock import patch
 
 import pytest
 import torch
 import torch.nn.functional as F
+from hypothesis import given, settings
+from hypothesis import strategies as st
 
 import ovdu
 from ovdu.commands.heap import hand_in
@@ -18,7 +21,8 @@ from ovdu.data.split.drawing import draw_split, restore_split
 from ovdu.runs.folder import UNFINISHED
 from ovdu.settings import RunSettings
 from ovdu.sorting import cutting
-from ovdu.sorting.cutting import _held_out_ridge, cut
+from ovdu.sorting.cutting import _held_out_ridge, cut, score_heap
+from ovdu.sorting.words import Words
 from tests.tiny import DOMAINS
 
 WORDS = {"describe": "ink", "unlike": "neon,sand"}
@@ -39,8 +43,7 @@ def _styles_that_the_tiny_text_tower_never_learned():
             ]
         )
 
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(cutting, "styles", styles)
+    with patch.object(cutting, "styles", styles):
         yield
 
 
@@ -107,8 +110,45 @@ def test_a_neighbouring_kind_that_also_fits_the_words_is_not_swallowed(seed):
     )
     embeddings = F.normalize(F.one_hot(kinds, 20) + 0.3 * torch.randn(300, 20, generator=generator), dim=1)
     describe, unlike, other = logits.double().split(1, 1)
-    is_forget = cut(embeddings.double(), describe, describe, unlike, other, torch.zeros(300)) >= 0
+    is_forget = cut(embeddings.double(), describe, describe, unlike, other, torch.zeros(300)).amin(1) >= 0
     assert (is_forget != (kinds == 0)).sum() <= 6
+
+
+def scored(pictures, describe):
+    """Where each kind has an axis, and a phrase lies near those that it names, as "0 1" does."""
+    axes = {phrase: axis for axis, kind in enumerate((*cutting._KINDS, ("photo",))) for phrase in kind}
+
+    def styles(model, phrases):
+        named = ([axes[each]] if each in axes else list(map(int, each.split())) for each in phrases)
+        return 0.1 * F.normalize(torch.stack([torch.eye(12)[each].sum(0) for each in named]), dim=1)
+
+    with patch.object(cutting, "styles", styles):
+        words = Words(describe=tuple(describe))
+        return score_heap(None, F.normalize(pictures, dim=1), words, torch.zeros(len(pictures)))
+
+
+@settings(max_examples=25, deadline=None, derandomize=True, database=None)
+@given(
+    st.lists(st.sampled_from(["0", "1", "2", "0 1", "1 2", "3 8", "9"]), min_size=2, max_size=4, unique=True),
+    st.lists(st.sampled_from([0, 0, 1, 2, 15, 40]), min_size=10, max_size=10).filter(any),
+    st.floats(0, 0.6),
+)
+def test_more_words_never_find_less(phrases, counts, noise):
+    pictures = torch.eye(12)[:10].repeat_interleave(torch.tensor(counts), 0)
+    pictures += noise * torch.randn(pictures.shape, generator=torch.Generator().manual_seed(0))
+    together = scored(pictures, phrases)
+    assert together.isfinite().all()
+    for fewer in (phrases[1:], phrases[:-1]):
+        assert (together >= scored(pictures, fewer)).all()
+
+
+def test_two_words_also_find_what_lies_between_them_and_no_third_kind():
+    centres = torch.eye(12)[[0, 1, 0, 2, 6]]
+    centres[2, 1] = 1
+    kinds = torch.arange(5).repeat_interleave(torch.tensor([40, 40, 6, 40, 40]))
+    pictures = centres[kinds] + 0.12 * torch.randn(len(kinds), 12, generator=torch.Generator().manual_seed(0))
+    assert ((scored(pictures, ["0", "1"]) >= 0) == (kinds < 3)).all()
+    assert (torch.maximum(scored(pictures, ["0"]), scored(pictures, ["1"]))[kinds == 2] < 0).any()
 
 
 def test_sort_writes_a_manifest_that_unlearn_reads_as_it_is(heap, sorted_heap, deep_model, tmp_path):

@@ -48,6 +48,8 @@ def browser():
         )
     options = webdriver.ChromeOptions()
     options.binary_location = program
+    options.set_capability("goog:loggingPrefs", {"performance": "ALL"})
+    options.add_experimental_option("perfLoggingPrefs", {"enableNetwork": False})
     for flag in FLAGS.split() + ["--no-sandbox"] * (hasattr(os, "geteuid") and os.geteuid() == 0):
         options.add_argument(flag)
     with webdriver.Chrome(options, webdriver.ChromeService(driver)) as opened:
@@ -98,7 +100,12 @@ class Reviewer:
 
     @property
     def is_warned_on_leaving(self):
-        return self.run("return !dispatchEvent(new Event('beforeunload', {cancelable: true}))")
+        """The driver answers the browser's question itself, and logs it."""
+        self.browser.get_log("performance")
+        self.browser.refresh()
+        return any(
+            "javascriptDialogOpening" in each["message"] for each in self.browser.get_log("performance")
+        )
 
 
 @pytest.fixture
@@ -161,13 +168,14 @@ def test_a_download_that_fails_is_not_taken_for_saved(page):
     page.browser.execute_cdp_cmd("Browser.setDownloadBehavior", {"behavior": "deny"})
     page.press("fs")
     assert page.is_warned_on_leaving
+    page.press("s")
     page.find("#arrived").click()
     assert not page.is_warned_on_leaving
     assert not page.find("#unkept").is_displayed()
     page.run("Storage.prototype.setItem = () => { throw new Error('full'); }")
-    page.press("f")
-    assert page.is_warned_on_leaving
+    page.press("u")
     assert page.find("#unkept").is_displayed()
+    assert page.is_warned_on_leaving
 
 
 def test_looking_enlarges_the_file_itself_and_changes_nothing(page):

@@ -35,50 +35,65 @@ _CAUTION = 1.1
 """A false alarm loses a picture whole, so the cut lies a little towards the side to forget."""
 _SMALLEST_DISTANCE = 0.5
 """Where the sides lie 2 apart."""
+_COST_OF_EXCUSE = 0.15
+"""With fewer rivals to beat, more retained pictures slip through."""
+_HIGHEST = 3
+"""For a picture that is excused from all the rivals in the heap."""
 _MAD_TO_DEVIATION = 1.4826
 
 
 def score_heap(model: Model, embeddings: Tensor, words: Words, labels: Tensor) -> Tensor:
-    """Over 0 to forget, and typically 1 or −1. `labels` are 1, −1, or 0 for none."""
-    describe, unlike = styles(model, words.describe), styles(model, words.unlike)
+    """Over 0 to forget, and typically 1 or −1. `labels` are 1, −1, or 0 for none.
+
+    A picture must beat every rival by one of the phrases. Each phrase is scored as if it stood alone, and is
+    then excused from the kinds that the other phrases mean, so that a picture between a painting and a
+    cartoon need beat neither. A further phrase only adds to a maximum and takes from a minimum, so it
+    lowers no score.
+    """
+
+    def logits(prompts: Tensor) -> Tensor:
+        return _LOGIT_SCALE * (embeddings @ prompts.T).double()
+
+    phrases, photo = [styles(model, [phrase]) for phrase in words.describe], styles(model, ["photo"])
     kinds = torch.stack([styles(model, kind).mean(0) for kind in _KINDS])
-    photo = styles(model, ["photo"])
-    likeness = F.normalize(describe - photo, dim=1) @ F.normalize(kinds - photo, dim=1).T
-    is_meant = (likeness >= likeness.amax(1, keepdim=True) - _MEANT_WITHIN).any(0)
-    own, meant, unliked, others = (
-        _LOGIT_SCALE * (embeddings @ each.T).double()
-        for each in (describe, kinds[is_meant], unlike, kinds[~is_meant])
-    )
-    return cut(embeddings.double(), own, meant, unliked, others, labels)
+    likenesses = (F.cosine_similarity(phrase - photo, kinds - photo) for phrase in phrases)
+    meant = torch.stack([each >= each.max() - _MEANT_WITHIN for each in likenesses])
+    by_kind, unlike, scores = logits(kinds), logits(styles(model, words.unlike)), []
+    for phrase, is_meant in zip(phrases, meant, strict=True):
+        against = cut(
+            embeddings.double(), logits(phrase), by_kind[:, is_meant], unlike, by_kind[:, ~is_meant], labels
+        )
+        is_rival = F.pad(~meant.any(0)[~is_meant], (len(words.unlike), 0), value=True)
+        scores += [against.amin(1), against[:, is_rival].amin(1) - _COST_OF_EXCUSE]
+    return torch.stack(scores).amax(0).clamp(max=_HIGHEST)
 
 
 def cut(
-    embeddings: Tensor, describe: Tensor, meant: Tensor, unlike: Tensor, others: Tensor, labels: Tensor
+    embeddings: Tensor, phrase: Tensor, meant: Tensor, unlike: Tensor, others: Tensor, labels: Tensor
 ) -> Tensor:
-    """From logits, (pictures, prompts). A picture must beat each rival that the heap holds."""
+    """From logits to a score against each rival, which is infinite if the heap lacks that rival."""
     rivals = torch.cat([unlike, others], 1)
-    piles = _first_piles(describe, meant, rivals, unlike.shape[1], labels)
-    is_forget, margins = piles < 0, describe.mean(1, keepdim=True) - rivals
+    piles = _first_piles(phrase, meant, rivals, unlike.shape[1], labels)
+    is_forget, margins = piles < 0, phrase - rivals
     present = [rival for rival in range(rivals.shape[1]) if (piles == rival).sum() >= _FEWEST]
-    if is_forget.sum() < _FEWEST or not present:  # one side alone: only plain cases go to the other
-        plain = describe.amax(1) - unlike.amax(1) if not present else describe.amax(1) - rivals.amax(1)
-        return (plain - (_PLAIN_MARGIN if present else 0)) / _PLAIN_MARGIN
-    centred = embeddings - embeddings.mean(0)
-    scores = torch.stack(
-        [_against(centred, margins[:, rival], is_forget, piles == rival, labels) for rival in present]
-    ).amin(0)
-    typical = [
-        scores[side].abs().median().nan_to_num(1).clamp(min=1e-6) for side in (scores >= 0, scores < 0)
-    ]
+    if not present:
+        return F.pad((phrase - unlike) / _PLAIN_MARGIN, (0, others.shape[1]), value=torch.inf)
+    if is_forget.sum() < _FEWEST:  # one side alone: only plain cases go to the other
+        return margins / _PLAIN_MARGIN - 1
+    centred, scores = embeddings - embeddings.mean(0), torch.full_like(margins, torch.inf)
+    for rival in present:
+        scores[:, rival] = _against(centred, margins[:, rival], is_forget, piles == rival, labels)
+    least = scores.amin(1)
+    typical = [least[side].abs().median().nan_to_num(1).clamp(min=1e-6) for side in (least >= 0, least < 0)]
     return scores / torch.where(scores >= 0, typical[0], typical[1])
 
 
-def _first_piles(describe: Tensor, meant: Tensor, rivals: Tensor, named: int, labels: Tensor) -> Tensor:
+def _first_piles(phrase: Tensor, meant: Tensor, rivals: Tensor, named: int, labels: Tensor) -> Tensor:
     """For each picture, the rival that suits its group best, or −1 where that is to be forgotten.
 
     The first `named` rivals are the user's.
     """
-    logits = torch.cat([describe, meant, rivals], 1)
+    logits = torch.cat([phrase, meant, rivals], 1)
     logits -= logits.mean(1, keepdim=True)
     with warnings.catch_warnings(action="ignore", category=ConvergenceWarning):  # identical pictures
         search = KMeans(min(_GROUPS, len(logits)), n_init=3, random_state=0).fit(logits.numpy())
@@ -90,7 +105,7 @@ def _first_piles(describe: Tensor, meant: Tensor, rivals: Tensor, named: int, la
     nearest = torch.cdist(centres, centres).fill_diagonal_(torch.inf).argmin(1)
     # A group that leads only narrowly may be the fringe of a retained domain, as toys are of photos.
     is_forget = ((leads > _CLEAR_LEAD) | ((leads > 0) & (leads[nearest] > 0)))[groups]
-    is_forget |= describe.amax(1) - rivals.amax(1) > _PLAIN_MARGIN
+    is_forget |= (phrase - rivals).amin(1) > _PLAIN_MARGIN
     return best.indices[groups].masked_fill(torch.where(labels == 0, is_forget, labels > 0), -1)
 
 
