@@ -82,7 +82,11 @@ def unlearn(
             parts = "The gate was refused", str(error), by_kind(error.mistakes), error.samples, base.library
             with writing_to(page.parent):
                 write_mistakes_page(page, *parts, with_pictures=asked.page_pictures)
-            raise OvduError(f"{error} Look at {page}") from error
+            advice = f"Look at {page}"
+            if job.heap and not job.heap.is_from_manifest:
+                review = write_beside(folder, job.heap, asked.model, with_pictures=asked.page_pictures)
+                advice += f", and correct the sort in {review}"
+            raise OvduError(f"{error} {advice}") from error
         if job.heap and not job.heap.is_from_manifest:
             write_sorted(folder, job.heap, job.settings.model, with_pictures=job.settings.page_pictures)
         save(result, folder, with_checkpoint=True)

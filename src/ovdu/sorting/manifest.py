@@ -35,7 +35,10 @@ def read_words(manifest: SortedManifest) -> Words | None:
 
     def phrases(column: str) -> tuple[str, ...]:
         cells = dict.fromkeys(row.get(column, "").strip().removeprefix("'") for row in manifest.rows.values())
-        return tuple(dict.fromkeys(filter(None, map(str.strip, ",".join(cells).split(",")))))
+        found: dict[str, str] = {}
+        for phrase in filter(str.strip, ",".join(cells).split(",")):
+            found.setdefault(name_key(phrase), " ".join(phrase.split()))
+        return tuple(found.values())
 
     if not (describe := phrases("describe")):
         return None
