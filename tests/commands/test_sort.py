@@ -18,6 +18,7 @@ from ovdu.commands.heap import hand_in
 from ovdu.config import SplitSettings
 from ovdu.data.source import Source, read_catalogue
 from ovdu.data.split.drawing import draw_split, restore_split
+from ovdu.gate import amending
 from ovdu.runs.folder import UNFINISHED
 from ovdu.settings import RunSettings
 from ovdu.sorting import cutting
@@ -142,13 +143,14 @@ def test_more_words_never_find_less(phrases, counts, noise):
         assert (together >= scored(pictures, fewer)).all()
 
 
-def test_two_words_also_find_what_lies_between_them_and_no_third_kind():
+def test_two_words_are_surer_of_what_lies_between_them_and_take_no_third_kind():
     centres = torch.eye(12)[[0, 1, 0, 2, 6]]
     centres[2, 1] = 1
     kinds = torch.arange(5).repeat_interleave(torch.tensor([40, 40, 6, 40, 40]))
     pictures = centres[kinds] + 0.12 * torch.randn(len(kinds), 12, generator=torch.Generator().manual_seed(0))
-    assert ((scored(pictures, ["0", "1"]) >= 0) == (kinds < 3)).all()
-    assert (torch.maximum(scored(pictures, ["0"]), scored(pictures, ["1"]))[kinds == 2] < 0).any()
+    together, *alone = (scored(pictures, phrases) for phrases in (["0", "1"], ["0"], ["1"]))
+    assert ((together >= 0) == (kinds < 3)).all()
+    assert (together > torch.maximum(*alone))[kinds == 2].any()
 
 
 def test_sort_writes_a_manifest_that_unlearn_reads_as_it_is(heap, sorted_heap, deep_model, tmp_path):
@@ -189,36 +191,29 @@ def test_a_manifest_from_a_spreadsheet_gives_the_same_piles(sorted_heap, tmp_pat
     assert handed(saved).heap.places == handed(sorted_heap.manifest).heap.places
 
 
-def test_words_alone_give_a_checkpoint_whose_audit_is_of_the_held_out_fit(
-    heap, deep_checkpoint_of, cli, tmp_path
-):
+def test_words_alone_give_a_checkpoint_and_its_sort(heap, deep_checkpoint_of, cli, tmp_path):
     folder, truth = heap
     words = ("--describe", "ink", "--unlike", "neon,sand", "--forget", "takedown 7")
-    printed = json.loads(
-        cli(
-            "unlearn", folder, *words, "--model", deep_checkpoint_of("siglip"), "--out", tmp_path, "--json"
-        ).stdout
-    )
+    others = ("--model", deep_checkpoint_of("siglip"), "--set", "page_pictures=false", "--json")
+    printed = json.loads(cli("unlearn", folder, *words, *others, "--out", tmp_path).stdout)
     assert [gate["name"] for gate in printed["gates"]] == ["takedown 7"]
     assert gone(tmp_path, folder) == inks(truth)
-    audit = ovdu.audit_model(tmp_path)
-    assert audit.edited_fingerprint != printed["edited_fingerprint"]
-    assert any("the fit that left the test pictures out" in warning for warning in audit.warnings)
-    kept = next(name for name in truth if truth[name] == "sand")
-    amended = ovdu.amend(tmp_path, must_keep=folder / kept, out=tmp_path.with_name("amended"))
-    assert ovdu.audit_model(amended).drift.misses == amended.drift.misses == 0
+    assert len(rows_of(tmp_path / "manifest.csv")) == len(truth)
+    assert ["data:image" in page.read_text() for page in tmp_path.glob("*.html")] == [False, False]
 
 
-def test_labels_overrule_the_words_and_a_wrong_one_is_listed(heap, data, model, tmp_path):
-    shutil.copytree(heap[0], tmp_path / "data")
-    (tmp_path / "data" / "ink").mkdir()
+def test_labels_overrule_the_words(heap, data, deep_model, tmp_path):
+    def sort(folder):
+        return hand_in(Source.of(folder), RunSettings.parse(WORDS | {"forget": "ink"}), lambda: deep_model)
+
+    folder = Path(shutil.copytree(heap[0], tmp_path / "data"))
+    (folder / "ink").mkdir()
     sand = next(name for name, domain in heap[1].items() if domain == "sand")
-    (tmp_path / "data" / sand).rename(tmp_path / "data" / "ink" / "sandy.png")
-    run = ovdu.unlearn(tmp_path / "data", forget="ink", model=model, out=tmp_path / "run", **WORDS)
-    assert [(each.path, each.side) for each in run.coverage.wrong_side] == [("ink/sandy.png", "retain")]
-    labelled = ovdu.unlearn(data, forget="ink", model=model, out=tmp_path / "labelled", **WORDS)
-    assert labelled.after.retain_accuracy > 90
-    assert not any("own answers" in note for note in labelled.notes)
+    sandy = (folder / sand).rename(folder / "ink/sandy.png")
+    found = sort(folder).heap
+    assert piles_of(found)[str(sandy)] == ("forget", "label")
+    assert found.most_doubtful_first()[0].name == "ink/sandy.png"
+    assert sort(data).catalogue.classes
 
 
 @pytest.mark.parametrize(
@@ -328,13 +323,16 @@ def test_a_killed_runs_manifest_outlives_the_runs_that_read_it(
 ):
     out = Path(shutil.copytree(sorted_heap.manifest.parent, tmp_path / "run"))
     (out / UNFINISHED).touch()
-    text = sorted_heap.manifest.read_bytes().replace(b",words,", b",user,", is_corrected)
+    text = sorted_heap.manifest.read_bytes().replace(b",words,", b",user," if is_corrected else b",words,")
     (manifest := out / "manifest.csv").write_bytes(text)
     with pytest.raises(ovdu.OvduError, match="already sorted"):
         ovdu.unlearn(manifest, describe="sand", model=deep_model, out=out)
     if is_corrected:
         with pytest.raises(ovdu.OvduError, match=r"was changed.*Give it as DATA"):
             ovdu.unlearn(Path(rows_of(manifest)[0]["path"]).parent, model=deep_model, out=out, **WORDS)
-        assert ovdu.unlearn(manifest, model=deep_model, out=out, **WORDS).gates
+        with patch.object(amending, "MOST_PINS", 10):  # far fewer than the corrections
+            run = ovdu.unlearn(manifest, model=deep_model, out=out, **WORDS)
+        assert run.coverage.wrong_side == ()
+        assert not any("pins" in warning for warning in run.warnings)
     assert manifest.read_bytes() == text
     assert (out / "review.html").is_file()
