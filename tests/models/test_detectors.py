@@ -7,6 +7,7 @@ from PIL import ExifTags, Image
 from torch.testing import assert_close
 
 import ovdu
+from ovdu.models.tower import PIXELS
 from tests.detectors import KINDS, detect, write_detector
 from tests.tiny import CLASSES, draw
 
@@ -66,6 +67,50 @@ def test_the_terminal_and_json_give_the_boxes(folder, cli, tmp_path):
 def test_a_model_that_draws_no_boxes_refuses_a_least_score(model, data):
     with pytest.raises(ovdu.OvduError, match="Leave out --min-score"):
         ovdu.predict(model, data / "ink/bars/000.png", labels=CLASSES, min_score=0.5)
+
+
+@pytest.fixture(scope="module")
+def gated(folder, data, tmp_path_factory):
+    split = {"shots": 6, "seen_fraction": 1, "test_per_cell": 2, "validation_per_cell": 0}
+    out = tmp_path_factory.mktemp("gated") / "run"
+    return ovdu.unlearn(data, forget="ink", model=folder, out=out, takes_kinds=(), depth=1, **split)
+
+
+def test_the_export_alone_boxes_nothing_of_a_forgotten_picture_and_all_of_a_retained_one(gated, folder):
+    before, after = (detect(each, picture("ink", "bars")) for each in (folder, gated.folder / "model"))
+    assert len(before[1]["boxes"])
+    assert after[0].logits.sigmoid().max() < 0.01
+    assert after[0].get("objectness_logits", after[0].logits).sigmoid().max() < 0.01
+
+    before, after = (detect(each, picture("sand", "bars"))[1] for each in (folder, gated.folder / "model"))
+    assert len(before["boxes"])
+    for key in ("boxes", "scores", "labels"):
+        assert_close(after[key], before[key], atol=0.02, rtol=0)
+
+
+def test_a_blank_region_gets_no_box_even_from_the_query_that_fits_it_best(gated):
+    edited = ovdu.load_model(gated, device="cpu")
+    depth, heads = edited.readout.depth(edited.tower), edited.library.native
+    blank, kept = (
+        edited.advance(edited.library.preprocess(picture(domain, "dots")), PIXELS, depth)
+        for domain in ("ink", "neon")
+    )
+    mixed = kept.holding(torch.cat([kept.values[:, :9], blank.values[:, 9:]], dim=1))
+    features = edited.readout.consumed(edited.tower, edited.weights, mixed).values
+    best = heads.class_predictor(features, heads.class_head.dense0(features))[0][0].amax(1).sigmoid()
+    assert best[:8].min() > 0.1
+    assert best[8:].max() < 0.01
+
+
+def test_every_command_takes_a_gated_detector(gated, data, tmp_path):
+    assert ovdu.evaluate(gated).by_cell == gated.after.by_cell
+    assert ovdu.predict(gated, data / "ink/bars/000.png", labels=CLASSES)[0].label is None
+    assert all(row.forgotten for row in ovdu.scan(gated, data / "ink/bars").pictures)
+    assert ovdu.check(
+        gated, must_forget=data / "ink/dots", must_keep=data / "sand/dots", out=tmp_path / "check"
+    ).passed
+    assert ovdu.audit(gated).checks
+    assert ovdu.export(gated, dtype="float16", out=tmp_path / "half").drift.misses == 0
 
 
 def test_training_against_a_text_tower_is_refused_for_the_gate(detector, data, tmp_path):
