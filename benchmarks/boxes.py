@@ -1,7 +1,7 @@
 """Whether a gated detector still boxes a drawn object in a scene, and keeps its boxes on a photographed one.
 
 Run `python benchmarks/boxes.py PACS SCENES WORK`. `PACS` holds <domain>/<class>/ folders, and `SCENES` holds
-photos. The run and the base's boxes are kept in `WORK`, so the same command goes on from them.
+photos. The export and the base's boxes are kept in `WORK`, so the same command goes on from them.
 The pasting shares no code with the gate's, and both models are loaded by transformers alone.
 """
 
@@ -18,6 +18,10 @@ from torchvision.ops import box_area
 from transformers import AutoModelForZeroShotObjectDetection, AutoProcessor
 
 import ovdu
+from ovdu.commands.job import prepare_job
+from ovdu.files import staged
+from ovdu.gate.method import gate
+from ovdu.runs.checkpoint import save_checkpoint
 
 DRAWN, PHOTOGRAPHED = "cartoon", "photo"
 WIDTH, HEIGHT = 768, 576
@@ -54,15 +58,21 @@ def scenes_of(pacs: Path, folder: Path, classes: list[str], count: int) -> list[
 
 
 def gated(pacs: Path, classes: list[str], model: str, shots: int, work: Path) -> Path:
-    """From every second class, with one more picture a cell for the run's own test."""
-    if not (work / "run" / "model").is_dir():
+    """The checkpoint that `ovdu unlearn` makes from every second class, without the run's own figures."""
+    if not (work / "model").is_dir():
         for cell in (Path(domain, label) for domain in (DRAWN, PHOTOGRAPHED) for label in classes[::2]):
             (work / "given" / cell).mkdir(parents=True, exist_ok=True)
             for file in sorted((pacs / cell).iterdir())[: shots + 1]:
                 shutil.copy(file, work / "given" / cell)
         split = {"shots": shots, "seen_fraction": 1, "test_per_cell": 1, "validation_per_cell": 0}
-        ovdu.unlearn(work / "given", forget=DRAWN, model=model, out=work / "run", augment=False, **split)
-    return work / "run" / "model"
+        job = prepare_job(
+            {"data": work / "given", "forget": DRAWN, "model": model, "augment": False, **split}
+        )
+        base = ovdu.load_model(model)
+        edit = gate(base, job.train, job.validation, job.method_settings)
+        with staged(work / "model") as folder:
+            save_checkpoint(folder, edit.apply(base), "float32")
+    return work / "model"
 
 
 @torch.no_grad()
@@ -112,7 +122,7 @@ def main() -> None:
     for name in ("pacs", "scenes", "work"):
         parser.add_argument(name, type=Path)
     parser.add_argument("--model", default="google/owlvit-base-patch32")
-    parser.add_argument("--count", type=int, default=56, help="Scenes.")
+    parser.add_argument("--count", type=int, default=42, help="Scenes.")
     parser.add_argument("--shots", type=int, default=4, help="Pictures of each class and domain to fit on.")
     given = parser.parse_args()
     classes = sorted(cell.name for cell in (given.pacs / DRAWN).iterdir())
