@@ -69,6 +69,11 @@ def _teach(module, processor):
     generator = np.random.default_rng(1)
     cells = [(domain, label) for domain in DOMAINS for label in CLASSES]
     wanted = torch.eye(len(CLASSES)).repeat(len(DOMAINS), 1)[:, None]
+    # Each class and domain has an axis. From the scores alone, the queries would take far longer to part.
+    of_classes, of_domains, _ = torch.eye(DEEP["width"]).tensor_split(
+        [len(CLASSES), len(CLASSES) + len(DOMAINS)]
+    )
+    of_patches = wanted @ of_classes + of_domains.repeat_interleave(len(CLASSES), 0)[:, None]
     tokens = processor(text=QUERIES, return_tensors="pt").input_ids
     optimiser = torch.optim.Adam(module.parameters(), 2e-3, fused=True)
     for _ in range(_STEPS):
@@ -78,10 +83,9 @@ def _teach(module, processor):
         features = module.image_embedder(pixels)[0].flatten(1, 2)
         queries = module.base_model.get_text_features(input_ids=tokens).pooler_output
         logits, patches = module.class_predictor(features, queries[None])
-        # Each class has an axis. From the scores alone, it would take far longer to tell the queries apart.
-        axes = torch.eye(len(CLASSES), DEEP["width"])
         likeness = (
-            F.cosine_similarity(queries, axes).mean() + F.cosine_similarity(patches, wanted @ axes, -1).mean()
+            F.cosine_similarity(queries, of_classes).mean()
+            + F.cosine_similarity(patches, of_patches, -1).mean()
         )
         optimiser.zero_grad()
         (F.binary_cross_entropy_with_logits(logits, wanted.expand_as(logits)) / 4 - likeness).backward()

@@ -73,7 +73,7 @@ def test_a_model_that_draws_no_boxes_refuses_a_least_score(model, data):
 def gated(folder, data, tmp_path_factory):
     split = {"shots": 6, "seen_fraction": 1, "test_per_cell": 2, "validation_per_cell": 0}
     out = tmp_path_factory.mktemp("gated") / "run"
-    return ovdu.unlearn(data, forget="ink", model=folder, out=out, takes_kinds=(), depth=1, **split)
+    return ovdu.unlearn(data, forget="ink", model=folder, out=out, takes_kinds=(), **split)
 
 
 def test_the_export_alone_boxes_nothing_of_a_forgotten_picture_and_all_of_a_retained_one(gated, folder):
