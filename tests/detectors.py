@@ -74,19 +74,24 @@ def _teach(module, processor):
         [len(CLASSES), len(CLASSES) + len(DOMAINS)]
     )
     of_patches = wanted @ of_classes + of_domains.repeat_interleave(len(CLASSES), 0)[:, None]
+    signs = torch.randn(1, DEEP["width"]).sign()  # a real class token is much the same in every picture
     tokens = processor(text=QUERIES, return_tensors="pt").input_ids
     optimiser = torch.optim.Adam(module.parameters(), 2e-3, fused=True)
     for _ in range(_STEPS):
         pixels = processor(
             images=[draw(*cell, generator) for cell in cells], return_tensors="pt"
         ).pixel_values
-        features = module.image_embedder(pixels)[0].flatten(1, 2)
+        grid, tower = module.image_embedder(
+            torch.cat([pixels, 1.5 * torch.randn(4, 3, 1, 1).expand(-1, -1, SIZE, SIZE)])
+        )
+        features = grid[: len(cells)].flatten(1, 2)
         queries = module.base_model.get_text_features(input_ids=tokens).pooler_output
         logits, patches = module.class_predictor(features, queries[None])
         likeness = (
             F.cosine_similarity(queries, of_classes).mean()
             + F.cosine_similarity(patches, of_patches, -1).mean()
         )
+        likeness += F.cosine_similarity(tower.pooler_output, signs).mean()
         optimiser.zero_grad()
         (F.binary_cross_entropy_with_logits(logits, wanted.expand_as(logits)) / 4 - likeness).backward()
         optimiser.step()

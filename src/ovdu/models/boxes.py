@@ -13,6 +13,7 @@ from ovdu.models.parts import Weights
 from ovdu.models.readout import Ordinary, Pictures, TextReadout
 from ovdu.models.tokens import Tokens
 from ovdu.models.tower import Tower
+from ovdu.progress import warn
 
 _WANTED_LOGIT = -12.0
 _HIGHEST_SCORE = 0.01
@@ -112,13 +113,22 @@ class NoBox:
         # Each factor has its own goal. Their product could settle at a scale of 0, where every score is ½.
         shortfalls = [head.logit_shift(features) + 2, -_WANTED_LOGIT - head.logit_scale(features)]
         shortfalls += [logits - _WANTED_LOGIT for logits in self._objectness(features)]
-        return torch.stack([F.softplus(each).mean() for each in shortfalls]).sum()
+        losses = torch.stack([F.softplus(each) for each in shortfalls]).sum(0)
+        return losses[0].mean() + losses[1:].mean()
 
     def fault(self, token: Tensor) -> str | None:
         features, head = self.features(token, self.class_tokens), self.native.class_head
         bound = (1 + head.logit_shift(features)) * (F.elu(head.logit_scale(features)) + 1)
-        score = float(torch.cat([bound, *self._objectness(features)]).max().sigmoid())
-        return None if score < _HIGHEST_SCORE else f"a blank patch may get a box with a score of {score:.2f}"
+        scores = torch.cat([bound, *self._objectness(features)], dim=1).flatten(1).amax(1).sigmoid()
+        if (whole := float(scores[0])) >= _HIGHEST_SCORE:
+            return f"it may get a box with a score of {whole:.2f}"
+        if (
+            region := float(scores.max())
+        ) >= _HIGHEST_SCORE:  # a false box, which tells nothing of what was there
+            warn(
+                f"In this detector, a blanked region may get a false box with a score of up to {region:.2f}."
+            )
+        return None
 
     def _objectness(self, features: Tensor) -> list[Tensor]:
         """Only OWLv2 has one."""
