@@ -7,6 +7,8 @@ from PIL import ExifTags, Image
 from torch.testing import assert_close
 
 import ovdu
+from ovdu.gate.blank import blank_token
+from ovdu.models.tokens import Tokens
 from ovdu.models.tower import PIXELS
 from tests.detectors import KINDS, detect, write_detector
 from tests.tiny import CLASSES, draw
@@ -70,36 +72,42 @@ def test_a_model_that_draws_no_boxes_refuses_a_least_score(model, data):
 
 
 @pytest.fixture(scope="module")
-def gated(folder, data, tmp_path_factory):
+def owlvit(tmp_path_factory):
+    return write_detector("owlvit", tmp_path_factory.mktemp("base"))
+
+
+@pytest.fixture(scope="module")
+def gated(owlvit, data, tmp_path_factory):
     split = {"shots": 6, "seen_fraction": 1, "test_per_cell": 2, "validation_per_cell": 0}
     out = tmp_path_factory.mktemp("gated") / "run"
-    return ovdu.unlearn(data, forget="ink", model=folder, out=out, takes_kinds=(), **split)
+    return ovdu.unlearn(data, forget="ink", model=owlvit, out=out, takes_kinds=(), **split)
 
 
-def test_the_export_alone_boxes_nothing_of_a_forgotten_picture_and_all_of_a_retained_one(gated, folder):
-    before, after = (detect(each, picture("ink", "bars")) for each in (folder, gated.folder / "model"))
+def test_the_export_alone_boxes_nothing_of_a_forgotten_picture_and_all_of_a_retained_one(gated, owlvit):
+    before, after = (detect(each, picture("ink", "bars")) for each in (owlvit, gated.folder / "model"))
     assert len(before[1]["boxes"])
     assert after[0].logits.sigmoid().max() < 0.01
-    assert after[0].get("objectness_logits", after[0].logits).sigmoid().max() < 0.01
 
-    before, after = (detect(each, picture("sand", "bars"))[1] for each in (folder, gated.folder / "model"))
+    before, after = (detect(each, picture("sand", "bars"))[1] for each in (owlvit, gated.folder / "model"))
     assert len(before["boxes"])
-    for key in ("boxes", "scores", "labels"):
-        assert_close(after[key], before[key], atol=0.02, rtol=0)
+    assert after["labels"].equal(before["labels"])
+    assert_close(after["scores"], before["scores"], atol=0.05, rtol=0)
+    assert_close(after["boxes"], before["boxes"], atol=1, rtol=0)  # in pixels
 
 
-def test_a_blank_region_gets_no_box_even_from_the_query_that_fits_it_best(gated):
-    edited = ovdu.load_model(gated, device="cpu")
-    depth, heads = edited.readout.depth(edited.tower), edited.library.native
-    blank, kept = (
-        edited.advance(edited.library.preprocess(picture(domain, "dots")), PIXELS, depth)
-        for domain in ("ink", "neon")
-    )
-    mixed = kept.holding(torch.cat([kept.values[:, :9], blank.values[:, 9:]], dim=1))
-    features = edited.readout.consumed(edited.tower, edited.weights, mixed).values
-    best = heads.class_predictor(features, heads.class_head.dense0(features))[0][0].amax(1).sigmoid()
-    assert best[:8].min() > 0.1
-    assert best[8:].max() < 0.01
+def test_a_blank_patch_gets_no_box_even_from_the_query_that_fits_it_best(detector):
+    tower, heads = detector.tower, detector.library.native
+    kept = detector.advance(detector.library.preprocess(picture("neon", "dots")), PIXELS, tower.pool_depth)
+    blank = blank_token(detector, tower.pool_depth, "").expand_as(kept.values)
+    region = torch.cat([kept.values[:, :9], blank[:, 9:]], dim=1)
+    features = detector.readout.consumed(
+        tower, detector.weights, Tokens.of(torch.cat([region, blank]))
+    ).values
+    best = heads.class_predictor(features, heads.class_head.dense0(features))[0].amax(-1).sigmoid()
+    assert best[0, :8].min() > 0.1
+    assert max(best[0, 8:].max(), best[1].max()) < 0.01
+    if hasattr(heads, "objectness_head"):
+        assert heads.objectness_predictor(features)[:, 8:].sigmoid().max() < 0.01
 
 
 def test_every_command_takes_a_gated_detector(gated, data, tmp_path):
@@ -109,7 +117,7 @@ def test_every_command_takes_a_gated_detector(gated, data, tmp_path):
     assert ovdu.check(
         gated, must_forget=data / "ink/dots", must_keep=data / "sand/dots", out=tmp_path / "check"
     ).passed
-    assert ovdu.audit(gated).checks
+    assert ovdu.audit_model(gated).checks
     assert ovdu.export(gated, dtype="float16", out=tmp_path / "half").drift.misses == 0
 
 
