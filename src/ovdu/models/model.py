@@ -49,10 +49,6 @@ class Model:
         return next(iter(self.weights.values())).device
 
     @property
-    def talks(self) -> bool:
-        return isinstance(self.readout, LanguageReadout)
-
-    @property
     def text(self) -> TextReadout:
         """The readout, for work that only a contrastive model can do."""
         if not isinstance(self.readout, TextReadout):
