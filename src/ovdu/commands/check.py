@@ -88,6 +88,8 @@ def check(
         f"{failed or 'None'} of {len(sets)} sets failed. Each may have {limits.max_missed:g}% of its "
         f"pictures missed, or {limits.max_lost:g}% lost."
     )
+    if partly := sum(each.partly for each in sets if each.side == "forget"):
+        summary += f" Blanked only in part, and so partly readable: {partly} of the pictures to forget."
     result = CheckResult(passed=not failed, summary=summary, sets=sets, page=None)
     if folder := folder or (run.folder if run else None):
         with_pictures = page_pictures and (run is None or run.settings.page_pictures)
