@@ -133,9 +133,10 @@ class Cases:
             return [path for name in names for path in files(root / domain / name)[:4]]
 
         heap = self.copied("heap", of("art", classes[:25]) + of("photo", classes[:25]), root)
-        edited, _ = self.gated(self.base, data=heap, describe="illustration,painting,cartoon")
-        yield edited, "art", "forget", samples(of("art", classes[25:]))
-        yield edited, "photo", "retain", samples(of("photo", classes[25:]))
+        for words in ("artwork", "illustration,painting,cartoon"):
+            edited, _ = self.gated(self.base, data=heap, describe=words)
+            yield edited, f"{words}: art", "forget", samples(of("art", classes[25:]))
+            yield edited, f"{words}: photo", "retain", samples(of("photo", classes[25:]))
 
     def pins(self) -> Scored:
         """20 photos to forget and 20 paintings to keep, on a gate of paintings: all oppose its detector."""

@@ -28,11 +28,11 @@ _MISSES_PER_LOSS = 3
 """At the default rate of false alarms: how many percent missed weigh as much as one percent lost."""
 _INERTIA = 3
 """How much a few held-out pictures must gain before the votes are scaled away from what the fit chose."""
-_LOCALITIES = 1.0, 0.85, 0.7, 0.55, 0.4, 0.0
+_LOCALITIES = 0.85, 0.7, 0.55, 0.4, 0.0
 """The first that finds regions is taken. The last judges whole pictures."""
-_TOUCHED = 0.12
+_TOUCHED = 0.08
 """The share of held-out retained rows in which a region may be blanked. They are harder than most."""
-_FOUND, _SPILT = 0.6, 0.5
+_FOUND, _SPILT = 0.5, 0.5
 """Regions count as found where so much of them is blanked, and no more of their scenes."""
 
 

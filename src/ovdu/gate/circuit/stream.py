@@ -17,8 +17,9 @@ along it. It is small, since a quantiser may spoil the neurons that take it out 
 _BALLAST = 64
 """In those lengths."""
 _LARGEST_BALLAST = 2.0**13
-_CONTRAST = 2.4
-"""By how much a head's logit for the token itself exceeds that for a far one, beyond log(tokens / 14)."""
+_CONTRAST = 1.2
+"""By how much a head's logit for the token itself exceeds that for a far one, beyond log(tokens / 14).
+With more, an unusual token attends to itself alone, and its one vote blanks it."""
 _RIDGE = 1e-3
 
 
