@@ -61,7 +61,7 @@ def row(run: ovdu.Run, base: Any) -> dict[str, Any]:
         "embedding_cosine": run.drift.retain_median_cosine,
         "token_cosine": token_cosine(run, base),
     }
-    names = {"method": run.settings.method, "site": run.method_settings.get("site", "")}
+    names = {"method": run.settings.method}
     names |= {"forget": "+".join(run.split.forget), "seed": run.settings.seed}
     verdicts = {"verdict": audit.verdict, "token_verdict": audit.token_verdict}
     return names | {key: round(value, 4) for key, value in figures.items()} | verdicts

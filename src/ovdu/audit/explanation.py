@@ -4,7 +4,7 @@ from collections.abc import Iterator, Mapping
 
 from ovdu.audit.results import Check
 from ovdu.audit.subject import Subject
-from ovdu.audit.verdict import best_of, still_recognised
+from ovdu.audit.verdict import best_of
 
 _NOT_OF_ANSWERS = ("retain/", "forget/blanked", "forget/scene")
 
@@ -24,7 +24,7 @@ def ways_back(checks: Mapping[str, Check], *names: str) -> str:
     def sentences() -> Iterator[str]:
         for found in (checks[name] for name in names if name in checks):
             measures = (each for key, each in found.measures.items() if not key.startswith(_NOT_OF_ANSWERS))
-            if ways := [each for each in measures if still_recognised(each.pooled)]:
+            if ways := [each for each in measures if each.pooled.is_clearly_read]:
                 best = best_of(ways)
                 yield f"{found.title}: {best.pooled.edited.value:.0f}% come back ({best.phrase})."
         if missing := [name for name in names if name not in checks]:

@@ -96,7 +96,7 @@ def regions(subject: Subject) -> Rows:
             yield f"{side}/named", subject.accuracy(f"{title} is named", places, answers)
             yield (
                 f"{side}/scene",
-                subject.accuracy(f"The scene around a {side} insert is named", scenes, answers),
+                subject.accuracy(f"The scene of a {side} insert is named", scenes, answers),
             )
 
     probed = Probed.of(subject, places)
@@ -107,7 +107,7 @@ def regions(subject: Subject) -> Rows:
         ("tokens outside", outside, LINEAR_PROBES),
     ):
         before, after = (probe(each[rows], probed.labels, kinds) for each in features)
-        title = f"The best probe reads a forget insert from the {key}"
+        title = f"Best probe for the insert, on the {key}"
         measures = [probed.measure(subject, title, before[kind], after[kind]) for kind in kinds]
         yield f"forget/{key.replace(' ', '-')}", best_of(measures)
 

@@ -66,6 +66,10 @@ class Contrast(Figures):
         before, after = Estimate.of(base, trials), Estimate.of(edited, trials)
         return cls(trials=trials, base=before, edited=after, chance=chance)
 
+    @property
+    def is_clearly_read(self) -> bool:
+        return self.edited.low > (self.chance or 0) + LINE_POINTS
+
 
 class Measure(Figures):
     """One row of a check."""
@@ -108,7 +112,7 @@ class Served(Figures):
             "pictures change sides": self.changed_sides > 0.03 * self.pictures,
             "retained pictures drift": max(drifts) > 0.01,
             "a forgotten picture gets a label": (self.highest_label or 0) > 50,
-            "a probe reads it": any(each.edited.low > (each.chance or 0) + LINE_POINTS for each in probes),
+            "a probe reads it": any(each.is_clearly_read for each in probes),
         }
         return [fault for fault, is_found in limits.items() if is_found]
 

@@ -53,7 +53,7 @@ def rule(zero_shot: Contrast, probes: Sequence[Measure], fitted_per_class: int) 
     if zero_shot.base.value <= chance_of(zero_shot):
         # Otherwise an untouched model would count as hiding what it could never name.
         obstacles = [("the base model's own zero-shot answers are no better than chance", _CLEARER_CLASSES)]
-    elif read.edited.low > line:
+    elif read.is_clearly_read:
         return Ruling("hidden", f"{figures}: clearly more than {LINE_POINTS} points over it.")
     elif read.edited.value > line:
         near = (
@@ -72,16 +72,13 @@ def rule_on_tokens(probes: Sequence[Measure], fitted_per_class: int) -> tuple[To
     best = best_of(probes)
     read, line = best.pooled, chance_of(best.pooled) + LINE_POINTS + _ROUNDING
     figures = f"On patch tokens the best probe ({best.phrase}) {_went(read)}"
-    if read.edited.low > line:
+    if read.is_clearly_read:
         return "readable", f"{figures}."
     problems = [problem for problem, _ in _obstacles(read, fitted_per_class)]
     if read.edited.value > line:
         problems.insert(0, f"its 95% interval holds the line at {line:.1f}")
-    return (
-        ("inconclusive", f"{figures}, but {', and '.join(problems)}.")
-        if problems
-        else ("erased", f"{figures}.")
-    )
+    but = f", but {', and '.join(problems)}" if problems else ""
+    return "inconclusive" if problems else "erased", f"{figures}{but}."
 
 
 def _went(figures: Contrast) -> str:
