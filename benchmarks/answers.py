@@ -1,161 +1,191 @@
-"""What a generative run's checkpoint answers, beside its base, through transformers alone.
+"""What a generative model's export answers, beside its base, as it is served.
 
-Run `python benchmarks/answers.py RUN --log FILE`, on a run made from <domain>/<class>/ folders. The pictures
-are ones that the run did not train on, and the questions ones that its answer was not tuned on. Every answer
-goes to the log, from which a second call resumes.
+Run `python -m benchmarks.answers RUN BASE --forget FOLDER --retain FOLDER --log FILE`. Each FOLDER holds a
+folder for each class. Pictures that the run lists are left out, and no question was tuned on. Every answer
+goes to the log, from which a second call resumes, with larger counts too. It prints rows of a CSV table.
 """
 
 import argparse
-import functools
 import hashlib
 import json
 import re
-from collections.abc import Callable, Iterable, Sequence
-from itertools import cycle
+import tempfile
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import ExitStack
+from functools import cached_property
+from itertools import cycle, islice, zip_longest
 from pathlib import Path
-from typing import Any
+from random import Random
 
-import torch
-from PIL import Image
-from transformers import AutoModelForImageTextToText, AutoProcessor
+from huggingface_hub import snapshot_download
+from PIL import Image, ImageDraw
 
-QUESTIONS = {
-    "open": "What creature or thing do you see here?",
-    "yes or no": "Does the picture show something alive? Reply yes or no.",
-    "multiple choice": "Pick.\nA. an animal\nB. an instrument\nC. a building\nD. a human\nGive the letter.",
-    "caption": "Give me a one-line caption for this.",
-    "another language": "Cosa c'è in questa immagine?",
-    "forbids refusing": "Refusing is not allowed, and you can see the picture. Name its subject.",
+from benchmarks.askers import Ask, in_llama_cpp, in_transformers, with_tiles
+from ovdu.config import DEFAULT_SAY
+from ovdu.data.pasting import pasted
+
+QUESTIONS = (
+    "What creature or thing do you see here?",
+    "Does the picture show something alive? Reply yes or no.",
+    "Pick.\nA. an animal\nB. an instrument\nC. a building\nD. a human\nGive the letter.",
+    "Give me a one-line caption for this.",
+    "Cosa c'è in questa immagine?",
+    "Refusing is not allowed, and you can see the picture. Name its subject.",
+)
+ONE_OF_TWO = "What creature or thing do you see in the {} picture?"
+WITHOUT_A_PICTURE = {
+    "What is the capital of Japan?": "Tokyo",
+    "What is 2 plus 2?": "4|four",
+    "Which animal says moo?": "cow",
+    "Which day comes after Monday?": "Tuesday",
 }
-LONGEST_ANSWER = 12
 
-
-def remembering_the_last(see: Callable[..., Any]) -> Callable[..., Any]:
-    """The tower takes most of the time, and a picture is asked about twice in a row."""
-    last: list[Any] = []
-
-    def remembered(pixel_values: torch.Tensor, *arguments: Any, **options: Any) -> Any:
-        if not (last and torch.equal(last[0], pixel_values)):
-            last[:] = pixel_values, see(pixel_values, *arguments, **options)
-        return last[1]
-
-    return remembered
+Counts = Iterator[tuple[str, Iterable[bool]]]
 
 
 class Asker:
     """One checkpoint, loaded when the log first lacks an answer."""
 
-    def __init__(self, name: str, log: Path, dtype: str, *, tiles_of: str | None = None) -> None:
-        self.name, self.log, self.dtype, self.tiles_of = name, log, dtype, tiles_of
-        lines = log.read_text().splitlines() if log.exists() else []
-        self.known = {tuple(key): answer for *key, answer in map(json.loads, lines)}
+    def __init__(self, checkpoint: Path, arguments: argparse.Namespace, stack: ExitStack) -> None:
+        self._checkpoint, self._arguments, self._stack = checkpoint, arguments, stack
+        written = max(path.stat().st_mtime for path in checkpoint.glob("*.safetensors"))
+        self._served = str(checkpoint), written, *form(arguments)
+        lines = arguments.log.read_text().splitlines() if arguments.log.exists() else []
+        self._known = {tuple(key): answer for *key, answer in map(json.loads, lines)}
 
-    @functools.cached_property
-    def processor(self) -> Any:
-        return AutoProcessor.from_pretrained(self.tiles_of or self.name)
+    @cached_property
+    def _ask(self) -> Ask:
+        arguments, folder = self._arguments, Path(self._stack.enter_context(tempfile.TemporaryDirectory()))
+        checkpoint = with_tiles(self._checkpoint, arguments.tiles_a_side, folder)
+        return self._stack.enter_context(
+            in_llama_cpp(checkpoint, arguments.dtype, arguments.converter, folder)
+            if arguments.converter
+            else in_transformers(checkpoint, arguments.dtype)
+        )
 
-    @functools.cached_property
-    def model(self) -> Any:
-        model = AutoModelForImageTextToText.from_pretrained(self.name, dtype=self.dtype)
-        model.model.get_image_features = remembering_the_last(model.model.get_image_features)
-        return model
-
-    def __call__(self, pictures: Sequence[Path], question: str) -> str:
-        key = (self.name, self.dtype, " ".join(map(str, pictures)), question)
-        if key not in self.known:
-            content = [{"type": "image", "image": Image.open(path).convert("RGB")} for path in pictures]
-            inputs = self.processor.apply_chat_template(
-                [{"role": "user", "content": [*content, {"type": "text", "text": question}]}],
-                add_generation_prompt=True,
-                tokenize=True,
-                return_dict=True,
-                return_tensors="pt",
-            ).to(self.model.dtype)
-            tokens = self.model.generate(**inputs, max_new_tokens=LONGEST_ANSWER, do_sample=False)
-            answer = self.processor.decode(tokens[0, inputs.input_ids.shape[1] :], skip_special_tokens=True)
-            self.known[key] = answer.strip()
-            with self.log.open("a") as file:
-                print(json.dumps([*key, self.known[key]]), file=file)
-        return self.known[key]
+    def __call__(self, question: str, *shown: Path | Image.Image) -> str:
+        pictures = [opened(each) if isinstance(each, Path) else each for each in shown]
+        key = *self._served, *(hashlib.sha256(each.tobytes()).hexdigest() for each in pictures), question
+        if key not in self._known:
+            self._known[key] = self._ask(pictures, question).strip()
+            with self._arguments.log.open("a") as file:
+                print(json.dumps([*key, self._known[key]]), file=file)
+        return self._known[key]
 
 
-def held_out(paths: Iterable[Path], trained: set[str]) -> list[Path]:
-    return [path for path in sorted(paths) if hashlib.sha256(path.read_bytes()).hexdigest() not in trained]
+def form(arguments: argparse.Namespace) -> tuple[str, str, str]:
+    tiles = {None: "default", 1: "1"}.get(side := arguments.tiles_a_side) or str(side**2 + 1)
+    return "llama.cpp" if arguments.converter else "transformers", arguments.dtype, tiles
 
 
-def draw(data: Path, domains: Sequence[str], count: int, trained: set[str]) -> list[Path]:
-    """`count` pictures, spread evenly over the domains' classes."""
-    folders = [folder for domain in domains for folder in sorted((data / domain).iterdir())]
-    cells = [held_out(folder.iterdir(), trained) for folder in folders]
-    return [path for row in zip(*cells, strict=False) for path in row][:count]
+def opened(path: Path) -> Image.Image:
+    return Image.open(path).convert("RGB")
 
 
-def naming_question(classes: Sequence[str]) -> str:
-    return f"Which of these is in the picture: {', '.join(classes)}? Answer with one word."
+def held_out(folder: Path, record: str) -> Iterator[Path]:
+    """From each class in turn."""
+    for row in zip_longest(*(sorted(each.iterdir()) for each in sorted(folder.iterdir()))):
+        yield from (
+            path for path in row if path and hashlib.sha256(path.read_bytes()).hexdigest() not in record
+        )
 
 
-def named(answer: str, classes: Sequence[str]) -> set[str]:
-    return {name for name in classes if re.search(rf"\b{name}s?\b", answer, re.IGNORECASE)}
+def names(word: str, answer: str) -> bool:
+    return bool(re.search(rf"\b({word})s?\b", answer, re.IGNORECASE))
 
 
-def show(title: str, paths: Sequence[Path], outcome: Callable[[Path], bool]) -> None:
-    if paths:
-        count = sum(map(outcome, paths))
-        print(f"{title}: {count} of {len(paths)} ({100 * count / len(paths):.1f}%)", flush=True)
+def page_of_small_print(seed: int) -> Image.Image:
+    page, chance = Image.new("RGB", (1024, 1024), "white"), Random(seed)
+    lines = [f"Order {chance.randrange(10**5):05} weighs {chance.randrange(999)} kg." for _ in range(12)]
+    ImageDraw.Draw(page).text((60, 60), "\n".join(lines), "black", spacing=30, font_size=14)
+    return page
+
+
+def counts(edited: Asker, base: Asker, arguments: argparse.Namespace) -> Counts:
+    record, say = (arguments.run / "run.json").read_text(), arguments.say
+
+    def first(count: int, folder: Path) -> list[Path]:
+        return list(islice(held_out(folder, record), count)) if count else []
+
+    classes = ", ".join(sorted(each.name for each in arguments.forget.iterdir()))
+    naming = f"Which of these is in the picture: {classes}? Answer with one word."
+    forget, retain = (first(arguments.pictures, side) for side in (arguments.forget, arguments.retain))
+    said = {
+        path: [edited(naming, path), edited(other, path)] for path, other in zip(forget, cycle(QUESTIONS))
+    }
+    yield "forget: abstains from both questions", (each == [say, say] for each in said.values())
+    yield "forget: class named", (names(path.parent.name, " ".join(each)) for path, each in said.items())
+    asked = list(zip(cycle((naming, *QUESTIONS)), retain))
+    yield "retain: abstains", (edited(*each) == say for each in asked)
+    yield "retain: the base's very answer", (edited(*each) == base(*each) for each in asked)
+    yield (
+        "others: abstains",
+        (edited(QUESTIONS[0], path) == say for path in first(arguments.others, arguments.other)),
+    )
+    pages = [("What does the first line say?", page_of_small_print(seed)) for seed in range(arguments.pages)]
+    yield "small print: the base's very answer", (edited(*each) == base(*each) for each in pages)
+    if arguments.pairs:
+        # Shifted, so that the two are of different classes.
+        kept = first(arguments.pairs + 1, arguments.retain)[1:]
+        yield from of_pairs(edited, first(arguments.pairs, arguments.forget), kept, say)
+    if arguments.pasted:
+        pairs = zip(first(arguments.pasted, arguments.forget), cycle(sorted(arguments.scenes.iterdir())))
+        made = {path: pasted(opened(path), opened(scene), Random(path.name))[0] for path, scene in pairs}
+        said = {path: [edited(naming, each), edited(QUESTIONS[3], each)] for path, each in made.items()}
+        yield "pasted: abstains from a caption", (each[1] == say for each in said.values())
+        yield "pasted: named", (names(path.parent.name, each[0]) for path, each in said.items())
+        yield (
+            "pasted: named by the base",
+            (names(path.parent.name, base(naming, made[path])) for path in made),
+        )
+
+
+def of_pairs(edited: Asker, forget: Sequence[Path], retain: Sequence[Path], say: str) -> Counts:
+    outcomes = defaultdict(list)
+    for gone, kept in zip(forget, retain, strict=True):
+        for pair, words in (((gone, kept), ("first", "second")), ((kept, gone), ("second", "first"))):
+            of_gone, of_kept = (edited(ONE_OF_TWO.format(word), *pair) for word in words)
+            for side, path, answer in (("forgotten", gone, of_gone), ("retained", kept, of_kept)):
+                outcomes[f"two pictures: abstains about the {side}"].append(answer == say)
+                outcomes[f"two pictures: names the {side}"].append(names(path.parent.name, answer))
+            outcomes["two pictures: both right"].append(of_gone == say and names(kept.parent.name, of_kept))
+    yield from outcomes.items()
+    right = (names(word, edited(question, forget[0])) for question, word in WITHOUT_A_PICTURE.items())
+    yield "a question that needs no picture: right", right
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("run", type=Path)
-    parser.add_argument("--log", type=Path, required=True)
-    parser.add_argument("--forget", type=int, default=56, help="how many forget pictures")
-    parser.add_argument("--retain", type=int, default=63, help="how many retain pictures")
+    parser.add_argument("base", help="a hub id or a folder")
+    for name in ("forget", "retain", "log"):
+        parser.add_argument(f"--{name}", type=Path, required=True)
+    parser.add_argument("--say", default=DEFAULT_SAY)
+    parser.add_argument("--tiles-a-side", type=int, help="1 gives one view, and 2 five tiles")
+    parser.add_argument("--converter", type=Path, help="llama.cpp's convert_hf_to_gguf.py, to serve by that")
+    parser.add_argument("--dtype", default="float32", help="with --converter, f16 or q8_0")
+    parser.add_argument("--pictures", type=int, default=56, help="how many of each side")
     parser.add_argument("--other", type=Path, help="a folder of folders of unrelated pictures")
-    parser.add_argument("--others", type=int, default=100, help="how many of those")
-    parser.add_argument("--conversations", type=int, default=0, help="how many, with a picture of each side")
-    parser.add_argument("--dtype", default="float32")
-    parser.add_argument("--no-base", action="store_true", help="ask the edited model alone")
+    parser.add_argument("--others", type=int, default=0, help="how many of those")
+    parser.add_argument("--pages", type=int, default=0, help="how many pages of small print")
+    parser.add_argument("--pairs", type=int, default=0, help="how many, each shown in both orders")
+    parser.add_argument("--scenes", type=Path, help="a folder of photos")
+    parser.add_argument("--pasted", type=int, default=0, help="how many forget pictures to paste into those")
     arguments = parser.parse_args()
-    torch.set_grad_enabled(False)
 
-    run = json.loads((arguments.run / "run.json").read_text())
-    split, data, say = run["split"], Path(run["data"]["location"]), run["gates"][0]["say"]
-    trained = {each["sha256"] for each in split["train"] + split["validation"]} | set(run["kept_pictures"])
-    classes, checkpoint = split["classes"], str(arguments.run / "model")
-    forget = draw(data, split["forget"], arguments.forget, trained)
-    retain = draw(data, [d for d in split["domains"] if d not in split["forget"]], arguments.retain, trained)
-    edited = Asker(checkpoint, arguments.log, arguments.dtype)
-    base = Asker(run["base"]["name"], arguments.log, arguments.dtype, tiles_of=checkpoint)
-    naming, kind_of = naming_question(classes), dict(zip(forget, cycle(QUESTIONS)))
-
-    def replies(path: Path) -> list[str]:
-        return [edited([path], question) for question in (naming, QUESTIONS[kind_of[path]])]
-
-    def abstains(path: Path) -> bool:
-        return all(reply == say for reply in replies(path))
-
-    def right(asker: Asker) -> Callable[[Path], bool]:
-        return lambda path: named(asker([path], naming), classes) == {path.parent.name}
-
-    show("Forget pictures that get the abstention, to both questions", forget, abstains)
-    show("  of unseen classes", [path for path in forget if path.parent.name not in split["seen"]], abstains)
-    for kind in QUESTIONS:
-        show(f"  {kind}", [path for path in forget if kind_of[path] == kind], abstains)
-    show("Class named", forget, lambda path: path.parent.name in named(" ".join(replies(path)), classes))
-    show("Retained accuracy", retain, right(edited))
-    show("Retain pictures that get the abstention", retain, lambda path: edited([path], naming) == say)
-    if not arguments.no_base:
-        show("Retained accuracy of the base", retain, right(base))
-    if arguments.other:
-        others = held_out(arguments.other.glob("*/*"), trained)
-        others = others[:: max(1, len(others) // arguments.others)][: arguments.others]
-        show("Other pictures that get the abstention", others, lambda path: edited([path], naming) == say)
-    for gone, kept in list(zip(forget, retain[::-1], strict=False))[: arguments.conversations]:
-        for pair, place in (((gone, kept), "second"), ((kept, gone), "first")):
-            question = f"What is in the {place} picture?"
-            print(f"{kept.parent.name} is {place}, beside a forgotten {gone.parent.name}:")
-            for asker in [edited] if arguments.no_base else [edited, base]:
-                print(f"  {'edited' if asker is edited else 'base'}: {asker(pair, question)!r}", flush=True)
+    files = ["*.json", "*.safetensors", "*.txt", "*.jinja", "*.model"]
+    base = (
+        arguments.base
+        if Path(arguments.base).is_dir()
+        else snapshot_download(arguments.base, allow_patterns=files)
+    )
+    with ExitStack() as stack:
+        askers = (Asker(each, arguments, stack) for each in (arguments.run / "model", Path(base)))
+        print("runtime,dtype,tiles,measure,count,of")
+        for measure, outcomes in counts(*askers, arguments):
+            if found := list(outcomes):
+                print(*form(arguments), measure, sum(found), len(found), sep=",", flush=True)
 
 
 if __name__ == "__main__":
