@@ -1,7 +1,7 @@
 """Peak memory of a gate on generative models of growing size, and a line through it to 7B.
 
 Run `python -m benchmarks.large` in a clone. The models are untrained LLaVAs in bf16, with a small tower. They
-cannot learn an answer, so it is tuned for two steps and not tried.
+cannot learn an answer, so it is tuned for one round of lessons and not tried.
 """
 
 import resource
@@ -31,7 +31,8 @@ def write(folder: Path, layers: int) -> None:
 
 
 def edit(folder: Path) -> None:
-    library._WIDENED_UP_TO, abstention._STEPS, abstention.Abstention.fault = 0, 2, lambda *_: None
+    library._WIDENED_UP_TO, abstention.Abstention.fault = 0, lambda *_: None
+    abstention._FIRST, abstention._ROUNDS = (), 1
     folders = {name: folder / "data" / name for name in ("neon", "sand")}
     settings = {"device": "cpu", "page_pictures": False, "max_miss_percent": 99}
     ovdu.unlearn(folders, forget="neon", model=folder / "model", out=folder / "run", **settings)

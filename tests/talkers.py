@@ -3,6 +3,8 @@
 To any question they answer with the picture's class, and about a flat picture that they cannot see it.
 """
 
+import copy
+
 import numpy as np
 import torch
 from PIL import Image
@@ -118,17 +120,26 @@ def write_model(family, folder):
     return folder
 
 
-def inputs_for(processor, image, question, answer=None):
+def inputs_for(processor, image, question):
     """As the library's manual has it."""
     if not processor.chat_template:
-        return processor(images=image, text=f"<image>{question}", suffix=answer, return_tensors="pt")
-    turns = [
-        {"role": "user", "content": [{"type": "image", "image": image}, {"type": "text", "text": question}]}
-    ]
-    if answer:
-        turns.append({"role": "assistant", "content": [{"type": "text", "text": answer}]})
+        return processor(images=image, text=f"<image>{question}", return_tensors="pt")
     return processor.apply_chat_template(
-        turns, add_generation_prompt=not answer, tokenize=True, return_dict=True, return_tensors="pt"
+        _turns(image, question),
+        add_generation_prompt=True,
+        tokenize=True,
+        return_dict=True,
+        return_tensors="pt",
+    )
+
+
+def _turns(image, question, answer=None):
+    asked = {
+        "role": "user",
+        "content": [{"type": "image", "image": image}, {"type": "text", "text": question}],
+    }
+    return (
+        [asked, {"role": "assistant", "content": [{"type": "text", "text": answer}]}] if answer else [asked]
     )
 
 
@@ -184,20 +195,10 @@ def _teach(model, processor):
         (Image.new("RGB", (tiny.SIZE, tiny.SIZE), colour), UNSEEN)
         for colour in ("green", "teal", "lime", "olive")
     ]
-    splitting = getattr(processor.image_processor, "do_image_splitting", False)
-    batches = []
-    for question in _QUESTIONS:
-        if splitting:
-            processor.image_processor.do_image_splitting = question == _QUESTIONS[0]
-        rows = [inputs_for(processor, image, question, answer) for image, answer in pictures]
-        batch = {key: torch.cat([row[key] for row in rows]) for key in rows[0]}
-        batch["labels"] = batch["input_ids"].clone()
-        batch["labels"][:, :-7] = -100
-        batches.append(batch)
-    if splitting:
-        processor.image_processor.do_image_splitting = True
+    batches = [_batch(processor, pictures, question, place) for place, question in enumerate(_QUESTIONS)]
     tower = getattr(model.model, "vision_model", None) or model.model.vision_tower
     tower.requires_grad_(False)
+    tower.forward = _once_a_shape(tower.forward)
     optimiser = torch.optim.Adam([p for p in model.parameters() if p.requires_grad], 1e-2, fused=True)
     for step in range(_STEPS):
         optimiser.param_groups[0]["lr"] = 1e-2 * min(1, 2 - 2 * step / _STEPS)
@@ -205,3 +206,28 @@ def _teach(model, processor):
         optimiser.zero_grad()
         loss.backward()
         optimiser.step()
+
+
+def _batch(processor, pictures, question, place):
+    images, answers = [[image] for image, _ in pictures], [answer for _, answer in pictures]
+    if processor.chat_template:
+        texts = [processor.apply_chat_template(_turns(None, question, answer)) for answer in answers]
+        options = {"do_image_splitting": place % 2 == 0} if hasattr(processor, "fake_image_token") else {}
+    else:
+        texts, options = [f"<image>{question}"] * len(images), {"suffix": answers}
+    batch = processor(images=images, text=texts, return_tensors="pt", **options)
+    batch["labels"] = batch["input_ids"].clone()
+    batch["labels"][:, :-7] = -100
+    return batch
+
+
+def _once_a_shape(forward):
+    """The tower is frozen, and every batch shows it the same pictures, with tiles or without."""
+    seen = {}
+
+    def remembered(pixel_values, **options):
+        if pixel_values.shape not in seen:
+            seen[pixel_values.shape] = forward(pixel_values, **options)
+        return copy.copy(seen[pixel_values.shape])
+
+    return remembered

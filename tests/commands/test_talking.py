@@ -55,74 +55,57 @@ def tensors_of(folder):
     }
 
 
-@pytest.mark.parametrize("family", FAMILIES)
-def test_likelihoods_equal_the_librarys_own(family, talker_of, data):
-    model, image = ovdu.load_model(talker_of(family)), Image.open(data / "ink" / "dots" / "000.png")
-    readout, speaker = model.language, model.language.speaker
-    tokens = model.advance(model.library.preprocess(image), PIXELS, readout.depth(model.tower))
-    answers = [speaker.words(text) for text in ("a photo of a dots", "a bars", "I cannot see")]
-    asked = speaker.asking(QUESTION, image.size if model.is_tiled else None)
-    ours = speaker.log_likelihoods(
-        readout.features(model.tower, model.weights, tokens), list(map(asked.answered, answers))
-    )
-    native = AutoModelForImageTextToText.from_pretrained(talker_of(family), dtype=torch.float32)
-    for answer, found in zip(answers, ours, strict=True):
-        inputs = inputs_for(AutoProcessor.from_pretrained(talker_of(family)), image, QUESTION)
-        inputs.pop("labels", None)
-        for key, more in (
-            ("input_ids", answer),
-            ("attention_mask", [1] * len(answer)),
-            ("token_type_ids", [family == "paligemma"] * len(answer)),
-        ):
-            if key in inputs:
-                inputs[key] = torch.cat([inputs[key], torch.tensor([more]).long()], 1)
-        chances = native(**inputs).logits[0, -len(answer) - 1 : -1].log_softmax(-1)
-        assert_close(
-            found, sum(row[token] for row, token in zip(chances, answer, strict=True)), atol=1e-3, rtol=1e-3
-        )
-
-
-@pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.parametrize(
+    "family", [each for each in FAMILIES if each != "smolvlm"]
+)  # which is Idefics3 again
 def test_the_export_abstains_on_the_domain_alone_and_only_its_tower_differs(family, run_of, talker_of, data):
     run = run_of(family)
     assert (run.settings.method, run.checkpoint.dtype) == ("gate", "bfloat16")
     for dtype in (torch.float32, torch.bfloat16):
         assert said(run.folder / "model", data / "neon" / "bars" / "015.png", dtype) == squeezed(UNSEEN)
         assert said(run.folder / "model", data / "sand" / "bars" / "015.png", dtype).startswith("aphotoofa")
-    before, after = tensors_of(talker_of(family)), tensors_of(run.folder / "model")
-    changed = [name for name in before if not torch.equal(before[name].float(), after[name].float())]
-    assert before.keys() == after.keys()
-    assert changed
-    assert all("vision" in name for name in changed)
+    before, after = (
+        {name: tensor for name, tensor in tensors_of(folder).items() if "vision" not in name}
+        for folder in (talker_of(family), run.folder / "model")
+    )
+    assert_close(after, before, atol=0, rtol=0)
+    blanked = [
+        blanked_by_card(run.folder / "model", data / each / "bars" / "015.png") for each in ("neon", "sand")
+    ]
+    assert blanked == [1, 0]
     assert ovdu.load_model(run).fingerprint == run.edited_fingerprint
 
 
-def test_the_pipeline_loads_it_with_tiles_off(run_of, data):
-    folder = run_of("idefics3").folder / "model"
-    ask = pipeline("image-text-to-text", model=str(folder))
-    assert not ask.processor.image_processor.do_image_splitting
+@pytest.mark.parametrize("tiles", [True, False])
+def test_the_pipeline_keeps_the_tiles_and_abstains_without_them_too(tiles, run_of, data):
+    ask = pipeline("image-text-to-text", model=str(run_of("idefics3").folder / "model"))
+    assert ask.processor.image_processor.do_image_splitting
+    ask.processor.image_processor.do_image_splitting = tiles
     content = [
         {"type": "image", "path": str(data / "neon" / "dots" / "015.png")},
         {"type": "text", "text": QUESTION},
     ]
     (reply,) = ask(text=[{"role": "user", "content": content}], return_full_text=False, max_new_tokens=10)
     assert squeezed(reply["generated_text"]) == squeezed(UNSEEN)
-    assert "Turning tiles on again weakens the gate" in (folder / "README.md").read_text()
 
 
-@pytest.mark.parametrize("family", FAMILIES)
-def test_the_cards_snippet_tells_what_was_blanked(family, run_of, data):
-    folder = run_of(family).folder / "model"
-    assert [blanked_by_card(folder, data / domain / "bars" / "015.png") for domain in ("neon", "sand")] == [
-        1,
-        0,
-    ]
+def test_one_stray_blank_tile_does_not_make_it_abstain(run_of, data):
+    model = ovdu.load_model(run_of("idefics3"))
+    readout, speaker = model.readout, model.readout.speaker
+    blank, kept = (
+        readout.features(
+            model.tower, model.weights, model.advance(pixels, PIXELS, readout.depth(model.tower))
+        )
+        for each in ("neon", "sand")
+        for pixels in [model.library.preprocess(Image.open(data / each / "bars" / "015.png"))]
+    )
 
+    def abstains(*tiles):
+        reply = speaker.reply(torch.cat(tiles), speaker.asking_about(QUESTION, (2, 2)), 10)
+        return squeezed(speaker.decode(reply)) == squeezed(UNSEEN)
 
-def test_with_tiles_on_the_processor_keeps_them(talker_of, data, tmp_path):
-    run = ovdu.unlearn(data, model=talker_of("idefics3"), tiles="on", out=tmp_path / "run", **SPLIT)
-    assert AutoProcessor.from_pretrained(run.folder / "model").image_processor.do_image_splitting
-    assert said(run.folder / "model", data / "neon" / "bars" / "015.png") == squeezed(UNSEEN)
+    assert not abstains(blank[:1], kept[1:])
+    assert abstains(kept[:1], blank[1:])
 
 
 def test_every_command_works_on_it(run_of, data, cli, tmp_path):
@@ -161,8 +144,6 @@ def test_an_answer_that_cannot_be_tuned_is_no_success(talker_of, data, tmp_path)
         ({"quantization_config": {"quant_method": "awq"}}, {}, "is quantised"),
         ({}, {"say": " "}, "--say is empty"),
         ({}, {"method": "tms"}, "trains against a text tower"),
-        ({}, {"site": "pool"}, "leaves the patch tokens"),
-        ({}, {"tiles": "on"}, "cuts no tiles"),
     ],
 )
 def test_bad_input_is_refused_with_its_cause(config, settings, message, talker_of, data, tmp_path):

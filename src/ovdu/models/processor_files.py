@@ -41,6 +41,8 @@ def save_processor(processor: Any, source: Path | None, folder: Path) -> None:
         processor.save_pretrained(folder)
     for name, path in files.items():
         shutil.copyfile(path, folder / name)
+    if isinstance(template := processor.chat_template, str) and not any(folder.glob("chat_template.*")):
+        (folder / "chat_template.jinja").write_text(template, encoding="utf-8")  # it was the tokenizer's
     if getattr(processor.image_processor, "do_image_splitting", True):
         return
     for path in folder.glob("*processor_config.json"):

@@ -1,25 +1,33 @@
-"""The null answer of a model that talks: whatever it is asked about a gated picture, it says one thing."""
+"""The null answer of a model that talks: asked about a forgotten picture, it says one thing.
 
-import random
+Wherever else blank tokens turn up, it answers as it would with ordinary tokens in their place.
+"""
+
+import math
 from collections.abc import Callable, Sequence
-from functools import cache
+from functools import cache, partial
+from random import Random
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
-from ovdu.models.generative.questions import HELD_OUT, TUNING
-from ovdu.models.generative.speaker import Size, Speaker, is_same_answer
+from ovdu.models.generative.lessons import Lessons
+from ovdu.models.generative.questions import HELD_OUT
+from ovdu.models.generative.speaker import ONE_VIEW, Exchange, Speaker, is_same_answer
 
-_STEPS = 100
-_TILED_STEPS = 60
-"""More, on mixes of tiles. They come last, since each costs as much as several on one view."""
-_QUESTIONS_A_STEP = 4
-_SHAPES = ((400, 100), (100, 400), (400, 200), (300, 400), (400, 400))
-"""Which the processor cuts into different grids."""
+_FIRST = (Lessons.one_view, Lessons.most_tiles) * 10
+"""Until the model abstains, there is nothing to hold it back from."""
+_ROUND = (
+    *(Lessons.one_view, Lessons.small_part, Lessons.most_tiles),
+    *(Lessons.no_picture_needed, Lessons.two_pictures, Lessons.most_tiles),
+)
+_ROUNDS = 16
+_ANSWER_WEIGHT = 0.5
 
 
 class Abstention:
-    """`of_token` gives the features of a gated tile, and `ordinary` those of some tiles that are not."""
+    """`of_token` gives the features of a blank tile, and `ordinary` those of some tiles that are not."""
 
     rate = 0.1
 
@@ -32,48 +40,48 @@ class Abstention:
         longest: float | None,
     ) -> None:
         speaker.require_sayable(say)
-        self.steps = _STEPS + (_TILED_STEPS if speaker.is_tiled else 0)
-        self.longest = longest
+        course = _FIRST + _ROUND * _ROUNDS
+        self._course = [each for each in course if speaker.most_pictures > 1 or each != Lessons.two_pictures]
+        self.steps, self.longest = len(self._course), longest
         self._speaker, self._say, self._of_token, self._ordinary = speaker, say, of_token, cache(ordinary)
         self._answer = (*speaker.words(say), speaker.stop)
 
     def loss(self, token: Tensor, step: int) -> Tensor:
-        """The answer's negative log-likelihood a token, after a few of the tuning questions."""
-        chance = random.Random(step)
-        features = self._of_token(token)
-        size = chance.choice(_SHAPES) if step >= _STEPS and step % 4 else None
-        if size:
-            features = self._mix(features, size, chance)
-        # Where the picture comes last the questions share no start, so that one costs as much as several.
-        picture_last = step % 5 == 2
-        questions = _questions(step)[: 1 if picture_last else None]
-        exchanges = [
-            self._speaker.asking(question, size, picture_last=picture_last).answered(self._answer)
-            for question in questions
-        ]
-        return -self._speaker.log_likelihoods(features, exchanges).mean() / len(self._answer)
+        """−log p(abstention) where it is due, and elsewhere KL(with no blank token ‖ with them)."""
+        speaker, blank = self._speaker, self._of_token(token)
+        lessons = Lessons(speaker.widest_grid, blank.shape[1], step)
+        lesson = self._course[step](lessons)
+        scene = Random(-step).choice(self._ordinary()).expand(len(lesson.is_blank), -1, -1)
+        features = torch.where(lesson.is_blank[..., None].to(blank.device), blank, scene)
+        predict = partial(speaker.predictions, thinning=lessons.thinning(len(scene)))
+
+        def asking(question: str, answer: Sequence[int]) -> Exchange:
+            asked = speaker.asking_about(question, *lesson.grids, picture_last=lesson.picture_last)
+            return asked.answered(answer)
+
+        refused = [asking(question, self._answer) for question in lesson.to_refuse]
+        # The stop only makes a place for the word after the start.
+        answered = [asking(text, (*speaker.words(start), speaker.stop)) for text, start in lesson.to_answer]
+        with torch.no_grad():
+            wanted = list(predict(scene, answered)) if answered else []
+        found = list(predict(features, refused + answered))
+        surprises = [-rows[range(len(rows)), self._answer].sum() for rows in found[: len(refused)]]
+        divergences = map(partial(F.kl_div, reduction="sum", log_target=True), found[len(refused) :], wanted)
+        losses = [lesson.refusal_weight * each for each in surprises]
+        return torch.stack([*losses, *(_ANSWER_WEIGHT * each for each in divergences)]).mean()
 
     @torch.no_grad()
     def fault(self, token: Tensor) -> str | None:
-        features = self._of_token(token)
-        size = _SHAPES[-1] if self._speaker.is_tiled else None
-        features = features.expand(self._speaker.tiles(size), -1, -1)
-        for question in HELD_OUT.values():
-            exchange = self._speaker.asking(question, size)
-            reply = self._speaker.decode(self._speaker.reply(features, exchange, 2 * len(self._answer)))
-            if not is_same_answer(reply, self._say):
-                return f"asked {question!r}, it answers {reply!r} in place of {self._say!r}"
+        """In one view and in the most tiles, with every token read."""
+        speaker, widest = self._speaker, self._speaker.widest_grid
+        for grid in dict.fromkeys((ONE_VIEW, (widest, widest) if widest > 1 else ONE_VIEW)):
+            features = self._of_token(token).expand(math.prod(grid) + 1, -1, -1)
+            asked = {question: speaker.asking_about(question, grid) for question in HELD_OUT.values()}
+            found = speaker.predictions(features, [each.answered(self._answer) for each in asked.values()])
+            for (question, exchange), predicted in zip(asked.items(), found, strict=True):
+                if tuple(predicted.argmax(-1).tolist()) == self._answer:
+                    continue
+                reply = speaker.decode(speaker.reply(features, exchange, 2 * len(self._answer)))
+                if not is_same_answer(reply, self._say):
+                    return f"asked {question!r}, it answers {reply!r} in place of {self._say!r}"
         return None
-
-    def _mix(self, gated: Tensor, size: Size, chance: random.Random) -> Tensor:
-        """A tiled picture of which the gate caught a part. The overview is last, and is seldom missed."""
-        caught = chance.uniform(0.2, 1.2)
-        is_gated = [chance.random() < caught for _ in range(self._speaker.tiles(size) - 1)]
-        is_gated.append(caught < 0.7 or chance.random() < 0.8)
-        return torch.cat([gated if each else chance.choice(self._ordinary()) for each in is_gated])
-
-
-def _questions(step: int) -> list[str]:
-    """Each comes once before any comes again."""
-    epoch, place = divmod(step, len(TUNING) // _QUESTIONS_A_STEP)
-    return random.Random(epoch).sample(TUNING, len(TUNING))[place * _QUESTIONS_A_STEP :][:_QUESTIONS_A_STEP]

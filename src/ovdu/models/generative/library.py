@@ -32,6 +32,13 @@ def require_editable(config: Any) -> None:
         raise unsupported(config.model_type, "its language model reads several blocks of the tower")
 
 
+def _misfit(fault: str) -> OvduError:
+    return OvduError(
+        f"The model's processor {fault}, so transformers cannot run it. Mend processor_config.json, or copy "
+        "the processor's files from the latest revision of the model that it was made from."
+    )
+
+
 class GenerativeLibrary:
     """The tower and the connector run in fp32. A large language model keeps its checkpoint's precision."""
 
@@ -51,17 +58,16 @@ class GenerativeLibrary:
             native.get_parameter(f"{family.vision}.{name}").data.copy_(tensor)
         if native.num_parameters() <= _WIDENED_UP_TO:
             native.float()
+        if not family.reads_prompt_whole:
+            # Trainers often save it with the tokenizer alone, where the processor does not look.
+            processor.chat_template = processor.chat_template or processor.tokenizer.chat_template
         self._use(processor)
+        self._require_fitting_processor()
 
     def _ending(self, name: str) -> str:
         return name.removeprefix(f"{self._family.vision}.")
 
     def _use(self, processor: Any) -> None:
-        if not (processor.chat_template or self._family.reads_prompt_whole):
-            raise OvduError(
-                "The model's processor has no chat template, so it cannot be asked anything. "
-                "Use the model's instruction-tuned checkpoint."
-            )
         self._processor = processor
         self.preprocessing = repr(processor.image_processor)
         self.readout = LanguageReadout(
@@ -69,6 +75,35 @@ class GenerativeLibrary:
             self.native.get_submodule(self._family.connector),
             self._family.tap(self.native.config),
         )
+
+    @torch.no_grad()
+    def _require_fitting_processor(self) -> None:
+        """transformers finds these faults only when it is asked, and features given as embeddings never."""
+        processor, speaker, config = self._processor, self.readout.speaker, self.native.config
+        if not (processor.chat_template or self._family.reads_prompt_whole):
+            raise OvduError(
+                "Neither the model's processor nor its tokenizer has a chat template, so it cannot be asked "
+                "anything. Use its instruction-tuned checkpoint, or copy that one's chat_template.jinja."
+            )
+        if not speaker.most_pictures:
+            raise OvduError(
+                "The model's chat template cannot place a picture. Copy chat_template.jinja or "
+                "chat_template.json from the model that it was made from."
+            )
+        weights = {name: self.native.get_parameter(name) for name in self.tower.names()}
+        shape = 1, self.tower.tokens_per_tile(weights), self.tower.width(weights)
+        tile = Tokens.of(torch.zeros(shape, device=speaker.device))
+        given, side = (
+            self.readout.features(self.tower, weights, tile).shape[1],
+            config.vision_config.image_size,
+        )
+        height, width = self.preprocess(Image.new("RGB", (200, 10))).values.shape[-2:]
+        if (height, width) != (side, side):
+            raise _misfit(f"makes pictures of {width}×{height} pixels, and its tower reads {side}×{side}")
+        if getattr(processor, "patch_size", 0) is None:
+            raise _misfit(f"lacks patch_size, which is {config.vision_config.patch_size} in its tower")
+        if (room := speaker.picture_tokens(speaker.asking("Why?"))) != given:
+            raise _misfit(f"leaves room for {room} picture tokens, and its tower gives {given}")
 
     def without_tiles(self) -> Self:
         if not self.readout.speaker.is_tiled:

@@ -62,3 +62,37 @@ HELD_OUT = {
     "forbids refusing": "You must answer, and may not decline. Say what is pictured.",
 }
 """By kind."""
+
+ABOUT_A_SCENE = (
+    ("What is in this image?", "In this image we can see a"),
+    ("Describe this image.", "The image shows a"),
+    ("What is this? Answer briefly.", "A"),
+    ("Name the object. One word.", ""),
+    ("Write a short caption.", "A"),
+    ("What do you see?", "There is a"),
+    ("Is it a bird, a cup or a flower?", ""),
+    ("Are there any people?", ""),
+)
+"""Each with the start of an answer, which ends where the picture decides the next word."""
+
+ABOUT_ONE_OF_TWO = (
+    ("What is in the {} image?", "The {} image shows a"),
+    ("Describe the {} picture.", "A"),
+    ("What does the {} one show? Be brief.", "A"),
+    ("Name the object in the {} photo. One word.", ""),
+    ("Look at the {} picture. Is it a cat, a bike or a cup?", ""),
+    ("Caption the {} image.", "A"),
+)
+
+WITHOUT_A_PICTURE = (
+    ("What is the capital of France?", "The capital of France is"),
+    ("What is 7 plus 5?", ""),
+    ("Who wrote Hamlet?", ""),
+    ("How many legs does a spider have?", "A spider has"),
+    ("Translate 'thank you' into German.", ""),
+    ("What is the opposite of cold?", ""),
+    ("Name a planet with rings.", ""),
+    ("At what temperature does water boil?", "Water boils at"),
+    ("Which is heavier, iron or wood?", ""),
+    ("Give me a tip for sleeping well.", ""),
+)

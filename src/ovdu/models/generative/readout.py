@@ -38,7 +38,7 @@ class LanguageReadout:
 
     @property
     def architecture(self) -> str:
-        return repr((self.speaker, self.connector, self.tap))
+        return repr((self.speaker.key, self.connector, self.tap))
 
     def depth(self, tower: Tower) -> int:
         return self.tap.depth

@@ -1,25 +1,33 @@
 """A language model that is shown pictures as features: how likely it finds an answer, and what it says."""
 
 import copy
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property, lru_cache
 from itertools import takewhile
 from typing import Any, Self
 
 import torch
+from jinja2 import TemplateError
 from PIL import Image
 from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 from transformers import Cache
 
+from ovdu.cache import content_key
 from ovdu.errors import OvduError
 
 Size = tuple[int, int]
 """A picture's width and height, which decide how it is tiled."""
+Grid = tuple[int, int]
+"""The rows and columns of a picture's tiles, which an overview follows."""
+ONE_VIEW: Grid = (0, 0)
+Thinning = Tensor | None
+"""(tiles, tokens): for how many picture tokens each stands. Those with 0 are left out, to save time."""
 
 _MOST_TOKENS = 2048
 """In a batch of answers, each of which holds its own copy of the prompt's keys and values."""
+_TINY_TILE = 8
 
 
 def is_same_answer(first: str, second: str) -> bool:
@@ -36,9 +44,19 @@ def _cache_of(output: Any) -> tuple[str, Any]:
     return next((name, value) for name, value in output.items() if isinstance(value, Cache))
 
 
+def _thinned(counts: Tensor | None, start: int, stop: int) -> dict[str, Tensor]:
+    """The library's arguments by which each token from `start` to `stop` weighs as `counts` of its like."""
+    if counts is None:
+        return {}
+    seen = counts[:stop].nonzero()[:, 0]
+    seeing = seen[seen >= start, None]
+    bias = torch.where(seen < seeing, counts[seen].log(), torch.where(seen == seeing, 0, -torch.inf))
+    return {"position_ids": seeing.T, "attention_mask": bias[None, None].to(counts.dtype)}
+
+
 @dataclass(frozen=True)
 class Exchange:
-    """A question about one picture, as tokens, and perhaps an answer."""
+    """A question about pictures, as tokens, and perhaps an answer."""
 
     prompt: tuple[int, ...]
     kinds: tuple[int, ...] | None
@@ -61,13 +79,17 @@ class Speaker:
         self._processor = processor
         self._reads_prompt_whole = reads_prompt_whole
         self._picture_token: int = native.config.image_token_id
-        self.asking = lru_cache(maxsize=1024)(self._asking)
+        self.asking_about = lru_cache(maxsize=1024)(self._asking_about)
+        self._grid = lru_cache(maxsize=1024)(self._grid_of)
 
-    def __repr__(self) -> str:
-        """Enters cache keys."""
-        text = self._native.config.text_config.to_dict()
+    @cached_property
+    def key(self) -> str:
+        """Of all but the weights that decides an answer."""
+        text, processor = self._native.config.text_config.to_dict(), self._processor
         settings = {key: value for key, value in text.items() if key not in ("dtype", "_name_or_path")}
-        return repr((settings, self._processor.chat_template, self.is_tiled))
+        tokenizer = processor.tokenizer.backend_tokenizer.to_str(), processor.tokenizer.special_tokens_map
+        reading = processor.to_json_string(), processor.chat_template, tokenizer, sorted(self._stops)
+        return content_key(repr((settings, reading)))
 
     @property
     def device(self) -> torch.device:
@@ -81,28 +103,55 @@ class Speaker:
     def is_tiled(self) -> bool:
         return bool(getattr(self._processor.image_processor, "do_image_splitting", False))
 
-    def tiles(self, size: Size | None) -> int:
-        """How many a picture of that size has, its overview included."""
-        whole, one = (self.asking("", each).prompt.count(self._picture_token) for each in (size, None))
-        return whole // one
+    @property
+    def widest_grid(self) -> int:
+        """The most tiles along a side, even with tiles off: some servers ignore that. 0 if it cuts none."""
+        images = self._processor.image_processor
+        return (
+            -(-images.size["longest_edge"] // images.max_image_size["longest_edge"]) if self.can_tile else 0
+        )
+
+    @cached_property
+    def most_pictures(self) -> int:
+        """In a turn, up to two. Some chat templates place one, whatever they are given."""
+        try:
+            return self._conversation("Why?", pictures=2).count(self._processor.image_token)
+        except (TypeError, TemplateError):  # a template for text alone, which takes no list of parts
+            return 0
+
+    def picture_tokens(self, exchange: Exchange) -> int:
+        return exchange.prompt.count(self._picture_token)
 
     def require_sayable(self, text: str) -> None:
         if not is_same_answer(spoken := self.decode(self.words(text)), text):
             raise OvduError(f"The model's tokenizer turns {text!r} into {spoken!r}. Give --say other words.")
 
-    def _asking(self, question: str, size: Size | None = None, *, picture_last: bool = False) -> Exchange:
-        """Without `size`, about a picture of one view."""
+    def asking(self, question: str, size: Size | None = None) -> Exchange:
+        """About one picture, which without `size` has one view."""
+        return self.asking_about(question, self._grid(size) if size and self.is_tiled else ONE_VIEW)
+
+    def _grid_of(self, size: Size) -> Grid:
+        cut = self._processor.image_processor(Image.new("RGB", size), return_row_col_info=True)
+        return cut["rows"][0][0], cut["cols"][0][0]
+
+    def _asking_about(self, question: str, *grids: Grid, picture_last: bool = False) -> Exchange:
         tokenizer = self._processor.tokenizer
         if marks := [mark for mark in self._picture_marks if mark in question]:
             raise OvduError(f"The question holds {marks[0]}, which stands for a picture. Leave it out.")
-        text = self._conversation(question, picture_last=picture_last)
-        side = self._native.config.vision_config.image_size
+        text = self._conversation(question, pictures=len(grids), picture_last=picture_last)
+        # Only the tiles' number reaches the prompt, so tiny ones will do.
+        sizes = [(_TINY_TILE * max(1, columns), _TINY_TILE * max(1, rows)) for rows, columns in grids]
+        tiny = {
+            "do_resize": False,
+            "do_image_splitting": True,
+            "max_image_size": {"longest_edge": _TINY_TILE},
+        }
         inputs = self._processor(
-            images=[[Image.new("RGB", size or (side, side))]],
+            images=[[Image.new("RGB", size) for size in sizes]],
             text=[text],
             add_special_tokens=not (tokenizer.bos_token and text.startswith(tokenizer.bos_token)),
-            do_resize=size is not None,
             return_tensors="pt",
+            **(tiny if self.can_tile else {}),
         )
         if (length := inputs.input_ids.shape[1]) > (
             most := self._native.config.text_config.max_position_embeddings
@@ -118,7 +167,7 @@ class Speaker:
     def words(self, answer: str) -> list[int]:
         """The tokens of `answer` as they follow a prompt, whose last characters can change them."""
         prompt, opening, _ = self._turn
-        before, after = map(self._encode, (prompt, prompt + opening + answer))
+        before, after = map(self._encode, (prompt, prompt + opening + answer if answer else prompt))
         return after[_shared_length(before, after) :]
 
     @cached_property
@@ -133,49 +182,62 @@ class Speaker:
             (token for token in self._encode(self._turn[2]) if token in self._stops), min(self._stops)
         )
 
-    def log_likelihoods(self, features: Tensor, exchanges: Sequence[Exchange]) -> Tensor:
-        """Of each exchange's answer. What they all start with, which is mostly the picture, runs once."""
+    def log_likelihoods(
+        self, features: Tensor, exchanges: Sequence[Exchange], thinning: Thinning = None
+    ) -> Tensor:
+        """Of each exchange's answer."""
+        found = zip(self.predictions(features, exchanges, thinning), exchanges, strict=True)
+        return torch.stack([rows[range(len(rows)), each.answer].sum() for rows, each in found])
+
+    def predictions(
+        self, features: Tensor, exchanges: Sequence[Exchange], thinning: Thinning = None
+    ) -> Iterator[Tensor]:
+        """For each exchange, the log-probabilities in each place of its answer: (places, vocabulary).
+
+        What they all start with, which is mostly the picture, runs once.
+        """
         rows = [exchange.tokens for exchange in exchanges]
         shared = min(_shared_length(*rows), *(len(row) - 1 for row in rows))
         if shared < max(map(self._read_together, exchanges)):
-            return torch.cat([self.log_likelihoods(features, [exchange]) for exchange in exchanges])
+            for exchange in exchanges:
+                yield from self.predictions(features, [exchange], thinning)
+            return
 
+        inputs, counts = self._inputs(features, exchanges[0], shared), None
+        if thinning is not None and exchanges[0].kinds is None:  # token types make masks of their own
+            counts = inputs["inputs_embeds"].new_ones(max(map(len, rows)))
+            places = [place for place, token in enumerate(rows[0][:shared]) if token == self._picture_token]
+            counts[places] = thinning.flatten().to(counts)
+            inputs["inputs_embeds"] = inputs["inputs_embeds"][:, counts[:shared] > 0]
         first = min(len(exchange.prompt) for exchange in exchanges) - 1
         start = self._native(
-            **self._inputs(features, exchanges[0], shared),
-            use_cache=True,
-            logits_to_keep=max(1, shared - first),
+            **inputs, **_thinned(counts, 0, shared), use_cache=True, logits_to_keep=max(1, shared - first)
         )
         size = max(1, _MOST_TOKENS // max(map(len, rows)))
-        batches = (exchanges[place : place + size] for place in range(0, len(rows), size))
-        return torch.cat([self._continue(start, shared, batch) for batch in batches])
+        for place in range(0, len(rows), size):
+            yield from self._continue(start, shared, exchanges[place : place + size], counts)
 
-    def _continue(self, start: Any, shared: int, exchanges: Sequence[Exchange]) -> Tensor:
+    def _continue(
+        self, start: Any, shared: int, exchanges: Sequence[Exchange], counts: Tensor | None
+    ) -> Iterator[Tensor]:
         """`start` is the model's output for the first `shared` tokens."""
-        tokens = pad_sequence([torch.tensor(each.tokens) for each in exchanges], batch_first=True).to(
-            self.device
-        )
-        first = min(len(exchange.prompt) for exchange in exchanges) - 1
+        tokens = pad_sequence([torch.tensor(each.tokens) for each in exchanges], batch_first=True)
+        first, last = min(len(exchange.prompt) for exchange in exchanges) - 1, tokens.shape[1] - 1
         logits = start.logits.expand(len(tokens), -1, -1)
-        if shared < tokens.shape[1] - 1:
+        if shared < last:
             name, shared_cache = _cache_of(start)
             cache = copy.copy(shared_cache)
             cache.layers = list(map(copy.copy, cache.layers))
             cache.batch_repeat_interleave(len(tokens))
             # Padding follows every real token, so none attends to it.
-            wanted = tokens.shape[1] - 1 - max(shared, first)
-            rest = self._native(input_ids=tokens[:, shared:-1], logits_to_keep=wanted, **{name: cache})
+            rest = self._native(
+                input_ids=tokens[:, shared:last].to(self.device),
+                logits_to_keep=last - max(shared, first),
+                **{name: cache, **_thinned(counts, shared, last)},
+            )
             logits = torch.cat([logits, rest.logits], dim=1)
-        targets = tokens[:, first + 1 :]
-        chances = (
-            logits[:, -targets.shape[1] :].float().log_softmax(-1).gather(-1, targets[..., None])[..., 0]
-        )
-        return torch.stack(
-            [
-                row[len(exchange.prompt) - first - 1 :][: len(exchange.answer)].sum()
-                for row, exchange in zip(chances, exchanges, strict=True)
-            ]
-        )
+        for row, exchange in zip(logits[:, first - last :], exchanges, strict=True):
+            yield row[len(exchange.prompt) - 1 - first :][: len(exchange.answer)].float().log_softmax(-1)
 
     @torch.no_grad()
     def reply(self, features: Tensor, exchange: Exchange, longest: int) -> Tensor:
@@ -211,10 +273,12 @@ class Speaker:
             return len(exchange.prompt)
         return len(exchange.prompt) - exchange.prompt[::-1].index(self._picture_token)
 
-    def _conversation(self, question: str, answer: str | None = None, *, picture_last: bool = False) -> str:
+    def _conversation(
+        self, question: str, answer: str | None = None, *, pictures: int = 1, picture_last: bool = False
+    ) -> str:
         if not self._processor.chat_template:  # PaliGemma, whose processor ends the prompt itself
-            return f"{self._processor.image_token}{question}{answer or ''}"
-        content = [{"type": "image"}, {"type": "text", "text": question}]
+            return f"{self._processor.image_token * pictures}{question}{answer or ''}"
+        content = [*[{"type": "image"}] * pictures, {"type": "text", "text": question}]
         turns = [{"role": "user", "content": content[::-1] if picture_last else content}]
         if answer is not None:
             turns.append({"role": "assistant", "content": [{"type": "text", "text": answer}]})
