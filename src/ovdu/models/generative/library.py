@@ -80,7 +80,7 @@ class GenerativeLibrary:
     def _require_fitting_processor(self) -> None:
         """transformers finds these faults only when it is asked, and features given as embeddings never."""
         processor, speaker, config = self._processor, self.readout.speaker, self.native.config
-        if not (processor.chat_template or self._family.reads_prompt_whole):
+        if not (speaker.has_chat_template or self._family.reads_prompt_whole):
             raise OvduError(
                 "Neither the model's processor nor its tokenizer has a chat template, so it cannot be asked "
                 "anything. Use its instruction-tuned checkpoint, or copy that one's chat_template.jinja."

@@ -96,6 +96,10 @@ class Speaker:
         return torch.device(self._native.device)
 
     @property
+    def has_chat_template(self) -> bool:
+        return bool(self._processor.chat_template)
+
+    @property
     def can_tile(self) -> bool:
         return hasattr(self._processor.image_processor, "do_image_splitting")
 
@@ -276,7 +280,7 @@ class Speaker:
     def _conversation(
         self, question: str, answer: str | None = None, *, pictures: int = 1, picture_last: bool = False
     ) -> str:
-        if not self._processor.chat_template:  # PaliGemma, whose processor ends the prompt itself
+        if not self.has_chat_template:  # PaliGemma, whose processor ends the prompt itself
             return f"{self._processor.image_token * pictures}{question}{answer or ''}"
         content = [*[{"type": "image"}] * pictures, {"type": "text", "text": question}]
         turns = [{"role": "user", "content": content[::-1] if picture_last else content}]
