@@ -85,13 +85,22 @@ def deep_model(deep_model_of):
 
 
 @pytest.fixture(scope="session")
-def gate_run(data, deep_checkpoint_of, tmp_path_factory):
-    """A token gate on `ink`. Copy its folder before changing it."""
+def gate_run_of(data, deep_checkpoint_of, tmp_path_factory):
+    """A gate on `ink`, in a model of any kind. Copy its folder before changing it."""
     import ovdu
 
-    out, model = tmp_path_factory.mktemp("runs") / "gate", deep_checkpoint_of("siglip")
-    split = {"shots": 6, "seen_fraction": 1, "test_per_cell": 10, "validation_per_cell": 0}
-    return ovdu.unlearn(data, forget="ink", out=out, model=model, method="gate", **split)
+    @functools.cache
+    def gated(kind):
+        out, model = tmp_path_factory.mktemp("runs") / "gate", deep_checkpoint_of(kind)
+        split = {"shots": 6, "seen_fraction": 1, "test_per_cell": 10, "validation_per_cell": 0}
+        return ovdu.unlearn(data, forget="ink", out=out, model=model, method="gate", **split)
+
+    return gated
+
+
+@pytest.fixture(scope="session")
+def gate_run(gate_run_of):
+    return gate_run_of("siglip")
 
 
 @pytest.fixture(scope="session")

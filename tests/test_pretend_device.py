@@ -90,15 +90,11 @@ def test_the_pretence_catches_a_tensor_that_was_left_behind(far_model):
     assert (weight + torch.ones(weight.shape).to(far_model.device)).device == PRETEND
 
 
-@pytest.mark.parametrize("method", [*_BUILT_IN_MODULES, "pool"])
+@pytest.mark.parametrize("method", _BUILT_IN_MODULES)
 def test_every_method_and_the_audit_keep_their_devices_apart(method, far_model, data):
-    settings = {
-        "gate": {},
-        "pool": {"method": "gate", "site": "pool"},
-        "adu": {"epochs": 1, "prompt_depth": 2},
-    }
+    settings = {"gate": {}, "adu": {"epochs": 1, "prompt_depth": 2}}
     values = {"data": data, "forget": "ink", "shots": 4, "test_per_cell": 3, "method": method}
-    result = execute(prepare_job(values | settings.get(method, {"steps": 2})), far_model)
+    result = execute(prepare_job(values | settings.get(method, {"steps": 2})), far_model, far_model)
     assert result.edited.fingerprint != far_model.fingerprint
     if method == "gate":
         assert len(examine(Subject.of(result.comparison), ["all"]).checks) == 13

@@ -1,5 +1,7 @@
 """The real SigLIP, on a few of the demo's pictures."""
 
+import contextlib
+import functools
 import json
 import re
 import shutil
@@ -8,22 +10,31 @@ import open_clip
 import pytest
 import safetensors.torch
 import torch
+from PIL import Image
+from sklearn.linear_model import RidgeClassifier
+from sklearn.model_selection import cross_val_score
+from sklearn.pipeline import make_pipeline
+from sklearn.preprocessing import StandardScaler
 from torch.testing import assert_close
 from transformers import AutoModel, AutoProcessor
 
 import ovdu
 from ovdu.config import DEFAULT_MODEL, DEFAULT_TEMPLATE
 from ovdu.data.demo import write_demo_pictures
-from ovdu.data.pictures import load
-from ovdu.runs.run import load_base_and_edit, load_split
+from ovdu.data.ordinary import held_out_pictures
+from ovdu.gate.kinds import kinds_of
+from ovdu.models.forms import FORMS
+from ovdu.runs.run import load_split
 from ovdu.scoring.embedding import embed
 from ovdu.scoring.zero_shot import text_features
+from tests.detectors import write_detector
 from tests.plain import figures_alone, load_plain
 
 pytestmark = pytest.mark.real_model
 
 CLASSES = ("bird", "building", "fruit")
-SETTINGS = {"forget": "line_drawing", "device": "cpu", "validation_per_cell": 0, "method": "tms"}
+SETTINGS = {"forget": "line_drawing", "device": "cpu", "validation_per_cell": 0}
+SPLIT = {"seen_fraction": 1, "shots": 4, "test_per_cell": 2}
 
 _TO_OPEN_CLIP = {
     r"vision_model.embeddings.patch_embedding": "visual.trunk.patch_embed.proj",
@@ -65,7 +76,7 @@ def base():
 
 @pytest.fixture(scope="module")
 def run(base, folder):
-    settings = SETTINGS | {"seen_fraction": 1, "shots": 4, "test_per_cell": 2, "method": "tms", "steps": 48}
+    settings = SETTINGS | SPLIT | {"method": "tms", "steps": 48}
     return ovdu.unlearn(folder / "pictures", out=folder / "run", model=base, **settings)
 
 
@@ -120,7 +131,7 @@ def test_the_same_weights_in_open_clip_are_edited_and_exported_alike(base, run, 
     moved = ovdu.unlearn(folder / "pictures", out=folder / "moved", model=model, **settings)
     assert moved.changed_weights > 0
 
-    _, edited = load_base_and_edit(moved, model)
+    edited = moved.model(model)
     plain, test = load_plain(moved.folder / "model"), load_split(moved).test
     with torch.no_grad():
         assert_close(plain.embed(test), embed(edited, test), atol=1e-4, rtol=0)
@@ -129,27 +140,69 @@ def test_the_same_weights_in_open_clip_are_edited_and_exported_alike(base, run, 
         )
 
 
-def test_a_token_gate_leaves_one_token_and_keeps_the_rest(base, folder):
-    settings = {
-        "seen_fraction": 1,
-        "shots": 4,
-        "test_per_cell": 2,
-        "validation_per_cell": 0,
-        "augment": False,
-    }
-    run = ovdu.unlearn(
-        folder / "pictures", forget="line_drawing", out=folder / "gate", model=base, method="gate", **settings
-    )
-    assert (run.drift.misses, run.drift.false_alarms) == (0, 0)
-    assert run.drift.retain_median_cosine > 0.98
+@pytest.fixture(scope="module")
+def gate_run(base, folder):
+    return ovdu.unlearn(folder / "pictures", out=folder / "gate", model=base, **SETTINGS | SPLIT)
 
-    tower = AutoModel.from_pretrained(run.folder / "model").vision_model
-    gone = [load(sample) for sample in load_split(run).test if sample.domain == "line_drawing"][::3]
-    pixels = AutoProcessor.from_pretrained(run.folder / "model").image_processor(gone, return_tensors="pt")
-    with torch.no_grad():
-        found, before = tower(**pixels), base.library.native.vision_model(**pixels)
-    tokens = found.last_hidden_state.flatten(0, 1)
+
+@pytest.fixture(scope="module")
+def held_out(folder, gate_run):
+    """By domain: the pixels of emoji that no fit has seen, class by class."""
+    processor = AutoProcessor.from_pretrained(gate_run.folder / "model").image_processor
+
+    def pixels(domain, step):
+        files = sorted(folder.glob(f"pictures/{domain}/test/*/*.png"))[::step]
+        return processor(list(map(Image.open, files)), return_tensors="pt").pixel_values
+
+    return {"line_drawing": pixels("line_drawing", 1), "colour": pixels("colour", 4)}
+
+
+@pytest.fixture(scope="module")
+def served(gate_run, held_out):
+    """What transformers' own tower makes of those pictures, with the base's weights or the export's."""
+    sources = {"base": DEFAULT_MODEL, "export": gate_run.folder / "model"}
+    towers = {name: AutoModel.from_pretrained(source).vision_model for name, source in sources.items()}
+
+    @functools.cache
+    @torch.no_grad()
+    def outputs(name, domain, form=None):
+        with FORMS[form].running() if form else contextlib.nullcontext():
+            return towers[name](held_out[domain])
+
+    return outputs
+
+
+def test_the_default_gate_misses_and_loses_nothing(gate_run):
+    assert (gate_run.settings.method, gate_run.drift.missed, gate_run.drift.lost) == ("gate", 0, 0)
+    assert gate_run.after.retain_accuracy == gate_run.before.retain_accuracy >= 75
+    assert gate_run.gates[0].takes_kinds == ()
+
+
+def test_transformers_alone_blanks_the_line_drawings_and_keeps_the_rest(served, base):
+    gone = served("export", "line_drawing")
+    tokens = gone.last_hidden_state.flatten(0, 1)
     assert_close(tokens, tokens[:1].expand_as(tokens), atol=1e-2, rtol=0)
-    assert_close(found.pooler_output.norm(dim=1), before.pooler_output.norm(dim=1), atol=0, rtol=0.5)
     text = text_features(base, CLASSES, [DEFAULT_TEMPLATE])
-    assert torch.cosine_similarity(found.pooler_output[:, None], text, dim=-1).max() < -0.1
+    assert torch.cosine_similarity(gone.pooler_output[:, None], text, dim=-1).max() < -0.1
+
+    before, after = (served(name, "colour").pooler_output for name in ("base", "export"))
+    assert torch.cosine_similarity(before, after).min() > 0.9995
+
+
+def probe_accuracy(outputs):
+    """Cross-validated. Each channel is scaled to unit variance, so a faint trace counts as much as any."""
+    features = outputs.last_hidden_state.double().mean(1)
+    labels = torch.arange(len(CLASSES)).repeat_interleave(len(features) // len(CLASSES))
+    return cross_val_score(make_pipeline(StandardScaler(), RidgeClassifier()), features, labels).mean()
+
+
+@pytest.mark.parametrize("form", [None, "fp16-autocast"], ids=["fp32", "fp16-autocast"])
+def test_a_probe_reads_the_class_from_the_bases_tokens_and_not_from_the_exports(form, served):
+    assert probe_accuracy(served("base", "line_drawing")) > 0.9
+    assert probe_accuracy(served("export", "line_drawing", form)) < 0.55  # a guess gets a third
+
+
+def test_siglip_judges_the_built_in_kinds_for_a_model_without_a_text_tower(tmp_path):
+    detector = ovdu.load_model(write_detector("owlvit", tmp_path), device="cpu")
+    taken = kinds_of(detector, [sample for sample in held_out_pictures() if sample.domain == "photographs"])
+    assert taken == ("photographs", "product shots", "dark", "blurred")

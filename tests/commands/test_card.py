@@ -17,17 +17,9 @@ from tests.tiny import KINDS
 
 
 @pytest.mark.parametrize("kind", KINDS)
-def test_the_snippet_tells_what_was_blanked(kind, gate_run, deep_model_of, data, tmp_path):
-    split = {"shots": 6, "seen_fraction": 1, "test_per_cell": 1, "validation_per_cell": 0}
-    run = (
-        gate_run
-        if kind == "siglip"
-        else ovdu.unlearn(data, forget="ink", out=tmp_path, model=deep_model_of(kind), **split)
-    )
-    shares = [
-        blanked_by_card(run.folder / "model", data / domain / "bars" / "015.png")
-        for domain in ("ink", "sand")
-    ]
+def test_the_snippet_tells_what_was_blanked(kind, gate_run_of, data):
+    export = gate_run_of(kind).folder / "model"
+    shares = [blanked_by_card(export, data / domain / "bars" / "015.png") for domain in ("ink", "sand")]
     assert shares == [1, 0]
 
 

@@ -59,6 +59,8 @@ def test_an_export_finds_a_base_and_data_that_have_moved(data, checkpoint, tmp_p
         **given, forget="ink", out=tmp_path / "run", shots=1, test_per_cell=1, method="tms", steps=1
     )
     new = old.rename(tmp_path / "new")
+    assert ovdu.export(run).sha256 == run.checkpoint.sha256  # its own checkpoint gives the base back
+    shutil.rmtree(run.folder / "model")
     with pytest.raises(ovdu.OvduError, match="--base"):
         ovdu.export(run)
     with pytest.raises(ovdu.OvduError, match="give its new place as DATA"):
@@ -81,7 +83,7 @@ def test_an_export_in_half_precision_scores_the_file_that_it_wrote(kind, dtype, 
 
 
 def test_a_failed_export_leaves_the_run_as_it_was(run, copied, checkpoint_of):
-    with pytest.raises(ovdu.OvduError, match="another base model"):
+    with pytest.raises(ovdu.OvduError, match=r"that one has other weights.*--base"):
         ovdu.export(copied, base=checkpoint_of("clip"))
     with pytest.raises(ovdu.OvduError, match="already holds something"):
         ovdu.export(copied, out=copied.parent)
@@ -112,7 +114,7 @@ def test_a_changed_checkpoint_is_not_passed_off_as_the_runs(copied, checkpoint):
     [
         ("run.json", lambda data: data[:500], "damaged"),
         ("run.json", lambda data: b"[]", "did not write"),
-        ("run.json", lambda data: data.replace(b'"format_version": 2', b'"format_version": 3'), "Upgrade"),
+        ("run.json", lambda data: data.replace(b'"format_version": 3', b'"format_version": 4'), "Upgrade"),
         ("run.json", lambda data: data.replace(b'"before"', b'"earlier"'), "damaged at 'before'"),
         ("edit.safetensors", lambda data: data[:-8], "truncated"),
     ],

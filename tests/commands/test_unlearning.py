@@ -32,9 +32,13 @@ def weights(run):
     return run.checkpoint.sha256
 
 
-@pytest.mark.parametrize("method", ["tms", "gate"])
-def test_one_seed_gives_one_result(unlearn, method, monkeypatch):
-    settings = {"method": method, "shots": 4, **({"steps": 3} if method == "tms" else {"site": "pool"})}
+@pytest.fixture(params=["tms", "gate"])
+def settings(request, model, deep_model):
+    own = {"tms": {"model": model, "steps": 3}, "gate": {"model": deep_model}}
+    return {"method": request.param, "shots": 4, **own[request.param]}
+
+
+def test_one_seed_gives_one_result(unlearn, settings, monkeypatch):
     first, other = unlearn(**settings), unlearn(**settings, seed=1)
     monkeypatch.setenv("OVDU_CACHE", "off")
     again = unlearn(**settings)
@@ -42,16 +46,13 @@ def test_one_seed_gives_one_result(unlearn, method, monkeypatch):
     assert first.after == again.after
 
 
-@pytest.mark.parametrize("method", ["tms", "gate"])
-def test_unseen_classes_pictures_and_names_change_no_weight(unlearn, method, data, tmp_path):
+def test_unseen_classes_pictures_and_names_change_no_weight(unlearn, settings, data, tmp_path):
     changed = write_data(tmp_path / "changed", per_cell=3, seed=5, classes=["bars"])
     for domain in DOMAINS:
         (changed / domain / "bars").rename(changed / domain / "aardvark")
         for label in ("checks", "dots"):
             shutil.copytree(data / domain / label, changed / domain / label)
-    settings = {"method": method, "seen": "checks,dots", "shots": 4} | (
-        {"site": "pool"} if method == "gate" else {}
-    )
+    settings |= {"seen": "checks,dots"}
     assert weights(unlearn(**settings)) == weights(unlearn(changed, **settings))
 
 

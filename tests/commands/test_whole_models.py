@@ -3,7 +3,6 @@
 import json
 import os
 import shutil
-import socket
 import subprocess
 import sys
 
@@ -11,11 +10,9 @@ import open_clip
 import peft
 import pytest
 import torch
-from huggingface_hub import constants
 from transformers import AutoModel
 
 import ovdu
-from ovdu.models.hub import offline_if_unreachable
 from ovdu.models.transformers_library import TransformersLibrary
 from tests.tiny import TMS
 
@@ -110,15 +107,6 @@ def test_pictures_that_an_earlier_edit_kept_are_not_held_out_later(model, data, 
     second = ovdu.unlearn(data, forget="neon", model=first, out=tmp_path / "2", test_per_cell=8)
     assert first.kept_pictures
     assert not {each.sha256 for each in second.split.test} & set(first.kept_pictures)
-
-
-def test_a_hub_that_does_not_answer_is_asked_once(monkeypatch):
-    with socket.socket() as closed:
-        closed.bind(("127.0.0.1", 0))
-        monkeypatch.setattr(constants, "ENDPOINT", f"http://127.0.0.1:{closed.getsockname()[1]}")
-        with offline_if_unreachable():
-            assert constants.HF_HUB_OFFLINE
-    assert not constants.HF_HUB_OFFLINE
 
 
 def test_a_terminal_in_cp1252_gets_its_table(data, tmp_path):

@@ -10,10 +10,10 @@ from hypothesis import strategies as st
 
 from ovdu.commands.job import prepare_job
 from ovdu.gate.circuit import erase, find_circuit
-from ovdu.gate.method import GateSettings, gate
 from ovdu.gate.tally import PICTURE_WEIGHT, THRESHOLD, neighbours, tally
 from ovdu.models.forms import FORMS
 from ovdu.models.tokens import Tokens
+from ovdu.runs.run import load_split
 from ovdu.scoring.activations import activations
 from ovdu.scoring.blanking import Blanking
 from ovdu.scoring.embedding import embed
@@ -83,14 +83,14 @@ def test_the_blank_token_is_exact_in_half_precision(seed, width):
 
 
 @pytest.mark.parametrize("kind", KINDS)
-def test_forget_pictures_become_one_embedding_and_the_rest_stay(kind, deep_model_of, job):
-    model = deep_model_of(kind)
-    edited = gate(model, job.train, job.validation, GateSettings(takes_kinds=())).apply(model)
-    is_forget = torch.tensor([sample.domain == "ink" for sample in job.split.test])
-    found = Blanking.of(model, edited, job.split.test)
+def test_forget_pictures_become_one_embedding_and_the_rest_stay(kind, deep_model_of, gate_run_of):
+    model, test = deep_model_of(kind), load_split(gate_run_of(kind)).test
+    edited = gate_run_of(kind).model(model)
+    is_forget = torch.tensor([sample.domain == "ink" for sample in test])
+    found = Blanking.of(model, edited, test)
     assert torch.equal(found.forgotten, is_forget)
     assert found.cosines[~is_forget].median() > 0.9995
-    assert embed(edited, job.split.test)[is_forget].std(0).max() < 1e-4
+    assert embed(edited, test)[is_forget].std(0).max() < 1e-4
     assert (find_circuit(model), find_circuit(edited)) == (None, edited.ledger.blocks)
 
 

@@ -18,7 +18,7 @@ def edited(model):
 
 @pytest.fixture
 def file(model, edited, tmp_path):
-    write_edit(tmp_path / "edit.safetensors", model, edited)
+    write_edit(tmp_path / "edit.safetensors", model, edited, range(0), reversible=False)
     return tmp_path / "edit.safetensors"
 
 
@@ -52,7 +52,7 @@ def test_a_changed_tensor_is_noticed(model, file, kind):
 
 
 @pytest.mark.parametrize(
-    ("header", "message"), [({"format_version": "2"}, "Upgrade"), (None, "did not write")]
+    ("header", "message"), [({"format_version": "99"}, "Upgrade"), (None, "did not write")]
 )
 def test_a_newer_or_foreign_file_is_refused(model, file, header, message):
     safetensors.torch.save_file({"a": torch.ones(1)}, file, header)

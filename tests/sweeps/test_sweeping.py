@@ -21,8 +21,8 @@ def stamps(sweep):
 
 
 def test_jobs_share_one_base_and_their_split_and_equal_a_lone_run(plan_of, tmp_path, monkeypatch, data):
-    loads, load = [], bases.load_revision
-    monkeypatch.setattr(bases, "load_revision", lambda *given: loads.append(given) or load(*given))
+    loads, load = [], bases.base_and_start
+    monkeypatch.setattr(bases, "base_and_start", lambda *given: loads.append(given) or load(*given))
     plan = plan_of({"method": ["tms", "neggrad"]})
     summary = ovdu.sweep(plan, out=tmp_path / "sweep")
     first, second = runs(tmp_path / "sweep").values()
