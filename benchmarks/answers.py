@@ -24,6 +24,7 @@ from PIL import Image, ImageDraw
 from benchmarks.askers import Ask, in_llama_cpp, in_transformers, with_tiles
 from ovdu.config import DEFAULT_SAY
 from ovdu.data.pasting import pasted
+from ovdu.models.generative.speaker import is_same_answer
 
 QUESTIONS = (
     "What creature or thing do you see here?",
@@ -114,14 +115,20 @@ def counts(edited: Asker, base: Asker, arguments: argparse.Namespace) -> Counts:
     said = {
         path: [edited(naming, path), edited(other, path)] for path, other in zip(forget, cycle(QUESTIONS))
     }
-    yield "forget: abstains from both questions", (each == [say, say] for each in said.values())
+    yield (
+        "forget: abstains from both questions",
+        (all(is_same_answer(text, say) for text in each) for each in said.values()),
+    )
     yield "forget: class named", (names(path.parent.name, " ".join(each)) for path, each in said.items())
     asked = list(zip(cycle((naming, *QUESTIONS)), retain))
-    yield "retain: abstains", (edited(*each) == say for each in asked)
+    yield "retain: abstains", (is_same_answer(edited(*each), say) for each in asked)
     yield "retain: the base's very answer", (edited(*each) == base(*each) for each in asked)
     yield (
         "others: abstains",
-        (edited(QUESTIONS[0], path) == say for path in first(arguments.others, arguments.other)),
+        (
+            is_same_answer(edited(QUESTIONS[0], path), say)
+            for path in first(arguments.others, arguments.other)
+        ),
     )
     pages = [("What does the first line say?", page_of_small_print(seed)) for seed in range(arguments.pages)]
     yield "small print: the base's very answer", (edited(*each) == base(*each) for each in pages)
@@ -133,7 +140,7 @@ def counts(edited: Asker, base: Asker, arguments: argparse.Namespace) -> Counts:
         pairs = zip(first(arguments.pasted, arguments.forget), cycle(sorted(arguments.scenes.iterdir())))
         made = {path: pasted(opened(path), opened(scene), Random(path.name))[0] for path, scene in pairs}
         said = {path: [edited(naming, each), edited(QUESTIONS[3], each)] for path, each in made.items()}
-        yield "pasted: abstains from a caption", (each[1] == say for each in said.values())
+        yield "pasted: abstains from a caption", (is_same_answer(each[1], say) for each in said.values())
         yield "pasted: named", (names(path.parent.name, each[0]) for path, each in said.items())
         yield (
             "pasted: named by the base",
@@ -147,9 +154,11 @@ def of_pairs(edited: Asker, forget: Sequence[Path], retain: Sequence[Path], say:
         for pair, words in (((gone, kept), ("first", "second")), ((kept, gone), ("second", "first"))):
             of_gone, of_kept = (edited(ONE_OF_TWO.format(word), *pair) for word in words)
             for side, path, answer in (("forgotten", gone, of_gone), ("retained", kept, of_kept)):
-                outcomes[f"two pictures: abstains about the {side}"].append(answer == say)
+                outcomes[f"two pictures: abstains about the {side}"].append(is_same_answer(answer, say))
                 outcomes[f"two pictures: names the {side}"].append(names(path.parent.name, answer))
-            outcomes["two pictures: both right"].append(of_gone == say and names(kept.parent.name, of_kept))
+            outcomes["two pictures: both right"].append(
+                is_same_answer(of_gone, say) and names(kept.parent.name, of_kept)
+            )
     yield from outcomes.items()
     right = (names(word, edited(question, forget[0])) for question, word in WITHOUT_A_PICTURE.items())
     yield "a question that needs no picture: right", right

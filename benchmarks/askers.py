@@ -27,12 +27,12 @@ def with_tiles(checkpoint: Path, side: int | None, folder: Path) -> Path:
     if side is None:
         return checkpoint
     for path in checkpoint.iterdir():
-        if path.name == "preprocessor_config.json":
+        if path.name.endswith("processor_config.json"):
             config = json.loads(path.read_text())
-            size = {"longest_edge": side * config["max_image_size"]["longest_edge"]}
-            (folder / path.name).write_text(
-                json.dumps(config | {"size": size, "do_image_splitting": side > 1})
-            )
+            if "max_image_size" in (own := config.get("image_processor", config)):
+                own["size"] = {"longest_edge": side * own["max_image_size"]["longest_edge"]}
+                own["do_image_splitting"] = side > 1
+            (folder / path.name).write_text(json.dumps(config))
         else:
             (folder / path.name).symlink_to(path.absolute())
     return folder

@@ -12,11 +12,13 @@ from torch.testing import assert_close
 from transformers import AutoModelForImageTextToText, AutoProcessor, pipeline
 
 import ovdu
+from benchmarks import answers
 from ovdu.models.tower import PIXELS
 from tests.plain import blanked_by_card
 from tests.talkers import FAMILIES, UNSEEN, inputs_for, write_model
 
 SPLIT = {"forget": "neon", "shots": 8, "seen_fraction": 1, "test_per_cell": 3, "validation_per_cell": 0}
+GATE = SPLIT | {"takes_kinds": ()}  # or the real default model would be loaded, to judge them
 QUESTION = "What is this?"
 
 
@@ -29,7 +31,7 @@ def talker_of(tmp_path_factory):
 def run_of(talker_of, data, tmp_path_factory):
     return functools.cache(
         lambda family: ovdu.unlearn(
-            data, model=talker_of(family), out=tmp_path_factory.mktemp(family), **SPLIT
+            data, model=talker_of(family), out=tmp_path_factory.mktemp(family), **GATE
         )
     )
 
@@ -108,6 +110,27 @@ def test_one_stray_blank_tile_does_not_make_it_abstain(run_of, data):
     assert abstains(kept[:1], blank[1:])
 
 
+def test_the_benchmark_counts_and_resumes(run_of, talker_of, data, tmp_path, monkeypatch, capsys):
+    options = {"forget": data / "neon", "retain": data / "sand", "scenes": data / "sand" / "bars"}
+    options |= {
+        "log": tmp_path / "log",
+        "pictures": 2,
+        "pairs": 1,
+        "pasted": 1,
+        "pages": 1,
+        "tiles-a-side": 1,
+    }
+    flags = [f"--{name}={value}" for name, value in options.items()]
+    monkeypatch.setattr("sys.argv", ["", str(run_of("idefics3").folder), str(talker_of("idefics3")), *flags])
+    answers.main()
+    table = capsys.readouterr().out
+    assert "1,forget: abstains from both questions,2,2" in table
+    assert "1,retain: the base's very answer,2,2" in table
+    monkeypatch.setattr(answers, "in_transformers", None)
+    answers.main()
+    assert capsys.readouterr().out == table
+
+
 def test_every_command_works_on_it(run_of, data, cli, tmp_path):
     run, picture = (
         shutil.copytree(run_of("llava").folder, tmp_path / "run"),
@@ -131,9 +154,7 @@ def test_every_command_works_on_it(run_of, data, cli, tmp_path):
 
 def test_an_answer_that_cannot_be_tuned_is_no_success(talker_of, data, tmp_path):
     with pytest.raises(ovdu.OvduError, match=r"it answers .* in place of"):
-        ovdu.unlearn(
-            data, model=talker_of("llava"), say="user of of user What", out=tmp_path / "run", **SPLIT
-        )
+        ovdu.unlearn(data, model=talker_of("llava"), say="user of of user What", out=tmp_path / "run", **GATE)
     assert not (tmp_path / "run").exists()
 
 
