@@ -65,10 +65,12 @@ def own_rows(train: Examples, ordinary: Sequence[Row], *, augment: bool, tiles: 
     if tiles:
         rows += [_tile_of(row, chance) for row in (*given, *ordinary[::3])]
     forget, retain = ([row for row in given if row.role == role] for role in (Role.FORGET, Role.RETAIN))
-    scenes = [row.sample for row in (*retain, *ordinary) if row.sample.domain != "plain"]
+    scenes = [row for row in (*retain, *ordinary) if row.sample.domain != "plain"]
     for inserts, role in ((forget, Role.PASTED), (retain, Role.RETAIN)):
         for insert in chance.sample(2 * inserts, min(2 * len(inserts), _MOST_PASTED[role])):
-            picture, region = pasted(load(insert.sample), load(chance.choice(scenes)), chance)
+            # Of the same fold, or a detector would be shown a picture that it is later tried on.
+            scene = chance.choice([row for row in scenes if row.fold == insert.fold] or scenes)
+            picture, region = pasted(load(insert.sample), load(scene.sample), chance)
             rows.append(Row(as_sample(picture), role, insert.fold, region=region))
     return rows
 
