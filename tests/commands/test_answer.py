@@ -29,6 +29,7 @@ def record(gate_run):
         "after": Scores(forget_accuracy=25, retain_accuracy=88),
         "ordinary": {"scenes": Tally(pictures=40, wrong=0), "charts": Tally(pictures=30, wrong=9)},
         "blanks_regions": True,
+        "gates": (gate_run.gates[0].model_copy(update={"takes_kinds": ()}),),
         "confidently_wrong": 0,
     }
     return lambda **changes: gate_run.record.model_copy(update=measured | changes)
@@ -59,6 +60,12 @@ def test_it_gives_the_counts_and_a_permission_for_answers_alone(record):
         ({"drift": None}, False, "ovdu check"),
         ({"after": Scores(forget_accuracy=42, retain_accuracy=90)}, False, "still recognises too much"),
         ({"after": Scores(forget_accuracy=25, retain_accuracy=84)}, False, "lost accuracy"),
+        (
+            {"earlier": EarlierGates(domains=(), set_aside=40, released=5, forgotten=0, lost=0)},
+            False,
+            "5 of those are no longer wholly forgotten",
+        ),
+        ({"ordinary": {"charts": Tally(pictures=6, wrong=0, partly=2)}}, True, "2 are blanked in part"),
         ({"ordinary": {}}, True, "were not tried, and may be lost"),
         ({"blanks_regions": False}, True, "judges whole pictures"),
         ({"blanks_regions": None}, True, "inside another may still be recognised"),
@@ -67,8 +74,8 @@ def test_it_gives_the_counts_and_a_permission_for_answers_alone(record):
         (
             {"earlier": EarlierGates(domains=("neon",), set_aside=40, forgotten=8, lost=10)},
             True,
-            "Earlier gates already take neon. 40 more are gone on purpose, and not counted. "
-            "The newest gate alone forgets 100, and loses 1.",
+            "Earlier gates already take neon. 40 more are theirs on purpose, and not counted. "
+            "The newest gate adds 100 forgotten, and 1 lost.",
         ),
     ],
 )
@@ -76,6 +83,11 @@ def test_each_finding_is_said_and_the_limits_hold(record, changes, may_serve, wo
     answer = plain_answer(record(**changes))
     assert (answer.may_serve, "It may be served" in answer.text) == (may_serve, may_serve)
     assert words in answer.text
+
+
+def test_a_kind_of_picture_that_is_given_up_is_named(record, gate_run):
+    gates = (gate_run.gates[0].model_copy(update={"takes_kinds": ("charts",)}),)
+    assert "It takes charts to belong to what it forgets" in plain_answer(record(gates=gates)).text
 
 
 def test_a_rounded_checkpoint_or_an_audit_can_withdraw_the_permission(record, gate_run):

@@ -79,6 +79,7 @@ def test_an_export_holds_the_model_alone_and_a_takedown_goes_on_from_its_run(run
 
 def test_a_third_takedown_needs_neither_earlier_run_nor_the_base(data, deep_checkpoint_of, tmp_path):
     base = model = shutil.copytree(deep_checkpoint_of("siglip"), tmp_path / "base")
+    (base / "LICENSE").write_text("Terms.")
     for number, name in enumerate(("ink", "neon")):
         model = ovdu.unlearn(data, forget=name, model=model, out=tmp_path / str(number), **SPLIT)
     assert (model.earlier.domains, model.earlier.lost, model.drift.lost) == (("ink",), 0, 0)
@@ -97,6 +98,16 @@ def test_a_third_takedown_needs_neither_earlier_run_nor_the_base(data, deep_chec
     kept = ovdu.amend(third, must_keep=data / "ink" / "bars" / "000.png", out=tmp_path / "3")
     assert forgotten(kept, data / "ink" / "bars")[0] == (False, None)
     assert {gone for gone, _ in forgotten(kept, data / "ink" / "dots")} == {True}
+    assert (kept.folder / "model" / "LICENSE").read_text() == "Terms."
+
+
+def test_many_alike_pins_hold_and_a_heaps_counts_follow_the_amended_weights(data, deep_model, tmp_path):
+    run = ovdu.unlearn(data, describe="ink", model=deep_model, out=tmp_path / "run")
+    kept = ovdu.amend(run, must_keep=data / "ink" / "bars", out=tmp_path / "kept")
+    assert set(forgotten(kept, data / "ink" / "bars")) == {(False, None)}
+    bare = ovdu.amend(run, remove="ink", out=tmp_path / "bare")
+    assert (run.drift.misses, bare.drift.misses, bare.answer.may_serve) == (0, 100, False)
+    assert (bare.drift.forget_pictures, bare.drift.cross_validated) == (run.drift.forget_pictures, True)
 
 
 def test_the_ledger_of_another_run_is_refused(runs, tmp_path):

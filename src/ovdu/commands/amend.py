@@ -7,7 +7,7 @@ from pathlib import Path
 import torch
 
 from ovdu.commands.execution import Result, save
-from ovdu.commands.measuring import Fields, of_ordinary_pictures, of_pictures, of_weights
+from ovdu.commands.measuring import Fields, cross_validated, of_ordinary_pictures, of_pictures, of_weights
 from ovdu.data.catalogue import Sample
 from ovdu.data.messages import a_few
 from ovdu.data.pictures import require_readable
@@ -70,7 +70,7 @@ def amend(
         comparison = Comparison.of(original, edited, split, parent.settings.templates) if split else None
         changes = {
             **of_weights(original, edited),
-            **_figures(parent, original, edited, comparison, removed),
+            **(_figures(parent, before, comparison, pins) if comparison else _unmeasured(original, edited)),
             "changed_sides": _changed_sides(
                 original, before, edited, [*forget, *keep, *(split.test if split else ())]
             ),
@@ -121,17 +121,25 @@ def _test_pictures(parent: Run, pins: Collection[str]) -> Split | None:
     return split.testing_on(test) if len({sample.domain in split.forget for sample in test}) == 2 else None
 
 
-def _figures(
-    parent: Run, base: Model, edited: Model, comparison: Comparison | None, removed: Collection[str]
-) -> Fields:
-    if comparison and (removed or not (parent.drift and parent.drift.cross_validated)):
-        return of_pictures(comparison)
+def _figures(parent: Run, before: Model, comparison: Comparison, pins: Collection[str]) -> Fields:
+    """A heap's pictures were fitted on, so each one that cross-validation got wrong stays wrong."""
+    figures, split = of_pictures(comparison), comparison.split
+    if not (parent.drift and parent.drift.cross_validated):
+        return figures
+    samples = [sample for sample in (*split.train, *split.test) if sample.sha256 not in pins]
+    is_forget = torch.tensor([sample.domain in split.forget for sample in samples])
+    was_wrong = Blanking.as_served(comparison.before.model, before, samples, is_forget).wrong(is_forget)
+    mistakes, blank = {each.sha256: each for each in parent.mistakes}, {}
+    for sample, forget, wrong in zip(samples, is_forget.tolist(), was_wrong, strict=True):
+        if mistake := mistakes.get(sample.sha256):
+            blank[sample] = torch.tensor([[each == "1" for each in mistake.blank] or [not forget]])
+        elif forget or not wrong:  # or else an earlier gate takes it on purpose
+            blank[sample] = torch.tensor([[forget]])
+    return figures | cross_validated(blank, comparison, figures)
+
+
+def _unmeasured(base: Model, edited: Model) -> Fields:
     ordinary, lost = of_ordinary_pictures(base, edited)
-    if parent.drift and parent.drift.cross_validated and not removed:  # pins change no detector
-        return {
-            "ordinary": ordinary,
-            "mistakes": (*(each for each in parent.mistakes if not each.built_in), *lost),
-        }
     unknown = {"before": Scores(), "after": Scores(), "drift": None, "confidently_wrong": None}
     return unknown | {"ordinary": ordinary, "mistakes": lost}
 

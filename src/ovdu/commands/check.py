@@ -82,7 +82,8 @@ def check(
     given = [*_read(must_forget, "forget"), *_read(must_keep, "retain")]
     _require_one_side_each(given)
     original, shipped = _models(model, run, base, device)
-    sets = tuple(_judge(each, original, shipped, limits) for each in given)
+    blanks_regions = run is None or run.blanks_regions is not False
+    sets = tuple(_judge(each, original, shipped, limits, blanks_regions=blanks_regions) for each in given)
     failed = sum(not each.passed for each in sets)
     summary = (
         f"{failed or 'None'} of {len(sets)} sets failed. Each may have {limits.max_missed:g}% of its "
@@ -146,12 +147,16 @@ def _models(
     return loaded, loaded
 
 
-def _judge(given: _Given, base: Model, shipped: Model, limits: _Limits) -> CheckedSet:
+def _judge(
+    given: _Given, base: Model, shipped: Model, limits: _Limits, *, blanks_regions: bool
+) -> CheckedSet:
+    """A gate that judges whole pictures blanks part of one only where some of its tiles get through."""
     path, side, samples, unreadable = given
     is_forget = torch.full((len(samples),), side == "forget")
     mistakes = mistakes_in(Blanking.as_served(base, shipped, samples, is_forget), samples, is_forget)
     wrong = sum(not each.partly for each in mistakes)
-    is_within = 100 * wrong <= len(samples) * (limits.max_missed if side == "forget" else limits.max_lost)
+    counted = wrong if blanks_regions or side == "retain" else len(mistakes)
+    is_within = 100 * counted <= len(samples) * (limits.max_missed if side == "forget" else limits.max_lost)
     return CheckedSet(
         path=path,
         side=side,

@@ -24,7 +24,7 @@ from ovdu.methods.selection import select
 from ovdu.models.edit import Edit, write_edit
 from ovdu.models.model import Model
 from ovdu.progress import recorded_notes, recorded_warnings
-from ovdu.runs.card import write_card
+from ovdu.runs.card import copy_licence, write_card
 from ovdu.runs.checkpoint import own_dtype, save_checkpoint
 from ovdu.runs.folder import CHECKPOINT, EDIT, LEDGER, finish, writing_to
 from ovdu.runs.ledger_file import write_ledger
@@ -53,13 +53,13 @@ def execute(job: Job, base: Model, start: Model) -> Result:
         edited, diagnostics, edited_at = edit.apply(start), _plain_diagnostics(job, edit), time.perf_counter()
 
         held_out = edit.held_out if isinstance(edit, GateEdit) and job.heap else {}
-        counted, earlier = beside_earlier_gates(base, start, job.split, list(held_out))
+        counted, earlier = beside_earlier_gates(base, start, edited, job.split, list(held_out))
         test = [sample for sample in job.split.test if sample in counted]
         comparison = Comparison.of(base, edited, job.split.testing_on(test), job.settings.templates)
         figures = of_weights(base, edited) | of_pictures(comparison)
         if job.heap:
             blank = {sample: held_out[sample] for sample in counted}
-            figures |= cross_validated(blank, figures, job.split.forget)
+            figures |= cross_validated(blank, comparison, figures)
             figures["coverage"] = coverage_of(job.heap, base, edited, set(held_out) - set(counted))
         general = tuple(score_general(each, base, edited, job.settings.templates) for each in job.general)
         report_findings(comparison, general)
@@ -106,5 +106,6 @@ def save(result: Result, folder: Path, *, with_checkpoint: bool) -> None:
                 checkpoint = save_checkpoint(staging, edited, own_dtype(edited))
                 record = record.model_copy(update={"checkpoint": checkpoint})
                 write_card(staging, record, edited)
+                copy_licence(staging, result.base, edited)
         write_page(folder, result.comparison, record)
         finish(folder, record)

@@ -56,11 +56,11 @@ def export(
         with staged(target) as staging:
             loaded = opened.base(base, device=device)
             edited = opened.model(loaded)
-            is_rounded = dtype not in (None, "float32", own_dtype(edited))
-            if is_own and is_rounded and base is None and not opened.base.is_at_hand(device):
+            is_converted = dtype not in (None, own_dtype(edited))
+            if is_own and is_converted and base is None and not opened.base.is_at_hand(device):
                 raise OvduError(
                     f"The base model is gone, so {target} is the only exact copy of these weights. "
-                    "Give a new folder as --out for the rounded ones."
+                    "Give a new folder as --out for another dtype."
                 )
             require_room(target.parent, checkpoint_bytes(edited))
             checkpoint = save_checkpoint(staging, edited, dtype or own_dtype(edited))
@@ -75,7 +75,7 @@ def export(
                 update={"checkpoint": checkpoint, "format_version": FORMAT_VERSION}
             )
             write_card(staging, record, edited, audit)
-            copy_licence(staging, loaded)  # the run may have lost its own copy with its model/
+            copy_licence(staging, loaded, edited)
         if is_own:
             write_json(opened.folder / RECORD, record)
     return Export(**dict(checkpoint), folder=target)

@@ -19,7 +19,7 @@ from ovdu.errors import OvduError
 from ovdu.examples import Examples, Takedown
 from ovdu.gate.circuit import find_circuit
 from ovdu.gate.ledger import ledger_of, ungated
-from ovdu.gate.method import require_room
+from ovdu.gate.method import gate_depth
 from ovdu.gate.settings import GateSettings
 from ovdu.methods.registry import Method, MethodFunction
 from ovdu.methods.selection import Search, held_out_classes, require_selectable
@@ -118,7 +118,7 @@ def require_fit(model: Model, request: Request) -> None:
     """What the method would refuse of this model, before any picture is read by it."""
     method_settings = request.method_settings
     if isinstance(method_settings, GateSettings):
-        require_room(model, method_settings)
+        gate_depth(model, method_settings)
     elif ledger_of(model).gates or find_circuit(model):
         raise OvduError(
             f"'{model.name}' holds a gate, and training it could release what that forgets. Use --method "

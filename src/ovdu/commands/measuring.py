@@ -80,10 +80,16 @@ def of_ordinary_pictures(base: Model, edited: Model) -> tuple[dict[str, Tally], 
     return {kind: tally(kind) for kind in kinds}, mistakes
 
 
-def cross_validated(blank: Mapping[Sample, Tensor], measured: Fields, forget: Collection[str]) -> Fields:
-    """In place of the counts of pictures that the gate was fitted on. `blank` is cross-validated."""
-    samples, is_forget = list(blank), torch.tensor([sample.domain in forget for sample in blank])
-    found, cosines = Blanking.by_tokens(blank.values()), {"forget_median_cosine", "retain_median_cosine"}
+def cross_validated(blank: Mapping[Sample, Tensor], comparison: Comparison, measured: Fields) -> Fields:
+    """In place of the counts of pictures that the gate was fitted on. `blank` is cross-validated.
+
+    The weights count where they do worse, as they may on tiles or beside a pin.
+    """
+    samples, forget = list(blank), comparison.split.forget
+    is_forget = torch.tensor([sample.domain in forget for sample in samples])
+    shipped = Blanking.as_served(comparison.before.model, comparison.after.model, samples, is_forget)
+    found = Blanking.by_tokens(blank.values()).or_worse(shipped, range(len(samples)), is_forget)
+    cosines = {"forget_median_cosine", "retain_median_cosine"}
     drift = found.drift(is_forget).model_copy(
         update=measured["drift"].model_dump(include=cosines) | {"cross_validated": True}
     )
@@ -92,7 +98,7 @@ def cross_validated(blank: Mapping[Sample, Tensor], measured: Fields, forget: Co
 
 
 def beside_earlier_gates(
-    base: Model, start: Model, split: Split, heap: Sequence[Sample]
+    base: Model, start: Model, edited: Model, split: Split, heap: Sequence[Sample]
 ) -> tuple[Collection[Sample], EarlierGates | None]:
     """The pictures that count, and what `start` does to them all.
 
@@ -111,9 +117,12 @@ def beside_earlier_gates(
     counts = is_forget | ~is_meant
     if counts.equal(is_forget):  # nothing would be left to retain, which is a loss like any other
         counts = torch.ones_like(counts)
+    were_gone = list(compress(samples, found.forgotten & ~counts))
+    now = Blanking.as_served(base, edited, were_gone, torch.ones(len(were_gone), dtype=torch.bool))
     earlier = EarlierGates(
         domains=domains,
         set_aside=int((~counts).sum()),
+        released=int((~now.forgotten).sum()),
         forgotten=int((is_gone & is_forget).sum()),
         lost=int((is_gone & counts & ~is_forget).sum()),
     )

@@ -8,7 +8,7 @@ import torch
 from ovdu.data.catalogue import Sample
 from ovdu.data.messages import a_few
 from ovdu.errors import OvduError
-from ovdu.gate.circuit import require_fit
+from ovdu.gate.circuit import require_capacity
 from ovdu.gate.fitting import HINGES
 from ovdu.gate.ledger import Ledger, PoolGate, with_gates
 from ovdu.gate.pins import Pin, read_pins
@@ -23,9 +23,8 @@ MOST_PINS = 2000
 def lifted(bare: Model, ledger: Ledger, names: Collection[str]) -> Ledger:
     if ledger.wiring and not names:
         return ledger
-    return rewired(bare, replace(ledger, gates=tuple(g for g in ledger.gates if g.record.name not in names)))[
-        0
-    ]
+    left = tuple(gate for gate in ledger.gates if gate.record.name not in names)
+    return rewired(bare, replace(ledger, gates=left))[0]
 
 
 def pinned(
@@ -47,7 +46,7 @@ def pinned(
         )
     if len(held.keys() | asked.keys()) > MOST_PINS:
         raise OvduError(f"A model holds {MOST_PINS} pins at most. So many pictures are data for a new run.")
-    require_fit(bare, HINGES + len(held.keys() | asked.keys()))
+    require_capacity(bare, HINGES + len(held.keys() | asked.keys()))
     if new := [(each, side) for key, (each, side) in asked.items() if key not in held]:
         pins = (
             *gate.record.pins,
@@ -65,7 +64,8 @@ def pinned_where_wrong(
     bare: Model, ledger: Ledger, forget: Sequence[Sample], keep: Sequence[Sample]
 ) -> Ledger:
     """A reviewer's corrections were labels of the newest gate's fit. What it did not learn is pinned."""
-    if not any(wrong := _on_the_wrong_side(bare, ledger, forget, keep) if forget or keep else ()):
+    wrong = _on_the_wrong_side(bare, ledger, forget, keep)
+    if not any(wrong):
         return ledger
     try:
         return pinned(bare, ledger, ledger.records[-1].name, *wrong)

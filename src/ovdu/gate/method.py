@@ -15,7 +15,7 @@ from ovdu.data.catalogue import Sample
 from ovdu.errors import OvduError
 from ovdu.examples import Examples
 from ovdu.gate.amending import pinned_where_wrong
-from ovdu.gate.circuit import find_circuit, require_fit
+from ovdu.gate.circuit import find_circuit, require_capacity
 from ovdu.gate.fitting import HINGES, Fit, fit_detector
 from ovdu.gate.kinds import kinds_of
 from ovdu.gate.ledger import Gate, GateRecord, Ledger, ledger_of, ungated, with_gates
@@ -56,7 +56,7 @@ class InseparableError(OvduError):
 
 @torch.no_grad()
 def gate(model: Model, train: Examples, validation: Examples, settings: GateSettings) -> GateEdit:
-    depth, bare, say = require_room(model, settings), ungated(model), _say(model, settings)
+    depth, bare, say = gate_depth(model, settings), ungated(model), _say(model, settings)
     _require_enough(train, settings)
     forget = [sample for sample in train.samples if sample.domain in train.forget]
     kinds = kinds_of(bare, forget) if settings.takes_kinds is None else settings.takes_kinds
@@ -92,11 +92,11 @@ def gate(model: Model, train: Examples, validation: Examples, settings: GateSett
     )
 
 
-def require_room(model: Model, settings: GateSettings) -> int:
+def gate_depth(model: Model, settings: GateSettings) -> int:
     """The depth that a new gate reads. Refuses what can be refused without a picture."""
     gates, tower = ledger_of(model).of_tokens, ungated(model).tower
     _say(model, settings)
-    require_fit(model, HINGES + sum(len(each.record.pins) for each in gates))
+    require_capacity(model, HINGES + sum(len(each.record.pins) for each in gates))
     if model.add_ons:
         raise OvduError(
             f"'{model.name}' has learned prompts, which fit in no checkpoint. Gate its base model."

@@ -66,5 +66,7 @@ def pin_voter(pins: Sequence[Pin], pinned: Tensor, means: Tensor, is_forget: Ten
     to_others = weight @ (means - centre).T * (forget[:, None] != is_forget)
     nearest = torch.cat([to_pins, to_others * (to_others <= _SAME_ABOVE)], 1).amax(1)
     start = ((1 + nearest) / 2).clamp(*_STARTS)
-    heights = torch.where(forget, _TO_FORGET, _TO_KEEP)
+    # Pins of near copies wake each other, and the sum of their votes must stay within the circuit's range.
+    awake = ((deviations @ weight.T).amin(1) - start).relu().div(1 - start).sum(1)
+    heights = torch.where(forget, _TO_FORGET, _TO_KEEP) / (awake / 2).clamp(min=1)
     return Voter(weight / (1 - start[:, None]), -(weight @ centre + start) / (1 - start), heights, locality=0)

@@ -65,9 +65,11 @@ def _counts(record: RunRecord | None, audit: Audit | None, drift: Drift) -> Iter
         if earlier.domains:
             yield f"Earlier gates already take {', '.join(earlier.domains)}."
         if earlier.set_aside:
-            yield f"{earlier.set_aside} more {_are(earlier.set_aside)} gone on purpose, and not counted."
+            yield f"{earlier.set_aside} more {_are(earlier.set_aside)} theirs on purpose, and not counted."
+        if earlier.released:
+            yield f"{earlier.released} of those {_are(earlier.released)} no longer wholly forgotten."
         forgotten = max(0, drift.forget_pictures - drift.missed - drift.forget_partly - earlier.forgotten)
-        yield f"The newest gate alone forgets {forgotten}, and loses {max(0, drift.lost - earlier.lost)}."
+        yield f"The newest gate adds {forgotten} forgotten, and {max(0, drift.lost - earlier.lost)} lost."
 
 
 def _reach(record: RunRecord | None) -> Iterator[str]:
@@ -79,6 +81,10 @@ def _reach(record: RunRecord | None) -> Iterator[str]:
         yield f"It loses none of {sum(each.pictures for _, each in kinds)} built-in pictures of other kinds."
     else:
         yield "Other kinds of picture were not tried, and may be lost."
+    if partly := sum(each.partly for _, each in kinds):
+        yield f"{partly} {_are(partly)} blanked in part."
+    if taken := sorted({kind for gate in (record.gates if record else ()) for kind in gate.takes_kinds}):
+        yield f"It takes {_listed(taken, 'and')} to belong to what it forgets, and does not spare them."
     if record and record.blanks_regions is False:
         yield "It judges whole pictures: it could not learn to find one inside another."
     elif not (record and record.blanks_regions):
@@ -97,6 +103,12 @@ def _objections(record: RunRecord | None, audit: Audit | None, drift: Drift | No
     yield from own
     if record:
         yield from _of_accuracy(record)
+    if (
+        record
+        and record.earlier
+        and 100 * record.earlier.released > _TOLERATED_MISSES * record.earlier.set_aside
+    ):
+        yield f"over {_TOLERATED_MISSES}% of what earlier gates forgot gets through"
     if record and record.checkpoint:
         rounded = _beyond_limits(record.checkpoint.drift)
         yield from (f"in {record.checkpoint.dtype}, {each}" for each in rounded if each not in own)

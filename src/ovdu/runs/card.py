@@ -53,13 +53,14 @@ def tiles_note(model: Model) -> str | None:
     )
 
 
-def copy_licence(folder: Path, model: Model) -> None:
-    """The files that state the base's terms, from the hub, the folder or the run that `model` came from."""
-    if _is_on_hub(model.name, model.revision, model.library.name) or Path(model.name).is_dir():
-        source = folder_of(model.name, model.revision, _LICENCE_FILES)
-        for place, pattern in product((source / CHECKPOINT, source), _LICENCE_FILES):
-            for path in filter(Path.is_file, place.glob(pattern)):
-                shutil.copyfile(path, folder / path.name)
+def copy_licence(folder: Path, *models: Model) -> None:
+    """The files that state the base's terms, from the hub, the folder or the run that a model came from."""
+    for model in models:
+        if _is_on_hub(model.name, model.revision, model.library.name) or Path(model.name).is_dir():
+            source = folder_of(model.name, model.revision, _LICENCE_FILES)
+            for place, pattern in product((source / CHECKPOINT, source), _LICENCE_FILES):
+                for path in filter(Path.is_file, place.glob(pattern)):
+                    shutil.copyfile(path, folder / path.name)
 
 
 def _is_on_hub(name: str, revision: str | None, library: str) -> bool:

@@ -59,12 +59,14 @@ class Coverage(Figures):
 
 
 class EarlierGates(Figures):
-    """What the gates from before the newest one do to a run's pictures."""
+    """What the edits from before the newest one do to a run's pictures."""
 
     domains: tuple[str, ...]
     """Those that they already take, whether this run was to forget or to retain them."""
     set_aside: int
     """Pictures to retain that they take on purpose, and that no figure counts."""
+    released: int = 0
+    """Of those: forgotten before the newest gate, and no longer."""
     forgotten: int
     """Of the forget pictures."""
     lost: int

@@ -40,18 +40,22 @@ class Blanking:
         found = cls.of(base, edited, samples)
         places = [place for place, sample in enumerate(samples) if is_transparent(sample)]
         bare = cls.of(base, edited, [samples[place] for place in places], WITHOUT_ALPHA)
-        similarity, blank = found.cosines.clone(), list(found.blank)
-        is_worse = (bare.change < found.change[places]) == is_forget[places]
-        for place, cosine, tokens, counts in zip(places, bare.cosines, bare.blank, is_worse, strict=True):
-            if counts:
-                similarity[place], blank[place] = cosine, tokens
-        return cls(similarity, tuple(blank))
+        return found.or_worse(bare, places, is_forget)
 
     @classmethod
     def by_tokens(cls, blank: Iterable[Tensor]) -> Self:
         """Where no embedding is known."""
         masks = tuple(blank)
         return cls(torch.ones(len(masks)), masks)
+
+    def or_worse(self, other: Self, places: Sequence[int], is_forget: Tensor) -> Self:
+        """`other` is of the pictures at `places`, and counts wherever it is worse."""
+        similarity, blank = self.cosines.clone(), list(self.blank)
+        is_worse = (other.change < self.change[list(places)]) == is_forget[list(places)]
+        for place, cosine, tokens, counts in zip(places, other.cosines, other.blank, is_worse, strict=True):
+            if counts:
+                similarity[place], blank[place] = cosine, tokens
+        return type(self)(similarity, tuple(blank))
 
     @property
     def shares(self) -> Tensor:

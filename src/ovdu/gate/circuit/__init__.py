@@ -22,7 +22,7 @@ from ovdu.models.tower import Block
 BLOCKS = 3
 
 
-def require_fit(model: Model, voters: int) -> None:
+def require_capacity(model: Model, voters: int) -> None:
     """The new blocks have the size of the tower's own. `voters` is how many neurons the votes take."""
     block, width = model.tower.blocks[0], model.tower.width(model.weights)
     neurons = len(block.mlp.up.matrix(model.weights))
@@ -40,7 +40,7 @@ def require_fit(model: Model, voters: int) -> None:
 
 def with_circuit(model: Model, depth: int, stream: Stream, voters: Sequence[Voter], blank: Tensor) -> Model:
     """`model` with the three blocks before its block `depth`."""
-    require_fit(model, sum(len(each.bias) for each in voters))
+    require_capacity(model, sum(len(each.bias) for each in voters))
     grown = model.with_new_blocks(range(depth, depth + BLOCKS))
     first, second, third = blocks = grown.tower.blocks[depth : depth + BLOCKS]
     tensors = {name: grown.weights[name].cpu().clone() for block in blocks for name in block.names}
