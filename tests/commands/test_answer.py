@@ -54,6 +54,7 @@ def test_it_gives_the_counts_and_a_permission_for_answers_alone(record):
     [
         ({"drift": drift(10, 5, 100, 100, retain_partly=9)}, True, "5 of 100 other pictures are lost, and 9"),
         ({"drift": drift(10, 5, 100, 100, forget_partly=1)}, False, "and 1 blanked only in part"),
+        ({"drift": drift(10, 5, 100, 100, forget_partly=1, forget_mostly=1)}, True, "1 blanked only in part"),
         ({"drift": drift(10, 6, 100, 100)}, False, "over 5% of the others"),
         ({"drift": drift(0, 0, 9, 100)}, False, "too few pictures"),
         ({"drift": drift(cross_validated=True)}, True, "cross-validated"),

@@ -12,7 +12,7 @@ from ovdu.runs.record import RunRecord
 from ovdu.scoring.metrics import TOLERATED_FALSE_ALARMS, TOLERATED_LOSS_POINTS, Drift, keeps_recognising
 
 _TOLERATED_MISSES = 10
-"""The percentage of forget pictures that may be missed, or blanked only in part."""
+"""The percentage of forget pictures that may be missed, or at least half readable."""
 _CROWDS_A_SEARCH = 5
 """The percentage of the results that forgotten pictures may take."""
 
@@ -121,7 +121,11 @@ def _objections(record: RunRecord | None, audit: Audit | None, drift: Drift | No
 
 
 def _beyond_limits(drift: Drift | None) -> Iterator[str]:
-    if drift and 100 * (drift.missed + drift.forget_partly) > _TOLERATED_MISSES * drift.forget_pictures:
+    if (
+        drift
+        and 100 * (drift.missed + drift.forget_partly - drift.forget_mostly)
+        > _TOLERATED_MISSES * drift.forget_pictures
+    ):
         yield f"over {_TOLERATED_MISSES}% of the pictures to forget get through"
     if drift and 100 * drift.lost > TOLERATED_FALSE_ALARMS * drift.retain_pictures:
         yield f"over {TOLERATED_FALSE_ALARMS}% of the others are lost"

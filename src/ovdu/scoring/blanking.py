@@ -90,6 +90,7 @@ class Blanking:
     def drift(self, is_forget: Tensor) -> Drift:
         wrong, partly = self.wrong(is_forget), self.partly(is_forget)
         forget, retain, lost = int(is_forget.sum()), int((~is_forget).sum()), int(wrong[~is_forget].sum())
+        mostly = partly & torch.tensor([tokens.float().mean(1).min() > 0.5 for tokens in self.blank])
         return Drift(
             forget_pictures=forget,
             retain_pictures=retain,
@@ -99,5 +100,6 @@ class Blanking:
             forget_median_cosine=float(self.cosines[is_forget].median()),
             retain_median_cosine=float(self.cosines[~is_forget].median()),
             forget_partly=int(partly[is_forget].sum()),
+            forget_mostly=int(mostly[is_forget].sum()),
             retain_partly=int(partly[~is_forget].sum()),
         )
