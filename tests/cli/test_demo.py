@@ -49,6 +49,7 @@ def test_the_demo_runs_and_audits_both_methods_and_a_second_call_reuses_them(
         assert (run.settings.method, run.after.hm) == (method, outcome["after"]["hm"])
         assert outcome["audit"]["verdict"] in again.stdout
     assert "OpenMoji" in again.stdout
+    assert (tmp_path / "demo" / "billboard.png").is_file()
 
 
 def test_the_demo_leaves_a_folder_of_other_files_alone(cli, tmp_path):

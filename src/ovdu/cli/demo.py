@@ -26,6 +26,7 @@ def demo(
     as_json: options.Json = False,
 ) -> None:
     """Watch a real model forget line drawings, by the paper's method and by the gate."""
+    from ovdu.commands.billboard import BILLBOARD
     from ovdu.data.demo import CREDIT
     from ovdu.runs.folder import PAGE
 
@@ -40,6 +41,7 @@ def demo(
     for method, each in outcomes.items():
         say(f"{method}: open {each.run.folder / PAGE}. The checkpoint is model/, beside it.")
         say(f"{each.run.answer.text}\n")
+    say(f"A drawing inside a photo, before and after: {outcomes['gate'].run.folder.parent / BILLBOARD}")
     say(CREDIT)
 
 

@@ -5,6 +5,7 @@ from pathlib import Path
 
 from ovdu.audit.results import Audit
 from ovdu.commands.audit import audit_model
+from ovdu.commands.billboard import BILLBOARD, before_and_after
 from ovdu.commands.unlearn import unlearn
 from ovdu.config import DEFAULT_MODEL, DEMO_FOLDER
 from ovdu.data.demo import CREDIT, TRAIN_PER_CLASS, write_demo_pictures
@@ -30,7 +31,7 @@ def demo(
     """Forget line drawings of emoji with each method. A run that `out` already holds is not made again."""
     folder = Path(out).expanduser().absolute()
     with writing_to(folder):
-        refuse_other_files(folder, {_PICTURES, *_METHODS})
+        refuse_other_files(folder, {_PICTURES, BILLBOARD, *_METHODS})
         write_demo_pictures(folder / _PICTURES)
         (folder / _PICTURES / "CREDIT.txt").write_text(f"{CREDIT}\n")
     base = load_model(model, device=device)
@@ -39,6 +40,8 @@ def demo(
         with working(f"Forgetting line drawings with {method}"):
             run = _finished_run(folder, method, base)
             outcomes[method] = Outcome(run, audit_model(run, base=base))
+    with writing_to(folder):
+        before_and_after(base, outcomes["gate"].run.model(base)).save(folder / BILLBOARD)
     return outcomes
 
 
