@@ -86,7 +86,7 @@ def amend(
             "seconds": {"edit": time.perf_counter() - started, "scoring": 0.0},
         }
         record = parent.record.model_copy(update=changes)
-        save(Result(record, original, edited, comparison), folder, with_checkpoint=True)
+        save(Result(record, original, before, edited, comparison), folder, with_checkpoint=True)
     return open_run(folder)
 
 

@@ -38,6 +38,7 @@ from ovdu.scoring.general import score_general
 class Result:
     record: RunRecord
     base: Model
+    start: Model
     edited: Model
     comparison: Comparison | None
 
@@ -82,7 +83,7 @@ def execute(job: Job, base: Model, start: Model) -> Result:
         also_fitted=tuple(sorted(job.inherited.union(sample.sha256 for sample in held_out))),
         **figures,
     )
-    return Result(record, base, edited, comparison)
+    return Result(record, base, start, edited, comparison)
 
 
 def _plain_diagnostics(job: Job, edit: Edit) -> Any:
@@ -106,6 +107,6 @@ def save(result: Result, folder: Path, *, with_checkpoint: bool) -> None:
                 checkpoint = save_checkpoint(staging, edited, own_dtype(edited))
                 record = record.model_copy(update={"checkpoint": checkpoint})
                 write_card(staging, record, edited)
-                copy_licence(staging, result.base, edited)
+                copy_licence(staging, result.base, result.start)
         write_page(folder, result.comparison, record)
         finish(folder, record)

@@ -31,8 +31,8 @@ _INERTIA = 3
 _LOCALITIES = 0.85, 0.7, 0.55, 0.4, 0.0
 """The first that finds regions is taken. The last judges whole pictures."""
 _TOUCHED = 0.08
-"""The share of held-out retained rows in which a region may be blanked. They are harder than most."""
-_FOUND, _SPILT = 0.5, 0.5
+"""The share of held-out retained rows in which a region may be blanked."""
+_FOUND, _SPILT = 0.4, 0.5
 """Regions count as found where so much of them is blanked, and no more of their scenes."""
 
 
@@ -71,9 +71,11 @@ def _descend(
 ) -> tuple[Tensor, Tensor]:
     """The weights and biases of each fold's detector and, last, of the one that is shown everything."""
     tokens, roles, covered = material.tokens, material.roles, material.covered
-    width, sample = tokens.shape[-1], tokens[:, :: max(1, tokens.shape[1] // 16)].flatten(0, 1).float()
-    centre, spread = sample.mean(0), sample.std(0).clamp(min=1e-3)
+    width, sample = tokens.shape[-1], tokens[:, :: max(1, tokens.shape[1] // 16)].float()
     is_shown = material.folds != torch.arange(FOLDS + 1)[:, None]
+    # Each has its own centre. One that held-out pictures had moved would make their votes far too high.
+    centres = torch.stack([sample[own].mean((0, 1)) for own in is_shown]).repeat_interleave(HINGES, 0)
+    spread = sample.std((0, 1)).clamp(min=1e-3)
     chances = {role: own for role in Role if (own := shares * (roles == role)).any()}
 
     start = torch.randn(HINGES, width, generator=generator) / (7 * width**0.5)
@@ -91,7 +93,7 @@ def _descend(
             [own.multinomial(_BATCH[role], True, generator=generator) for role, own in chances.items()]
         )
         scaled = weight / spread
-        hinges = F.linear(tokens[rows].float(), scaled, bias - scaled @ centre)
+        hinges = F.linear(tokens[rows].float(), scaled, bias - (scaled * centres).sum(1))
         noise = F.embedding(torch.randint(_NOISES, hinges.shape[:2], generator=generator), noises @ weight.T)
         votes = (hinges + noise).relu().unflatten(-1, (-1, HINGES)).mean(-1).permute(2, 0, 1)
         optimiser.zero_grad()
@@ -99,7 +101,8 @@ def _descend(
         optimiser.step()
         schedule.step()
     scaled = weight.detach() / spread
-    return scaled.view(FOLDS + 1, HINGES, width), (bias.detach() - scaled @ centre).view(FOLDS + 1, HINGES)
+    biases = bias.detach() - (scaled * centres).sum(1)
+    return scaled.view(FOLDS + 1, HINGES, width), biases.view(FOLDS + 1, HINGES)
 
 
 def _losses(votes: Tensor, around: Tensor, roles: Tensor, covered: Tensor) -> Tensor:
@@ -126,10 +129,14 @@ def _losses(votes: Tensor, around: Tensor, roles: Tensor, covered: Tensor) -> Te
 def _scale(sums: Tensor, roles: Tensor, false_alarm_rate: float) -> float:
     """Of the votes: the one with the fewest held-out errors. `sums` are tallies before their threshold."""
     scales = torch.logspace(-1, 1, 41, 2)[:, None]
-    forget, middle = sums[roles == Role.FORGET], sums[roles > Role.FORGET].median(1).values
-    lowest = torch.cat([forget.amin(1), forget.median(1).values])  # so a mostly blank one is half missed
-    missed = torch.sigmoid(5 * _SHARPNESS * (THRESHOLD - scales * lowest)).mean(1)
-    lost = torch.sigmoid(5 * _SHARPNESS * (scales * middle - THRESHOLD)).mean(1)
+    forget, retain = sums[roles == Role.FORGET], sums[roles > Role.FORGET]
+
+    def blank_share(of_pictures: Tensor) -> Tensor:
+        return torch.sigmoid(5 * _SHARPNESS * (scales * of_pictures - THRESHOLD)).mean(1)
+
+    # A picture that is blanked in part counts as half an error.
+    missed = 1 - (blank_share(forget.amin(1)) + blank_share(forget.median(1).values)) / 2
+    lost = (blank_share(retain.amax(1)) + blank_share(retain.median(1).values)) / 2
     costs = 100 * missed / _MISSES_PER_LOSS + lost / false_alarm_rate + _INERTIA * scales[:, 0].log().square()
     return float(scales[costs.argmin()])
 
