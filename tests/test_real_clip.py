@@ -1,0 +1,106 @@
+"""OpenAI's ViT-B/16, the paper's backbone, through both libraries."""
+
+import re
+import shutil
+
+import open_clip
+import pytest
+import torch
+from torch.testing import assert_close
+from transformers import CLIPConfig, CLIPImageProcessor, CLIPModel, CLIPProcessor, CLIPTokenizer
+
+import ovdu
+from ovdu.config import DEFAULT_TEMPLATE
+from ovdu.data.demo import write_demo_pictures
+from ovdu.data.source import Source, read_catalogue
+from ovdu.data.split.drawing import draw_test
+from ovdu.scoring.embedding import embed
+from ovdu.scoring.zero_shot import text_features
+from tests.plain import load_plain
+
+pytestmark = pytest.mark.real_model
+
+CLASSES = ("bird", "building", "fruit")
+
+_TO_TRANSFORMERS = {
+    r"^visual.conv1": "vision_model.embeddings.patch_embedding",
+    r"^visual.class_embedding": "vision_model.embeddings.class_embedding",
+    r"^visual.positional_embedding": "vision_model.embeddings.position_embedding.weight",
+    r"^visual.ln_pre": "vision_model.pre_layrnorm",
+    r"^visual.ln_post": "vision_model.post_layernorm",
+    r"^visual.transformer.resblocks": "vision_model.encoder.layers",
+    r"^token_embedding": "text_model.embeddings.token_embedding",
+    r"^positional_embedding": "text_model.embeddings.position_embedding.weight",
+    r"^ln_final": "text_model.final_layer_norm",
+    r"^transformer.resblocks": "text_model.encoder.layers",
+    r"\.ln_": ".layer_norm",
+    r"\.attn\.": ".self_attn.",
+    r"\.c_fc": ".fc1",
+    r"\.c_proj": ".fc2",
+}
+
+
+@pytest.fixture(scope="module")
+def folder(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("real-clip")
+    write_demo_pictures(folder / "pictures")
+    for cell in list(folder.glob("pictures/*/*/*")):
+        if cell.name not in CLASSES:
+            shutil.rmtree(cell)
+    yield folder
+    shutil.rmtree(folder)  # a gigabyte, which pytest would keep
+
+
+@pytest.fixture(scope="module")
+def base():
+    return ovdu.load_model("open_clip:ViT-B-16/openai", device="cpu")
+
+
+@pytest.fixture(scope="module")
+def samples(folder):
+    return draw_test(read_catalogue(Source.of(folder / "pictures")), per_cell=1)[0]
+
+
+def write_for_transformers(base, folder):
+    """The same weights under transformers' names, with open_clip's own vocabulary."""
+    state = dict(base.library.native.state_dict())
+    state["visual_projection.weight"] = state.pop("visual.proj").T.contiguous()
+    state["text_projection.weight"] = state.pop("text_projection").T.contiguous()
+    for name in [name for name in state if ".in_proj_" in name]:
+        for role, part in zip("qkv", state.pop(name).chunk(3), strict=True):
+            state[name.replace("in_proj_", f"{role}_proj.")] = part.clone()
+    for pattern, replacement in _TO_TRANSFORMERS.items():
+        state = {re.sub(pattern, replacement, name): tensor for name, tensor in state.items()}
+    with torch.device("meta"):
+        model = CLIPModel(CLIPConfig(vision_config={"patch_size": 16}))
+    model.load_state_dict(state, assign=True)
+    model.save_pretrained(folder)
+
+    theirs = open_clip.SimpleTokenizer()
+    words = {re.sub(r"<(start|end)_of_text>", r"<|\1oftext|>", word): i for word, i in theirs.encoder.items()}
+    tokenizer = CLIPTokenizer(words, list(theirs.bpe_ranks), model_max_length=77)
+    CLIPProcessor(CLIPImageProcessor(), tokenizer).save_pretrained(folder)
+    return folder
+
+
+def test_tms_forgets_line_drawings_and_open_clip_alone_runs_the_export(base, samples, folder):
+    split = {"forget": "line_drawing", "seen_fraction": 1, "shots": 4, "test_per_cell": 3}
+    run = ovdu.unlearn(
+        folder / "pictures", out=folder / "run", model=base, method="tms", validation_per_cell=0, **split
+    )
+    assert run.before.forget_accuracy >= 75
+    assert run.after.forget_accuracy <= run.before.forget_accuracy / 2
+    assert run.after.retain_accuracy >= 75
+    edited = embed(ovdu.load_model(run.folder, device="cpu"), samples)
+    with torch.no_grad():
+        assert_close(load_plain(run.folder / "model").embed(samples), edited, atol=1e-4, rtol=0)
+
+
+def test_the_same_weights_in_transformers_give_the_same_embeddings(base, samples, folder):
+    """transformers' CLIP runs QuickGELU, so this also holds open_clip's to the right activation."""
+    model = ovdu.load_model(write_for_transformers(base, folder / "transformers"), device="cpu")
+    assert model.library.name == "transformers"
+    assert_close(embed(model, samples), embed(base, samples), atol=1e-4, rtol=0)
+    assert_close(
+        *(text_features(each, CLASSES, [DEFAULT_TEMPLATE]) for each in (model, base)), atol=1e-4, rtol=0
+    )
