@@ -94,6 +94,16 @@ def test_paced_ascent_starts_however_sure_the_model_is_and_ends_at_the_cap(wrong
     assert logits.grad[0].tolist() == pytest.approx([push, -push], abs=1e-3)
 
 
+def test_a_cap_on_each_picture_leaves_none_behind_once_the_mean_is_past_it():
+    logits = torch.tensor([[0.0, 40], [0, -20]], requires_grad=True)
+    batch = (logits, torch.tensor([0, 0]), torch.tensor([True, True]), 1, 5)
+    of_mean, of_each = (
+        torch.autograd.grad(neggrad_loss(*batch, cap_each=each)["total"], logits)[0] for each in (False, True)
+    )
+    assert not of_mean.any()
+    assert of_each.tolist() == [[0, 0], [0.5, -0.5]]
+
+
 def test_the_anchor_holds_retained_pictures_only(batch):
     features, _, is_forget = batch
     base = features.detach().flip(1)

@@ -15,7 +15,7 @@ from ovdu.training.trainer import Outputs, Trainer, fine_tune
 from tests.plain import load_plain
 from tests.tiny import KINDS, RECIPE
 
-QUICK = TmsSettings(**RECIPE | {"steps": 2})
+QUICK = TmsSettings(**RECIPE | {"steps": 2}, cap_each=False)
 
 
 def gradients(model, train, settings):
@@ -105,6 +105,13 @@ def test_the_anchor_holds_a_perturbed_picture_where_the_base_puts_that_view(mode
     assert abs(float(first.anchor)) < 1e-4
     unperturbed = model.forward(trainer.inputs[trainer.batches[0]], trainer.depth).embedding
     assert torch.cosine_similarity(first.embeddings, unperturbed).mean() < 0.99
+
+
+@pytest.mark.parametrize(("kind", "noise"), [("siglip", 0.5), ("open_clip", 1)])
+def test_auto_follows_the_tower_and_leaves_what_was_given(kind, noise, model_of):
+    settings = TmsSettings(anchor=7, token_sample=None).for_model(model_of(kind))
+    assert (settings.anchor, settings.token_sample, settings.token_noise) == (7, None, noise)
+    assert settings.cap_each is (kind == "open_clip")
 
 
 def test_one_edit_whatever_is_cached_or_held(model, job, empty_cache, monkeypatch):

@@ -13,10 +13,11 @@ from ovdu.models.parts import Weights
 
 Json = dict[str, Any]
 
-_TRAININGS = ("tms", "neggrad", "neggrad-fisher", "semu", "sam")
+_BASELINES = ("neggrad", "neggrad-fisher", "semu", "sam")
 _EARLIER_DEFAULTS: dict[str, Json] = {
     "adu": {"pool_prompts": False},
-    **{method: {"token_sample": None, "token_noise": 0.0} for method in _TRAININGS},
+    **{method: {"token_sample": None, "token_noise": 0.0} for method in _BASELINES},
+    "tms": {"token_sample": None, "token_noise": 0.0, "cap_each": False},
 }
 """What each method did before it had these settings, where today's default does otherwise."""
 

@@ -20,16 +20,25 @@ def log_odds_against(logits: Tensor, labels: Tensor) -> Tensor:
 
 
 def neggrad_loss(
-    logits: Tensor, labels: Tensor, is_forget: Tensor, forget_weight: float | None, cap: float | None = None
+    logits: Tensor,
+    labels: Tensor,
+    is_forget: Tensor,
+    forget_weight: float | None,
+    cap: float | None = None,
+    *,
+    cap_each: bool = False,
 ) -> dict[str, Tensor]:
     """Equation 1, as equation 8 weights it. With no `forget_weight`, section 4.1's n_f / (n_r + n_f).
 
-    With a `cap`, which is not in the paper, the ascent is paced.
+    A `cap` is not in the paper. A batch's mean reaches it once all pictures get one label, however many are
+    left behind. With `cap_each`, every picture's log odds must.
     """
-    losses = F.softplus(log_odds_against(logits, labels))
+    odds = log_odds_against(logits, labels)
+    losses = F.softplus(odds)
     retain = masked_mean(losses, ~is_forget)
-    forget = masked_mean(losses, is_forget)
-    ascent = forget if cap is None else _paced(forget, cap)
+    ascent = forget = masked_mean(losses, is_forget)
+    if cap is not None:
+        ascent = masked_mean(odds.clamp(max=cap), is_forget) if cap_each else _paced(forget, cap)
     weight = is_forget.float().mean() if forget_weight is None else forget_weight
     return {"retain_ce": retain, "forget_ce": forget, "total": (1 - weight) * retain - weight * ascent}
 

@@ -1,7 +1,7 @@
 """What a training is told: its schedule, its layers and its aids."""
 
 import math
-from typing import ClassVar, Literal
+from typing import ClassVar, Literal, Self
 
 from pydantic import Field, PositiveInt
 
@@ -27,6 +27,10 @@ class LoopSettings(MethodSettings):
     """Pictures whose activations are held at once. It bounds memory and leaves the gradient as it is."""
     precision: Literal["auto", "float32", "bfloat16"] = "auto"
     """Of the forward pass in training, over fp32 weights. `auto` is bfloat16 on CUDA alone."""
+
+    def for_model(self, model: Model) -> Self:
+        """With a value for each setting that depends on the kind of tower."""
+        return self
 
     def steps_for(self, train: Examples) -> int:
         return self.epochs * math.ceil(len(train) / self.batch_size) if self.epochs else self.steps

@@ -1,8 +1,8 @@
 """Targeted Manifold Scattering (equations 7 and 8), the paper's method."""
 
-from typing import ClassVar
+from typing import Annotated, ClassVar, Literal, Self
 
-from pydantic import Field
+from pydantic import Field, NonNegativeFloat
 
 from ovdu.config import Grid
 from ovdu.examples import Examples
@@ -11,7 +11,10 @@ from ovdu.models.model import Model
 from ovdu.training.baselines.neggrad import NegGradFisherSettings
 from ovdu.training.losses import confusion_loss, retention_loss
 from ovdu.training.masked import fine_tune_masked
+from ovdu.training.presets import PRESETS
 from ovdu.training.trainer import Outputs, Terms
+
+Auto = Literal["auto"]
 
 
 class TmsSettings(NegGradFisherSettings):
@@ -20,9 +23,12 @@ class TmsSettings(NegGradFisherSettings):
         "m_confuse": (0.3, 0.5, 0.75),
     }
 
-    anchor: float = Field(100, ge=0)
-    token_sample: int | None = Field(32, ge=2)
-    token_noise: float = Field(0.5, ge=0)
+    # No one set suits both kinds of tower: SigLIP's leaves CLIP's photos recognised, and CLIP's costs SigLIP
+    # its retained pictures. `for_model` narrows these to the types that they override.
+    anchor: NonNegativeFloat | Auto = "auto"  # type: ignore[assignment]
+    token_sample: Annotated[int, Field(ge=2)] | Auto | None = "auto"  # type: ignore[assignment]
+    token_noise: NonNegativeFloat | Auto = "auto"  # type: ignore[assignment]
+    cap_each: bool | Auto = "auto"  # type: ignore[assignment]
     lambda_pref: float = Field(2, ge=0)
     """The weight of the two scattering losses beside the cross-entropies."""
     beta: float = Field(0.1, gt=0)
@@ -30,6 +36,10 @@ class TmsSettings(NegGradFisherSettings):
     m_confuse: float = 0.5
     w_retain: float = Field(1, ge=0)
     w_confuse: float = Field(1, ge=0)
+
+    def for_model(self, model: Model) -> Self:
+        suited = PRESETS["auto"]["clip" if model.tower.stem.class_token else "siglip"]
+        return self.replace(**{key: value for key, value in suited.items() if getattr(self, key) == "auto"})
 
     def loss(self, outputs: Outputs) -> Terms:
         batch = (outputs.features, outputs.labels, outputs.is_forget)
@@ -42,4 +52,5 @@ class TmsSettings(NegGradFisherSettings):
 
 
 def tms(model: Model, train: Examples, validation: Examples, settings: TmsSettings) -> Edit:
+    settings = settings.for_model(model)
     return fine_tune_masked(model, train, settings, settings.loss)

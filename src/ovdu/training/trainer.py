@@ -67,6 +67,7 @@ class Trainer:
     """Batches of `train`, run from a prefix that is computed once or, with `crops`, from fresh pixels."""
 
     def __init__(self, model: Model, train: Examples, settings: LoopSettings, *, crops: bool = False) -> None:
+        settings = settings.for_model(model)
         self.model, self.train, self.settings = model, train, settings
         self.depth = settings.first_depth(model)
         self.names = model.tower.names(self.depth)

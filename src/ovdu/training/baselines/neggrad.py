@@ -19,7 +19,13 @@ class AscentSettings(TrainSettings):
     paper_preset = preset("paper", "ascent")
 
     forget_cap: float | None = Field(30, ge=1)
-    """The mean forget cross-entropy at which ascent ends. Unset: equation 1 as written, with no pacing."""
+    """The forget cross-entropy at which ascent ends. Unset: equation 1 as written, with no pacing."""
+    cap_each: bool = False
+    """Whether each forget picture must reach that cap, and not only their mean."""
+
+    def ascent(self, outputs: Outputs, forget_weight: float | None) -> Terms:
+        batch = (outputs.logits, outputs.labels, outputs.is_forget)
+        return neggrad_loss(*batch, forget_weight, self.forget_cap, cap_each=self.cap_each)
 
 
 class NegGradSettings(AscentSettings):
@@ -32,9 +38,7 @@ class NegGradSettings(AscentSettings):
     """λ_ce of equation 8. Unset: the forget pictures' share of each batch."""
 
     def loss(self, outputs: Outputs) -> Terms:
-        return neggrad_loss(
-            outputs.logits, outputs.labels, outputs.is_forget, self.forget_weight, self.forget_cap
-        )
+        return self.ascent(outputs, self.forget_weight)
 
 
 class NegGradFisherSettings(MaskSettings, NegGradSettings):

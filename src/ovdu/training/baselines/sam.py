@@ -15,7 +15,6 @@ from ovdu.models.parts import Weights
 from ovdu.training.baselines.neggrad import AscentSettings
 from ovdu.training.descent import Descent, confine, gradient
 from ovdu.training.fisher import forget_gradient
-from ovdu.training.losses import neggrad_loss
 from ovdu.training.masks import describe_mask, top_mask
 from ovdu.training.trainer import Outputs, Terms, Trainer
 
@@ -42,9 +41,7 @@ class SamSettings(AscentSettings):
     """minmax: each step moves only its own weights. In the authors' code the forget step moves them all."""
 
     def loss(self, outputs: Outputs) -> Terms:
-        return neggrad_loss(
-            outputs.logits, outputs.labels, outputs.is_forget, 1 - self.alpha, self.forget_cap
-        )
+        return self.ascent(outputs, 1 - self.alpha)
 
 
 class Gradients(NamedTuple):
