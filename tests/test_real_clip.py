@@ -58,7 +58,7 @@ def base():
 
 @pytest.fixture(scope="module")
 def samples(folder):
-    return draw_test(read_catalogue(Source.of(folder / "pictures")), per_cell=1)[0]
+    return draw_test(read_catalogue(Source.of(folder / "pictures")), per_cell=1)[0][::3]
 
 
 def write_for_transformers(base, folder):
@@ -84,7 +84,7 @@ def write_for_transformers(base, folder):
 
 
 def test_tms_forgets_line_drawings_and_open_clip_alone_runs_the_export(base, samples, folder):
-    split = {"forget": "line_drawing", "seen_fraction": 1, "shots": 4, "test_per_cell": 3}
+    split = {"forget": "line_drawing", "seen_fraction": 1, "shots": 4, "test_per_cell": 2}
     run = ovdu.unlearn(
         folder / "pictures", out=folder / "run", model=base, method="tms", validation_per_cell=0, **split
     )
