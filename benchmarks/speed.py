@@ -136,17 +136,8 @@ def scaling(bench: Bench) -> None:
     print(f"Time: {many.seconds / few.seconds:.1f} times. Memory: {many.peak_bytes / few.peak_bytes:.2f}.")
 
 
-def gate(bench: Bench) -> None:
-    """Each picture has one view, which counts as a picture."""
-    seconds = bench.product("gate", "cache", method="gate", test_per_cell=1).phases["edit"]
-    run = ovdu.open_run(bench.work / "gate")
-    null = run.diagnostics["null_answer_seconds"]
-    passes = (seconds - null) / (2 * len(run.split.train)) / bench.plain_pass()
-    print(f"The edit takes {passes:.2f} plain forward passes, and the null answer {null:.0f} s more.")
-
-
 def main() -> None:
-    parts = {part.__name__: part for part in (scoring, busy, runs, paper, scaling, gate)}
+    parts = {part.__name__: part for part in (scoring, busy, runs, paper, scaling)}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("data")
     parser.add_argument("--forget", required=True)
