@@ -1,4 +1,4 @@
-"""Write an audited run and a sweep in today's formats: `python -m tests.stored.make tests/stored/v2`.
+"""Write a run, a pinned gate and a sweep in today's formats: `python -m tests.stored.make tests/stored/v3`.
 
 Make a new folder when a format's version rises. Never make an old one again: later releases must open it.
 """
@@ -31,7 +31,12 @@ def write(folder):
         ovdu.audit_model(run)
         folders = {name: Path("more", name) for name in ("ink", "sand")}
         write_data(Path("more"), per_cell=7, seed=1, domains=folders, classes=("bars", "dots"))
-        ovdu.unlearn(folders, forget="ink", model="base", out="gate")
+        ovdu.unlearn(folders, forget="ink", model="base", out="unpinned", takes_kinds=())
+        # Each against its domain, so that only a pin can put it there.
+        ovdu.amend(
+            "unpinned", must_forget="data/sand/dots/000.png", must_keep="data/ink/bars/000.png", out="gate"
+        )
+        shutil.rmtree("unpinned")
         ovdu.sweep(
             {"settings": SETTINGS, "variants": {name: {"method": name} for name in ("tms", "neggrad")}},
             out="sweep",

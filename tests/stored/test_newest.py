@@ -1,0 +1,41 @@
+"""The newest stored folder, which has a gate with pins."""
+
+import json
+import shutil
+from pathlib import Path
+
+from safetensors import safe_open
+
+import ovdu
+from ovdu.audit import results
+from ovdu.models import edit
+from ovdu.runs import ledger_file, record
+from ovdu.sweeps import folder
+
+NEWEST = max(Path(__file__).parent.glob("v*"), key=lambda each: int(each.name[1:]))
+
+
+def test_every_format_that_is_written_today_is_stored():
+    """Where this fails, a version has risen: write a new folder with `make.py`."""
+    texts = {"gate/run.json": record, "run/audit.json": results, "sweep/sweep.json": folder}
+    for file, module in texts.items():
+        assert json.loads((NEWEST / file).read_text())["format_version"] == module.FORMAT_VERSION
+    for file, module in {"gate/ovdu.ledger": ledger_file, "gate/edit.safetensors": edit}.items():
+        with safe_open(NEWEST / file, "pt") as opened:
+            assert int(opened.metadata()["format_version"]) == module.FORMAT_VERSION
+
+
+def forgotten(run, *names):
+    return [{each.forgotten for each in ovdu.scan(run, f"data/{name}").pictures} for name in names]
+
+
+def test_the_pins_hold_in_the_checkpoint_the_edit_and_a_new_amendment_without_the_base(tmp_path, monkeypatch):
+    """The pictures of one cell differ by noise alone, so those beside a pin may follow it."""
+    monkeypatch.chdir(shutil.copytree(NEWEST, tmp_path / "stored"))
+    pins = "sand/dots/000.png", "ink/bars/000.png"
+    assert forgotten("gate", *pins, "ink/dots", "sand/bars") == [{True}, {False}, {True}, {False}]
+    assert ovdu.export("gate", out="again").sha256 == ovdu.open_run("gate").checkpoint.sha256
+
+    shutil.rmtree("base")
+    amended = ovdu.amend("gate", must_keep="data/ink/dots/000.png", out="amended")
+    assert forgotten(amended, *pins, "ink/dots/000.png") == [{True}, {False}, {False}]
