@@ -12,6 +12,8 @@ from ovdu.cache import shared_cache
 from ovdu.commands.job import Job
 from ovdu.data.catalogue import Sample
 from ovdu.data.pictures import load
+from ovdu.gate.circuit import BLOCKS
+from ovdu.gate.method import gate_depth
 from ovdu.gate.settings import GateSettings
 from ovdu.models.model import Model
 from ovdu.models.tokens import Tokens
@@ -27,7 +29,8 @@ from ovdu.training.settings import LoopSettings
 _RECORD_BYTES_PER_PICTURE = 200
 _PAGE_BYTES = 150_000
 _POOL_IN_BLOCKS = 0.03
-_TOKEN_GATE_BLOCKS = 4
+_MADE_FOR_A_GATE = 320
+"""About so many pictures are built in, recompressed or pasted together."""
 _TEXT_PASS = 0.3
 """Of a picture's. A prompt has about a third of its tokens."""
 
@@ -109,13 +112,13 @@ def work_of(job: Job, base: Model) -> Work:
     if isinstance(settings, LoopSettings):
         depth = settings.first_depth(base)
     elif isinstance(settings, GateSettings):
-        depth -= _TOKEN_GATE_BLOCKS
+        depth = gate_depth(base, settings)
     trained = (tower.pool_depth - max(depth, 0) + _POOL_IN_BLOCKS) / tower.pool_depth
     cached = {sample.sha256 for sample in (*job.train.samples, *judged, *tested)}
     passes, updates = _training(job, settings, trained) if isinstance(settings, LoopSettings) else (0.0, 0)
     if isinstance(settings, GateSettings):
-        cached |= {f"view of {sample.sha256}" for sample in job.train.samples if settings.augment}
-        passes = len(cached) * trained
+        cached |= {f"made {number}" for number in range(_MADE_FOR_A_GATE)}
+        passes = len(tested) * (trained + BLOCKS / tower.pool_depth)  # the gated model shares no later block
     passes = trainings * (passes + len(judged) * trained) + len(tested) * trained
     picture_bytes = 4 * tower.tokens_per_tile(base.weights) * tower.width(base.weights)
     if not shared_cache().has_room_for(len(tested) * picture_bytes):
