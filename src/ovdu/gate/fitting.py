@@ -32,6 +32,8 @@ _LOCALITIES = 0.85, 0.7, 0.55, 0.4, 0.0
 """The first that finds regions is taken. The last judges whole pictures."""
 _TOUCHED = 0.08
 """The share of held-out retained rows in which a region may be blanked."""
+_NEAR = 0.45
+"""Real photographs vary more than built-in ones, so at most a quarter of those may get a tally this near."""
 _FOUND, _SPILT = 0.4, 0.5
 """Regions count as found where so much of them is blanked, and no more of their scenes."""
 
@@ -60,7 +62,8 @@ def fit_detector(
         sums = far + locality * near
         scale = _scale(sums[material.is_whole], roles[material.is_whole], false_alarm_rate)
         blank = scale * sums > THRESHOLD
-        if _finds_regions_alone(blank, roles, material.covered):
+        is_near = scale * sums[roles == Role.ORDINARY].amax(1) > _NEAR
+        if is_near.sum() <= len(is_near) / 4 and _finds_regions_alone(blank, roles, material.covered):
             break
     return Fit(Detector(scale * weights[-1], scale * biases[-1], torch.tensor(locality)), blank)
 
