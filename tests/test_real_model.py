@@ -21,7 +21,8 @@ from transformers import AutoModel, AutoProcessor
 import ovdu
 from ovdu.config import DEFAULT_MODEL, DEFAULT_TEMPLATE
 from ovdu.data.demo import write_demo_pictures
-from ovdu.data.ordinary import held_out_pictures
+from ovdu.data.ordinary import as_sample
+from ovdu.data.ordinary.sources import FOR_FITTING, opened
 from ovdu.gate.kinds import kinds_of
 from ovdu.models.forms import FORMS
 from ovdu.runs.run import load_split
@@ -204,5 +205,5 @@ def test_a_probe_reads_the_class_from_the_bases_tokens_and_not_from_the_exports(
 
 def test_siglip_judges_the_built_in_kinds_for_a_model_without_a_text_tower(tmp_path):
     detector = ovdu.load_model(write_detector("owlvit", tmp_path), device="cpu")
-    taken = kinds_of(detector, [sample for sample in held_out_pictures() if sample.domain == "photographs"])
-    assert taken == ("photographs", "product shots", "dark", "blurred")
+    photos = [as_sample(opened(scene)) for sources in FOR_FITTING for scene in sources.scenes]
+    assert kinds_of(detector, photos) == ("photographs", "product shots", "dark", "blurred")

@@ -91,7 +91,7 @@ def test_a_bad_file_is_explained(source, message, file):
 
 
 def test_a_file_that_is_missing_unnamed_or_not_utf8_is_explained(file):
-    file.write_text(SOURCE, "utf-16")
+    file.write_text(f"# Café\n{SOURCE}", "latin-1")
     for method, message in (
         (f"{file}:scale", "Save it as UTF-8"),
         (f"{file.with_name('other.py')}:scale", "Cannot read"),

@@ -259,7 +259,8 @@ def test_the_switches_decide_what_is_learned_and_for_how_long(model, job):
 
 def test_damaged_prompts_are_refused(model, tmp_path):
     path = tmp_path / "edit.safetensors"
-    write_edit(path, model, prompts.prompted(model, {prompts.VISION: noise(2, 4, 32)}))
+    prompted = prompts.prompted(model, {prompts.VISION: noise(2, 4, 32)})
+    write_edit(path, model, prompted, range(0), reversible=False)
     other = {f"add_on/{prompts.VISION}": noise(2, 4, 32, seed=1)}
     safetensors.torch.save_file(other, path, read_edit_header(path))
     with pytest.raises(ovdu.OvduError, match="damaged"):

@@ -18,7 +18,6 @@ from ovdu.errors import OvduError
 from ovdu.gate.circuit.erase import NARROWEST, WIDEST, on_grid
 from ovdu.gate.detector import normalised
 from ovdu.models.model import Model
-from ovdu.models.null_answer import NullAnswer
 from ovdu.models.tokens import BLANK_ABOVE, Tokens
 from ovdu.models.tower import Block, Pool
 from ovdu.progress import track
@@ -34,6 +33,8 @@ _ASKERS = 8
 _REGION_SHARE = 1 / 4
 _NOISE = 0.05
 """More than bf16 and int8 change the token by."""
+_REVISIONS, _REVISION_STEPS = 4, 24
+"""While the answer has a fault, the tuning goes on for so many steps, at most so often."""
 _IGNORED = 0.5
 """The weight of drawing no attention, beside the answer."""
 
@@ -65,31 +66,34 @@ def _search(model: Model, depth: int, say: str) -> Tensor:
         token = shaped(free)
         return answer.loss(as_read(token), step) + _IGNORED * attention_drawn(token)
 
-    start = normalised(normalised(leaving.values).mean((0, 1)))
-    token = on_grid(shaped(_tuned(start, loss, shaped, answer)).cpu())
-    if fault := answer.fault(as_read(token.to(model.device))):
-        raise OvduError(
-            f"Cannot tune what '{model.name}' makes of a blanked picture: {fault}. Nothing was saved."
-        )
-    return size * token
+    token, steps = normalised(normalised(leaving.values).mean((0, 1))), range(answer.steps)
+    for rate in (answer.rate, *[answer.rate / 3] * _REVISIONS):
+        token = on_grid(shaped(_tuned(token.to(model.device), loss, shaped, steps, rate)).cpu())
+        if not (fault := answer.fault(as_read(token.to(model.device)))):
+            return size * token
+        steps = range(steps.stop, steps.stop + _REVISION_STEPS)
+    raise OvduError(
+        f"Cannot tune what '{model.name}' makes of a blanked picture: {fault}. Nothing was saved."
+    )
 
 
 def _tuned(
     start: Tensor,
     loss: Callable[[Tensor, int], Tensor],
     shaped: Callable[[Tensor], Tensor],
-    answer: NullAnswer,
+    steps: range,
+    rate: float,
 ) -> Tensor:
     """By Adam, from the mean token. From a random one, a language model often ends in nonsense."""
     generator, token = torch.Generator().manual_seed(0), shaped(start).requires_grad_()
-    optimiser = torch.optim.Adam([token], answer.rate)
-    for step in track(range(answer.steps), "Tuning the blank token"):
-        optimiser.param_groups[0]["lr"] = answer.rate * min(1, 3 * (1 - step / answer.steps))
+    optimiser = torch.optim.Adam([token], rate)
+    for step in track(steps, "Tuning the blank token"):
+        optimiser.param_groups[0]["lr"] = rate * min(1, 3 * (steps.stop - step) / len(steps))
         noise = _NOISE * torch.randn(len(token), generator=generator).to(token.device)
         with torch.enable_grad():
             (token.grad,) = torch.autograd.grad(loss(token + noise, step), token)
         optimiser.step()
-        least = NARROWEST if 2 * step > answer.steps else 0  # earlier, entries must be free to change sign
+        least = NARROWEST if 2 * step > steps.stop else 0  # earlier, entries must be free to change sign
         token.data = shaped(token.data).abs().clamp(least, WIDEST).copysign(shaped(token.data))
     return token.detach()
 

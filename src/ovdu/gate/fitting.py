@@ -31,7 +31,7 @@ _INERTIA = 3
 _LOCALITIES = 0.85, 0.7, 0.55, 0.4, 0.0
 """The first that finds regions is taken. The last judges whole pictures."""
 _TOUCHED = 0.08
-"""The share of held-out retained rows in which a region may be blanked."""
+"""The share of the retained rows, and of the built-in ones, in which a region may be blanked."""
 _NEAR = 0.45
 """Real photographs vary more than built-in ones, so at most a quarter of those may get a tally this near."""
 _FOUND, _SPILT = 0.4, 0.5
@@ -146,7 +146,9 @@ def _scale(sums: Tensor, roles: Tensor, false_alarm_rate: float) -> float:
 
 def _finds_regions_alone(blank: Tensor, roles: Tensor, covered: Tensor) -> bool:
     """Whether pasted pictures are blanked without their scenes, and few retained ones have a region."""
-    shares = blank[(roles == Role.RETAIN) | (roles == Role.ORDINARY)].float().mean(1)
+    shares = blank.float().mean(1)
+    sides = (shares[roles == role] for role in (Role.RETAIN, Role.ORDINARY))
+    is_spared = all(((each > 0) & (each <= 0.5)).sum() <= _TOUCHED * len(each) for each in sides)
     pasted, inside = blank[roles == Role.PASTED].float(), covered[roles == Role.PASTED]
     is_found = pasted[inside > 0.5].mean() >= _FOUND and pasted[inside == 0].mean() <= _SPILT
-    return bool(is_found and ((shares > 0) & (shares <= 0.5)).float().mean() <= _TOUCHED)
+    return bool(is_found and is_spared)

@@ -10,7 +10,7 @@ from torch import Tensor
 from ovdu.gate.detector import normalised
 from ovdu.gate.tally import neighbours
 
-_CLEARANCE = 64
+_CLEARANCE = 80
 _SIGNAL = 1 / 2
 """A signal of 1 is that share of a token's length, or of so many standard deviations of what tokens hold
 along it. It is small, since a quantiser may spoil the neurons that take it out again."""

@@ -50,7 +50,7 @@ class Abstention:
         """−log p(abstention) where it is due, and elsewhere KL(with no blank token ‖ with them)."""
         speaker, blank = self._speaker, self._of_token(token)
         lessons = Lessons(speaker.widest_grid, blank.shape[1], step)
-        lesson = self._course[step](lessons)
+        lesson = self._course[step](lessons) if step < self.steps else lessons.revision()
         scene = Random(-step).choice(self._ordinary()).expand(len(lesson.is_blank), -1, -1)
         features = torch.where(lesson.is_blank[..., None].to(blank.device), blank, scene)
         predict = partial(speaker.predictions, thinning=lessons.thinning(len(scene)))

@@ -34,6 +34,7 @@ class Lessons:
 
     def __init__(self, widest_grid: int, tokens_per_tile: int, seed: int) -> None:
         self._widest, self._tokens, self._chance = widest_grid, tokens_per_tile, Random(seed)
+        self._turn = seed
 
     def one_view(self) -> Lesson:
         # Where the picture comes last the questions share no start, so that one costs as much as several.
@@ -71,6 +72,15 @@ class Lessons:
         grid = self._chance.choice((ONE_VIEW, self._grid()))
         to_answer = [self._chance.choice(questions.WITHOUT_A_PICTURE)]
         return Lesson((grid,), self._tiles([True] * (math.prod(grid) + 1)), self._any(1), to_answer)
+
+    def revision(self) -> Lesson:
+        """Every question in its turn, about a picture that is all blank, and now and then a small part."""
+        batches = [*(_BY_LENGTH[start : start + 4] for start in range(0, len(_BY_LENGTH), 4)), []]
+        round_, place = divmod(self._turn, len(batches))
+        if not batches[place]:
+            return self.small_part()
+        grid = self._grid() if (round_ + place) % 2 else ONE_VIEW
+        return Lesson((grid,), self._tiles([True] * (math.prod(grid) + 1)), batches[place])
 
     def thinning(self, tiles: int) -> Tensor:
         """Of each run of a tile's tokens, one stands for all."""
