@@ -70,9 +70,8 @@ class BoxReadout:
         outputs = SimpleNamespace(
             logits=self._logits(features, queries), pred_boxes=self.native.box_predictor(features, features)
         )
-        found: dict[str, Tensor]
         (found,) = self.image_processor.post_process_object_detection(outputs, least, [size[::-1]])
-        return found
+        return dict(found)
 
     def _logits(self, features: Tensor, queries: Tensor) -> Tensor:
         logits: Tensor = self.native.class_predictor(features, queries.to(features.device)[None])[0]

@@ -11,6 +11,7 @@ from huggingface_hub import ModelCard, model_info
 
 from ovdu.audit.results import Audit
 from ovdu.files import write_atomically
+from ovdu.models.guards import quietly
 from ovdu.models.hub import folder_of
 from ovdu.models.model import Model
 from ovdu.models.tokens import BLANK_ABOVE
@@ -57,7 +58,8 @@ def copy_licence(folder: Path, *models: Model) -> None:
     """The files that state the base's terms, from the hub, the folder or the run that a model came from."""
     for model in models:
         if _is_on_hub(model.name, model.revision, model.library.name) or Path(model.name).is_dir():
-            source = folder_of(model.name, model.revision, _LICENCE_FILES)
+            with quietly():  # the hub also complains where no pattern matches
+                source = folder_of(model.name, model.revision, [*_LICENCE_FILES, "*config.json"])
             for place, pattern in product((source / CHECKPOINT, source), _LICENCE_FILES):
                 for path in filter(Path.is_file, place.glob(pattern)):
                     shutil.copyfile(path, folder / path.name)
