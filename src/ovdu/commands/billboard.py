@@ -1,33 +1,54 @@
-"""The demo's picture of a drawing inside a photo, before and after the gate."""
+"""The demo's picture of a drawing inside a photo, before and after a gate."""
+
+from pathlib import Path
+from random import Random
+from tempfile import TemporaryDirectory
 
 from PIL import Image, ImageDraw
 
+from ovdu.commands.job import draw_job
 from ovdu.config import DEFAULT_TEMPLATE
-from ovdu.data.demo import draw_emoji, outline
+from ovdu.data.demo import draw_emoji
 from ovdu.data.ordinary import as_sample
-from ovdu.data.ordinary.sources import HELD_OUT, opened
+from ovdu.data.ordinary.photographed import photograph
+from ovdu.data.ordinary.sources import FOR_FITTING, HELD_OUT, opened
 from ovdu.models.model import Model
 from ovdu.report.thumbnails import with_region
 from ovdu.scoring.blanking import Blanking
 from ovdu.scoring.embedding import embed
 from ovdu.scoring.mistakes import region
 from ovdu.scoring.zero_shot import Seen, probabilities
+from ovdu.settings import Request
 
 BILLBOARD = "billboard.png"
-_LABELS = ("bicycle", "rocket", "dog", "car")
-_SIDE, _GAP, _CAPTION = 427, 10, 50
+_QUESTIONS = {"animal": ("octopus", "dog", "bird", "horse"), "machine": ("rocket", "car", "boat", "train")}
+_PICTURES = 40
+_SIDE, _GAP, _CAPTION = 427, 10, 80
 
 
-def before_and_after(base: Model, gated: Model) -> Image.Image:
-    """With each model's answer, and what the gate blanks in red. No fit has seen the photo or the drawing."""
+def billboard(base: Model, emoji: Path) -> Image.Image:
+    """With each model's answers, and what the gate blanks in red. The fit sees neither photo nor drawing."""
+    gated = _gate_against_photos(base, emoji)
     picture = opened(HELD_OUT.scenes[0]).crop((0, 0, _SIDE, _SIDE))  # SpaceX's rocket, in the public domain
-    picture.paste(outline(draw_emoji("🚲")), (30, 150))
+    picture.paste(draw_emoji("🐙"), (30, 150))
     samples = [as_sample(picture)]
     marked = with_region(picture, region(Blanking.of(base, gated, samples).blank[0]), gated.library)
     sheet = Image.new("RGB", (2 * _SIDE + _GAP, _SIDE + _CAPTION), "white")
     for left, title, model, shown in ((0, "Base", base, picture), (_SIDE + _GAP, "Gate", gated, marked)):
-        (chances,) = probabilities(Seen(model, samples, embed(model, samples)), _LABELS, [DEFAULT_TEMPLATE])
-        answer = f"{title}: {_LABELS[chances.argmax()]}, {chances.max():.0%}"
+        seen, answers = Seen(model, samples, embed(model, samples)), []
+        for question, labels in _QUESTIONS.items():
+            (chances,) = probabilities(seen, labels, [DEFAULT_TEMPLATE])
+            answers.append(f"{title}: which {question}? {labels[chances.argmax()]}, {chances.max():.0%}")
         sheet.paste(shown.resize(picture.size), (left, 0))
-        ImageDraw.Draw(sheet).text((left + _GAP, _SIDE + _GAP), answer, "black", font_size=28)
+        ImageDraw.Draw(sheet).text((left, _SIDE + _GAP), "\n".join(answers), "black", font_size=24)
     return sheet
+
+
+def _gate_against_photos(base: Model, emoji: Path) -> Model:
+    """The demo's other gate judges whole pictures, since a part of a colour emoji is often a line drawing."""
+    with TemporaryDirectory() as photos:
+        for number in range(_PICTURES):
+            photograph(FOR_FITTING[number % len(FOR_FITTING)], Random(number)).save(f"{photos}/{number}.png")
+        asked = {"data": {"emoji": emoji, "photos": photos}, "forget": "emoji", "max_per_domain": _PICTURES}
+        job = draw_job(Request.parse(asked), load=lambda: base)
+        return job.method(base, job.train, job.validation, job.method_settings).apply(base)

@@ -5,7 +5,7 @@ from pathlib import Path
 
 from ovdu.audit.results import Audit
 from ovdu.commands.audit import audit_model
-from ovdu.commands.billboard import BILLBOARD, before_and_after
+from ovdu.commands.billboard import BILLBOARD, billboard
 from ovdu.commands.unlearn import unlearn
 from ovdu.config import DEFAULT_MODEL, DEMO_FOLDER
 from ovdu.data.demo import CREDIT, TRAIN_PER_CLASS, write_demo_pictures
@@ -40,8 +40,9 @@ def demo(
         with working(f"Forgetting line drawings with {method}"):
             run = _finished_run(folder, method, base)
             outcomes[method] = Outcome(run, audit_model(run, base=base))
-    with writing_to(folder):
-        before_and_after(base, outcomes["gate"].run.model(base)).save(folder / BILLBOARD)
+    if not (folder / BILLBOARD).exists():
+        with working("Forgetting an emoji inside a photo"), writing_to(folder):
+            billboard(base, folder / _PICTURES / "colour").save(folder / BILLBOARD)
     return outcomes
 
 

@@ -35,7 +35,7 @@ def write_demo_pictures(folder: Path) -> None:
         for index, character in enumerate(characters):
             side = "train" if index < TRAIN_PER_CLASS else "test"
             colour = draw_emoji(character)
-            for domain, image in (("colour", colour), ("line_drawing", outline(colour))):
+            for domain, image in (("colour", colour), ("line_drawing", _outline(colour))):
                 path = folder / domain / side / label / f"{ord(character):x}.png"
                 path.parent.mkdir(parents=True, exist_ok=True)
                 image.save(path)
@@ -56,7 +56,7 @@ def draw_emoji(character: str) -> Image.Image:
     return image
 
 
-def outline(colour: Image.Image) -> Image.Image:
+def _outline(colour: Image.Image) -> Image.Image:
     red, green, blue = colour.split()
     brightest = ImageChops.lighter(ImageChops.lighter(red, green), blue)
     return brightest.point(lambda level: 0 if level < _INK_LEVEL else 255).convert("RGB")
