@@ -16,6 +16,7 @@ def _tiny_pictures(monkeypatch, tmp_path):
     """The tiny model knows patterns, and no emoji."""
     drawn = write_data(tmp_path / "drawn", per_cell=8, domains=("ink", "sand"))
     (drawn / "ink").rename(drawn / "line_drawing")
+    (drawn / "sand").rename(drawn / "colour")
     monkeypatch.setattr(
         "ovdu.commands.demo.write_demo_pictures", partial(copytree, drawn, dirs_exist_ok=True)
     )
