@@ -12,13 +12,12 @@ from ovdu.audit.subject import Subject
 from ovdu.commands.held_out import AuditOptions, draw_held_out, load_beside_base, own_split
 from ovdu.errors import OvduError
 from ovdu.models.devices import choose_device
-from ovdu.models.model import Model
 from ovdu.names import short_name
 from ovdu.progress import recorded_warnings, warn
 from ovdu.runs.answer import plain_answer
 from ovdu.runs.audit_file import read_audit
 from ovdu.runs.audit_folder import open_audit_folder, require_audit_folder, store_in_folder, store_in_run
-from ovdu.runs.run import ModelLike, Run, as_run, run_around
+from ovdu.runs.run import ModelLike, as_run, run_around
 from ovdu.scoring.comparison import Comparison
 from ovdu.scoring.general import draw_general, score_general
 from ovdu.settings import SOURCE_KEYS, Data, RunSettings, without_source
@@ -49,7 +48,7 @@ def audit_model(
     choose_device(device)
     run = as_run(model)
     if run:
-        load = partial(_models_of, run, base, device)
+        load = partial(run.base_and_model, base, device)
     elif base is not None and data and asked.forget:
         load = partial(load_beside_base, model, base, device)
     else:
@@ -110,11 +109,6 @@ def audit_model(
         except OvduError as error:
             warn(f"{NOT_STORED} {error} --out DIR stores it elsewhere.")
     return audit.model_copy(update={"warnings": tuple(warnings)})
-
-
-def _models_of(run: Run, base: ModelLike | None, device: str | None) -> tuple[Model, Model]:
-    original = run.base(base, device=device)
-    return original, run.model(original)
 
 
 def _earlier(folder: Path | None) -> Audit | None:

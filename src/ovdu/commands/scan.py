@@ -97,7 +97,7 @@ def scanned(
             client = stack.enter_context(connected(scheduler))
             results = _on_cluster(client, chunks, (opened.folder, model, base, device))
         else:
-            models = lru_cache(lambda: _models(opened, base, device))
+            models = lru_cache(lambda: opened.base_and_model(base, device))
             results = (_scan_chunk(models(), chunk) for chunk in chunks)
         for found in results:
             if file:
@@ -114,11 +114,6 @@ def _still_true(rows: list[ScannedPicture]) -> dict[str, ScannedPicture]:
         Sample.is_intact, [Sample(loose_picture(Path(row.path)), row.sha256) for row in rows]
     )
     return {row.path: row for row in compress(rows, intact)}
-
-
-def _models(run: Run, base: ModelLike | None, device: str | None) -> tuple[Model, Model]:
-    original = run.base(base, device=device)
-    return original, run.model(original)
 
 
 def _scan_chunk(models: tuple[Model, Model], paths: list[str]) -> list[Found]:
@@ -149,7 +144,7 @@ def _worker_models(
     folder: Path, model: str, base: ModelLike | None, device: str | None
 ) -> tuple[Model, Model]:
     """`model` keeps a worker from using those of a run that this one has replaced."""
-    return _models(open_run(folder), base, device)
+    return open_run(folder).base_and_model(base, device)
 
 
 def _work(where: tuple[Any, ...], paths: tuple[str, ...]) -> list[Found]:

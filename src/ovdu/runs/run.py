@@ -60,6 +60,11 @@ class Run(RunRecord):
         edited = apply_saved_edit(self.folder / EDIT, start)
         return _with_gates(replace(edited, name=str(self.folder), revision=None), self, start)
 
+    def base_and_model(self, moved: "ModelLike | None", device: str | None) -> tuple[Model, Model]:
+        """The base, and the exact edit on its tensors."""
+        base = self.base(moved, device=device)
+        return base, self.model(base)
+
     @property
     def answer(self) -> PlainAnswer:
         """To "may I ship this?", with what the folder's audit adds."""
@@ -130,8 +135,7 @@ def load_model(
 def base_and_start(model: ModelLike, revision: str | None, device: str | None) -> tuple[Model, Model]:
     """For a new run on `model`: the original base, and `model` with every edit so far, unrounded."""
     if run := as_run(model) or run_around(model):
-        base = run.base(device=device)
-        return base, run.model(base)
+        return run.base_and_model(None, device)
     loaded = (
         load_checkpoint(str(model), device=device, revision=revision)
         if revision
