@@ -93,7 +93,7 @@ def test_the_pipeline_keeps_the_tiles_and_abstains_without_them_too(tiles, run_o
 
 def test_one_stray_blank_tile_does_not_make_it_abstain(run_of, data):
     model = ovdu.load_model(run_of("idefics3"))
-    readout, speaker = model.readout, model.readout.speaker
+    readout, speaker, prompter = model.readout, model.readout.speaker, model.readout.prompter
     blank, kept = (
         readout.features(
             model.tower, model.weights, model.advance(pixels, PIXELS, readout.depth(model.tower))
@@ -103,8 +103,8 @@ def test_one_stray_blank_tile_does_not_make_it_abstain(run_of, data):
     )
 
     def abstains(*tiles):
-        reply = speaker.reply(torch.cat(tiles), speaker.asking_about(QUESTION, (2, 2)), 10)
-        return squeezed(speaker.decode(reply)) == squeezed(UNSEEN)
+        reply = speaker.reply(torch.cat(tiles), prompter.asking_about(QUESTION, (2, 2)), 10)
+        return squeezed(prompter.decode(reply)) == squeezed(UNSEEN)
 
     assert not abstains(blank[:1], kept[1:])
     assert abstains(kept[:1], blank[1:])

@@ -110,8 +110,9 @@ def test_the_cache_does_not_outlive_a_change_to_the_tokenizer(llava, tmp_path):
 @pytest.mark.parametrize("family", ["idefics3", "llava"])
 def test_thinning_equal_tokens_keeps_the_predictions(family, tmp_path):
     speaker = ovdu.load_model(write(family, tmp_path)).readout.speaker
-    asked = [speaker.asking(text).answered(speaker.words("a photo")) for text in ("What is this?", "I see")]
-    count = speaker.picture_tokens(asked[0])
+    prompter = speaker.prompter
+    asked = [prompter.asking(text).answered(prompter.words("a photo")) for text in ("What is this?", "I see")]
+    count = prompter.picture_tokens(asked[0])
     features = torch.randn(32, generator=torch.Generator().manual_seed(0)).expand(1, count, -1)
     whole, weighted, dropped = (
         torch.cat(list(speaker.predictions(features, asked, thinning)))
@@ -123,10 +124,10 @@ def test_thinning_equal_tokens_keeps_the_predictions(family, tmp_path):
 @pytest.mark.parametrize("family", FAMILIES)
 def test_likelihoods_equal_the_librarys_own(family, tmp_path):
     model, image = ovdu.load_model(write(family, tmp_path)), PICTURE
-    readout, speaker = model.language, model.language.speaker
+    readout, speaker, prompter = model.language, model.language.speaker, model.language.prompter
     tokens = model.advance(model.library.preprocess(image), PIXELS, readout.depth(model.tower))
-    answers = [speaker.words(text) for text in ("a photo of a dots", "a bars", "I cannot see")]
-    asked = speaker.asking("What is this?", image.size)
+    answers = [prompter.words(text) for text in ("a photo of a dots", "a bars", "I cannot see")]
+    asked = prompter.asking("What is this?", image.size)
     ours = speaker.log_likelihoods(
         readout.features(model.tower, model.weights, tokens), list(map(asked.answered, answers))
     )

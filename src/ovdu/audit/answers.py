@@ -8,8 +8,8 @@ import torch
 from ovdu.audit.subject import Rows, Subject, check, spread
 from ovdu.config import DEFAULT_SAY
 from ovdu.gate.ledger import ledger_of
+from ovdu.models.generative.prompter import is_same_answer
 from ovdu.models.generative.questions import HELD_OUT
-from ovdu.models.generative.speaker import is_same_answer
 from ovdu.scoring.speech import SHORT_ANSWER, replies
 
 _MOST_PICTURES = 120
@@ -19,7 +19,7 @@ _MOST_PICTURES = 120
 def answers(subject: Subject) -> Rows:
     edited = subject.models[1]
     say = next(filter(None, (gate.say for gate in ledger_of(edited).records)), DEFAULT_SAY)
-    longest = max(SHORT_ANSWER, 2 * len(edited.language.speaker.words(say)))
+    longest = max(SHORT_ANSWER, 2 * len(edited.language.prompter.words(say)))
     for side, among in (("forget", subject.forget), ("retain", subject.retained)):
         places = spread(among, _MOST_PICTURES)
         labels, title = subject.labels[places], f"{side.capitalize()} pictures"

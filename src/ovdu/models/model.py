@@ -69,7 +69,12 @@ class Model:
 
     @property
     def is_tiled(self) -> bool:
-        return isinstance(self.readout, LanguageReadout) and self.readout.speaker.is_tiled
+        return isinstance(self.readout, LanguageReadout) and self.readout.prompter.is_tiled
+
+    @property
+    def can_tile(self) -> bool:
+        """Even with tiles off, since some servers ignore that."""
+        return isinstance(self.readout, LanguageReadout) and self.readout.prompter.can_tile
 
     def without_tiles(self) -> Self:
         """This model with a processor that gives one view of each picture."""

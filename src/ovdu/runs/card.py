@@ -44,7 +44,7 @@ def write_card(folder: Path, record: RunRecord, edited: Model, audit: Audit | No
 
 
 def tiles_note(model: Model) -> str | None:
-    if not (model.readout.question and model.language.speaker.can_tile):
+    if not model.can_tile:
         return None
     if model.is_tiled:
         return "Each tile is judged alone, and one that the gate misses stays readable."

@@ -10,7 +10,7 @@ from ovdu.data.catalogue import Sample
 from ovdu.data.pictures import load
 from ovdu.data.views import ORIGINAL, View
 from ovdu.models.devices import SMALLER_MODEL, explaining_memory
-from ovdu.models.generative.speaker import Size
+from ovdu.models.generative.prompter import Size
 from ovdu.models.model import Model
 from ovdu.progress import track
 from ovdu.scoring.embedding import output_key, outputs
@@ -21,13 +21,13 @@ SHORT_ANSWER = 20
 
 def replies(model: Model, samples: Sequence[Sample], questions: Iterable[str], longest: int) -> list[str]:
     """To one question about each picture, in at most `longest` tokens. `questions` may be endless."""
-    speaker, found = model.language.speaker, []
+    speaker, prompter, found = model.language.speaker, model.language.prompter, []
     for sample, question in zip(track(samples, "Asking about pictures"), questions, strict=False):
 
         def reply(features: Tensor, size: Size | None, question: str = question) -> Tensor:
-            return speaker.reply(features, speaker.asking(question, size), longest)
+            return speaker.reply(features, prompter.asking(question, size), longest)
 
-        found.append(speaker.decode(of_features(model, sample, ORIGINAL, (question, longest), reply)))
+        found.append(prompter.decode(of_features(model, sample, ORIGINAL, (question, longest), reply)))
     return found
 
 

@@ -13,8 +13,9 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from ovdu.models.generative.lessons import Lessons
+from ovdu.models.generative.prompter import ONE_VIEW, Exchange, is_same_answer
 from ovdu.models.generative.questions import HELD_OUT
-from ovdu.models.generative.speaker import ONE_VIEW, Exchange, Speaker, is_same_answer
+from ovdu.models.generative.speaker import Speaker
 
 _FIRST = (Lessons.one_view, Lessons.most_tiles) * 10
 """Until the model abstains, there is nothing to hold it back from."""
@@ -39,29 +40,30 @@ class Abstention:
         ordinary: Callable[[], Sequence[Tensor]],
         longest: float | None,
     ) -> None:
-        speaker.require_sayable(say)
+        prompter = speaker.prompter
+        prompter.require_sayable(say)
         course = _FIRST + _ROUND * _ROUNDS
-        self._course = [each for each in course if speaker.most_pictures > 1 or each != Lessons.two_pictures]
+        self._course = [each for each in course if prompter.most_pictures > 1 or each != Lessons.two_pictures]
         self.steps, self.longest = len(self._course), longest
         self._speaker, self._say, self._of_token, self._ordinary = speaker, say, of_token, cache(ordinary)
-        self._answer = (*speaker.words(say), speaker.stop)
+        self._answer = (*prompter.words(say), prompter.stop)
 
     def loss(self, token: Tensor, step: int) -> Tensor:
         """−log p(abstention) where it is due, and elsewhere KL(with no blank token ‖ with them)."""
-        speaker, blank = self._speaker, self._of_token(token)
-        lessons = Lessons(speaker.widest_grid, blank.shape[1], step)
+        speaker, prompter, blank = self._speaker, self._speaker.prompter, self._of_token(token)
+        lessons = Lessons(prompter.widest_grid, blank.shape[1], step)
         lesson = self._course[step](lessons) if step < self.steps else lessons.revision()
         scene = Random(-step).choice(self._ordinary()).expand(len(lesson.is_blank), -1, -1)
         features = torch.where(lesson.is_blank[..., None].to(blank.device), blank, scene)
         predict = partial(speaker.predictions, thinning=lessons.thinning(len(scene)))
 
         def asking(question: str, answer: Sequence[int]) -> Exchange:
-            asked = speaker.asking_about(question, *lesson.grids, picture_last=lesson.picture_last)
+            asked = prompter.asking_about(question, *lesson.grids, picture_last=lesson.picture_last)
             return asked.answered(answer)
 
         refused = [asking(question, self._answer) for question in lesson.to_refuse]
         # The stop only makes a place for the word after the start.
-        answered = [asking(text, (*speaker.words(start), speaker.stop)) for text, start in lesson.to_answer]
+        answered = [asking(text, (*prompter.words(start), prompter.stop)) for text, start in lesson.to_answer]
         with torch.no_grad():
             wanted = list(predict(scene, answered)) if answered else []
         found = list(predict(features, refused + answered))
@@ -73,15 +75,16 @@ class Abstention:
     @torch.no_grad()
     def fault(self, token: Tensor) -> str | None:
         """In one view and in the most tiles, with every token read."""
-        speaker, widest = self._speaker, self._speaker.widest_grid
+        speaker, prompter = self._speaker, self._speaker.prompter
+        widest = prompter.widest_grid
         for grid in dict.fromkeys((ONE_VIEW, (widest, widest) if widest > 1 else ONE_VIEW)):
             features = self._of_token(token).expand(math.prod(grid) + 1, -1, -1)
-            asked = {question: speaker.asking_about(question, grid) for question in HELD_OUT.values()}
+            asked = {question: prompter.asking_about(question, grid) for question in HELD_OUT.values()}
             found = speaker.predictions(features, [each.answered(self._answer) for each in asked.values()])
             for (question, exchange), predicted in zip(asked.items(), found, strict=True):
                 if tuple(predicted.argmax(-1).tolist()) == self._answer:
                     continue
-                reply = speaker.decode(speaker.reply(features, exchange, 2 * len(self._answer)))
+                reply = prompter.decode(speaker.reply(features, exchange, 2 * len(self._answer)))
                 if not is_same_answer(reply, self._say):
                     return f"asked {question!r}, it answers {reply!r} in place of {self._say!r}"
         return None

@@ -10,7 +10,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from ovdu.models.generative import questions
-from ovdu.models.generative.speaker import ONE_VIEW, Grid
+from ovdu.models.generative.prompter import ONE_VIEW, Grid
 
 _BY_LENGTH = sorted(questions.TUNING, key=len)
 _READ_A_STEP = 32

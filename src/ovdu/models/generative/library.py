@@ -79,20 +79,20 @@ class GenerativeLibrary:
     @torch.no_grad()
     def _require_fitting_processor(self) -> None:
         """transformers finds these faults only when it is asked, and features given as embeddings never."""
-        processor, speaker, config = self._processor, self.readout.speaker, self.native.config
-        if not (speaker.has_chat_template or self._family.reads_prompt_whole):
+        processor, prompter, config = self._processor, self.readout.prompter, self.native.config
+        if not (prompter.has_chat_template or self._family.reads_prompt_whole):
             raise OvduError(
                 "Neither the model's processor nor its tokenizer has a chat template, so it cannot be asked "
                 "anything. Use its instruction-tuned checkpoint, or copy that one's chat_template.jinja."
             )
-        if not speaker.most_pictures:
+        if not prompter.most_pictures:
             raise OvduError(
                 "The model's chat template cannot place a picture. Copy chat_template.jinja or "
                 "chat_template.json from the model that it was made from."
             )
         weights = {name: self.native.get_parameter(name) for name in self.tower.names()}
         shape = 1, self.tower.tokens_per_tile(weights), self.tower.width(weights)
-        tile = Tokens.of(torch.zeros(shape, device=speaker.device))
+        tile = Tokens.of(torch.zeros(shape, device=self.native.device))
         given, side = (
             self.readout.features(self.tower, weights, tile).shape[1],
             config.vision_config.image_size,
@@ -102,11 +102,11 @@ class GenerativeLibrary:
             raise _misfit(f"makes pictures of {width}×{height} pixels, and its tower reads {side}×{side}")
         if getattr(processor, "patch_size", 0) is None:
             raise _misfit(f"lacks patch_size, which is {config.vision_config.patch_size} in its tower")
-        if (room := speaker.picture_tokens(speaker.asking("Why?"))) != given:
+        if (room := prompter.picture_tokens(prompter.asking("Why?"))) != given:
             raise _misfit(f"leaves room for {room} picture tokens, and its tower gives {given}")
 
     def without_tiles(self) -> Self:
-        if not self.readout.speaker.is_tiled:
+        if not self.readout.prompter.is_tiled:
             return self
         library, processor = copy.copy(self), copy.deepcopy(self._processor)
         processor.image_processor.do_image_splitting = False

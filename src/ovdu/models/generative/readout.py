@@ -10,7 +10,8 @@ from torch import Tensor, nn
 
 from ovdu.models.families.generative import Tap
 from ovdu.models.generative.abstention import Abstention
-from ovdu.models.generative.speaker import Size, Speaker
+from ovdu.models.generative.prompter import Prompter, Size
+from ovdu.models.generative.speaker import Speaker
 from ovdu.models.parts import Weights
 from ovdu.models.readout import Ordinary, Pictures
 from ovdu.models.tokens import Tokens
@@ -37,8 +38,12 @@ class LanguageReadout:
     tap: Tap
 
     @property
+    def prompter(self) -> Prompter:
+        return self.speaker.prompter
+
+    @property
     def architecture(self) -> str:
-        return repr((self.speaker.key, self.connector, self.tap))
+        return repr((self.prompter.key, self.connector, self.tap))
 
     def depth(self, tower: Tower) -> int:
         return self.tap.depth
@@ -61,9 +66,9 @@ class LanguageReadout:
         self, features: Tensor, size: Size | None, names: Sequence[str], templates: Sequence[str]
     ) -> Tensor:
         """Of each name: the log-likelihood of an answer that holds it, as a mean over the templates."""
-        question = self.speaker.asking(NAMING_QUESTION, size)
+        question = self.prompter.asking(NAMING_QUESTION, size)
         answers = [template.replace("{}", name) for template in templates for name in names]
-        exchanges = [question.answered(self.speaker.words(text[:1].upper() + text[1:])) for text in answers]
+        exchanges = [question.answered(self.prompter.words(text[:1].upper() + text[1:])) for text in answers]
         return self.speaker.log_likelihoods(features, exchanges).view(len(templates), -1).mean(0)
 
     def probabilities(self, pictures: Pictures, names: Sequence[str], templates: Sequence[str]) -> Tensor:
@@ -83,7 +88,7 @@ class LanguageReadout:
         return Abstention(self.speaker, say, of_token, of_pictures, longest)
 
     def reads_like(self, other: Self, text: str) -> bool:
-        return self.speaker.asking(text) == other.speaker.asking(text)
+        return self.prompter.asking(text) == other.prompter.asking(text)
 
     @torch.no_grad()
     def _longest(self, of_token: Callable[[Tensor], Tensor], width: int) -> float:
