@@ -6,7 +6,7 @@ DATA holds `pacs/<domain>/<class>/`, `photoart/{art,photo}/<class>/`, `medical/{
 and `kinds/{photos,scenes,products,screenshots}/`. Cases that the file already has are skipped.
 
 Each picture runs through the edited weights as far as the gate's last block. Only one that is blanked in part
-runs to the end, for its cosine.
+runs to the end, for its cosine, and in the case `cartoons` each that is kept.
 """
 
 import argparse
@@ -47,18 +47,20 @@ def samples(paths: Sequence[Path]) -> list[Sample]:
     return verify(map(loose_picture, paths))[0]
 
 
-def count(edited: Model, side: str, pictures: Sequence[Sample]) -> dict[str, int]:
-    """`wrong` and `partly` as ovdu counts them; `wrong_by_cosine` by the embedding alone."""
+def count(edited: Model, side: str, pictures: Sequence[Sample], *, every_cosine: bool) -> dict[str, Any]:
+    """`wrong` and `partly` as ovdu counts them, and the others by the embedding alone."""
     base, blocks, masks = ungated(edited), ledger_of(edited).blocks, []
     for some in batched(activations(base, pictures, blocks.start), 8):
         masks += edited.advance(Tokens.join(some), blocks.start, blocks.stop).are_blank().split(1)
     found, is_forget = Blanking.by_tokens(masks), torch.full((len(pictures),), side == "forget")
-    is_moved, between = found.forgotten, (~found.forgotten & ~found.kept).nonzero()[:, 0]
-    is_moved[between] = (
-        Blanking.of(base, edited, [pictures[each] for each in between]).cosines < FORGOTTEN_BELOW
-    )
-    wrong, partly, moved = found.wrong(is_forget), found.partly(is_forget), is_moved != is_forget
-    return {"wrong": int(wrong.sum()), "partly": int(partly.sum()), "wrong_by_cosine": int(moved.sum())}
+    cosines, unknown = found.kept.float(), (~found.forgotten & (every_cosine | ~found.kept)).nonzero()[:, 0]
+    cosines[unknown] = Blanking.of(base, edited, [pictures[each] for each in unknown]).cosines
+    return {
+        "wrong": int(found.wrong(is_forget).sum()),
+        "partly": int(found.partly(is_forget).sum()),
+        "wrong_by_cosine": int(((cosines < FORGOTTEN_BELOW) != is_forget).sum()),
+        "cosine_under_0.999": int((cosines < 0.999).sum()) if every_cosine and side == "retain" else None,
+    }
 
 
 class Cases:
@@ -133,10 +135,9 @@ class Cases:
             return [path for name in names for path in files(root / domain / name)[:4]]
 
         heap = self.copied("heap", of("art", classes[:25]) + of("photo", classes[:25]), root)
-        for words in ("artwork", "illustration,painting,cartoon"):
-            edited, _ = self.gated(self.base, data=heap, describe=words)
-            yield edited, f"{words}: art", "forget", samples(of("art", classes[25:]))
-            yield edited, f"{words}: photo", "retain", samples(of("photo", classes[25:]))
+        edited, _ = self.gated(self.base, data=heap, describe="illustration,painting,cartoon")
+        yield edited, "art", "forget", samples(of("art", classes[25:]))
+        yield edited, "photo", "retain", samples(of("photo", classes[25:]))
 
     def pins(self) -> Scored:
         """20 photos to forget and 20 paintings to keep, on a gate of paintings: all oppose its detector."""
@@ -182,8 +183,9 @@ def main() -> None:
                     "side": side,
                     "pictures": len(pictures),
                 }
-                locality = round(float(ledger_of(edited).wiring.detector.locality), 2)
-                rows.append(row | count(edited, side, pictures) | {"locality": locality})
+                locality = round(ledger_of(edited).wiring.detector.locality, 2)
+                counts = count(edited, side, pictures, every_cosine=case == "cartoons")
+                rows.append(row | counts | {"locality": locality})
                 print(*rows[-1].values(), ledger_of(edited).records[-1].takes_kinds, flush=True)
             with asked.out.open("w", newline="") as file:
                 writer = csv.DictWriter(file, rows[-1], lineterminator="\n")

@@ -6,6 +6,8 @@ Run `python benchmarks/speed.py DATA --forget NAME --part PART`.
 import argparse
 import json
 import os
+import random
+import shutil
 import subprocess
 import sys
 import tempfile
@@ -49,7 +51,7 @@ def measure(title: str, command: list[Any], cache: Path) -> Arm:
     seconds = time.perf_counter() - started
     phases = {name: result["seconds"][name] for name in ("edit", "scoring")}
     phases["other"] = seconds - sum(phases.values())
-    arm = Arm(seconds, phases, usage.ru_maxrss * _RSS_UNIT, result["after"]["hm"])
+    arm = Arm(seconds, phases, usage.ru_maxrss * _RSS_UNIT, (result["after"] or {}).get("hm"))
     print(
         f"{title}: {seconds:.0f} s ({', '.join(f'{name} {taken:.0f}' for name, taken in phases.items())}),",
         f"{arm.peak_bytes / 1e9:.2f} GB, HM {'not measured' if arm.hm is None else round(arm.hm, 1)}",
@@ -124,6 +126,24 @@ def runs(bench: Bench) -> None:
     print(f"First run: {arms[0].seconds / whole:.2f} of that. Further run: {arms[1].seconds / whole:.3f}.")
 
 
+def gate(bench: Bench) -> None:
+    """A first gate on 600 pictures without classes."""
+    data, forget = Path(bench.settings["data"]), bench.settings["forget"]
+    gone = sorted(data.glob(f"{forget}/*/*"))[:300]
+    others = random.Random(0).sample(sorted(set(data.glob("*/*/*")) - set(gone)), 600 - len(gone))
+    for side, paths in ((forget, gone), ("others", others)):
+        (folder := bench.work / "flat" / side).mkdir(parents=True)
+        for number, path in enumerate(paths):
+            shutil.copy(path, folder / f"{number}{path.suffix}")
+    flat = Bench(bench.settings | {"data": folder.parent, "method": "gate"}, bench.work)
+    before, arm = bench.plain_pass(), flat.product("first gate", "cache", max_per_domain=600)
+    whole = 600 * (before + bench.plain_pass()) / 2
+    print(
+        f"A plain forward pass over 600 pictures: {whole:.0f} s. The gate: {arm.seconds / whole:.2f} of that."
+    )
+    print(ovdu.open_run(bench.work / "first gate").drift)
+
+
 def paper(bench: Bench) -> None:
     """On a small split and for two epochs, since the whole takes an hour for each."""
     small = {"preset": "paper", "shots": 1, "test_per_cell": 1, "epochs": 2}
@@ -137,7 +157,7 @@ def scaling(bench: Bench) -> None:
 
 
 def main() -> None:
-    parts = {part.__name__: part for part in (scoring, busy, runs, paper, scaling)}
+    parts = {part.__name__: part for part in (scoring, busy, runs, gate, paper, scaling)}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("data")
     parser.add_argument("--forget", required=True)

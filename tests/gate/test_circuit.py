@@ -49,23 +49,23 @@ def trace(model, before, after):
 
 @pytest.mark.parametrize("count", [16, 17])
 def test_the_tally_is_the_mean_around_a_token_and_over_its_picture(count):
-    votes, first = torch.rand(count, generator=torch.Generator().manual_seed(0)), count - 16
+    votes, first = torch.rand(count, 2, generator=torch.Generator().manual_seed(0)), count - 16
     for token in range(count):
-        around = votes[token]
+        around = votes[token, 0]
         if token >= first:
             distances = [math.dist(divmod(token - first, 4), divmod(other, 4)) / 4 for other in range(16)]
             weights = [math.exp(-((distance / 0.1) ** 2) / 2) for distance in distances]
-            around = sum(each * vote for each, vote in zip(weights, votes[first:], strict=True)) / sum(
+            around = sum(each * vote for each, vote in zip(weights, votes[first:, 0], strict=True)) / sum(
                 weights
             )
-        wanted = 0.5 * around + PICTURE_WEIGHT * votes.mean() - THRESHOLD
-        assert tally(votes[None], 0.5, neighbours(count))[0, token] == pytest.approx(float(wanted), abs=1e-5)
+        wanted = around + PICTURE_WEIGHT * votes[:, 1].mean() - THRESHOLD
+        assert tally(votes[None], neighbours(count))[0, token] == pytest.approx(float(wanted), abs=1e-5)
 
 
 def test_stray_votes_blank_nothing_a_cluster_its_region_and_most_the_picture():
     votes = torch.zeros(3, 14, 14)
     votes[0, ::5, ::5], votes[1, 4:10, 4:10], votes[2, :7] = 1, 1, 1
-    stray, cluster, most = (tally(votes.flatten(1), 1, neighbours(196)) > 0).view(3, 14, 14)
+    stray, cluster, most = (tally(votes.view(3, 196, 1).repeat(1, 1, 2), neighbours(196)) > 0).view(3, 14, 14)
     assert not stray.any()
     assert cluster[5:9, 4:10].all()
     assert cluster.sum() <= 8 * 8
@@ -107,6 +107,14 @@ def test_the_same_pictures_are_blanked_in_every_form(name, gated, entering):
         assert torch.equal(after.are_blank(), is_forget[:, None].expand(after.values.shape[:2]))
     if form.rest == torch.float32 and not form.is_quantised:
         assert trace(gated, tokens.values[is_forget], after.values[is_forget]) < 5e-3
+
+
+@torch.no_grad()
+def test_votes_do_not_change_where_a_token_looks(gated, entering):
+    stream, tokens = gated.ledger.wiring.stream, entering[0].values[:4]
+    votes = torch.rand(*tokens.shape[:2], 3, generator=torch.Generator().manual_seed(0))
+    before, after = (each @ stream.places.T for each in (tokens, tokens + votes @ stream.signals))
+    assert (after - before).norm() < 1e-3 * before.std(1).norm()
 
 
 @torch.no_grad()

@@ -45,6 +45,22 @@ def test_a_detector_blanks_new_pictures_and_regions_and_spares_the_rest():
     assert blank[is_pasted][new.covered[is_pasted] == 0].mean() < 0.3
 
 
+def test_a_large_region_does_not_take_its_scene_with_it():
+    def with_large_regions(material):
+        is_pasted, covered = material.roles == Role.PASTED, torch.zeros(14, 14)
+        covered[:9, :9] = 1
+        inside = covered.flatten() == 1
+        tokens = material.tokens[material.roles == Role.RETAIN].flip(1)
+        tokens[:, inside] = material.tokens[material.roles == Role.FORGET][:, inside].flip(0)
+        material.tokens[is_pasted], material.covered[is_pasted] = tokens, covered.flatten()
+        return material
+
+    detector, new = fitted(with_large_regions(made_up(0))).detector, with_large_regions(made_up(1))
+    blank = detector.blanks(new.tokens[new.roles == Role.PASTED]).view(-1, 14, 14)
+    assert blank[:, :8, :8].float().mean() > 0.9
+    assert blank[:, 12:].float().mean() < 0.01
+
+
 def test_a_folds_detector_never_sees_its_rows():
     """Only the forget pictures of one fold have their own shift, so its detector cannot know that."""
     material = made_up(0)

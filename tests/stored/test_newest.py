@@ -1,9 +1,10 @@
-"""The newest stored folder, which has a gate with pins."""
+"""The newer stored folders, which have a gate with pins."""
 
 import json
 import shutil
 from pathlib import Path
 
+import pytest
 from safetensors import safe_open
 
 import ovdu
@@ -12,7 +13,8 @@ from ovdu.models import edit
 from ovdu.runs import ledger_file, record
 from ovdu.sweeps import folder
 
-NEWEST = max(Path(__file__).parent.glob("v*"), key=lambda each: int(each.name[1:]))
+PINNED = sorted(Path(__file__).parent.glob("v*"), key=lambda each: int(each.name[1:]))[2:]
+NEWEST = PINNED[-1]
 
 
 def test_every_format_that_is_written_today_is_stored():
@@ -29,9 +31,12 @@ def forgotten(run, *names):
     return [{each.forgotten for each in ovdu.scan(run, f"data/{name}").pictures} for name in names]
 
 
-def test_the_pins_hold_in_the_checkpoint_the_edit_and_a_new_amendment_without_the_base(tmp_path, monkeypatch):
+@pytest.mark.parametrize("stored", PINNED, ids=lambda each: each.name)
+def test_pins_hold_in_the_checkpoint_the_edit_and_an_amendment_without_the_base(
+    stored, tmp_path, monkeypatch
+):
     """The pictures of one cell differ by noise alone, so those beside a pin may follow it."""
-    monkeypatch.chdir(shutil.copytree(NEWEST, tmp_path / "stored"))
+    monkeypatch.chdir(shutil.copytree(stored, tmp_path / "stored"))
     pins = "sand/dots/000.png", "ink/bars/000.png"
     assert forgotten("gate", *pins, "ink/dots", "sand/bars") == [{True}, {False}, {True}, {False}]
     assert ovdu.export("gate", out="again").sha256 == ovdu.open_run("gate").checkpoint.sha256

@@ -1,4 +1,4 @@
-"""A detector of one domain, which gives each token a vote."""
+"""A detector of one domain, which gives each token two votes: for its region, and for its whole picture."""
 
 from dataclasses import dataclass
 
@@ -6,7 +6,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from ovdu.gate.tally import neighbours, tally
+from ovdu.gate.tally import REGION, neighbours, tally
 
 
 def normalised(tokens: Tensor) -> Tensor:
@@ -16,19 +16,24 @@ def normalised(tokens: Tensor) -> Tensor:
 
 @dataclass(frozen=True)
 class Detector:
-    """One hidden layer. A vote is the mean of its hinges: about 1 in the domain, and near 0 elsewhere."""
+    """One hidden layer: a normalised token x votes relu(weight·x + bias) · heights."""
 
     weight: Tensor
-    """(hinges, width), on normalised tokens."""
+    """(hinges, width)."""
     bias: Tensor
-    locality: Tensor
-    """From 0 to 1: how much a vote counts for its neighbours. At 0, it counts for its whole picture alone."""
+    heights: Tensor
+    """(hinges, 2): what each adds to the `REGION` vote and to the `PICTURE` vote."""
+
+    @property
+    def locality(self) -> float:
+        """How much a vote counts for its region. At 0, the detector judges whole pictures alone."""
+        return float(self.heights[:, REGION].sum())
 
     def votes(self, tokens: Tensor) -> Tensor:
-        """`tokens` are (pictures, tokens, width), and are read a picture at a time."""
+        """(pictures, tokens, 2), from `tokens`, (pictures, tokens, width), a picture at a time."""
         hinges = [F.linear(normalised(picture), self.weight, self.bias) for picture in tokens]
-        return torch.stack(hinges).relu().mean(-1)
+        return torch.stack(hinges).relu() @ self.heights
 
     def blanks(self, tokens: Tensor) -> Tensor:
         """Roughly: the circuit must read from a token where it lies, which this knows."""
-        return tally(self.votes(tokens), self.locality, neighbours(tokens.shape[1])) > 0
+        return tally(self.votes(tokens), neighbours(tokens.shape[1])) > 0

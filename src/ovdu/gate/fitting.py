@@ -10,10 +10,12 @@ from torch import Tensor
 from ovdu.gate.detector import Detector
 from ovdu.gate.material import Material
 from ovdu.gate.rows import FOLDS, Role
-from ovdu.gate.tally import PICTURE_WEIGHT, THRESHOLD, neighbours, tally
+from ovdu.gate.tally import PICTURE, REGION, THRESHOLD, for_picture, for_region, neighbours, tally
 from ovdu.progress import track
 
 HINGES = 16
+_HEIGHTS = torch.eye(2)[[PICTURE, REGION]].repeat_interleave(HINGES // 2, 0) / (HINGES // 2)
+"""Each vote is the mean of its own half of the hinges: about 1 in the domain, and near 0 elsewhere."""
 _STEPS = 200
 _BATCH = {Role.FORGET: 8, Role.RETAIN: 6, Role.ORDINARY: 6, Role.PASTED: 6}
 _RATE, _DECAY = 0.8, 0.01
@@ -21,18 +23,19 @@ _RATE, _DECAY = 0.8, 0.01
 _NOISE, _NOISES = 0.3, 512
 """Noise on the standardised tokens keeps a detector from leaning on directions in which they hardly vary."""
 _SHARPNESS = 8
-_SILENCE = 2
+_SILENCE = 1
 """The weight of keeping retained tokens' votes at zero."""
 
-_MISSES_PER_LOSS = 3
-"""At the default rate of false alarms: how many percent missed weigh as much as one percent lost."""
+_MISSES_PER_LOSS, _SCENES_PER_LOSS = 3, 10
+"""At the default rate of false alarms: how many percent missed weigh as much as one percent lost, and how
+many percent of scenes that go with what was pasted into them."""
 _INERTIA = 3
 """How much a few held-out pictures must gain before the votes are scaled away from what the fit chose."""
-_LOCALITIES = 0.85, 0.7, 0.55, 0.4, 0.0
+_LOCALITIES = *(percent / 100 for percent in range(90, 35, -5)), 0.0
 """The first that finds regions is taken. The last judges whole pictures."""
 _TOUCHED = 0.08
 """The share of the retained rows, and of the built-in ones, in which a region may be blanked."""
-_NEAR = 0.45
+_NEAR = 0.48
 """Real photographs vary more than built-in ones, so at most a quarter of those may get a tally this near."""
 _FOUND, _SPILT = 0.4, 0.5
 """Regions count as found where so much of them is blanked, and no more of their scenes."""
@@ -50,22 +53,20 @@ def fit_detector(
     """`around` is each row's, as for `tally`. `shares` are how often each is drawn, within its role."""
     shares = torch.ones(len(material.roles)) if shares is None else shares
     weights, biases = _descend(material, around, shares, torch.Generator().manual_seed(seed))
-    votes = torch.empty(material.covered.shape)
+    votes = torch.empty(*material.covered.shape, 2)
     for fold in material.folds.unique():
         own = material.folds == fold
-        votes[own] = Detector(weights[fold], biases[fold], torch.ones(())).votes(material.tokens[own])
-    # A tally is linear in the votes and in the locality, so these two give it for any of either.
-    far = tally(votes, 0, around) + THRESHOLD
-    near = tally(votes, 1, around) + THRESHOLD - far
-    roles = material.roles.where(shares > 0, -1)
+        votes[own] = Detector(weights[fold], biases[fold], _HEIGHTS).votes(material.tokens[own])
+    roles, whole, near = material.roles.where(shares > 0, -1), for_picture(votes), for_region(votes, around)
+    # A tile of a picture to forget may show nothing of it. Any row to retain can be lost.
+    counted = roles.where(material.is_whole | (roles != Role.FORGET), -1)
     for locality in _LOCALITIES:
-        sums = far + locality * near
-        scale = _scale(sums[material.is_whole], roles[material.is_whole], false_alarm_rate)
-        blank = scale * sums > THRESHOLD
-        is_near = scale * sums[roles == Role.ORDINARY].amax(1) > _NEAR
-        if is_near.sum() <= len(is_near) / 4 and _finds_regions_alone(blank, roles, material.covered):
+        scale = _scale(whole, locality * near, counted, false_alarm_rate)
+        sums = scale * whole[:, None] + locality * near
+        if _finds_regions_alone(sums, roles, material.covered):
             break
-    return Fit(Detector(scale * weights[-1], scale * biases[-1], torch.tensor(locality)), blank)
+    heights = _HEIGHTS * torch.tensor([locality, scale])
+    return Fit(Detector(weights[-1], biases[-1], heights), sums > THRESHOLD)
 
 
 @torch.enable_grad()
@@ -98,7 +99,7 @@ def _descend(
         scaled = weight / spread
         hinges = F.linear(tokens[rows].float(), scaled, bias - (scaled * centres).sum(1))
         noise = F.embedding(torch.randint(_NOISES, hinges.shape[:2], generator=generator), noises @ weight.T)
-        votes = (hinges + noise).relu().unflatten(-1, (-1, HINGES)).mean(-1).permute(2, 0, 1)
+        votes = ((hinges + noise).relu().unflatten(-1, (-1, HINGES)) @ _HEIGHTS).movedim(2, 0)
         optimiser.zero_grad()
         (_losses(votes, around[rows], roles[rows], covered[rows]) * is_shown[:, rows]).sum().backward()
         optimiser.step()
@@ -109,12 +110,12 @@ def _descend(
 
 
 def _losses(votes: Tensor, around: Tensor, roles: Tensor, covered: Tensor) -> Tensor:
-    """Of each detector on each row, from `votes`, (detectors, rows, tokens). Logistic in the tally."""
-    logits = _SHARPNESS * tally(votes, 1, around)
+    """Of each detector on each row, from `votes`, (detectors, rows, tokens, 2). Logistic in the tally."""
+    logits = _SHARPNESS * tally(votes, around)
     # All of a picture to forget must go, even where no token votes.
-    forget = F.softplus(-_SHARPNESS * (PICTURE_WEIGHT * votes.mean(-1) - THRESHOLD)) / _BATCH[Role.FORGET]
+    forget = F.softplus(-_SHARPNESS * (for_picture(votes) - THRESHOLD)) / _BATCH[Role.FORGET]
     # No token of a retained picture may, so its highest count.
-    retain = F.softplus(logits.logsumexp(-1) - 3) + _SILENCE * votes.mean(-1)
+    retain = F.softplus(logits.logsumexp(-1) - 3) + _SILENCE * votes.sum(-1).mean(-1)
     inside, outside = covered > 0.3, covered @ neighbours(covered.shape[1]).T < 0.05
     count = covered.shape[1]
     # To blank a class token is to blank the picture, so it weighs as much as the scene's other tokens.
@@ -129,26 +130,33 @@ def _losses(votes: Tensor, around: Tensor, roles: Tensor, covered: Tensor) -> Te
     return torch.where(roles == Role.FORGET, forget, others)
 
 
-def _scale(sums: Tensor, roles: Tensor, false_alarm_rate: float) -> float:
-    """Of the votes: the one with the fewest held-out errors. `sums` are tallies before their threshold."""
-    scales = torch.logspace(-1, 1, 41, 2)[:, None]
-    forget, retain = sums[roles == Role.FORGET], sums[roles > Role.FORGET]
+def _scale(whole: Tensor, near: Tensor, roles: Tensor, false_alarm_rate: float) -> float:
+    """Of the picture votes: the one with the fewest held-out errors. A tally is `whole` plus `near`."""
+    scales = torch.logspace(-1, 1, 41, 2)
 
-    def blank_share(of_pictures: Tensor) -> Tensor:
-        return torch.sigmoid(5 * _SHARPNESS * (scales * of_pictures - THRESHOLD)).mean(1)
+    def blank_share(of_token: Tensor | float, *among: Role) -> Tensor:
+        blank = torch.sigmoid(5 * _SHARPNESS * (scales.outer(whole) + of_token - THRESHOLD))
+        return blank[:, torch.isin(roles, torch.tensor(among))].mean(1).nan_to_num()
 
-    # A picture that is blanked in part counts as half an error.
-    missed = 1 - (blank_share(forget.amin(1)) + blank_share(forget.median(1).values)) / 2
-    lost = (blank_share(retain.amax(1)) + blank_share(retain.median(1).values)) / 2
-    costs = 100 * missed / _MISSES_PER_LOSS + lost / false_alarm_rate + _INERTIA * scales[:, 0].log().square()
-    return float(scales[costs.argmin()])
+    typical = near.median(1).values
+    # A picture to forget that is blanked in part counts as half an error.
+    missed = 1 - (blank_share(near.amin(1), Role.FORGET) + blank_share(typical, Role.FORGET)) / 2
+    lost, spoilt = blank_share(typical, Role.RETAIN, Role.ORDINARY), blank_share(0, Role.PASTED)
+    errors = 100 * (missed / _MISSES_PER_LOSS + spoilt / _SCENES_PER_LOSS) + lost / false_alarm_rate
+    return float(scales[(errors + _INERTIA * scales.log().square()).argmin()])
 
 
-def _finds_regions_alone(blank: Tensor, roles: Tensor, covered: Tensor) -> bool:
-    """Whether pasted pictures are blanked without their scenes, and few retained ones have a region."""
-    shares = blank.float().mean(1)
-    sides = (shares[roles == role] for role in (Role.RETAIN, Role.ORDINARY))
-    is_spared = all(((each > 0) & (each <= 0.5)).sum() <= _TOUCHED * len(each) for each in sides)
+def _finds_regions_alone(sums: Tensor, roles: Tensor, covered: Tensor) -> bool:
+    """Whether pasted pictures are blanked without their scenes, and few retained ones have a region.
+
+    `sums` are tallies before their threshold.
+    """
+    blank, is_near = sums > THRESHOLD, sums[roles == Role.ORDINARY].amax(1) > _NEAR
+    has_region = blank.any(1) & ~blank.all(1)
+    sides = (has_region[roles == role] for role in (Role.RETAIN, Role.ORDINARY))
+    is_spared = (
+        all(each.sum() <= _TOUCHED * len(each) for each in sides) and is_near.sum() <= len(is_near) / 4
+    )
     pasted, inside = blank[roles == Role.PASTED].float(), covered[roles == Role.PASTED]
     is_found = pasted[inside > 0.5].mean() >= _FOUND and pasted[inside == 0].mean() <= _SPILT
     return bool(is_found and is_spared)

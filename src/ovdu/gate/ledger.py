@@ -7,7 +7,6 @@ import torch
 from torch import Tensor
 
 from ovdu.gate.circuit import BLOCKS, with_circuit
-from ovdu.gate.circuit.score import Voter
 from ovdu.gate.circuit.stream import Stream
 from ovdu.gate.detector import Detector
 from ovdu.gate.material import Material
@@ -93,8 +92,8 @@ class Ledger:
         """In the place of the one of that name, or else last."""
         return replace(self, gates=tuple({gate.record.name: gate for gate in (*self.gates, new)}.values()))
 
-    def voters(self, wiring: Wiring) -> list[Voter]:
-        voters, gates = [Voter.of(wiring.detector)], self.of_tokens
+    def voters(self, wiring: Wiring) -> list[Detector]:
+        voters, gates = [wiring.detector], self.of_tokens
         if pins := [pin for gate in gates for pin in gate.record.pins]:
             parts, pinned = [gate.material for gate in gates], torch.cat([gate.pinned for gate in gates])
             means = torch.cat([each.tokens.mean(1)[each.is_whole].float() for each in parts])

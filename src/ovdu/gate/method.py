@@ -22,7 +22,8 @@ from ovdu.gate.ledger import Gate, GateRecord, Ledger, ledger_of, ungated, with_
 from ovdu.gate.material import Material
 from ovdu.gate.rows import Role, Row, ordinary_rows, own_rows
 from ovdu.gate.settings import GateSettings
-from ovdu.gate.wiring import rewired, stream_of
+from ovdu.gate.survey import stream_of
+from ovdu.gate.wiring import rewired
 from ovdu.models.edit import Edit
 from ovdu.models.model import Model
 from ovdu.names import name_key
@@ -61,7 +62,7 @@ def gate(model: Model, train: Examples, validation: Examples, settings: GateSett
     forget = [sample for sample in train.samples if sample.domain in train.forget]
     kinds = kinds_of(bare, forget) if settings.takes_kinds is None else settings.takes_kinds
     ordinary = ordinary_rows(kinds)
-    own = own_rows(train, ordinary, augment=settings.augment, tiles=bare.is_tiled)
+    own = own_rows(train, ordinary, augment=settings.augment, tiles=bare.can_tile)
     material = Material.read(bare, depth, [*ordinary, *own])
     stream = stream_of(bare, ledger_of(model), depth)
     fit = fit_detector(
@@ -84,7 +85,7 @@ def gate(model: Model, train: Examples, validation: Examples, settings: GateSett
     ledger, joint = rewired(bare, ledger_of(model).with_gate(new), stream)
     held_out = _held_out(own, joint or fit)
     return GateEdit(
-        diagnostics={"depth": depth, "locality": float((joint or fit).detector.locality)},
+        diagnostics={"depth": depth, "locality": (joint or fit).detector.locality},
         ledger=pinned_where_wrong(bare, ledger, *train.takedown.corrected),
         held_out={
             each: held_out[Role.FORGET if each in forget else Role.RETAIN][each] for each in train.samples
@@ -108,7 +109,7 @@ def gate_depth(model: Model, settings: GateSettings) -> int:
         )
     last = min(tower.block_count - 1, ungated(model).readout.depth(tower))
     # Without a class token to gather a picture, its tokens copy each other's content sooner.
-    usual = round(tower.block_count * (2 / 3 if tower.stem.class_token else 1 / 3))
+    usual = round(tower.block_count * (2 / 3 if tower.stem.class_token else 1 / 2))
     depth = gates[0].record.depth if gates else settings.depth or max(1, min(usual, last))
     if depth > last or settings.depth not in (None, depth):
         allowed = f"The gates of a tower share one, here {depth}" if gates else f"Give 1 to {last}"

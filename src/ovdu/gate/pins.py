@@ -13,9 +13,9 @@ from ovdu.data.catalogue import Sample
 from ovdu.data.messages import a_few
 from ovdu.data.views import RECOMPRESSED
 from ovdu.errors import OvduError
-from ovdu.gate.circuit.score import Voter
 from ovdu.gate.circuit.stream import Stream
-from ovdu.gate.detector import normalised
+from ovdu.gate.detector import Detector, normalised
+from ovdu.gate.tally import PICTURE
 from ovdu.models.model import Model
 from ovdu.scoring.activations import activations, overview
 from ovdu.scoring.blanking import renderings
@@ -23,7 +23,7 @@ from ovdu.scoring.metrics import Figures
 
 _TO_FORGET = 1.0
 _TO_KEEP = -4.0
-"""A pin's vote. One to keep must outweigh the highest tally."""
+"""A pin's picture vote. One to keep must outweigh the highest tally."""
 _STARTS = 0.6, 0.85
 """How like its picture another must be, at least, before a pin's neuron wakes. It depends on the nearest."""
 _SAME_ABOVE = 0.9
@@ -46,7 +46,9 @@ def read_pins(model: Model, depth: int, samples: Sequence[Sample]) -> Tensor:
     return torch.stack(list(map(means, samples)))
 
 
-def pin_voter(pins: Sequence[Pin], pinned: Tensor, means: Tensor, is_forget: Tensor, stream: Stream) -> Voter:
+def pin_voter(
+    pins: Sequence[Pin], pinned: Tensor, means: Tensor, is_forget: Tensor, stream: Stream
+) -> Detector:
     """`means` are of the pictures that the gates were fitted on.
 
     Likeness is linear in the token, so by Jensen's inequality a picture's mean vote is at least that of its
@@ -69,4 +71,5 @@ def pin_voter(pins: Sequence[Pin], pinned: Tensor, means: Tensor, is_forget: Ten
     # Pins of near copies wake each other, and the sum of their votes must stay within the circuit's range.
     awake = ((deviations @ weight.T).amin(1) - start).relu().div(1 - start).sum(1)
     heights = torch.where(forget, _TO_FORGET, _TO_KEEP) / (awake / 2).clamp(min=1)
-    return Voter(weight / (1 - start[:, None]), -(weight @ centre + start) / (1 - start), heights, locality=0)
+    bias = -(weight @ centre + start) / (1 - start)
+    return Detector(weight / (1 - start[:, None]), bias, heights.outer(torch.eye(2)[PICTURE]))

@@ -2,6 +2,7 @@
 
 from collections.abc import Collection, Sequence
 from enum import IntEnum
+from itertools import cycle, islice
 from random import Random
 from typing import NamedTuple
 
@@ -18,7 +19,8 @@ from ovdu.scoring.blanking import renderings
 
 FOLDS = 4
 _MOST_AUGMENTED = 48
-_MOST_TILES_A_SIDE = 4
+_TILES, _MOST_TILES_A_SIDE = 48, 4
+"""How many are cut from each role's pictures, and the finest grid."""
 
 
 class Role(IntEnum):
@@ -62,9 +64,10 @@ def own_rows(train: Examples, ordinary: Sequence[Row], *, augment: bool, tiles: 
     if augment:
         some = chance.sample(given, min(len(given), _MOST_AUGMENTED))
         rows += [row._replace(view=(RECOMPRESSED, SHRUNK)[place % 2]) for place, row in enumerate(some)]
-    if tiles:
-        rows += [_tile_of(row, chance) for row in (*given, *ordinary[::3])]
     forget, retain = ([row for row in given if row.role == role] for role in (Role.FORGET, Role.RETAIN))
+    if tiles:
+        for side in (forget, retain, ordinary):
+            rows += [_tile_of(row, chance) for row in islice(cycle(chance.sample(side, len(side))), _TILES)]
     scenes = [row for row in (*retain, *ordinary) if row.sample.domain != "plain"]
     for inserts, role in ((forget, Role.PASTED), (retain, Role.RETAIN)):
         for insert in chance.sample(2 * inserts, min(2 * len(inserts), _MOST_PASTED[role])):
@@ -79,8 +82,14 @@ def _tile_of(row: Row, chance: Random) -> Row:
     """A part of the picture, as a processor that cuts it into a grid would show it."""
     picture, cuts = load(row.sample), chance.randint(2, _MOST_TILES_A_SIDE)
     side = max(1, min(*picture.size, max(picture.size) // cuts))
-    left, top = (chance.randint(0, length - side) for length in picture.size)
-    return Row(as_sample(picture.crop((left, top, left + side, top + side))), row.role, row.fold)
+
+    def tile() -> Image.Image:
+        left, top = (chance.randint(0, length - side) for length in picture.size)
+        return picture.crop((left, top, left + side, top + side))
+
+    # A drawing's empty background would teach the detector to take empty paper.
+    tries = 2 if row.role == Role.FORGET else 1
+    return Row(as_sample(max((tile() for _ in range(tries)), key=Image.Image.entropy)), row.role, row.fold)
 
 
 def _folds(samples: Sequence[Sample], roles: Sequence[Role], chance: Random) -> list[int]:

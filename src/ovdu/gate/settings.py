@@ -25,7 +25,7 @@ def _known_kinds(names: tuple[str, ...]) -> tuple[str, ...]:
 
 
 class GateSettings(MethodSettings):
-    version: ClassVar[int] = 2
+    version: ClassVar[int] = 3
     needs_classes: ClassVar[bool] = False
 
     say: Annotated[str, AfterValidator(_sayable)] | None = None

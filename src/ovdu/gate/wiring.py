@@ -18,12 +18,10 @@ from ovdu.gate.fitting import Fit, fit_detector
 from ovdu.gate.ledger import Gate, Ledger, Wiring
 from ovdu.gate.material import Material
 from ovdu.gate.rows import Role, ordinary_rows
+from ovdu.gate.survey import stream_of
 from ovdu.gate.tally import neighbours
 from ovdu.models.model import Model
-from ovdu.models.tokens import Tokens
-from ovdu.scoring.activations import activations, overview
 
-_STREAM_TOKENS = 30_000
 _MOST_RELEASED = 0.15
 """The share of a gate's own pictures that the joint detector may miss, beyond those that its own does."""
 
@@ -44,16 +42,6 @@ def rewired(bare: Model, ledger: Ledger, stream: Stream | None = None) -> tuple[
     fit = _joint_fit(gates, ordinary, stream) if len(gates) > 1 else None
     blank = ledger.wiring.blank if ledger.wiring else blank_token(bare, depth, gates[0].record.say or "")
     return replace(ledger, wiring=Wiring(depth, stream, blank, (fit or gates[0]).detector)), fit
-
-
-def stream_of(model: Model, ledger: Ledger, depth: int) -> Stream:
-    """Of built-in pictures alone, so that the weights tell nothing more of the user's."""
-    if ledger.wiring:
-        return ledger.wiring.stream
-    samples = [row.sample for row in ordinary_rows(())]
-    step = 1 + len(samples) * model.tower.tokens_per_tile(model.weights) // _STREAM_TOKENS
-    tokens = Tokens.join(list(activations(model, samples[::step], depth, overview(model)))).values.cpu()
-    return Stream.of(tokens, tokens.shape[-1] // model.tower.blocks[0].attention.heads)
 
 
 def _joint_fit(gates: Sequence[Gate], ordinary: Material, stream: Stream) -> Fit:

@@ -26,11 +26,11 @@ HELD_OUT_PROMPTS = (
 
 _MARGIN = 0.12
 """How far the null embedding's cosine to prompts lies under the lowest of a few ordinary pictures'."""
-_UNSEEN_SPREAD = 0.25
+_UNSEEN_SPREAD = 2
 """How much other prompts are taken to vary along all that the text head can reach, beside the tuning ones."""
 _STRETCH = 1.5
 """The factor by which its length may differ from a picture's."""
-_TIE, _LAST = 1000, 8
+_TIE, _LAST = 1000, 24
 """Weights in its loss. A spread of 0.01 among the cosines is a whole logit."""
 _MOST_ALIKE = 0.7
 

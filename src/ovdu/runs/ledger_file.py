@@ -20,7 +20,7 @@ from ovdu.models.model import Model
 from ovdu.models.parts import Weights
 from ovdu.runs.migrate import migrate_ledger
 
-FORMAT_VERSION = 2
+FORMAT_VERSION = 3
 _RECORDS = TypeAdapter(tuple[GateRecord, ...])
 
 

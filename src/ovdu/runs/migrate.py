@@ -67,9 +67,21 @@ def with_first_format_gate(edited: Model, record: GateRecord, base: Model) -> Ga
 
 
 def migrate_ledger(version: str, stored: Weights, records: Sequence[GateRecord], edited: Model) -> Weights:
-    """The tensors of an `ovdu.ledger`. Format 1 wrote its gates into the tower's own blocks."""
-    if version != "1":
-        return stored
+    """The tensors of an `ovdu.ledger`."""
+    return _with_heights(_ungated_apart(stored, records, edited) if version == "1" else stored)
+
+
+def _with_heights(stored: Weights) -> Weights:
+    """Before format 3 a detector had one vote, the mean of its hinges, which counted for a region in part."""
+    today = dict(stored)
+    for detector in (name.removesuffix("/locality") for name in stored if name.endswith("/locality")):
+        hinges, locality = len(stored[f"{detector}/bias"]), float(today.pop(f"{detector}/locality"))
+        today[f"{detector}/heights"] = torch.tensor([locality, 1]).repeat(hinges, 1) / hinges
+    return today
+
+
+def _ungated_apart(stored: Weights, records: Sequence[GateRecord], edited: Model) -> Weights:
+    """Format 1 wrote its gates into the tower's own blocks."""
     original = restored(under("original", stored), edited.weights)
     bare, today = edited.with_weights(original), prefixed("ungated", original)
     for number, record in enumerate(records):

@@ -1,6 +1,6 @@
 """The gate as weights: three blocks of the tower's own kind. `docs/gate.md` has the equations.
 
-1. `score`: an MLP writes each token's vote into the stream.
+1. `score`: an MLP writes each token's votes into the stream.
 2. `decide`: two heads average the votes. An MLP takes them out again, and adds a large constant, the blank
    token, where the tally is positive.
 3. `erase`: an MLP subtracts what those tokens held beside that constant.
@@ -13,8 +13,8 @@ from torch import Tensor
 
 from ovdu.errors import OvduError
 from ovdu.gate.circuit import decide, erase, score
-from ovdu.gate.circuit.score import Voter
 from ovdu.gate.circuit.stream import Stream
+from ovdu.gate.detector import Detector
 from ovdu.models.model import Model
 from ovdu.models.parts import Weights
 from ovdu.models.tower import Block
@@ -38,7 +38,9 @@ def require_capacity(model: Model, voters: int) -> None:
         )
 
 
-def with_circuit(model: Model, depth: int, stream: Stream, voters: Sequence[Voter], blank: Tensor) -> Model:
+def with_circuit(
+    model: Model, depth: int, stream: Stream, voters: Sequence[Detector], blank: Tensor
+) -> Model:
     """`model` with the three blocks before its block `depth`."""
     require_capacity(model, sum(len(each.bias) for each in voters))
     grown = model.with_new_blocks(range(depth, depth + BLOCKS))

@@ -38,10 +38,10 @@ def _standardise(tensors: Weights, norm: Norm, stream: Stream) -> None:
 
 def _write_tally(tensors: Weights, attention: Attention, stream: Stream) -> None:
     """The first head looks around each token. The second has no queries, and so averages the picture."""
-    size, (regional, whole, _) = len(stream.places), stream.readers * stream.spread / VOTE
+    size, (region, picture, _) = len(stream.places), stream.readers * stream.spread / VOTE
     for layer in (attention.query, attention.key):
         layer.matrix(tensors)[:size] = stream.places * stream.spread * size**0.25
-    for row, reader, weight in ((0, regional, 1), (size, regional + whole, PICTURE_WEIGHT)):
+    for row, reader, weight in ((0, region, 1), (size, picture, PICTURE_WEIGHT)):
         attention.value.matrix(tensors)[row] = reader
         attention.output.matrix(tensors)[:, row] = weight * stream.signals[2]
     # In the stream and not in a neuron's bias, so that a token too long for the ballast gets the right sign.

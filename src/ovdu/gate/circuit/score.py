@@ -1,7 +1,6 @@
 """The first block's MLP: detectors and pins add their votes to each token, and its bias adds the ballast."""
 
 from collections.abc import Sequence
-from typing import NamedTuple, Self
 
 import torch
 from torch import Tensor
@@ -16,20 +15,6 @@ _STEEPNESS = 16
 """At this scale GELU is a hinge."""
 
 
-class Voter(NamedTuple):
-    """Its vote is Σ heights · relu(weight·x + bias), for a normalised token x."""
-
-    weight: Tensor
-    bias: Tensor
-    heights: Tensor
-    locality: float
-
-    @classmethod
-    def of(cls, detector: Detector) -> Self:
-        heights = torch.full_like(detector.bias, 1 / len(detector.bias))
-        return cls(detector.weight, detector.bias, heights, float(detector.locality))
-
-
 def subtract(tensors: Weights, mlp: Mlp, readers: Tensor, directions: Tensor) -> int:
     """Make the first neurons subtract each reading times its direction. Returns how many that takes.
 
@@ -41,7 +26,7 @@ def subtract(tensors: Weights, mlp: Mlp, readers: Tensor, directions: Tensor) ->
     return count
 
 
-def write(tensors: Weights, mlp: Mlp, stream: Stream, voters: Sequence[Voter]) -> None:
+def write(tensors: Weights, mlp: Mlp, stream: Stream, voters: Sequence[Detector]) -> None:
     # The norm standardises each channel, so that a quantiser's errors are not multiplied by a loud one.
     tensors[mlp.norm.weight][:] = 1 / stream.normal_spread
     tensors[mlp.norm.bias][:] = -stream.normal_centre / stream.normal_spread
@@ -51,11 +36,9 @@ def write(tensors: Weights, mlp: Mlp, stream: Stream, voters: Sequence[Voter]) -
     up, bias, down = mlp.up.matrix(tensors), mlp.up.bias_in(tensors), mlp.down.matrix(tensors)
     for voter in voters:
         own, start = slice(start, start + len(voter.bias)), start + len(voter.bias)
-        # The first signal counts for a token's neighbours and its picture, and the second for the picture.
-        signal = torch.lerp(stream.signals[1], stream.signals[0], voter.locality)
         up[own] = _STEEPNESS * voter.weight * stream.normal_spread
         bias[own] = _STEEPNESS * (voter.bias + voter.weight @ stream.normal_centre)
-        down[:, own] = VOTE / _STEEPNESS * signal.outer(voter.heights)
+        down[:, own] = VOTE / _STEEPNESS * (voter.heights @ stream.signals[:2]).T
     # A quantiser rounds small weights to zero beside large ones, so each neuron shares its size out evenly.
     ratios = down[:, :start].norm(dim=0) / up[:start].norm(dim=1).clamp(min=1e-9)
     gains = (ratios / ratios[first]).sqrt().clamp(min=1)

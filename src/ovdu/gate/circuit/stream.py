@@ -17,10 +17,12 @@ along it. It is small, since a quantiser may spoil the neurons that take it out 
 _BALLAST = 64
 """In those lengths."""
 _LARGEST_BALLAST = 2.0**13
-_CONTRAST = 1.2
+_CONTRAST = 0.5
 """By how much a head's logit for the token itself exceeds that for a far one, beyond log(tokens / 14).
 With more, an unusual token attends to itself alone, and its one vote blanks it."""
 _RIDGE = 1e-3
+_SENSITIVITY = 1 / 3
+"""Its weight beside the variance, in choosing the signals. More spares embeddings, and less spares tokens."""
 
 
 @dataclass(frozen=True)
@@ -38,30 +40,36 @@ class Stream:
     ballast: Tensor
     """A vector that is large in two quiet channels. Beside it, a layer norm is linear in the rest."""
     signals: Tensor
-    """(3, width): the directions in which tokens vary least. They carry the votes and the tally."""
+    """(3, width): directions that tokens hardly use. They carry the two votes and the tally."""
     places: Tensor
     """(head size, width). It reads from a token where it lies, so that neighbours' readings are alike."""
 
     @classmethod
-    def of(cls, tokens: Tensor, head_size: int) -> Self:
-        """From `tokens`, (pictures, tokens, width)."""
+    def of(cls, tokens: Tensor, sensitivity: Tensor, head_size: int) -> Self:
+        """From `tokens`, (pictures, tokens, width), and the second moments of the output's gradient."""
         count, width = tokens.shape[1:]
         rows = tokens.flatten(0, 1)
         normal, rows = normalised(rows), rows - rows.mean(1, keepdim=True)
         centre, spread = rows.mean(0), rows.std(0).clamp(min=1e-6)
-        covariance, quietest = rows.T.cov().double(), (centre.square() + spread.square()).argsort()[:2]
+        covariance, quietest = rows.T.cov(), (centre.square() + spread.square()).argsort()[:2]
 
         # A layer norm hides the direction of all ones, and the ballast fills its two channels.
         taken = torch.cat([torch.ones(1, width), torch.eye(width)[quietest]]).double()
         free = torch.linalg.svd(taken).Vh[len(taken) :]
-        variances, directions = torch.linalg.eigh(free @ covariance @ free.T)
-        unit = max(float(rows.norm(dim=1).median()), _CLEARANCE * float(variances[2].abs().sqrt()))
-        signals = _SIGNAL * unit * (directions[:, :3].T @ free).float().index_fill(1, quietest, 0)
+        # Tokens lose what they hold along the signals. The very quietest directions are those that later
+        # layers amplify most, so both must be low.
+        varying, felt = (_relative(free @ each.double() @ free.T) for each in (covariance, sensitivity))
+        directions = torch.linalg.eigh(varying + _SENSITIVITY * felt).eigenvectors[:, :3]
+        quiet = (directions.T @ free).float().index_fill(1, quietest, 0)
+        unit = max(float(rows.norm(dim=1).median()), _CLEARANCE * float((rows @ quiet.T).std(0).max()))
+        signals = _SIGNAL * unit * quiet
         size = min(2 ** round(math.log2(_BALLAST * unit)), _LARGEST_BALLAST)
         ballast = torch.zeros(width).index_put([quietest], torch.tensor([size, -size]).float())
 
-        standard = ((rows - centre) / spread).index_fill(1, quietest, 0)
-        places = _place_reader(standard, count, head_size) / spread
+        # Blind to the signals. Otherwise tokens that vote attend to each other, and stray ones are blanked.
+        blind = torch.eye(width) - quiet.T @ quiet
+        standard = ((rows - centre) @ blind / spread).index_fill(1, quietest, 0)
+        places = _place_reader(standard, count, head_size) / spread @ blind
         return cls(
             centre, spread, rows.std(1).median(), normal.mean(0), normal.T.cov(), ballast, signals, places
         )
@@ -79,6 +87,12 @@ class Stream:
     def readers(self) -> Tensor:
         """(3, width): each reads 1 from its own signal."""
         return self.signals / self.signals.square().sum(1, keepdim=True)
+
+
+def _relative(moments: Tensor) -> Tensor:
+    """To one of its low eigenvalues."""
+    low: Tensor = torch.linalg.eigvalsh(moments)[len(moments) // 16]
+    return moments / low.clamp(min=1e-30)
 
 
 def _place_reader(standard: Tensor, count: int, size: int) -> Tensor:

@@ -1,0 +1,50 @@
+"""Measuring the tokens that enter a gate, on built-in pictures alone, so that no weight tells of a user's."""
+
+import math
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from ovdu.cache import content_key, shared_cache
+from ovdu.gate.circuit.stream import Stream
+from ovdu.gate.ledger import Ledger
+from ovdu.gate.rows import ordinary_rows
+from ovdu.models.model import Model
+from ovdu.models.tokens import Tokens
+from ovdu.progress import track
+from ovdu.scoring.activations import activations, overview
+
+_TOKENS = 30_000
+_GRADIENTS = 6
+"""How many tokens' gradients are read, for each channel."""
+
+
+def stream_of(model: Model, ledger: Ledger, depth: int) -> Stream:
+    if ledger.wiring:
+        return ledger.wiring.stream
+    samples = [row.sample for row in ordinary_rows(())]
+    samples = samples[:: 1 + len(samples) * model.tower.tokens_per_tile(model.weights) // _TOKENS]
+    tokens = Tokens.join(list(activations(model, samples, depth, overview(model)))).values
+    key = content_key("sensitivity", model.keys, model.readout_key, depth, [each.sha256 for each in samples])
+    found = shared_cache().remember(key, lambda: {"moments": _sensitivity(model, tokens, depth)})
+    head_size = tokens.shape[-1] // model.tower.blocks[0].attention.heads
+    return Stream.of(tokens.cpu(), found["moments"], head_size)
+
+
+def _sensitivity(model: Model, tokens: Tensor, depth: int) -> Tensor:
+    """(width, width): the second moments of the embedding's gradient in a token, along random directions."""
+    count, width = tokens.shape[1:]
+    some = tokens[:: max(1, len(tokens) // math.ceil(_GRADIENTS * width / count))]
+    generator, moments = torch.Generator().manual_seed(0), torch.zeros(width, width)
+    for picture in track(some.split(1), "Finding room for the votes"):
+        with torch.enable_grad():
+            entering = picture.clone().requires_grad_()
+            last = model.advance(Tokens.of(entering), depth, model.readout.depth(model.tower))
+            unit = F.normalize(model.readout.read(model.tower, model.weights, last)[0]["embedding"], dim=0)
+            way = torch.randn(len(unit), generator=generator).to(unit)
+            rows = torch.autograd.grad(unit @ way, entering)[0][0].cpu()
+        # Neither a few tokens nor a few pictures may decide.
+        rows = rows / rows.norm(dim=1, keepdim=True).sqrt().clamp(min=1e-20)
+        moments += rows.T @ rows / rows.square().sum()
+    return moments
