@@ -241,6 +241,11 @@ def test_a_tags_quick_gelu_and_preprocessing_are_used_and_exported(tagged, job, 
     assert_close(text_features(model, CLASSES, ["a photo of a {}."]), exported.text())
 
 
+def test_a_tag_can_be_run_with_gelu_as_the_paper_did(tagged):
+    by_tag, by_file = (ovdu.load_model(f"open_clip:Tiny/{weights}") for weights in ("first+gelu", tagged))
+    assert (by_tag.keys, by_tag.readout_key) == (by_file.keys, by_file.readout_key)
+
+
 def test_a_bare_file_gets_its_architectures_preprocessing_and_a_warning_of_gelu(tagged, warned):
     by_file, by_tag = (ovdu.load_model(f"open_clip:Tiny/{weights}") for weights in (tagged, "first"))
     assert by_file.library.preprocessing == by_tag.library.preprocessing

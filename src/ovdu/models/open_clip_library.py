@@ -25,6 +25,8 @@ from ovdu.models.tower import Tower
 from ovdu.progress import warn
 
 _SELF_DESCRIBING = ("local-dir:", "hf-hub:")
+_WITH_GELU = "+gelu"
+"""After a tag: the architecture's activation, not the one that it was trained with. The paper ran CLIP so."""
 _PREPROCESSING_KEYS = ("mean", "std", "interpolation", "resize_mode")
 
 
@@ -123,8 +125,9 @@ def _read_config(architecture: str) -> dict[str, Any]:
 
 def _options_for(architecture: str, weights: str) -> dict[str, Any]:
     tags = open_clip.list_pretrained_tags_by_model(architecture)
-    if tag := open_clip.get_pretrained_cfg(architecture, weights):
-        return {"pretrained": weights, "force_quick_gelu": tag.get("quick_gelu", False)}
+    name = weights.removesuffix(_WITH_GELU)
+    if tag := open_clip.get_pretrained_cfg(architecture, name):
+        return {"pretrained": name, "force_quick_gelu": name == weights and tag.get("quick_gelu", False)}
     if not Path(weights).is_file():
         hint = unknown(f"tag of {architecture}", weights, tags)
         raise OvduError(f"{hint} A weights file may stand for the tag.")
