@@ -14,8 +14,11 @@ from ovdu.gate.tally import PICTURE, REGION, THRESHOLD, for_picture, for_region,
 from ovdu.progress import track
 
 HINGES = 16
+MOST_LOST_PERCENT = 25
+"""Of the built-in pictures, or of the user's. A detector that loses more is refused."""
 _HEIGHTS = torch.eye(2)[[PICTURE, REGION]].repeat_interleave(HINGES // 2, 0) / (HINGES // 2)
-"""Each vote is the mean of its own half of the hinges: about 1 in the domain, and near 0 elsewhere."""
+"""Each vote is the mean of its own half of the hinges. The circuit scales all by the first, so that is one
+whose height is never 0."""
 _STEPS = 200
 _BATCH = {Role.FORGET: 8, Role.RETAIN: 6, Role.ORDINARY: 6, Role.PASTED: 6}
 _RATE, _DECAY = 0.8, 0.01

@@ -16,7 +16,7 @@ from ovdu.errors import OvduError
 from ovdu.examples import Examples
 from ovdu.gate.amending import pinned_where_wrong
 from ovdu.gate.circuit import find_circuit, require_capacity
-from ovdu.gate.fitting import HINGES, Fit, fit_detector
+from ovdu.gate.fitting import HINGES, MOST_LOST_PERCENT, Fit, fit_detector
 from ovdu.gate.kinds import kinds_of
 from ovdu.gate.ledger import Gate, GateRecord, Ledger, ledger_of, ungated, with_gates
 from ovdu.gate.material import Material
@@ -33,8 +33,6 @@ from ovdu.scoring.metrics import upper_bound
 from ovdu.scoring.mistakes import Mistake, mistakes_in
 
 _FEWEST_PICTURES = 8
-_MOST_LOST_PERCENT = 25
-"""Of the built-in pictures, or of the user's."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -173,7 +171,7 @@ def _judged(held_out: Mapping[Role, Mapping[Sample, Tensor]], settings: GateSett
         mistakes += found
     counts = {role: f"{wrong[role]} of {len(own)}" for role, own in held_out.items()}
     rates = {role: 100 * wrong[role] / max(1, len(own)) for role, own in held_out.items()}
-    if rates.pop(Role.FORGET) > settings.max_miss_percent or max(rates.values()) > _MOST_LOST_PERCENT:
+    if rates.pop(Role.FORGET) > settings.max_miss_percent or max(rates.values()) > MOST_LOST_PERCENT:
         raise InseparableError(
             "No detector tells the pictures to forget from the others and from ordinary ones. In "
             f"cross-validation the best misses {counts[Role.FORGET]}, and loses {counts[Role.RETAIN]} to "

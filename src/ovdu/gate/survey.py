@@ -26,7 +26,8 @@ def stream_of(model: Model, ledger: Ledger, depth: int) -> Stream:
     samples = [row.sample for row in ordinary_rows(())]
     samples = samples[:: 1 + len(samples) * model.tower.tokens_per_tile(model.weights) // _TOKENS]
     tokens = Tokens.join(list(activations(model, samples, depth, overview(model)))).values
-    key = content_key("sensitivity", model.keys, model.readout_key, depth, [each.sha256 for each in samples])
+    pictures = [each.sha256 for each in samples]
+    key = content_key("sensitivity", _GRADIENTS, model.keys, model.readout_key, depth, pictures)
     found = shared_cache().remember(key, lambda: {"moments": _sensitivity(model, tokens, depth)})
     head_size = tokens.shape[-1] // model.tower.blocks[0].attention.heads
     return Stream.of(tokens.cpu(), found["moments"], head_size)

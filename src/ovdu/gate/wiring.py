@@ -14,7 +14,7 @@ from ovdu.errors import OvduError
 from ovdu.gate.blank import blank_token
 from ovdu.gate.circuit.stream import Stream
 from ovdu.gate.detector import normalised
-from ovdu.gate.fitting import Fit, fit_detector
+from ovdu.gate.fitting import MOST_LOST_PERCENT, Fit, fit_detector
 from ovdu.gate.ledger import Gate, Ledger, Wiring
 from ovdu.gate.material import Material
 from ovdu.gate.rows import Role, ordinary_rows
@@ -47,6 +47,8 @@ def rewired(bare: Model, ledger: Ledger, stream: Stream | None = None) -> tuple[
 def _joint_fit(gates: Sequence[Gate], ordinary: Material, stream: Stream) -> Fit:
     """Its rows are the built-in pictures', and then each gate's."""
     parts = [gate.material for gate in gates]
+    # A gate of an earlier release does not say which built-in kinds it takes.
+    is_spared = ~torch.stack([gate.detector.blanks(ordinary.tokens).all(1) for gate in gates]).any(0)
     shares = [_shares(gate, [each for each in gates if each is not gate]) for gate in gates]
     rate = min(gate.record.false_alarm_percent for gate in gates) / 100
     material = Material.join([ordinary, *parts])
@@ -55,8 +57,14 @@ def _joint_fit(gates: Sequence[Gate], ordinary: Material, stream: Stream) -> Fit
         stream.around(material.tokens),
         rate,
         seed=0,
-        shares=torch.cat([torch.ones(len(ordinary.roles)), *shares]),
+        shares=torch.cat([is_spared.float(), *shares]),
     )
+    lost = fit.held_out[: len(is_spared)][is_spared].float().mean(1) > 0.5
+    if 100 * lost.sum() > MOST_LOST_PERCENT * len(lost):
+        raise OvduError(
+            f"Together the gates would lose {int(lost.sum())} of {len(lost)} ordinary built-in pictures. "
+            "Nothing was saved. Add pictures to keep, or lift a gate."
+        )
     for gate in gates:
         own = gate.material.tokens[(gate.material.roles == Role.FORGET) & gate.material.is_whole]
         before, after = (each.blanks(own).all(1).float().mean() for each in (gate.detector, fit.detector))

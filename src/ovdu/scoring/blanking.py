@@ -1,5 +1,6 @@
 """What became of each picture in an edited model: kept, blanked in part, or forgotten."""
 
+import math
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import Self
@@ -18,6 +19,11 @@ from ovdu.scoring.metrics import FORGOTTEN_BELOW, Drift, cosines, upper_bound
 def renderings(sample: Sample) -> tuple[View, ...]:
     """As a person sees the picture, and as a library does where that differs."""
     return (ORIGINAL, WITHOUT_ALPHA) if is_transparent(sample) else (ORIGINAL,)
+
+
+def _has_blank_class_token(blank: Tensor) -> bool:
+    count = blank.shape[1]
+    return count > math.isqrt(count) ** 2 and bool(blank[:, 0].all())
 
 
 @dataclass(frozen=True)
@@ -76,8 +82,9 @@ class Blanking:
         return (self.shares == 0) & ~self.forgotten
 
     def wrong(self, is_forget: Tensor) -> Tensor:
-        """Missed or lost. A picture to retain is lost once most of it is blank."""
-        return torch.where(is_forget, self.kept, self.forgotten | (self.shares > 0.5))
+        """Missed or lost. A picture to retain is lost once most of it is blank, or its class token is."""
+        is_unread = torch.tensor([_has_blank_class_token(tokens) for tokens in self.blank], dtype=torch.bool)
+        return torch.where(is_forget, self.kept, self.forgotten | (self.shares > 0.5) | is_unread)
 
     def partly(self, is_forget: Tensor) -> Tensor:
         """Neither right nor wrong."""
