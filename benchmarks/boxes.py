@@ -65,9 +65,7 @@ def gated(pacs: Path, classes: list[str], model: str, shots: int, work: Path) ->
             for file in sorted((pacs / cell).iterdir())[: shots + 1]:
                 shutil.copy(file, work / "given" / cell)
         split = {"shots": shots, "seen_fraction": 1, "test_per_cell": 1, "validation_per_cell": 0}
-        job = prepare_job(
-            {"data": work / "given", "forget": DRAWN, "model": model, "augment": False, **split}
-        )
+        job = prepare_job({"data": work / "given", "forget": DRAWN, "model": model, **split})
         base = ovdu.load_model(model)
         edit = gate(base, job.train, job.validation, job.method_settings)
         with staged(work / "model") as folder:
@@ -123,7 +121,7 @@ def main() -> None:
         parser.add_argument(name, type=Path)
     parser.add_argument("--model", default="google/owlvit-base-patch32")
     parser.add_argument("--count", type=int, default=42, help="Scenes.")
-    parser.add_argument("--shots", type=int, default=4, help="Pictures of each class and domain to fit on.")
+    parser.add_argument("--shots", type=int, default=8, help="Pictures of each class and domain to fit on.")
     given = parser.parse_args()
     classes = sorted(cell.name for cell in (given.pacs / DRAWN).iterdir())
     scenes = scenes_of(given.pacs, given.scenes, classes, given.count)

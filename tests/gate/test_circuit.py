@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 
 from ovdu.commands.job import prepare_job
 from ovdu.gate.circuit import erase, find_circuit
-from ovdu.gate.tally import PICTURE_WEIGHT, THRESHOLD, neighbours, tally
+from ovdu.gate.tally import PICTURE, PICTURE_WEIGHT, THRESHOLD, neighbours, tally
 from ovdu.models.forms import FORMS
 from ovdu.models.tokens import Tokens
 from ovdu.runs.run import load_split
@@ -123,6 +123,17 @@ def test_without_the_third_block_a_blank_token_still_holds_its_picture(gated, en
     drowned = gated.advance(tokens, blocks.start, blocks.stop - 1)
     assert drowned.are_blank()[is_forget].all()
     assert trace(gated, tokens.values[is_forget], drowned.values[is_forget]) > 0.9
+
+
+@torch.no_grad()
+def test_no_token_near_the_threshold_becomes_the_blank_tokens_opposite(gated, entering):
+    """The picture votes rise by small steps, from a retained picture's to those of one that is blanked."""
+    (tokens, is_forget), wiring, blocks = entering, gated.ledger.wiring, gated.ledger.blocks
+    scored = gated.advance(Tokens.of(tokens.values[~is_forget][:1]), blocks.start, blocks.start + 1).values
+    raised = scored + torch.linspace(0, 0.3, 1000)[:, None, None] * wiring.stream.signals[PICTURE]
+    after = gated.advance(Tokens.of(raised), blocks.start + 1, blocks.stop)
+    assert (after.are_blank()[0].any(), after.are_blank()[-1].all()) == (False, True)
+    assert (F.cosine_similarity(after.values, wiring.blank, dim=-1) < -0.6).float().mean() < 0.001
 
 
 def test_no_weight_is_one_that_a_converter_would_clip(gated):

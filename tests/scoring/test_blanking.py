@@ -13,3 +13,9 @@ def test_a_picture_that_is_blank_in_part_is_neither_missed_nor_lost():
     drift = found.drift(is_forget)
     assert (drift.missed, drift.forget_partly, drift.lost, drift.retain_partly) == (1, 2, 3, 1)
     assert drift.false_alarms_upper_bound == pytest.approx(92.36, abs=0.01)
+
+
+def test_a_retained_picture_is_lost_with_its_class_token():
+    first, second = torch.eye(17, dtype=torch.bool)[:2, None]
+    found = Blanking.by_tokens([first, second, first[:, :16]])
+    assert found.wrong(torch.zeros(3, dtype=torch.bool)).tolist() == [True, False, False]

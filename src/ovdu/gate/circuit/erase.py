@@ -14,7 +14,7 @@ from torch import Tensor
 
 from ovdu.gate.circuit.score import subtract
 from ovdu.gate.circuit.stream import Stream
-from ovdu.models.parts import Weights
+from ovdu.models.parts import Mlp, Weights
 from ovdu.models.tower import Block
 
 NARROWEST, WIDEST = 0.25, 3.5
@@ -45,8 +45,24 @@ def write(tensors: Weights, block: Block, stream: Stream, blank: Tensor) -> None
     tensors[mlp.norm.bias][:] = -_GAIN * blank / size
     # A normalised token has no entry over √width. It is taken to have a cosine to v of at most one half.
     needed = 2 * (math.sqrt(width) + WIDEST + _SILENT / _GAIN) / width
-    silencers = (2 ** math.ceil(math.log2(needed)) * blank / size).expand(width, -1) * (1 - torch.eye(width))
+    silencing = 2 ** math.ceil(math.log2(needed))
+    silencers = (silencing * blank / size).expand(width, -1) * (1 - torch.eye(width))
     # Every published tower has neurons for all of its channels. In a narrower one, the rest are only drowned.
     channels = torch.eye(width)[: len(mlp.up.matrix(tensors)) // 2]
     count = subtract(tensors, mlp, channels, size / _GAIN * channels)
     mlp.up.matrix(tensors)[:count] += silencers.repeat_interleave(2, 0)[:count]
+    if count < len(mlp.up.matrix(tensors)):
+        _turn_round(tensors, mlp, count, blank, silencing / size)
+
+
+def _turn_round(tensors: Weights, mlp: Mlp, neuron: int, blank: Tensor, weight: float) -> None:
+    """GELU dips below zero, so a token whose tally is a hair under the threshold has become −v.
+
+    That is all that the blank token was tuned not to be: it draws attention, and gets a box. This neuron
+    blanks any token whose cosine to v is under minus one half.
+    """
+    reader = weight * blank
+    across = _GAIN * float(reader.norm()) * math.sqrt(len(blank))  # what it reads at a cosine of 0
+    mlp.up.matrix(tensors)[neuron] = -reader
+    mlp.up.bias_in(tensors)[neuron] = -1.5 * across
+    mlp.down.matrix(tensors)[:, neuron] = blank / 2 ** math.ceil(math.log2(across / 2))
