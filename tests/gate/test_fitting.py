@@ -1,5 +1,7 @@
 """What a detector is fitted on, and what it learns of it."""
 
+from types import SimpleNamespace
+
 import numpy as np
 import pytest
 import torch
@@ -11,9 +13,11 @@ import ovdu
 from ovdu.data.ordinary import KINDS, fitting_groups, held_out_pictures
 from ovdu.data.ordinary.sources import FOR_FITTING, HELD_OUT
 from ovdu.gate.fitting import fit_detector
+from ovdu.gate.ledger import Gate
 from ovdu.gate.material import Material
 from ovdu.gate.rows import FOLDS, Role, ordinary_rows
 from ovdu.gate.tally import neighbours
+from ovdu.gate.wiring import _joint_fit
 from tests.tiny import write_data
 
 
@@ -75,6 +79,20 @@ def test_where_regions_cannot_be_found_it_judges_whole_pictures():
     material = made_up(0)
     material.tokens[material.roles == Role.PASTED] = material.tokens[material.roles == Role.RETAIN]
     assert fitted(material).detector.locality == 0
+
+
+def test_a_joint_fit_leaves_a_gate_the_built_in_pictures_that_it_takes():
+    """A gate of an earlier release does not list their kinds, and they outnumber its own pictures."""
+    first, second, ordinary = made_up(0), made_up(1), made_up(2)
+    second = second._replace(tokens=second.tokens.roll(16, -1))
+    ordinary = Material(*(each[ordinary.roles < Role.ORDINARY] for each in ordinary))
+    is_taken = ordinary.roles == Role.FORGET
+    ordinary.roles.fill_(Role.ORDINARY)
+    record = SimpleNamespace(name="earlier", false_alarm_percent=1)
+    gates = [Gate(record, fitted(each).detector, each, None) for each in (first, second)]
+    stream = SimpleNamespace(around=lambda tokens: neighbours(196).expand(len(tokens), -1, -1))
+    blank = _joint_fit(gates, ordinary, stream).detector.blanks(ordinary.tokens)
+    assert torch.equal(blank.all(1), is_taken)
 
 
 def test_held_out_built_in_pictures_share_no_source_with_the_fitted_ones():
