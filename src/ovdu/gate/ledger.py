@@ -11,7 +11,6 @@ from ovdu.gate.circuit.stream import Stream
 from ovdu.gate.detector import Detector
 from ovdu.gate.material import Material
 from ovdu.gate.pins import Pin, pin_voter
-from ovdu.gate.rows import Role
 from ovdu.models.model import Model
 from ovdu.models.parts import Weights
 from ovdu.scoring.metrics import Figures
@@ -95,10 +94,8 @@ class Ledger:
     def voters(self, wiring: Wiring) -> list[Detector]:
         voters, gates = [wiring.detector], self.of_tokens
         if pins := [pin for gate in gates for pin in gate.record.pins]:
-            parts, pinned = [gate.material for gate in gates], torch.cat([gate.pinned for gate in gates])
-            means = torch.cat([each.tokens.mean(1)[each.is_whole].float() for each in parts])
-            is_forget = torch.cat([each.roles[each.is_whole] == Role.FORGET for each in parts])
-            voters.append(pin_voter(pins, pinned, means, is_forget, wiring.stream))
+            pinned = torch.cat([gate.pinned for gate in gates])
+            voters.append(pin_voter(pins, pinned, [gate.material for gate in gates], wiring.stream))
         return voters
 
 

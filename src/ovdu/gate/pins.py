@@ -15,6 +15,8 @@ from ovdu.data.views import RECOMPRESSED
 from ovdu.errors import OvduError
 from ovdu.gate.circuit.stream import Stream
 from ovdu.gate.detector import Detector, normalised
+from ovdu.gate.material import Material
+from ovdu.gate.rows import Role
 from ovdu.gate.tally import PICTURE
 from ovdu.models.model import Model
 from ovdu.scoring.activations import activations, overview
@@ -24,9 +26,10 @@ from ovdu.scoring.metrics import Figures
 _TO_FORGET = 1.0
 _TO_KEEP = -4.0
 """A pin's picture vote. One to keep must outweigh the highest tally."""
-_STARTS = 0.6, 0.85
+_STARTS = 0.75, 0.85
 """How like its picture another must be, at least, before a pin's neuron wakes. It depends on the nearest."""
-_SAME_ABOVE = 0.9
+_SAME_ABOVE, _FAR_BELOW = 0.9, 0.3
+_TOKENS, _ROUNDS = 30_000, 3
 
 
 class Pin(Figures):
@@ -46,20 +49,17 @@ def read_pins(model: Model, depth: int, samples: Sequence[Sample]) -> Tensor:
     return torch.stack(list(map(means, samples)))
 
 
-def pin_voter(
-    pins: Sequence[Pin], pinned: Tensor, means: Tensor, is_forget: Tensor, stream: Stream
-) -> Detector:
-    """`means` are of the pictures that the gates were fitted on.
+def pin_voter(pins: Sequence[Pin], pinned: Tensor, given: Sequence[Material], stream: Stream) -> Detector:
+    """`given` is what the gates were fitted on.
 
     Likeness is linear in the token, so by Jensen's inequality a picture's mean vote is at least that of its
     mean token.
     """
+    means = torch.cat([each.tokens.mean(1)[each.is_whole].float() for each in given])
+    is_forget = torch.cat([each.roles[each.is_whole] == Role.FORGET for each in given])
     forget, centre = torch.tensor([pin.forget for pin in pins]), means.mean(0)
-    # Whitening turns down what all tokens share, and what pictures of one style do.
-    covariance = stream.normal_covariance + means.T.cov() + 1e-3 * torch.eye(len(centre))
     deviations = pinned - centre
-    weight = torch.linalg.solve(covariance, deviations.mean(1).T).T
-    weight = weight / (deviations @ weight[..., None]).amin(1).clamp(min=1e-6)
+    weight = _likeness(deviations, [each.tokens for each in given], centre, stream)
 
     to_pins = (deviations @ weight.T).amax(1).T * (forget[:, None] != forget)
     if len(clashing := (to_pins > _SAME_ABOVE).any(1).nonzero()):
@@ -73,3 +73,27 @@ def pin_voter(
     heights = torch.where(forget, _TO_FORGET, _TO_KEEP) / (awake / 2).clamp(min=1)
     bias = -(weight @ centre + start) / (1 - start)
     return Detector(weight / (1 - start[:, None]), bias, heights.outer(torch.eye(2)[PICTURE]))
+
+
+def _likeness(deviations: Tensor, pictures: Sequence[Tensor], centre: Tensor, stream: Stream) -> Tensor:
+    """(pins, width): each reads 1 or more from its own picture's views, and little from any other's tokens.
+
+    Whitening turns down what all tokens share, and what pictures of one style do. A few kinds of token, such
+    as sky, would still wake a pin, so each round whitens those that came nearest to it again.
+    """
+    rows = [row for each in pictures for row in each]
+    step = 1 + sum(map(len, rows)) // _TOKENS
+    some = [row[place % step :: step] for place, row in enumerate(rows)]
+    tokens, means = (
+        torch.cat(some).float() - centre,
+        torch.stack([row.mean(0) for row in rows]).float() - centre,
+    )
+    owners = torch.arange(len(rows)).repeat_interleave(torch.tensor(list(map(len, some))))
+    moments = stream.normal_covariance + tokens.T.cov() + means.T.cov() + 1e-3 * torch.eye(len(centre))
+    for _ in range(_ROUNDS):
+        weight: Tensor = torch.linalg.solve(moments, deviations.mean(1).T).T
+        weight = weight / (deviations @ weight[..., None]).amin(1).clamp(min=1e-6)
+        is_other = (means @ weight.T < _SAME_ABOVE)[owners]
+        nearness = ((tokens @ weight.T * is_other).amax(1) - _FAR_BELOW).relu().square()
+        moments = moments + (tokens.T * nearness) @ tokens / nearness.sum().clamp(min=1)
+    return weight

@@ -1,0 +1,34 @@
+"""A pin's neuron, on made-up tokens."""
+
+from types import SimpleNamespace
+
+import torch
+
+from ovdu.gate.detector import normalised
+from ovdu.gate.material import Material
+from ovdu.gate.pins import Pin, pin_voter
+from ovdu.gate.rows import Role
+from ovdu.gate.tally import THRESHOLD, for_picture
+
+WIDTH = 256
+
+
+def test_pins_spare_other_pictures_that_share_a_kind_of_token_with_them():
+    """Sky fills half of each pinned picture and of a few others, and no built-in picture has any."""
+    generator = torch.Generator().manual_seed(0)
+    sky = 3 * torch.randn(WIDTH, generator=generator)
+
+    def pictures(count, with_sky):
+        tokens = torch.randn(count, 64, WIDTH, generator=generator)
+        tokens += 0.25 * torch.randn(count, 1, WIDTH, generator=generator)
+        tokens[:with_sky, :32] += sky
+        return normalised(tokens)
+
+    pinned, others = pictures(20, 20), pictures(50, 50)
+    roles = torch.full((400,), Role.RETAIN)
+    given = Material(pictures(400, 4).half(), torch.zeros(400, 64), roles, roles, roles > 0)
+    pins = [Pin(name=str(number), sha256=str(number), forget=True) for number in range(len(pinned))]
+    views = pinned.mean(1, keepdim=True).expand(-1, 2, -1)
+    voter = pin_voter(pins, views, [given], SimpleNamespace(normal_covariance=torch.eye(WIDTH)))
+    assert for_picture(voter.votes(pinned)).min() > THRESHOLD
+    assert for_picture(voter.votes(others)).max() < THRESHOLD / 2
