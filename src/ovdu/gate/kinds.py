@@ -6,6 +6,8 @@ Likeness cannot tell: beside medical scans, photographs are as like diagrams as 
 from collections import Counter
 from collections.abc import Sequence
 
+import torch.nn.functional as F
+
 from ovdu.config import DEFAULT_MODEL
 from ovdu.data.catalogue import Sample
 from ovdu.data.ordinary import KINDS
@@ -27,6 +29,8 @@ def kinds_of(model: Model, forget: Sequence[Sample]) -> tuple[str, ...]:
     )
     words = [*dict.fromkeys(kind.word for kind in KINDS.values()), *_OTHER_WORDS]
     styles = text_features(judge, words, [f"a {{}} of a {subject}." for subject in _SUBJECTS])
+    # Each against the others, or the vaguest word would win.
+    styles = F.normalize(styles - styles.mean(0))
     some = sorted(forget, key=lambda sample: sample.sha256)[:_PICTURES]
     counts = Counter(words[place] for place in (embed(judge, some) @ styles.T).argmax(1).tolist())
     return tuple(name for name, kind in KINDS.items() if 3 * counts[kind.word] > len(some))

@@ -26,7 +26,8 @@ class Kind(NamedTuple):
     fitted: int
     """How many a fit is given, from each group of sources."""
     word: str
-    """What such a picture is called. A domain to forget that goes by this word takes the kind with it."""
+    """What such a picture is called. A domain to forget that goes by this word takes the kind with it.
+    CLIP takes "a screenshot of a bird" for a photo, so screenshots have another."""
 
 
 KINDS = {
@@ -35,7 +36,7 @@ KINDS = {
     "dark": Kind(photographed.dark, 1, "photo"),
     "blurred": Kind(photographed.blurred, 2, "photo"),
     "documents": Kind(drawn.document, 2, "page of text"),
-    "screenshots": Kind(drawn.screenshot, 5, "screenshot"),
+    "screenshots": Kind(drawn.screenshot, 5, "user interface"),
     "charts": Kind(drawn.chart, 2, "chart"),
     "plain": Kind(drawn.plain, 2, "blank page"),
 }
