@@ -28,7 +28,7 @@ _TO_KEEP = -4.0
 """A pin's picture vote. One to keep must outweigh the highest tally."""
 _STARTS = 0.75, 0.85
 """How like its picture another must be, at least, before a pin's neuron wakes. It depends on the nearest."""
-_SAME_ABOVE, _FAR_BELOW = 0.9, 0.3
+_SAME_ABOVE, _RIVAL_ABOVE, _FAR_BELOW = 0.9, 0.6, 0.3
 _TOKENS, _ROUNDS = 30_000, 3
 
 
@@ -58,10 +58,10 @@ def pin_voter(pins: Sequence[Pin], pinned: Tensor, given: Sequence[Material], st
     means = torch.cat([each.tokens.mean(1)[each.is_whole].float() for each in given])
     is_forget = torch.cat([each.roles[each.is_whole] == Role.FORGET for each in given])
     forget, centre = torch.tensor([pin.forget for pin in pins]), means.mean(0)
-    deviations = pinned - centre
-    weight = _likeness(deviations, [each.tokens for each in given], centre, stream)
+    deviations, is_opposed = pinned - centre, forget[:, None] != forget
+    weight = _likeness(deviations, is_opposed, [each.tokens for each in given], centre, stream)
 
-    to_pins = (deviations @ weight.T).amax(1).T * (forget[:, None] != forget)
+    to_pins = (deviations @ weight.T).amax(1).T * is_opposed
     if len(clashing := (to_pins > _SAME_ABOVE).any(1).nonzero()):
         names = [pins[place].name for place in clashing.flatten().tolist()]
         raise OvduError(f"Pinned to opposite sides, and too alike for that: {a_few(names)}. Leave some out.")
@@ -75,11 +75,14 @@ def pin_voter(pins: Sequence[Pin], pinned: Tensor, given: Sequence[Material], st
     return Detector(weight / (1 - start[:, None]), bias, heights.outer(torch.eye(2)[PICTURE]))
 
 
-def _likeness(deviations: Tensor, pictures: Sequence[Tensor], centre: Tensor, stream: Stream) -> Tensor:
+def _likeness(
+    deviations: Tensor, is_opposed: Tensor, pictures: Sequence[Tensor], centre: Tensor, stream: Stream
+) -> Tensor:
     """(pins, width): each reads 1 or more from its own picture's views, and little from any other's tokens.
 
     Whitening turns down what all tokens share, and what pictures of one style do. A few kinds of token, such
-    as sky, would still wake a pin, so each round whitens those that came nearest to it again.
+    as sky, would still wake a pin, so each round whitens again those that came nearest, and any pin of the
+    other side that did.
     """
     rows = [row for each in pictures for row in each]
     step = 1 + sum(map(len, rows)) // _TOKENS
@@ -96,4 +99,8 @@ def _likeness(deviations: Tensor, pictures: Sequence[Tensor], centre: Tensor, st
         is_other = (means @ weight.T < _SAME_ABOVE)[owners]
         nearness = ((tokens @ weight.T * is_other).amax(1) - _FAR_BELOW).relu().square()
         moments = moments + (tokens.T * nearness) @ tokens / nearness.sum().clamp(min=1)
+        rivals = deviations[((deviations @ weight.T).amax(1) * is_opposed > _RIVAL_ABOVE).any(1)].flatten(
+            0, 1
+        )
+        moments = moments + rivals.T @ rivals
     return weight
