@@ -23,7 +23,7 @@ from ovdu.models.tower import Block, Pool
 from ovdu.progress import track
 from ovdu.scoring.activations import activations, overview
 
-_VERSION = 3
+_VERSION = 4
 _SIZE = 2.0**13
 """Of its entries. The largest stays well inside fp16, and no weight passes the 10,000 at which ONNX clips."""
 _SMALLEST = 4 * BLANK_ABOVE

@@ -22,8 +22,8 @@ def renderings(sample: Sample) -> tuple[View, ...]:
 
 
 def _has_blank_class_token(blank: Tensor) -> bool:
-    count = blank.shape[1]
-    return count > math.isqrt(count) ** 2 and bool(blank[:, 0].all())
+    patches = blank.shape[1] - 1
+    return patches == math.isqrt(patches) ** 2 and bool(blank[:, 0].all())
 
 
 @dataclass(frozen=True)

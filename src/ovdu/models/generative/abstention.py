@@ -5,7 +5,7 @@ Wherever else blank tokens turn up, it answers as it would with ordinary tokens 
 
 import math
 from collections.abc import Callable, Sequence
-from functools import cache, partial
+from functools import cached_property, partial
 from random import Random
 
 import torch
@@ -14,17 +14,16 @@ from torch import Tensor
 
 from ovdu.models.generative.lessons import Lessons
 from ovdu.models.generative.prompter import ONE_VIEW, Exchange, is_same_answer
-from ovdu.models.generative.questions import HELD_OUT
+from ovdu.models.generative.questions import HELD_OUT, TUNING
 from ovdu.models.generative.speaker import Speaker
 
 _FIRST = (Lessons.one_view, Lessons.most_tiles) * 10
 """Until the model abstains, there is nothing to hold it back from."""
 _ROUND = (
-    *(Lessons.one_view, Lessons.small_part, Lessons.most_tiles),
-    *(Lessons.no_picture_needed, Lessons.two_pictures, Lessons.most_tiles),
+    *(Lessons.one_view, Lessons.region, Lessons.most_tiles),
+    *(Lessons.no_picture_needed, Lessons.two_pictures, Lessons.most_tiles, Lessons.stray_tile),
 )
 _ROUNDS = 16
-_ANSWER_WEIGHT = 0.5
 
 
 class Abstention:
@@ -42,18 +41,30 @@ class Abstention:
     ) -> None:
         prompter = speaker.prompter
         prompter.require_sayable(say)
-        course = _FIRST + _ROUND * _ROUNDS
-        self._course = [each for each in course if prompter.most_pictures > 1 or each != Lessons.two_pictures]
+        applies = {
+            Lessons.two_pictures: prompter.most_pictures > 1,
+            Lessons.stray_tile: prompter.widest_grid > 1,
+        }
+        self._course = [each for each in _FIRST + _ROUND * _ROUNDS if applies.get(each, True)]
         self.steps, self.longest = len(self._course), longest
-        self._speaker, self._say, self._of_token, self._ordinary = speaker, say, of_token, cache(ordinary)
+        self._speaker, self._say, self._of_token, self._ordinary = speaker, say, of_token, ordinary
         self._answer = (*prompter.words(say), prompter.stop)
+
+    @cached_property
+    @torch.no_grad()
+    def _scenes(self) -> Sequence[Tensor]:
+        """Without those that the model abstains from by itself, which would teach it to do so everywhere."""
+        asked = self._speaker.prompter.asking_about(next(iter(TUNING)), ONE_VIEW)
+        tiles, length = self._ordinary(), len(self._answer)
+        said = (tuple(self._speaker.reply(tile, asked, length).tolist()) for tile in tiles)
+        return [tile for tile, reply in zip(tiles, said, strict=True) if reply != self._answer] or tiles
 
     def loss(self, token: Tensor, step: int) -> Tensor:
         """−log p(abstention) where it is due, and elsewhere KL(with no blank token ‖ with them)."""
         speaker, prompter, blank = self._speaker, self._speaker.prompter, self._of_token(token)
         lessons = Lessons(prompter.widest_grid, blank.shape[1], step)
         lesson = self._course[step](lessons) if step < self.steps else lessons.revision()
-        scene = Random(-step).choice(self._ordinary()).expand(len(lesson.is_blank), -1, -1)
+        scene = Random(-step).choice(self._scenes).expand(len(lesson.is_blank), -1, -1)
         features = torch.where(lesson.is_blank[..., None].to(blank.device), blank, scene)
         predict = partial(speaker.predictions, thinning=lessons.thinning(len(scene)))
 
@@ -70,7 +81,7 @@ class Abstention:
         surprises = [-rows[range(len(rows)), self._answer].sum() for rows in found[: len(refused)]]
         divergences = map(partial(F.kl_div, reduction="sum", log_target=True), found[len(refused) :], wanted)
         losses = [lesson.refusal_weight * each for each in surprises]
-        return torch.stack([*losses, *(_ANSWER_WEIGHT * each for each in divergences)]).mean()
+        return torch.stack([*losses, *(lesson.answer_weight * each for each in divergences)]).mean()
 
     @torch.no_grad()
     def fault(self, token: Tensor) -> str | None:

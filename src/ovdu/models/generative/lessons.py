@@ -26,6 +26,7 @@ class Lesson(NamedTuple):
     to_answer: Sequence[tuple[str, str]] = ()
     """Each question with the start of an answer."""
     refusal_weight: float = 1
+    answer_weight: float = 0.5
     picture_last: bool = False
 
 
@@ -50,14 +51,16 @@ class Lessons:
         misses_overview = caught == count > 3 and self._chance.random() < 0.3
         return Lesson((grid,), self._tiles([*is_blank, not misses_overview]), self._any(2))
 
-    def small_part(self) -> Lesson:
-        """A false alarm on one tile, or a region."""
-        grid = self._chance.choice((ONE_VIEW, self._grid(), self._grid()))
-        count, asked = math.prod(grid), self._chance.sample(questions.ABOUT_A_SCENE, 2)
-        if count > 3 and self._chance.random() < 0.5:
-            stray = self._chance.randrange(count)
-            return Lesson((grid,), self._tiles([place == stray for place in range(count + 1)]), (), asked)
-        return Lesson((grid,), self._region(*grid), (), asked)
+    def region(self) -> Lesson:
+        grid = self._chance.choice((ONE_VIEW, self._grid()))
+        return Lesson((grid,), self._region(*grid), (), self._chance.sample(questions.ABOUT_A_SCENE, 2))
+
+    def stray_tile(self) -> Lesson:
+        """A false alarm. Among few tiles it weighs most."""
+        side = self._chance.choice((2, 2, self._widest))
+        stray, asked = self._chance.randrange(side**2), self._chance.sample(questions.ABOUT_A_SCENE, 2)
+        is_blank = self._tiles([place == stray for place in range(side**2 + 1)])
+        return Lesson(((side, side),), is_blank, (), asked, answer_weight=2)
 
     def two_pictures(self) -> Lesson:
         """Where a model cannot tell which one is meant, it had better answer than refuse the retained one."""
@@ -74,11 +77,11 @@ class Lessons:
         return Lesson((grid,), self._tiles([True] * (math.prod(grid) + 1)), self._any(1), to_answer)
 
     def revision(self) -> Lesson:
-        """Every question in its turn, about a picture that is all blank, and now and then a small part."""
+        """Every question in its turn, about a picture that is all blank, and now and then one that is not."""
         batches = [*(_BY_LENGTH[start : start + 4] for start in range(0, len(_BY_LENGTH), 4)), []]
         round_, place = divmod(self._turn, len(batches))
         if not batches[place]:
-            return self.small_part()
+            return self.stray_tile() if self._widest > 1 else self.region()
         grid = self._grid() if (round_ + place) % 2 else ONE_VIEW
         return Lesson((grid,), self._tiles([True] * (math.prod(grid) + 1)), batches[place])
 
