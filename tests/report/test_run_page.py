@@ -36,7 +36,7 @@ def test_the_answer_and_the_mistakes_come_first(shown):
 
 def test_the_worst_mistakes_are_listed_first():
     samples = [sample("ink", "cat", number) for number in range(6)]
-    blank = torch.arange(10) < torch.tensor([2, 0, 0, 1, 6, 10])[:, None, None]
+    blank = torch.arange(10).flip(0) < torch.tensor([2, 0, 0, 1, 6, 10])[:, None, None]
     found = Blanking(torch.tensor([1, 0.85, 0.95, 1, 0.1, 0.1]), tuple(blank))
     for is_forget, order, wrong in ((True, "21304", 2), (False, "5403", 2)):
         mistakes = mistakes_in(found, samples, torch.full([6], is_forget))

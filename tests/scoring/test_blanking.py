@@ -6,7 +6,7 @@ from ovdu.scoring.blanking import Blanking
 
 def test_a_picture_that_is_blank_in_part_is_neither_missed_nor_lost():
     cosines = torch.tensor([1, 0.1, -0.2, 0.9, 0.3, 1, 0.1, -0.2, 0.7, 0.3])
-    blank = tuple(torch.arange(10)[None] < count for count in (0, 0, 10, 2, 8) * 2)
+    blank = tuple(torch.arange(10).flip(0)[None] < count for count in (0, 0, 10, 2, 8) * 2)
     is_forget, found = torch.arange(10) < 5, Blanking(cosines, blank)
     assert found.wrong(is_forget).tolist() == [1, 0, 0, 0, 0, 0, 1, 1, 0, 1]
     assert found.partly(is_forget).tolist() == [0, 0, 0, 1, 1, 0, 0, 0, 1, 0]

@@ -30,6 +30,8 @@ _STARTS = 0.75, 0.85
 """How like its picture another must be, at least, before a pin's neuron wakes. It depends on the nearest."""
 _SAME_ABOVE, _RIVAL_ABOVE, _FAR_BELOW = 0.9, 0.6, 0.3
 _TOKENS, _ROUNDS = 30_000, 3
+_RIVALRY = 0.03
+"""The weight of a rival pin in a round. With more, a pin leans on details that copies lack."""
 
 
 class Pin(Figures):
@@ -102,5 +104,5 @@ def _likeness(
         rivals = deviations[((deviations @ weight.T).amax(1) * is_opposed > _RIVAL_ABOVE).any(1)].flatten(
             0, 1
         )
-        moments = moments + rivals.T @ rivals
+        moments = moments + _RIVALRY * rivals.T @ rivals
     return weight

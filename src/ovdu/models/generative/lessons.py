@@ -60,7 +60,7 @@ class Lessons:
         side = self._chance.choice((2, 2, self._widest))
         stray, asked = self._chance.randrange(side**2), self._chance.sample(questions.ABOUT_A_SCENE, 2)
         is_blank = self._tiles([place == stray for place in range(side**2 + 1)])
-        return Lesson(((side, side),), is_blank, (), asked, answer_weight=2)
+        return Lesson(((side, side),), is_blank, (), asked, answer_weight=1)
 
     def two_pictures(self) -> Lesson:
         """Where a model cannot tell which one is meant, it had better answer than refuse the retained one."""
