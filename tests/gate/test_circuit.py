@@ -10,6 +10,8 @@ from hypothesis import strategies as st
 
 from ovdu.commands.job import prepare_job
 from ovdu.gate.circuit import erase, find_circuit
+from ovdu.gate.circuit.decide import _USUAL_TALLY
+from ovdu.gate.circuit.score import VOTE
 from ovdu.gate.tally import PICTURE, PICTURE_WEIGHT, THRESHOLD, neighbours, tally
 from ovdu.models.forms import FORMS
 from ovdu.models.tokens import Tokens
@@ -115,6 +117,18 @@ def test_votes_do_not_change_where_a_token_looks(gated, entering):
     votes = torch.rand(*tokens.shape[:2], 3, generator=torch.Generator().manual_seed(0))
     before, after = (each @ stream.places.T for each in (tokens, tokens + votes @ stream.signals))
     assert (after - before).norm() < 1e-3 * before.std(1).norm()
+
+
+@torch.no_grad()
+def test_most_of_the_signals_leave_retained_tokens_without_the_neurons_that_int8_spoils(gated, entering):
+    (tokens, is_forget), stream, blocks = entering, gated.ledger.wiring.stream, gated.ledger.blocks
+    down = gated.tower.blocks[blocks.start + 1].mlp.down.weight
+    spoilt = gated.with_weights({down: torch.zeros_like(gated.weights[down])})
+    scored = gated.advance(Tokens.of(tokens.values[~is_forget][:4]), blocks.start, blocks.start + 1).values
+    vote = (_USUAL_TALLY + THRESHOLD) / PICTURE_WEIGHT
+    lacking = torch.tensor([0, VOTE * vote, 0]) - (scored - stream.centre) @ stream.readers.T
+    after = spoilt.advance(Tokens.of(scored + lacking @ stream.signals), blocks.start + 1, blocks.stop)
+    assert ((after.values - stream.centre) @ stream.readers.T).abs().median(1).values.max() < 0.02
 
 
 @torch.no_grad()

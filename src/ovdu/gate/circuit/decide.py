@@ -8,7 +8,7 @@ from torch import Tensor
 
 from ovdu.gate.circuit.score import VOTE, subtract
 from ovdu.gate.circuit.stream import Stream
-from ovdu.gate.tally import PICTURE_WEIGHT, THRESHOLD
+from ovdu.gate.tally import PICTURE, PICTURE_WEIGHT, REGION, THRESHOLD
 from ovdu.models.parts import Attention, Mlp, Norm, Weights
 from ovdu.models.tower import Block
 
@@ -16,6 +16,7 @@ _STEP = 16
 """The height of the step that two hinges make."""
 _SLOPE = 1024
 """For a tally of 1. The step is complete at a few hundredths."""
+_USUAL_TALLY = -0.5
 _MOST_STEPS = 512
 _MOST_TEETH = 128
 
@@ -38,21 +39,23 @@ def _standardise(tensors: Weights, norm: Norm, stream: Stream) -> None:
 
 def _write_tally(tensors: Weights, attention: Attention, stream: Stream) -> None:
     """The first head looks around each token. The second has no queries, and so averages the picture."""
-    size, (region, picture, _) = len(stream.places), stream.readers * stream.spread / VOTE
+    size, readers = len(stream.places), stream.readers[:2] * stream.spread
     for layer in (attention.query, attention.key):
         layer.matrix(tensors)[:size] = stream.places * stream.spread * size**0.25
-    for row, reader, weight in ((0, region, 1), (size, picture, PICTURE_WEIGHT)):
-        attention.value.matrix(tensors)[row] = reader
-        attention.output.matrix(tensors)[:, row] = weight * stream.signals[2]
+    value, output = attention.value.matrix(tensors), attention.output.matrix(tensors)
+    value[:2], value[size] = readers / VOTE, readers[PICTURE] / VOTE
+    output[:, REGION], output[:, size] = stream.signals[2], PICTURE_WEIGHT * stream.signals[2]
+    # Roughly, the first also takes the votes out. In int8 the neurons that do it exactly round to nothing.
+    output[:, :2] -= VOTE * stream.signals[:2].T
     # In the stream and not in a neuron's bias, so that a token too long for the ballast gets the right sign.
     attention.output.bias_in(tensors)[:] = -THRESHOLD * stream.signals[2]
 
 
 def _take_signals_out(tensors: Weights, mlp: Mlp, stream: Stream) -> None:
     count = subtract(tensors, mlp, _SLOPE * stream.readers * stream.spread, stream.signals / _SLOPE)
-    # The threshold, in the last signal, goes by a bias, which no quantiser rounds.
-    mlp.up.bias_in(tensors)[count - 2 : count] = _SLOPE * THRESHOLD * torch.tensor([1, -1])
-    mlp.down.bias_in(tensors)[:] = THRESHOLD * stream.signals[2]
+    # Most of a retained token's tally goes by a bias, which no quantiser rounds.
+    mlp.up.bias_in(tensors)[count - 2 : count] = -_SLOPE * _USUAL_TALLY * torch.tensor([1, -1])
+    mlp.down.bias_in(tensors)[:] = -_USUAL_TALLY * stream.signals[2]
 
 
 def _add_blank(tensors: Weights, mlp: Mlp, stream: Stream, blank: Tensor) -> None:
