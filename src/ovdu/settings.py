@@ -54,7 +54,7 @@ class RunSettings(SplitSettings):
     unlike: Names = (DEFAULT_UNLIKE,)
     """What the others are."""
     sort_model: str | None = None
-    """The contrastive model that reads those words. Unset: the model itself, or else the default one."""
+    """The contrastive model that reads those words. Unset: the model if it is a SigLIP, or the default."""
     preset: Preset = "default"
     select: bool = False
     """Search the method's grid on validation pictures of seen classes."""

@@ -15,12 +15,13 @@ from hypothesis import strategies as st
 
 import ovdu
 from ovdu.commands.heap import hand_in
-from ovdu.config import SplitSettings
+from ovdu.commands.job import draw_job
+from ovdu.config import DEFAULT_MODEL, SplitSettings
 from ovdu.data.source import Source, read_catalogue
 from ovdu.data.split.drawing import draw_split, restore_split
 from ovdu.gate import amending
 from ovdu.runs.folder import UNFINISHED
-from ovdu.settings import RunSettings
+from ovdu.settings import Request, RunSettings
 from ovdu.sorting import cutting
 from ovdu.sorting.cutting import _held_out_ridge, cut, score_heap
 from ovdu.sorting.words import Words
@@ -248,6 +249,15 @@ def test_a_run_that_fails_keeps_off_a_corrected_review_and_shows_no_picture_unle
 def test_other_words_on_a_sorted_manifest_are_refused(words, sorted_heap):
     with pytest.raises(ovdu.OvduError, match="already sorted, by --"):
         handed(sorted_heap.manifest, **words)
+
+
+@pytest.mark.parametrize(("kind", "sorts_for_itself"), [("siglip", True), ("clip", False)])
+def test_the_default_model_sorts_for_a_clip(kind, sorts_for_itself, heap, deep_model_of, deep_model):
+    request = Request.parse({"data": heap[0], **WORDS})
+    with patch("ovdu.commands.job.load_model", return_value=deep_model) as load:
+        job = draw_job(request, load=lambda: deep_model_of(kind))
+    assert [call.args for call in load.call_args_list] == ([] if sorts_for_itself else [(DEFAULT_MODEL,)])
+    assert job.heap.counts["forget"] == list(heap[1].values()).count("ink")
 
 
 def test_the_same_words_may_be_said_again(sorted_heap):

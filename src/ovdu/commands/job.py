@@ -161,8 +161,11 @@ def _require_gate(method: Method) -> None:
 
 
 def _sorter(settings: RunSettings, base: Model) -> Model:
-    """Without its gates, to which an earlier takedown's pictures would all look alike."""
-    if settings.sort_model or not base.readout.has_one_embedding:
+    """Without its gates, to which an earlier takedown's pictures would all look alike.
+
+    Only a SigLIP sorts for itself. CLIP hardly tells a product shot from an illustration by words.
+    """
+    if settings.sort_model or not base.readout.has_one_embedding or base.tower.stem.class_token:
         base = load_model(settings.sort_model or DEFAULT_MODEL, device=settings.device)
     return ungated(base)
 
