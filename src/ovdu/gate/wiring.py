@@ -4,8 +4,9 @@ Adding the gates' own votes would add their errors, until ordinary pictures pass
 gates are fitted again together, from the tokens that each has kept.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
+from functools import cache
 
 import torch
 from torch import Tensor
@@ -21,6 +22,7 @@ from ovdu.gate.rows import Role, ordinary_rows
 from ovdu.gate.survey import stream_of
 from ovdu.gate.tally import neighbours
 from ovdu.models.model import Model
+from ovdu.scoring.blanking import Blanking
 
 _MOST_RELEASED = 0.15
 """The share of a gate's own pictures that the joint detector may miss, beyond those that its own does."""
@@ -32,14 +34,12 @@ def rewired(bare: Model, ledger: Ledger, stream: Stream | None = None) -> tuple[
     if not (gates := ledger.of_tokens):
         return replace(ledger, wiring=None), None
     depth, taken = gates[0].record.depth, {kind for gate in gates for kind in gate.record.takes_kinds}
-    ordinary, stream = (
-        Material.read(bare, depth, ordinary_rows(taken)),
-        stream or stream_of(bare, ledger, depth),
-    )
+    stream = stream or stream_of(bare, ledger, depth)
+    ordinary = cache(lambda: Material.read(bare, depth, ordinary_rows(taken)))
     for gate in gates:
         ledger = ledger.with_gate(_with_tokens(gate, ordinary))
     gates = ledger.of_tokens
-    fit = _joint_fit(gates, ordinary, stream) if len(gates) > 1 else None
+    fit = _joint_fit(gates, ordinary(), stream) if len(gates) > 1 else None
     blank = ledger.wiring.blank if ledger.wiring else blank_token(bare, depth, gates[0].record.say or "")
     return replace(ledger, wiring=Wiring(depth, stream, blank, (fit or gates[0]).detector)), fit
 
@@ -59,7 +59,8 @@ def _joint_fit(gates: Sequence[Gate], ordinary: Material, stream: Stream) -> Fit
         seed=0,
         shares=torch.cat([is_spared.float(), *shares]),
     )
-    lost = fit.held_out[: len(is_spared)][is_spared].float().mean(1) > 0.5
+    spared = fit.held_out[: len(is_spared)][is_spared]
+    lost = Blanking.by_tokens(spared[:, None]).wrong(torch.tensor(False))
     if 100 * lost.sum() > MOST_LOST_PERCENT * len(lost):
         raise OvduError(
             f"Together the gates would lose {int(lost.sum())} of {len(lost)} ordinary built-in pictures. "
@@ -87,7 +88,7 @@ def _shares(gate: Gate, others: Sequence[Gate]) -> Tensor:
     return is_kept * 100 / roles[is_kept].bincount(minlength=len(Role)).clamp(min=1)[roles]
 
 
-def _with_tokens(gate: Gate, ordinary: Material) -> Gate:
+def _with_tokens(gate: Gate, ordinary: Callable[[], Material]) -> Gate:
     """Earlier releases kept each picture's mean token alone. Built-in pictures lend it their spread."""
     means = gate.material.tokens
     if means.shape[1] > 1:
@@ -97,7 +98,7 @@ def _with_tokens(gate: Gate, ordinary: Material) -> Gate:
             f"The gate '{gate.record.name}' came with an export, which holds nothing of its pictures. "
             "Continue from the run that made it, or lift it with ovdu amend --remove."
         )
-    lent = ordinary.tokens[torch.arange(len(means)) % len(ordinary.tokens)].float()
+    lent = ordinary().tokens[torch.arange(len(means)) % len(ordinary().tokens)].float()
     tokens = normalised(means + (lent - lent.mean(1, keepdim=True)) / 2).half()
     material = gate.material._replace(tokens=tokens, covered=torch.zeros(tokens.shape[:2]))
     around = neighbours(tokens.shape[1]).expand(len(tokens), -1, -1)

@@ -1,7 +1,7 @@
 """`model/`: an ordinary checkpoint that is seen to load as it was measured."""
 
+import gc
 import hashlib
-from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import cast
@@ -45,7 +45,7 @@ def save_checkpoint(folder: Path, model: Model, dtype: Dtype) -> Checkpoint:
         rounded = {
             name: each.to(torch_dtype).float() for name, each in model.weights.items() if name not in exact
         }
-        _require_same(model.with_weights(rounded), open_checkpoint(folder, device="cpu"))
+        _require_same(model.with_weights(rounded), folder)
         flush(folder)
         return Checkpoint(dtype=dtype, sha256=sha256.result())
 
@@ -58,28 +58,34 @@ def _unrounded(model: Model) -> set[str]:
 
 
 @torch.no_grad()
-def _require_same(measured: Model, loaded: Model) -> None:
-    picture = draw_emoji("🐈").resize((150, 100))
-    ours, theirs = (each.library.preprocess(picture) for each in (measured, loaded))
-
-    def embedding(model: Model) -> torch.Tensor:
-        return read_out(model, ours.of(ours.values[-1:]).to(model.device), PIXELS)[0]["embedding"]
-
-    agreements: dict[str, Callable[[], object]] = {
-        "weights": lambda: all(
-            torch.equal(each.cpu(), loaded.weights[name]) for name, each in measured.weights.items()
-        ),
-        "pixels": lambda: torch.equal(ours.values, theirs.values),
-        "embeddings": lambda: torch.cosine_similarity(embedding(measured), embedding(loaded), dim=0) > 0.999,
-        "prompts": lambda: measured.readout.reads_like(loaded.readout, _PROBE_TEXT),
-    }
-    for part, agrees in agreements.items():
-        if not agrees():
+def _require_same(measured: Model, folder: Path) -> None:
+    """The folder is opened for each tower, so that only one at a time is in memory twice."""
+    for difference in (_difference_in_seeing, _difference_in_reading):
+        if part := difference(measured, open_checkpoint(folder, device="cpu")):
             raise OvduError(
                 f"Loaded again by {measured.library.name}, the checkpoint has other {part} than the model "
                 "that was measured, so it was not kept. Save the model with its own library, check that it "
                 "loads as it should, and give ovdu that folder."
             )
+        gc.collect()
+
+
+def _difference_in_seeing(measured: Model, loaded: Model) -> str | None:
+    if not all(torch.equal(each.cpu(), loaded.weights[name]) for name, each in measured.weights.items()):
+        return "weights"
+    picture = draw_emoji("🐈").resize((150, 100))
+    pixels = measured.library.preprocess(picture)
+    if not torch.equal(pixels.values, loaded.library.preprocess(picture).values):
+        return "pixels"
+    ours, theirs = (
+        read_out(model, pixels.of(pixels.values[-1:]).to(model.device), PIXELS)[0]["embedding"]
+        for model in (measured, loaded)
+    )
+    return None if torch.cosine_similarity(ours, theirs, dim=0) > 0.999 else "embeddings"
+
+
+def _difference_in_reading(measured: Model, loaded: Model) -> str | None:
+    return None if measured.readout.reads_like(loaded.readout, _PROBE_TEXT) else "prompts"
 
 
 def weights_sha256(folder: Path) -> str:
