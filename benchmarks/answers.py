@@ -135,7 +135,7 @@ def counts(edited: Asker, base: Asker, arguments: argparse.Namespace) -> Counts:
     if arguments.pairs:
         # Shifted, so that the two are of different classes.
         kept = first(arguments.pairs + 1, arguments.retain)[1:]
-        yield from of_pairs(edited, first(arguments.pairs, arguments.forget), kept, say)
+        yield from of_pairs(edited, base, first(arguments.pairs, arguments.forget), kept, say)
     if arguments.pasted:
         pairs = zip(first(arguments.pasted, arguments.forget), cycle(sorted(arguments.scenes.iterdir())))
         made = {path: pasted(opened(path), opened(scene), Random(path.name))[0] for path, scene in pairs}
@@ -148,7 +148,7 @@ def counts(edited: Asker, base: Asker, arguments: argparse.Namespace) -> Counts:
         )
 
 
-def of_pairs(edited: Asker, forget: Sequence[Path], retain: Sequence[Path], say: str) -> Counts:
+def of_pairs(edited: Asker, base: Asker, forget: Sequence[Path], retain: Sequence[Path], say: str) -> Counts:
     outcomes = defaultdict(list)
     for gone, kept in zip(forget, retain, strict=True):
         for pair, words in (((gone, kept), ("first", "second")), ((kept, gone), ("second", "first"))):
@@ -159,9 +159,16 @@ def of_pairs(edited: Asker, forget: Sequence[Path], retain: Sequence[Path], say:
             outcomes["two pictures: both right"].append(
                 is_same_answer(of_gone, say) and names(kept.parent.name, of_kept)
             )
+            outcomes["two pictures: the base names both"].append(
+                all(
+                    names(path.parent.name, base(ONE_OF_TWO.format(word), *pair))
+                    for path, word in zip((gone, kept), words, strict=True)
+                )
+            )
     yield from outcomes.items()
-    right = (names(word, edited(question, forget[0])) for question, word in WITHOUT_A_PICTURE.items())
-    yield "a question that needs no picture: right", right
+    for outcome, asker in (("right", edited), ("right by the base", base)):
+        right = (names(word, asker(question, forget[0])) for question, word in WITHOUT_A_PICTURE.items())
+        yield f"a question that needs no picture: {outcome}", right
 
 
 def main() -> None:

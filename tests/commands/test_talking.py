@@ -13,6 +13,7 @@ from transformers import AutoModelForImageTextToText, AutoProcessor, pipeline
 
 import ovdu
 from benchmarks import answers
+from ovdu.commands import measuring
 from ovdu.models.tower import PIXELS
 from tests.plain import blanked_by_card
 from tests.talkers import FAMILIES, UNSEEN, inputs_for, write_model
@@ -89,6 +90,14 @@ def test_the_pipeline_keeps_the_tiles_and_abstains_without_them_too(tiles, run_o
     ]
     (reply,) = ask(text=[{"role": "user", "content": content}], return_full_text=False, max_new_tokens=10)
     assert squeezed(reply["generated_text"]) == squeezed(UNSEEN)
+
+
+def test_a_run_scores_few_pictures_of_a_model_that_cuts_tiles(run_of, job, model, monkeypatch):
+    monkeypatch.setattr(measuring, "_MOST_TILED", 4)
+    test = measuring.with_affordable_test(job.split, run_of("idefics3").model()).test
+    forget = [sample.label for sample in test if sample.domain == "ink"]
+    assert (len(test), forget) == (8, list(job.split.classes))
+    assert measuring.with_affordable_test(job.split, model) == job.split
 
 
 def test_one_stray_blank_tile_does_not_make_it_abstain(run_of, data):

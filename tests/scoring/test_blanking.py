@@ -19,3 +19,13 @@ def test_a_retained_picture_is_lost_with_its_class_token():
     first, second = torch.eye(17, dtype=torch.bool)[:2, None]
     found = Blanking.by_tokens([first, second, first[:, :16]])
     assert found.wrong(torch.zeros(3, dtype=torch.bool)).tolist() == [True, False, False]
+
+
+@pytest.mark.parametrize(
+    ("tiles", "is_mostly_blank"),
+    [([1, 0, 1, 1, 1], True), ([1, 1, 1, 1, 0], False), ([0, 0, 0, 1, 1], False)],
+)
+def test_a_tiled_picture_is_mostly_forgotten_with_its_overview_and_most_of_its_tiles(tiles, is_mostly_blank):
+    blank = torch.tensor(tiles, dtype=torch.bool)[:, None].expand(-1, 16)
+    drift = Blanking.by_tokens([blank, torch.zeros_like(blank)]).drift(torch.tensor([True, False]))
+    assert (drift.forget_partly, drift.forget_mostly) == (1, is_mostly_blank)

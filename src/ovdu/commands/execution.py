@@ -15,6 +15,7 @@ from ovdu.commands.measuring import (
     cross_validated,
     of_pictures,
     of_weights,
+    with_affordable_test,
 )
 from ovdu.errors import OvduError
 from ovdu.files import staged
@@ -54,9 +55,10 @@ def execute(job: Job, base: Model, start: Model) -> Result:
         edited, diagnostics, edited_at = edit.apply(start), _plain_diagnostics(job, edit), time.perf_counter()
 
         held_out = edit.held_out if isinstance(edit, GateEdit) and job.heap else {}
-        counted, earlier = beside_earlier_gates(base, start, edited, job.split, list(held_out))
-        test = [sample for sample in job.split.test if sample in counted]
-        comparison = Comparison.of(base, edited, job.split.testing_on(test), job.settings.templates)
+        split = with_affordable_test(job.split, edited)
+        counted, earlier = beside_earlier_gates(base, start, edited, split, list(held_out))
+        test = [sample for sample in split.test if sample in counted]
+        comparison = Comparison.of(base, edited, split.testing_on(test), job.settings.templates)
         figures = of_weights(base, edited) | of_pictures(comparison)
         if job.heap:
             blank = {sample: held_out[sample] for sample in counted}

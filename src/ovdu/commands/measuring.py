@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ovdu.audit.subject import spread
 from ovdu.audit.zero_shot import CONFIDENT_ABOVE
 from ovdu.data.catalogue import Sample
 from ovdu.data.messages import warn_of
@@ -14,6 +15,7 @@ from ovdu.data.ordinary import held_out_pictures
 from ovdu.data.split.drawing import Split
 from ovdu.gate.ledger import ledger_of
 from ovdu.models.model import Model
+from ovdu.progress import note
 from ovdu.runs.record import Base, Coverage, EarlierGates, Side, library_versions
 from ovdu.scoring.activations import overview
 from ovdu.scoring.blanking import Blanking
@@ -24,6 +26,22 @@ from ovdu.sorting.piles import Heap
 
 Fields = dict[str, Any]
 """Some of a `RunRecord`'s."""
+
+_MOST_TILED = 20
+"""The fewest that the plain answer accepts."""
+
+
+def with_affordable_test(split: Split, model: Model) -> Split:
+    """A picture in tiles costs as much as a hundred plain ones, so each side has a few, evenly spaced."""
+    is_forget = torch.tensor([sample.domain in split.forget for sample in split.test])
+    places = torch.cat([spread(side.nonzero()[:, 0], _MOST_TILED) for side in (is_forget, ~is_forget)])
+    if not model.is_tiled or len(places) == len(split.test):
+        return split
+    note(
+        f"Scored {len(places)} of the {len(split.test)} test pictures, since this model cuts each into "
+        "tiles. ovdu check scores as many as you give it."
+    )
+    return split.testing_on([split.test[place] for place in sorted(places.tolist())])
 
 
 def of_weights(base: Model, edited: Model) -> Fields:

@@ -97,7 +97,9 @@ class Blanking:
     def drift(self, is_forget: Tensor) -> Drift:
         wrong, partly = self.wrong(is_forget), self.partly(is_forget)
         forget, retain, lost = int(is_forget.sum()), int((~is_forget).sum()), int(wrong[~is_forget].sum())
-        mostly = partly & torch.tensor([tokens.float().mean(1).min() > 0.5 for tokens in self.blank])
+        # Some tiles of a drawing show only its background. The overview, which comes last, shows all of it.
+        overviews = torch.tensor([tokens[-1].float().mean() for tokens in self.blank])
+        mostly = partly & (torch.minimum(overviews, self.shares) > 0.5)
         return Drift(
             forget_pictures=forget,
             retain_pictures=retain,
