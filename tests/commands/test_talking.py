@@ -3,6 +3,7 @@
 import functools
 import json
 import shutil
+from dataclasses import replace
 
 import pytest
 import safetensors.torch
@@ -92,12 +93,14 @@ def test_the_pipeline_keeps_the_tiles_and_abstains_without_them_too(tiles, run_o
     assert squeezed(reply["generated_text"]) == squeezed(UNSEEN)
 
 
-def test_a_run_scores_few_pictures_of_a_model_that_cuts_tiles(run_of, job, model, monkeypatch):
+def test_by_default_a_run_scores_few_pictures_of_each_domain_in_tiles(run_of, job, model, monkeypatch):
     monkeypatch.setattr(measuring, "_MOST_TILED", 4)
-    test = measuring.with_affordable_test(job.split, run_of("idefics3").model()).test
-    forget = [sample.label for sample in test if sample.domain == "ink"]
-    assert (len(test), forget) == (8, list(job.split.classes))
-    assert measuring.with_affordable_test(job.split, model) == job.split
+    tiled, default = run_of("idefics3").model(), replace(job, settings=job.settings.replace(test_per_cell=20))
+    test = measuring.with_affordable_test(default, tiled).test
+    cells = {(sample.domain, sample.label) for sample in job.split.test}
+    assert sorted((sample.domain, sample.label) for sample in test) == sorted(cells)
+    for asked, edited in ((default, model), (job, tiled), (replace(default, heap=object()), tiled)):
+        assert measuring.with_affordable_test(asked, edited) == job.split
 
 
 def test_one_stray_blank_tile_does_not_make_it_abstain(run_of, data):

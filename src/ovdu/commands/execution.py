@@ -55,7 +55,7 @@ def execute(job: Job, base: Model, start: Model) -> Result:
         edited, diagnostics, edited_at = edit.apply(start), _plain_diagnostics(job, edit), time.perf_counter()
 
         held_out = edit.held_out if isinstance(edit, GateEdit) and job.heap else {}
-        split = with_affordable_test(job.split, edited)
+        split = with_affordable_test(job, edited)
         counted, earlier = beside_earlier_gates(base, start, edited, split, list(held_out))
         test = [sample for sample in split.test if sample in counted]
         comparison = Comparison.of(base, edited, split.testing_on(test), job.settings.templates)

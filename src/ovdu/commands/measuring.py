@@ -9,6 +9,8 @@ from torch import Tensor
 
 from ovdu.audit.subject import spread
 from ovdu.audit.zero_shot import CONFIDENT_ABOVE
+from ovdu.commands.job import Job
+from ovdu.config import SplitSettings
 from ovdu.data.catalogue import Sample
 from ovdu.data.messages import warn_of
 from ovdu.data.ordinary import held_out_pictures
@@ -27,21 +29,27 @@ from ovdu.sorting.piles import Heap
 Fields = dict[str, Any]
 """Some of a `RunRecord`'s."""
 
-_MOST_TILED = 20
-"""The fewest that the plain answer accepts."""
+_MOST_TILED = 24
+"""Of each domain: what the plain answer needs, and a few that pins may take."""
 
 
-def with_affordable_test(split: Split, model: Model) -> Split:
-    """A picture in tiles costs as much as a hundred plain ones, so each side has a few, evenly spaced."""
-    is_forget = torch.tensor([sample.domain in split.forget for sample in split.test])
-    places = torch.cat([spread(side.nonzero()[:, 0], _MOST_TILED) for side in (is_forget, ~is_forget)])
-    if not model.is_tiled or len(places) == len(split.test):
+def with_affordable_test(job: Job, model: Model) -> Split:
+    """A picture in tiles costs as much as a hundred plain ones, so by default only a few are scored.
+
+    A heap's counts need all of its pictures.
+    """
+    split = job.split
+    if not model.is_tiled or job.heap or job.settings.test_per_cell != SplitSettings().test_per_cell:
         return split
-    note(
-        f"Scored {len(places)} of the {len(split.test)} test pictures, since this model cuts each into "
-        "tiles. ovdu check scores as many as you give it."
-    )
-    return split.testing_on([split.test[place] for place in sorted(places.tolist())])
+    domains = [sample.domain for sample in split.test]
+    places = (torch.tensor([each == name for each in domains]).nonzero()[:, 0] for name in set(domains))
+    test = [split.test[place] for place in sorted(torch.cat([spread(each, _MOST_TILED) for each in places]))]
+    if len(test) < len(split.test):
+        note(
+            f"Scored {len(test)} of the {len(split.test)} test pictures, since this model cuts each into "
+            "tiles. Give another --test-per-cell, or use ovdu check, to score more."
+        )
+    return split.testing_on(test)
 
 
 def of_weights(base: Model, edited: Model) -> Fields:

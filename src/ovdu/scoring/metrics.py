@@ -127,7 +127,7 @@ class Drift(Figures):
     retain_partly: int = 0
     """How many pictures were blanked in part. They are neither misses nor false alarms."""
     forget_mostly: int = 0
-    """Of the first: those of which more than half is blank, in every tile."""
+    """Of the first: those of which more than half is blank, in the overview too if there are tiles."""
     cross_validated: bool = False
     """Whether each picture was judged by a detector that was fitted without it, and not by the weights."""
 
