@@ -260,6 +260,12 @@ def test_the_default_model_sorts_for_a_clip(kind, sorts_for_itself, heap, deep_m
     assert job.heap.counts["forget"] == list(heap[1].values()).count("ink")
 
 
+def test_a_sorter_that_cannot_be_loaded_is_named_as_such(heap, deep_model, tmp_path):
+    request = Request.parse({"data": heap[0], "sort_model": str(tmp_path), **WORDS})
+    with pytest.raises(ovdu.OvduError, match="That model sorts by words"):
+        draw_job(request, load=lambda: deep_model)
+
+
 def test_the_same_words_may_be_said_again(sorted_heap):
     assert handed(sorted_heap.manifest, describe="An Ink", unlike="sand,neon").name == "ink"
 

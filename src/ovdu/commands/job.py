@@ -165,9 +165,12 @@ def _sorter(settings: RunSettings, base: Model) -> Model:
 
     Only a SigLIP sorts for itself. CLIP hardly tells a product shot from an illustration by words.
     """
-    if settings.sort_model or not base.readout.has_one_embedding or base.tower.stem.class_token:
-        base = load_model(settings.sort_model or DEFAULT_MODEL, device=settings.device)
-    return ungated(base)
+    if not settings.sort_model and base.readout.has_one_embedding and not base.tower.stem.class_token:
+        return ungated(base)
+    try:
+        return ungated(load_model(settings.sort_model or DEFAULT_MODEL, device=settings.device))
+    except OvduError as error:
+        raise OvduError(f"{error} That model sorts by words. Give another with --set sort_model=.") from error
 
 
 def _require_classes(method: Method, catalogue: Catalogue) -> None:

@@ -44,11 +44,9 @@ class Speaker:
     def device(self) -> torch.device:
         return torch.device(self._native.device)
 
-    def log_likelihoods(
-        self, features: Tensor, exchanges: Sequence[Exchange], thinning: Thinning = None
-    ) -> Tensor:
+    def log_likelihoods(self, features: Tensor, exchanges: Sequence[Exchange]) -> Tensor:
         """Of each exchange's answer."""
-        found = zip(self.predictions(features, exchanges, thinning), exchanges, strict=True)
+        found = zip(self.predictions(features, exchanges), exchanges, strict=True)
         return torch.stack([rows[range(len(rows)), each.answer].sum() for rows, each in found])
 
     def predictions(
