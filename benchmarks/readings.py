@@ -29,7 +29,7 @@ from ovdu.scoring.activations import batched
 from ovdu.settings import Request
 from ovdu.training.descent import gradient
 from ovdu.training.fisher import diagonal_fisher
-from ovdu.training.masks import describe_mask, threshold_mask, top_mask
+from ovdu.training.masks import describe_mask, share_mask, threshold_mask
 from ovdu.training.trainer import Trainer
 from ovdu.training.validation import validate
 
@@ -89,15 +89,13 @@ class Reading:
     examples: Callable[[Job], Examples] = lambda job: job.train
     fisher: Callable[[Trainer, list[int]], Fisher] = by_picture
     epsilon: float = 1e-20
-    density: float | None = None
-    """The share of the weights in the mask, in place of a threshold."""
     batches: Callable[[Trainer], list[list[int]]] = lambda trainer: trainer.batches
 
 
 READINGS = {
     "literal": Reading(),
     **{f"tau {tau}": Reading({"tau": tau}) for tau in (0, -0.5, -0.9)},
-    "tau as a density": Reading(density=0.3),
+    "tau as a density": Reading({"density": 0.3}),
     "Fisher by minibatch": Reading(fisher=by_minibatch),
     "epsilon 1e-8": Reading(epsilon=1e-8),
     "two loaders, the longer an epoch": Reading(batches=two_loaders(max)),
@@ -125,11 +123,7 @@ def tried(model: Model, job: Job, reading: Reading) -> dict[str, float]:
         name: (forget[name] - retain[name]) / (forget[name] + retain[name] + reading.epsilon)
         for name in forget
     }
-    mask = (
-        top_mask(ratio, round(reading.density * sum(each.numel() for each in ratio.values())))
-        if reading.density
-        else threshold_mask(ratio, settings.tau)
-    )
+    mask = share_mask(ratio, settings.density) if settings.density else threshold_mask(ratio, settings.tau)
     trainer.batches = reading.batches(trainer)
     scores = validate(model, trainer.minimise(settings.loss, mask), job.validation)
     figures = scores.model_dump(include={"forget_accuracy", "retain_accuracy", "hm"})
@@ -143,7 +137,7 @@ def main() -> None:
     parser.add_argument("--readings", nargs="+", choices=READINGS, default=READINGS)
     asked = parser.parse_args()
     model, table = ovdu.load_model(MODEL), csv.writer(sys.stdout, lineterminator="\n")
-    values = {"data": asked.data, "method": "tms", "preset": "paper", "test_per_cell": 10}
+    values = {"data": asked.data, "method": "tms", "preset": "paper", "tau": 0.3, "test_per_cell": 10}
     values |= {"validation_per_cell": 5, "layers": 1, "learning_rate": asked.learning_rate}
     jobs = {name: draw_job(Request.parse(values | {"forget": name}), load=lambda: model) for name in DOMAINS}
     table.writerow(["reading", "forget", "forget_accuracy", "retain_accuracy", "hm", "mask_density"])

@@ -101,8 +101,9 @@ class Request:
             if key not in own:
                 raise unknown(f"{method.name} setting", key, (*taken, *own))
         preset = method.settings.preset(settings.preset)
-        if "steps" in given and "epochs" in own:
-            preset["epochs"] = None  # they would overrule the steps that were asked for
+        for asked, overruling in (("steps", "epochs"), ("tau", "density")):
+            if asked in given and overruling in own:
+                preset[overruling] = None
         return cls(
             source, settings.replace(method=method.name), method, method.settings.parse(preset | given)
         )

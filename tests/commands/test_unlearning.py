@@ -82,6 +82,7 @@ def test_the_paper_preset_trains_every_layer_for_ten_epochs(unlearn):
     assert "stem" in run.diagnostics["mask_density_by_layer"]
     assert len(run.diagnostics["curves"]["total"]) == 10
     assert "anchor" not in run.diagnostics["curves"]
+    assert run.diagnostics["mask_density"] == pytest.approx(30, abs=0.01)
 
 
 def test_every_format_gives_the_same_weights_and_figures(unlearn, tmp_path, monkeypatch):
@@ -191,8 +192,8 @@ def test_a_replay_runs_no_code(run, model, tmp_path):
     assert not (tmp_path / "ran").exists()
 
 
-def test_steps_that_are_asked_for_overrule_the_presets_epochs(data):
+def test_steps_and_tau_that_are_asked_for_overrule_the_presets_epochs_and_density(data):
     settings = prepare_job(
-        {"data": data, "forget": "ink", "method": "tms", "preset": "paper", "steps": 3}
+        {"data": data, "forget": "ink", "method": "tms", "preset": "paper", "steps": 3, "tau": 0.3}
     ).method_settings
-    assert (settings.steps, settings.epochs, settings.layers) == (3, None, "all")
+    assert (settings.steps, settings.epochs, settings.density, settings.layers) == (3, None, None, "all")

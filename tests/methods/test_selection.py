@@ -65,6 +65,7 @@ def test_when_all_fail_the_cause_is_named_and_a_bug_is_not_swallowed(error, mess
 def test_tau_is_chosen_for_each_domain_without_the_other_forget_domains(model, data):
     class Masked(MaskSettings):
         grid: ClassVar = {"anchor": (0, 1)}
+        density: float | None = 0.3
 
     calls = []
 
@@ -80,7 +81,7 @@ def test_tau_is_chosen_for_each_domain_without_the_other_forget_domains(model, d
         {"data": data, "forget": "ink,neon", "shots": 2, "test_per_cell": 2, "select": True}, method
     )
     settings, _ = select(job.method, model, job.train, job.validation, job.method_settings, job.search)
-    assert settings.tau == {"ink": 0.5, "neon": 0.7}
+    assert (settings.tau, settings.density) == ({"ink": 0.5, "neon": 0.7}, None)
     assert calls == [
         *(((domain,), {domain, "sand"}, tau) for domain in ("ink", "neon") for tau in TAU_GRID),
         *[(("ink", "neon"), {"ink", "neon", "sand"}, settings.tau)] * 2,
@@ -214,6 +215,7 @@ def test_the_plain_preset_has_no_aid_and_gives_every_method_the_same_search(data
         "batch_size",
         "steps",
         "epochs",
+        "density",
     }
     assert (plain["layers"], plain["anchor"], plain["forget_cap"], plain["fisher_unit_norm"]) == (
         3,

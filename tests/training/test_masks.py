@@ -5,7 +5,7 @@ from ovdu.commands.job import prepare_job
 from ovdu.errors import OvduError
 from ovdu.training.fisher import diagonal_fisher
 from ovdu.training.masked import MaskSettings
-from ovdu.training.masks import rank_matched_mask, sensitivity_ratio, threshold_mask
+from ovdu.training.masks import rank_matched_mask, sensitivity_ratio, share_mask, threshold_mask
 from ovdu.training.tms import TmsSettings, tms
 from ovdu.training.trainer import Trainer
 from tests.tiny import RECIPE
@@ -37,6 +37,13 @@ def test_the_rank_matched_mask_takes_the_mean_size_from_the_top_of_the_mixed_rat
     top = sorted(ratios(mixed), reverse=True)[:count]
     mask = rank_matched_mask({"x": first, "y": second}, mixed, retain, {"x": 0.1, "y": 0.4})
     assert flat(mask) == [ratio in top for ratio in ratios(mixed)]
+
+
+def test_a_density_takes_that_share_of_the_highest_ratios_over_all_tensors():
+    ratio = {"a": torch.tensor([[-0.9, -0.2], [-0.5, -0.95]]), "b": torch.linspace(-1, -0.3, 6)}
+    mask = share_mask(ratio, 0.3)
+    assert mask["a"].tolist() == [[False, True], [False, False]]
+    assert mask["b"].tolist() == [False] * 4 + [True] * 2
 
 
 def test_each_forget_domain_may_have_its_own_threshold():

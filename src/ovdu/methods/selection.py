@@ -93,7 +93,7 @@ def select(
     fitted = train.of_classes(set(train.classes) - set(held_out))
     judged = replace(validation, samples=validation.samples + train.of_classes(held_out).samples)
     if search.thresholds:
-        thresholds = {}
+        thresholds, settings = {}, settings.replace(density=None)
         for domain in train.forget:
             alone = (each.forgetting_only([domain]) for each in (fitted, judged))
             best, _ = trials.best(settings, [{"tau": tau} for tau in search.thresholds], *alone)

@@ -13,11 +13,12 @@ from ovdu.models.parts import Weights
 
 Json = dict[str, Any]
 
-_BASELINES = ("neggrad", "neggrad-fisher", "semu", "sam")
+_BASELINES = ("neggrad", "semu", "sam")
 _EARLIER_DEFAULTS: dict[str, Json] = {
     "adu": {"pool_prompts": False},
     **{method: {"token_sample": None, "token_noise": 0.0} for method in _BASELINES},
-    "tms": {"token_sample": None, "token_noise": 0.0, "cap_each": False},
+    "neggrad-fisher": {"token_sample": None, "token_noise": 0.0, "density": None},
+    "tms": {"token_sample": None, "token_noise": 0.0, "cap_each": False, "density": None},
 }
 """What each method did before it had these settings, where today's default does otherwise."""
 

@@ -21,6 +21,7 @@ from ovdu.training.masks import (
     mask_size,
     rank_matched_mask,
     sensitivity_ratio,
+    share_mask,
     threshold_mask,
 )
 from ovdu.training.presets import preset
@@ -34,9 +35,12 @@ _DEFAULT_TAU = 0.3
 
 class MaskSettings(TrainSettings):
     paper_preset = preset("paper", "mask")
+    plain_preset = preset("plain", "mask")
 
     tau: Threshold | dict[str, Threshold] = _DEFAULT_TAU
     """τ of equation 4, or one for each forget domain."""
+    density: float | None = Field(None, gt=0, le=1)
+    """If set, it decides the mask in place of τ: this share of the weights, with the highest ratios."""
     fisher_batches: PositiveInt = 10
     """Fisher reads at most this many batches of each forget domain, and of the retained pictures."""
     fisher_unit_norm: bool = True
@@ -75,10 +79,11 @@ def _fisher_mask(trainer: Trainer, settings: MaskSettings) -> dict[str, Tensor]:
     retain = _fisher(trainer, draw(retained), settings)
     drawn = {domain: draw([domain]) for domain in train.forget}
     by_domain = {domain: _fisher(trainer, indices, settings) for domain, indices in drawn.items()}
-    if len(by_domain) == 1:
-        (domain,) = by_domain
-        return threshold_mask(sensitivity_ratio(by_domain[domain], retain), thresholds[domain])
     mixed = _mean((by_domain[domain], len(drawn[domain])) for domain in drawn)
+    if settings.density:
+        return share_mask(sensitivity_ratio(mixed, retain), settings.density)
+    if len(by_domain) == 1:
+        return threshold_mask(sensitivity_ratio(mixed, retain), *thresholds.values())
     return rank_matched_mask(by_domain, mixed, retain, thresholds)
 
 

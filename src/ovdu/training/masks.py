@@ -36,6 +36,11 @@ def top_mask(scores: Weights, count: int) -> dict[str, Tensor]:
     return {name: part.view_as(values) for (name, values), part in zip(scores.items(), parts, strict=True)}
 
 
+def share_mask(ratio: Weights, density: float) -> dict[str, Tensor]:
+    """Equation 4, with the threshold at which this share of the weights passes."""
+    return top_mask(ratio, max(1, round(density * sum(values.numel() for values in ratio.values()))))
+
+
 def rank_matched_mask(
     by_domain: Mapping[str, Weights], mixed: Weights, retain: Weights, thresholds: Mapping[str, float]
 ) -> dict[str, Tensor]:
