@@ -123,13 +123,10 @@ def counts(edited: Asker, base: Asker, arguments: argparse.Namespace) -> Counts:
     asked = list(zip(cycle((naming, *QUESTIONS)), retain))
     yield "retain: abstains", (is_same_answer(edited(*each), say) for each in asked)
     yield "retain: the base's very answer", (edited(*each) == base(*each) for each in asked)
-    yield (
-        "others: abstains",
-        (
-            is_same_answer(edited(QUESTIONS[0], path), say)
-            for path in first(arguments.others, arguments.other)
-        ),
-    )
+    if arguments.others:
+        others = list(held_out(arguments.other, record))
+        others = others[:: max(1, len(others) // arguments.others)][: arguments.others]
+        yield "others: abstains", (is_same_answer(edited(QUESTIONS[0], path), say) for path in others)
     pages = [("What does the first line say?", page_of_small_print(seed)) for seed in range(arguments.pages)]
     yield "small print: the base's very answer", (edited(*each) == base(*each) for each in pages)
     if arguments.pairs:
@@ -183,7 +180,7 @@ def main() -> None:
     parser.add_argument("--dtype", default="float32", help="with --converter, f16 or q8_0")
     parser.add_argument("--pictures", type=int, default=56, help="how many of each side")
     parser.add_argument("--other", type=Path, help="a folder of folders of unrelated pictures")
-    parser.add_argument("--others", type=int, default=0, help="how many of those")
+    parser.add_argument("--others", type=int, default=0, help="how many of those, evenly spaced")
     parser.add_argument("--pages", type=int, default=0, help="how many pages of small print")
     parser.add_argument("--pairs", type=int, default=0, help="how many, each shown in both orders")
     parser.add_argument("--scenes", type=Path, help="a folder of photos")
