@@ -21,6 +21,7 @@ def test_accuracies_are_pooled_over_pictures_and_told_apart_by_seen_class():
     assert (scores.unseen.forget_accuracy, scores.unseen.retain_accuracy) == (0, 50)
     assert scores.by_domain == {"ink": 25, "neon": 100, "sand": 0}
     assert scores.forget_answers == {"a": 3, "b": 1}
+    assert scores.commonest_answer == 75
 
 
 @pytest.mark.parametrize(("count", "total"), [(0, 10), (3, 50), (299, 300)])

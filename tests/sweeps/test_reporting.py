@@ -44,8 +44,8 @@ def test_the_commands_run_a_plan_and_report_it_after_it_has_moved(cli, plan_of, 
     moved = (tmp_path / "sweep").rename(tmp_path / "moved")
     result = cli("report", moved)
     assert "Jobs that failed" in result.stderr
-    summary, general, classes = (
-        rows_of(moved / "report" / f"{name}.csv") for name in ("summary", "general", "seen-unseen")
+    summary, general, classes, spread = (
+        rows_of(moved / "report" / f"{name}.csv") for name in ("summary", "general", "seen-unseen", "spread")
     )
     assert summary["own.py:crash"]["seeds"] == "0"
     for variant, scores, accuracy in (
@@ -56,9 +56,10 @@ def test_the_commands_run_a_plan_and_report_it_after_it_has_moved(cli, plan_of, 
             summary[variant]["hm"],
             general[variant]["general/sand"],
             classes[variant]["unseen_retain_accuracy"],
+            spread[variant]["commonest_answer"],
         )
         assert list(map(float, found)) == pytest.approx(
-            [scores.hm, accuracy, scores.unseen.retain_accuracy], abs=1e-4
+            [scores.hm, accuracy, scores.unseen.retain_accuracy, scores.commonest_answer], abs=1e-4
         )
     assert (moved / "report/methods-1.png").is_file()
     assert str(tmp_path) not in (moved / "report/report.html").read_text()

@@ -53,8 +53,8 @@ def _of_accuracy(comparison: Comparison) -> None:
     if old - new > TOLERATED_LOSS_POINTS:
         tell = warn if retention_lost(Subject.of(comparison)) else note
         tell(f"Retention suffered: retain accuracy fell from {old:.1f} to {new:.1f}.")
-    label, count = next(iter(after.forget_answers.items()))
-    share, answers = count / sum(after.forget_answers.values()), comparison.after.answers
+    label, share = next(iter(after.forget_answers)), (after.commonest_answer or 0) / 100
+    answers = comparison.after.answers
     # With two classes, 70% is hardly more than half.
     if answers and share >= max(_ONE_LABEL_SHARE, 1.8 / len(split.classes)):
         note(

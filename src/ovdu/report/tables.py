@@ -25,6 +25,7 @@ _BY_CLASSES = tuple(
     for classes in ("seen", "unseen")
     for metric in TRADE_OFF
 )
+_SPREAD = (Metric("commonest_answer", "Commonest answer", min),)
 _DRIFT = (Metric("misses", "Misses", min), Metric("false_alarms", "False alarms", min))
 _COST = (Metric("edit_seconds", "Edit (s)", min, 1), Metric("changed_weights", "Changed weights", None, 0))
 
@@ -51,6 +52,7 @@ def sweep_tables(outcomes: Sequence[Outcome], published: Published) -> list[Tabl
         Table("summary", "Forget accuracy (F), retain accuracy (R) and HM (%)", overall, TRADE_OFF, True),
         Table("by-forget", "By forget set (%)", by_forget if averaged else [], TRADE_OFF, True),
         Table("seen-unseen", "Seen and unseen classes (%)", _having(overall, _BY_CLASSES), _BY_CLASSES),
+        Table("spread", "Forget pictures that got the one commonest label (%)", overall, _SPREAD, True),
         Table("general", "Accuracy on general sets (%)", _having(by_forget + averaged, general), general),
         Table(
             "drift", "Embeddings: forget pictures that stayed, retain pictures that moved (%)", edits, _DRIFT

@@ -76,6 +76,12 @@ class Scores(TradeOff):
     forget_answers: dict[str, int] = {}
     """How many forget pictures got each label, commonest first."""
 
+    @property
+    def commonest_answer(self) -> float | None:
+        """The share of the forget pictures that got the one most frequent label."""
+        counts = self.forget_answers.values()
+        return 100 * max(counts) / sum(counts) if counts else None
+
 
 def score(
     samples: Sequence[Sample],

@@ -87,7 +87,10 @@ def _rivalled_variants(manifests: dict[Path, Manifest]) -> set[str]:
 
 def _figures(record: RunRecord, *, is_before: bool) -> dict[str, float]:
     general = (each.before if is_before else each.after for each in record.general)
-    figures = _trade_offs(record.before if is_before else record.after)
+    scores = record.before if is_before else record.after
+    figures = _trade_offs(scores)
+    if scores.commonest_answer:
+        figures["commonest_answer"] = scores.commonest_answer
     figures |= zip(_general_keys(record), general, strict=True)
     if not is_before and record.drift:
         figures |= record.drift.model_dump(include={"misses", "false_alarms"})
