@@ -24,7 +24,7 @@ from ovdu.data.pictures import load
 from ovdu.scoring.metrics import score
 from ovdu.training.batches import draw_batches
 from ovdu.training.losses import anchor_loss, log_odds_against
-from ovdu.training.masks import sensitivity_ratio, share_mask, threshold_mask
+from ovdu.training.masks import sensitivity_ratio
 from ovdu.training.trainer import Outputs
 
 _SCORING_BATCH = 16
@@ -89,7 +89,7 @@ class PlainLoop:
     def unlearn(self) -> None:
         train, recipe = self.job.train, self.recipe
         ratio = sensitivity_ratio(self.fisher(train.is_forget), self.fisher(~train.is_forget))
-        mask = share_mask(ratio, recipe.density) if recipe.density else threshold_mask(ratio, recipe.tau)
+        mask = recipe.mask(ratio, recipe.tau)
         start = {name: weight.detach().clone() for name, weight in self.weights.items()}
         optimiser = torch.optim.AdamW(
             self.weights.values(), recipe.learning_rate, weight_decay=recipe.weight_decay

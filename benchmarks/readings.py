@@ -29,7 +29,7 @@ from ovdu.scoring.activations import batched
 from ovdu.settings import Request
 from ovdu.training.descent import gradient
 from ovdu.training.fisher import diagonal_fisher
-from ovdu.training.masks import describe_mask, share_mask, threshold_mask
+from ovdu.training.masks import EPSILON, describe_mask, sensitivity_ratio
 from ovdu.training.trainer import Trainer
 from ovdu.training.validation import validate
 
@@ -88,7 +88,7 @@ class Reading:
     settings: dict[str, Any] = field(default_factory=dict)
     examples: Callable[[Job], Examples] = lambda job: job.train
     fisher: Callable[[Trainer, list[int]], Fisher] = by_picture
-    epsilon: float = 1e-20
+    epsilon: float = EPSILON
     batches: Callable[[Trainer], list[list[int]]] = lambda trainer: trainer.batches
 
 
@@ -119,11 +119,7 @@ def tried(model: Model, job: Job, reading: Reading) -> dict[str, float]:
     trainer = Trainer(model, reading.examples(job), settings)
     trainer.inputs.prepare(range(len(trainer.train)))
     forget, retain = (reading.fisher(trainer, side) for side in sides(trainer.train))
-    ratio = {
-        name: (forget[name] - retain[name]) / (forget[name] + retain[name] + reading.epsilon)
-        for name in forget
-    }
-    mask = share_mask(ratio, settings.density) if settings.density else threshold_mask(ratio, settings.tau)
+    mask = settings.mask(sensitivity_ratio(forget, retain, reading.epsilon), settings.tau)
     trainer.batches = reading.batches(trainer)
     scores = validate(model, trainer.minimise(settings.loss, mask), job.validation)
     figures = scores.model_dump(include={"forget_accuracy", "retain_accuracy", "hm"})

@@ -52,6 +52,9 @@ class MaskSettings(TrainSettings):
         given = {match_name("forget domain in tau", name, forget): tau for name, tau in self.tau.items()}
         return dict.fromkeys(forget, _DEFAULT_TAU) | given
 
+    def mask(self, ratio: Weights, tau: float) -> dict[str, Tensor]:
+        return share_mask(ratio, self.density) if self.density else threshold_mask(ratio, tau)
+
 
 def fine_tune_masked(model: Model, train: Examples, settings: MaskSettings, loss: Loss) -> Edit:
     """`fine_tune`, on the weights that the forget domains need more than the retained ones do."""
@@ -80,10 +83,8 @@ def _fisher_mask(trainer: Trainer, settings: MaskSettings) -> dict[str, Tensor]:
     drawn = {domain: draw([domain]) for domain in train.forget}
     by_domain = {domain: _fisher(trainer, indices, settings) for domain, indices in drawn.items()}
     mixed = _mean((by_domain[domain], len(drawn[domain])) for domain in drawn)
-    if settings.density:
-        return share_mask(sensitivity_ratio(mixed, retain), settings.density)
-    if len(by_domain) == 1:
-        return threshold_mask(sensitivity_ratio(mixed, retain), *thresholds.values())
+    if settings.density or len(by_domain) == 1:
+        return settings.mask(sensitivity_ratio(mixed, retain), thresholds[train.forget[0]])
     return rank_matched_mask(by_domain, mixed, retain, thresholds)
 
 
@@ -102,7 +103,7 @@ def _mean(parts: Iterable[tuple[Weights, int]]) -> Weights:
     for part, count in parts:
         total += count
         for name, values in part.items():
-            mean[name] = mean.get(name, values).lerp(values, count / total)
+            mean[name] = mean[name].lerp(values, count / total) if name in mean else values
     return mean
 
 

@@ -10,12 +10,12 @@ from torch import Tensor
 from ovdu.models.model import Model
 from ovdu.models.parts import Weights
 
-_EPSILON = 1e-20
+EPSILON = 1e-20
 
 
-def sensitivity_ratio(forget: Weights, retain: Weights) -> dict[str, Tensor]:
+def sensitivity_ratio(forget: Weights, retain: Weights, epsilon: float = EPSILON) -> dict[str, Tensor]:
     """Equation 3: 1 where only the forget domain needs a weight, −1 where only the retained ones do."""
-    return {name: (forget[name] - retain[name]) / (forget[name] + retain[name] + _EPSILON) for name in forget}
+    return {name: (forget[name] - retain[name]) / (forget[name] + retain[name] + epsilon) for name in forget}
 
 
 def threshold_mask(ratio: Weights, tau: float) -> dict[str, Tensor]:

@@ -17,6 +17,7 @@ _STEP = 16
 _SLOPE = 1024
 """For a tally of 1. The step is complete at a few hundredths."""
 _USUAL_TALLY = -0.5
+"""About that of a retained token."""
 _MOST_STEPS = 512
 _MOST_TEETH = 128
 
