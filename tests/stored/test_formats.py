@@ -63,6 +63,8 @@ def test_the_run_is_replayed_on_the_same_pictures():
     run, again = ovdu.open_run("run"), ovdu.unlearn(config="run/run.json", out="again")
     assert (again.split, again.before.by_cell) == (run.split, run.before.by_cell)
     stored = json.loads(Path("run/run.json").read_text())["method_settings"]
+    if stored.get("token_sample") == "auto":
+        stored["token_sample"] = 32
     assert is_within(stored, again.method_settings)
     assert again.method_settings["token_sample"] == stored.get("token_sample")
 

@@ -45,6 +45,13 @@ def test_added_jobs_and_new_axes_redo_nothing(plan_of, tmp_path):
     assert before.items() < stamps(tmp_path).items()
 
 
+def test_auto_is_stored_as_the_value_that_it_stood_for(plan_of, tmp_path):
+    ovdu.sweep(plan_of({"method": ["tms"]}), out=tmp_path)
+    (run,) = runs(tmp_path).values()
+    assert run.method_settings["anchor"] == 100
+    assert ovdu.sweep(plan_of({"method": ["tms"], "anchor": [100]}), out=tmp_path).already_finished == 1
+
+
 def as_if_older(sweep, lacking):
     manifest = json.loads((sweep / "sweep.json").read_text())
     for job in manifest["jobs"]:

@@ -46,7 +46,7 @@ class Result:
 
 def execute(job: Job, base: Model, start: Model) -> Result:
     """`start` is `base` with every earlier edit. The method goes on from it. Figures are against `base`."""
-    started, settings = time.perf_counter(), job.method_settings
+    started, settings = time.perf_counter(), job.method_settings_for(start)
     with recorded_warnings() as warnings, recorded_notes() as notes:
         if job.settings.select:
             settings, edit = select(job.method, start, job.train, job.validation, settings, job.search)

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from ovdu.commands.heap import Handed, hand_in, is_takedown
-from ovdu.config import DEFAULT_MODEL
+from ovdu.config import DEFAULT_MODEL, MethodSettings
 from ovdu.data.catalogue import Catalogue, Sample
 from ovdu.data.messages import warn_of_skipped
 from ovdu.data.pictures import loose_pictures, verify
@@ -52,6 +52,11 @@ class Job(Request):
     def search(self) -> Search:
         held_out = held_out_classes(self.train) if self.settings.hold_out_classes else []
         return Search.of(self.method_settings, self.settings.preset, held_out)
+
+    def method_settings_for(self, model: Model) -> MethodSettings:
+        """What is stored: `auto` may stand for other values in a later release."""
+        settings = self.method_settings
+        return settings.for_model(model) if isinstance(settings, LoopSettings) else settings
 
 
 def prepare_job(values: Mapping[str, Any], function: MethodFunction | None = None) -> Job:

@@ -26,6 +26,7 @@ from ovdu.sweeps.identity import (
     describe_differences,
     differences,
     folder_name,
+    with_auto,
 )
 from ovdu.sweeps.plan import Plan, Printed
 
@@ -114,7 +115,8 @@ def reconcile(sweep: Path, jobs: Sequence[Planned]) -> tuple[list[Entry], list[s
     names = {_key(entry.identity): entry.name for entry in begun.values()}
     entries = []
     for job in jobs:
-        name = names.setdefault(_key(job.identity), folder_name(job.labels, job.identity))
+        stored = names.get(_key(with_auto(job.identity, job.request.method_settings)))
+        name = names.setdefault(_key(job.identity), stored or folder_name(job.labels, job.identity))
         entries.append(Entry(name=name, labels=job.labels, identity=job.identity))
 
     methods = {job.identity["method"] for job in jobs}

@@ -39,7 +39,7 @@ def identify(job: Job, base: Model) -> Identity:
     pictures = [[(sample.sha256, sample.domain, sample.label) for sample in samples] for samples in roles]
     return {
         **job.settings.model_dump(mode="json", exclude=_NO_PART_OF_IDENTITY),
-        **job.method_settings.model_dump(mode="json"),
+        **job.method_settings_for(base).model_dump(mode="json"),
         "method": short_name(job.method.name),
         "class_names": content_key(dict(split.class_names), [each.class_names for each in job.general]),
         VERSION: job.method_settings.version,
@@ -54,6 +54,12 @@ def completed(stored: Identity) -> Identity:
     method = str(stored.get("method"))
     migrated = migrate_method_settings(method, migrate_run_settings(stored))
     return {VERSION: 1} | _defaults_of(None if stored.get(SOURCE) else method, stored["preset"]) | migrated
+
+
+def with_auto(identity: Identity, asked: MethodSettings) -> Identity:
+    """As some stored sweeps have it, with `auto` in place of the values that it stood for."""
+    keys = ("anchor", "token_sample", "token_noise", "cap_each")
+    return identity | {key: "auto" for key in keys if getattr(asked, key, None) == "auto"}
 
 
 @cache
