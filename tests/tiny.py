@@ -18,7 +18,7 @@ KINDS = ("siglip", "clip", "open_clip", "open_clip_siglip")
 SIZE = 32
 RECIPE = {"layers": 1, "steps": 24, "learning_rate": 3e-3, "batch_size": 32, "anchor": 30, "token_noise": 0}
 """Training settings under which the tiny models forget, whatever the defaults are."""
-TMS = {"method": "tms", **RECIPE, "cap_each": False}
+TMS = {"method": "tms", **RECIPE, "cap_each": False, "averaged_share": 0, "edit_scale": 1}
 
 _COLOURS = {
     "ink": ((20, 20, 20), (235, 235, 235)),

@@ -114,6 +114,18 @@ def test_auto_follows_the_tower_and_leaves_what_was_given(kind, noise, model_of)
     assert settings.cap_each is (kind == "open_clip")
 
 
+def test_the_edit_is_the_scaled_mean_of_the_last_steps_and_stays_in_the_mask(model, job):
+    def edit(**changes):
+        return tms(model, job.train, job.validation, QUICK.replace(**changes)).tensors
+
+    fifth, sixth = (edit(steps=steps, averaged_share=0, edit_scale=1) for steps in (5, 6))
+    for name, found in edit(steps=6, averaged_share=1 / 3, edit_scale=0.5).items():
+        base = model.weights[name]
+        assert_close(found, base + 0.5 * ((fifth[name] + sixth[name]) / 2 - base))
+        outside = (fifth[name] == base) & (sixth[name] == base)
+        assert torch.equal(found[outside], base[outside])
+
+
 def test_one_edit_whatever_is_cached_or_held(model, job, empty_cache, monkeypatch):
     def edit():
         return tms(model, job.train, job.validation, QUICK).tensors

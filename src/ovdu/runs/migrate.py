@@ -18,7 +18,8 @@ _EARLIER_DEFAULTS: dict[str, Json] = {
     "adu": {"pool_prompts": False},
     **{method: {"token_sample": None, "token_noise": 0.0} for method in _BASELINES},
     "neggrad-fisher": {"token_sample": None, "token_noise": 0.0, "density": None},
-    "tms": {"token_sample": None, "token_noise": 0.0, "cap_each": False, "density": None},
+    "tms": {"token_sample": None, "token_noise": 0.0, "cap_each": False, "density": None}
+    | {"averaged_share": 0.0, "edit_scale": 1.0},
 }
 """What each method did before it had these settings, where today's default does otherwise."""
 

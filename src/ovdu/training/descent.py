@@ -38,6 +38,21 @@ class Descent:
         self._optimiser.zero_grad()
 
 
+class TailMean:
+    """The mean of `weights` over the steps after the first `skipped`. Until then, `weights` themselves."""
+
+    def __init__(self, weights: Weights, skipped: int) -> None:
+        self.values = self._weights = weights
+        self._count = -skipped
+
+    @torch.no_grad()
+    def step(self) -> None:
+        self._count += 1
+        if self._count > 0:
+            share = 1 / self._count
+            self.values = {name: self.values[name].lerp(now, share) for name, now in self._weights.items()}
+
+
 @torch.no_grad()
 def confine(weights: Weights, mask: Weights, before: Weights) -> None:
     """Give the weights outside `mask` their bits back, which undoes weight decay too."""

@@ -2,6 +2,7 @@
 
 import random
 from collections.abc import Iterable, Sequence
+from dataclasses import replace
 from typing import Annotated
 
 from pydantic import Field, PositiveInt
@@ -15,6 +16,7 @@ from ovdu.models.edit import Edit
 from ovdu.models.model import Model
 from ovdu.models.parts import Weights
 from ovdu.names import match_name
+from ovdu.training.descent import confine
 from ovdu.training.fisher import diagonal_fisher
 from ovdu.training.masks import (
     describe_mask,
@@ -29,6 +31,8 @@ from ovdu.training.settings import TrainSettings
 from ovdu.training.trainer import MEMORY_REMEDY, Loss, Trainer
 
 Threshold = Annotated[float, Field(ge=-1, lt=1)]
+Share = Annotated[float, Field(ge=0, le=1)]
+Scale = Annotated[float, Field(gt=0, le=1)]
 
 _DEFAULT_TAU = 0.3
 
@@ -45,6 +49,10 @@ class MaskSettings(TrainSettings):
     """Fisher reads at most this many batches of each forget domain, and of the retained pictures."""
     fisher_unit_norm: bool = True
     """Scale each picture's gradient to length one before squaring it."""
+    averaged_share: Share = 0
+    """The edit is the mean of the weights over this last share of the steps."""
+    edit_scale: Scale = 1
+    """So much of the change from the base is kept."""
 
     def thresholds(self, forget: Sequence[str]) -> dict[str, float]:
         if not isinstance(self.tau, dict):
@@ -66,7 +74,13 @@ def fine_tune_masked(model: Model, train: Examples, settings: MaskSettings, loss
             f"The mask is empty: no weight's sensitivity ratio is over tau = {settings.tau}. "
             "Lower it (--set tau=0.1), or check that the domains differ."
         )
-    return trainer.minimise(loss, mask).noting(**describe_mask(model, mask))
+    edit = trainer.minimise(loss, mask, settings.averaged_share)
+    scaled = {
+        name: model.weights[name].lerp(trained.detach(), settings.edit_scale)
+        for name, trained in edit.tensors.items()
+    }
+    confine(scaled, mask, model.weights)
+    return replace(edit, tensors=scaled).noting(**describe_mask(model, mask))
 
 
 def _fisher_mask(trainer: Trainer, settings: MaskSettings) -> dict[str, Tensor]:

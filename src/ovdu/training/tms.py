@@ -10,7 +10,7 @@ from ovdu.models.edit import Edit
 from ovdu.models.model import Model
 from ovdu.training.baselines.neggrad import NegGradFisherSettings
 from ovdu.training.losses import confusion_loss, retention_loss
-from ovdu.training.masked import fine_tune_masked
+from ovdu.training.masked import Scale, Share, fine_tune_masked
 from ovdu.training.presets import PRESETS
 from ovdu.training.trainer import Outputs, Terms
 
@@ -29,6 +29,8 @@ class TmsSettings(NegGradFisherSettings):
     token_sample: Annotated[int, Field(ge=2)] | Auto | None = "auto"  # type: ignore[assignment]
     token_noise: NonNegativeFloat | Auto = "auto"  # type: ignore[assignment]
     cap_each: bool | Auto = "auto"  # type: ignore[assignment]
+    averaged_share: Share | Auto = "auto"  # type: ignore[assignment]
+    edit_scale: Scale | Auto = "auto"  # type: ignore[assignment]
     lambda_pref: float = Field(2, ge=0)
     """The weight of the two scattering losses beside the cross-entropies."""
     beta: float = Field(0.1, gt=0)

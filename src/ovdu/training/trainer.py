@@ -3,7 +3,7 @@
 import math
 import random
 from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from itertools import chain
 
@@ -23,7 +23,7 @@ from ovdu.models.tower import PIXELS, Pooled
 from ovdu.progress import track
 from ovdu.scoring.activations import batched
 from ovdu.training.chunks import in_chunks
-from ovdu.training.descent import Descent, confine
+from ovdu.training.descent import Descent, TailMean, confine
 from ovdu.training.inputs import Crops, Prefixes, perturbed
 from ovdu.training.losses import anchor_loss
 from ovdu.training.settings import LoopSettings, TrainSettings
@@ -207,16 +207,19 @@ class Trainer:
         curves = self.run(step, end_epoch)
         return build().noting(curves=curves)
 
-    def minimise(self, loss: Loss, mask: Weights | None = None) -> Edit:
+    def minimise(self, loss: Loss, mask: Weights | None = None, averaged_share: float = 0) -> Edit:
         """AdamW on the weights that train, or on those of them in `mask`."""
         weights = self.trainable_copies()
         descent = Descent(weights, self.settings.learning_rate, self.settings.weight_decay)
+        mean = TailMean(weights, skipped=round((1 - averaged_share) * len(self.batches)))
 
         def update() -> None:
             descent.step()
             confine(weights, mask or {}, self.model.weights)
+            mean.step()
 
-        return self.fit(loss, lambda: Edit(weights), update)
+        edit = self.fit(loss, lambda: Edit(weights), update)
+        return replace(edit, tensors=mean.values)
 
 
 def fine_tune(model: Model, train: Examples, settings: TrainSettings, loss: Loss) -> Edit:
