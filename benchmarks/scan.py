@@ -18,13 +18,12 @@ def measure(run: Path, pictures: list[Path], folder: Path, count: int) -> tuple[
     folder.mkdir()
     for index in range(count):
         os.link(pictures[index % len(pictures)], folder / f"{index:07}.png")
-    process = subprocess.Popen([sys.executable, "-m", "ovdu", "scan", run, folder, "--out", f"{folder}.csv"])
-    _, status, usage = os.wait4(process.pid, 0)
-    if status:
-        sys.exit("The scan failed.")
-    seconds = usage.ru_utime + usage.ru_stime
-    print(f"{count} pictures: {seconds:.0f} CPU s, peak {usage.ru_maxrss} KB")
-    return seconds, usage.ru_maxrss
+    scan = [sys.executable, "-m", "ovdu", "scan", run, folder, "--out", f"{folder}.csv"]
+    before = os.times().children_user
+    peak = int(subprocess.check_output([sys.executable, "-m", "benchmarks.peak", *scan]).split()[-1])
+    seconds = os.times().children_user - before
+    print(f"{count} pictures: {seconds:.0f} CPU s, peak {peak / 1e9:.2f} GB")
+    return seconds, peak
 
 
 def main() -> None:

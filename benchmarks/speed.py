@@ -28,8 +28,6 @@ from ovdu.data.pictures import load
 from ovdu.scoring.activations import batched
 from ovdu.scoring.embedding import embed
 
-_RSS_UNIT = 1 if sys.platform == "darwin" else 1024
-
 
 @dataclass(frozen=True)
 class Arm:
@@ -42,16 +40,13 @@ class Arm:
 def measure(title: str, command: list[Any], cache: Path) -> Arm:
     started = time.perf_counter()
     environment = {**os.environ, "OVDU_CACHE": str(cache)}
-    process = subprocess.Popen([sys.executable, *map(str, command)], stdout=subprocess.PIPE, env=environment)
-    output = process.stdout.read()
-    _, status, usage = os.wait4(process.pid, 0)
-    if status:
-        sys.exit(f"The arm '{title}' failed.")
-    result = json.loads(output)
+    watched = [sys.executable, Path(__file__).with_name("peak.py"), sys.executable, *command]
+    *output, peak = subprocess.check_output(list(map(str, watched)), env=environment).splitlines()
+    result = json.loads(b"".join(output))
     seconds = time.perf_counter() - started
     phases = {name: result["seconds"][name] for name in ("edit", "scoring")}
     phases["other"] = seconds - sum(phases.values())
-    arm = Arm(seconds, phases, usage.ru_maxrss * _RSS_UNIT, (result["after"] or {}).get("hm"))
+    arm = Arm(seconds, phases, int(peak), (result["after"] or {}).get("hm"))
     print(
         f"{title}: {seconds:.0f} s ({', '.join(f'{name} {taken:.0f}' for name, taken in phases.items())}),",
         f"{arm.peak_bytes / 1e9:.2f} GB, HM {'not measured' if arm.hm is None else round(arm.hm, 1)}",
