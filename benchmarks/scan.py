@@ -19,9 +19,10 @@ def measure(run: Path, pictures: list[Path], folder: Path, count: int) -> tuple[
     for index in range(count):
         os.link(pictures[index % len(pictures)], folder / f"{index:07}.png")
     scan = [sys.executable, "-m", "ovdu", "scan", run, folder, "--out", f"{folder}.csv"]
-    before = os.times().children_user
+    before = os.times()
     peak = int(subprocess.check_output([sys.executable, "-m", "benchmarks.peak", *scan]).split()[-1])
-    seconds = os.times().children_user - before
+    after = os.times()
+    seconds = after.children_user + after.children_system - before.children_user - before.children_system
     print(f"{count} pictures: {seconds:.0f} CPU s, peak {peak / 1e9:.2f} GB")
     return seconds, peak
 

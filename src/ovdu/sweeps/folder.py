@@ -116,7 +116,7 @@ def reconcile(sweep: Path, jobs: Sequence[Planned]) -> tuple[list[Entry], list[s
     entries = []
     for job in jobs:
         stored = names.get(_key(with_auto(job.identity, job.request.method_settings)))
-        name = names.setdefault(_key(job.identity), stored or folder_name(job.labels, job.identity))
+        name = stored or names.setdefault(_key(job.identity), folder_name(job.labels, job.identity))
         entries.append(Entry(name=name, labels=job.labels, identity=job.identity))
 
     methods = {job.identity["method"] for job in jobs}
@@ -152,8 +152,10 @@ def _refusal(sweep: Path, entry: Entry, new: Sequence[Planned]) -> OvduError:
     nearest = min(
         new, key=lambda job: (job.labels != entry.labels, len(differences(entry.identity, job.identity)))
     )
-    difference = describe_differences(entry.identity, nearest.identity)
-    if differences(entry.identity, nearest.identity) == [PICTURES] and is_finished(sweep, entry.name):
+    forms = (nearest.identity, with_auto(nearest.identity, nearest.request.method_settings))
+    asked = min(forms, key=lambda form: len(differences(entry.identity, form)))
+    difference = describe_differences(entry.identity, asked)
+    if differences(entry.identity, asked) == [PICTURES] and is_finished(sweep, entry.name):
         drawn = set(draw_job(nearest.request).split.record().pictures)
         if gone := [each.name for each in read_record(folder / RECORD).split.pictures if each not in drawn]:
             difference += f" (changed, or no longer drawn: {a_few(gone)})"
