@@ -1,6 +1,6 @@
 """Candidates for the default settings of `tms`, judged without a test picture or an unseen class.
 
-    python -m benchmarks.defaults data/pacs --model MODEL >> results/defaults.csv
+    python -m benchmarks.defaults data/pacs --model MODEL > results/defaults.csv
 
 Each trains on two or three of seed 0's four seen classes, so that the others stand for unseen ones.
 """
