@@ -4,7 +4,6 @@ Run `python -m benchmarks.large` in a clone. The models are untrained LLaVAs in 
 cannot learn an answer, so it is tuned for one round of lessons and not tried.
 """
 
-import resource
 import subprocess
 import sys
 import tempfile
@@ -36,16 +35,14 @@ def edit(folder: Path) -> None:
     folders = {name: folder / "data" / name for name in ("neon", "sand")}
     settings = {"device": "cpu", "page_pictures": False, "max_miss_percent": 99}
     ovdu.unlearn(folders, forget="neon", model=folder / "model", out=folder / "run", **settings)
-    print(resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024))
 
 
 def main() -> None:
     points = []
     for layers in LAYERS:
         with tempfile.TemporaryDirectory() as folder:
-            steps = (
-                [sys.executable, "-m", "benchmarks.large", folder, *more] for more in ([str(layers)], [])
-            )
+            command = [sys.executable, "-m", "benchmarks.large", folder]
+            steps = ([*command, str(layers)], [sys.executable, "-m", "benchmarks.peak", *command])
             points.append([int(subprocess.check_output(step)) / 1e9 for step in steps])
         print(f"{points[-1][0]:.2f}B parameters: {points[-1][1]:.2f} GB", flush=True)
     slope, start = np.polyfit(*zip(*points, strict=True), 1)
