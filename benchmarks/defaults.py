@@ -59,13 +59,12 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("data")
     parser.add_argument("--model", required=True)
-    parser.add_argument("--candidates", nargs="+", choices=CANDIDATES, default=CANDIDATES)
     asked = parser.parse_args()
     model, table = ovdu.load_model(asked.model), csv.writer(sys.stdout, lineterminator="\n")
     drawn = [(train, judged, validate(model, Edit(), judged)) for train, judged in trials(model, asked.data)]
     table.writerow(["model", "settings", "forget_accuracy", "retain_change", "hm", "commonest_answer"])
-    for name in asked.candidates:
-        settings = TmsSettings(**CANDIDATES[name])
+    for name, values in CANDIDATES.items():
+        settings = TmsSettings(**values)
         pairs = [
             (before, validate(model, tms(model, train, judged, settings), judged))
             for train, judged, before in drawn
