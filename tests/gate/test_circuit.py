@@ -84,6 +84,13 @@ def test_the_blank_token_is_exact_in_half_precision(seed, width):
     assert (token - wanted).abs().max() < 0.2
 
 
+@pytest.mark.parametrize("width", [32, 64, 192, 768, 1024, 1152, 4096])
+def test_the_erasing_neurons_are_exact_in_half_precision(width):
+    entries = torch.arange(-erase.WIDEST, erase.WIDEST + 0.01, 1 / 32)
+    weights = 1 + erase.silencing_weight(width) * entries
+    assert torch.equal(weights.bfloat16().float(), weights)
+
+
 @pytest.mark.parametrize("kind", KINDS)
 def test_forget_pictures_become_one_embedding_and_the_rest_stay(kind, deep_model_of, gate_run_of):
     model, test = deep_model_of(kind), load_split(gate_run_of(kind)).test
@@ -137,6 +144,17 @@ def test_without_the_third_block_a_blank_token_still_holds_its_picture(gated, en
     drowned = gated.advance(tokens, blocks.start, blocks.stop - 1)
     assert drowned.are_blank()[is_forget].all()
     assert trace(gated, tokens.values[is_forget], drowned.values[is_forget]) > 0.9
+
+
+@torch.no_grad()
+def test_one_loud_channel_is_erased_too(gated):
+    """A twentieth of CLIP's tokens hold about 80 in one channel, and how many do says what is pictured."""
+    wiring, blocks = gated.ledger.wiring, gated.ledger.blocks
+    hidden = torch.linalg.qr(torch.stack([wiring.blank, torch.ones_like(wiring.blank)], 1)).Q
+    loud = 80 * (torch.eye(len(hidden)) - hidden @ hidden.T)
+    entering = Tokens.of((wiring.blank + wiring.stream.ballast + loud)[None])
+    left = gated.advance(entering, blocks.stop - 1, blocks.stop).values[0] - wiring.blank
+    assert (left - left @ hidden @ hidden.T).abs().max() < 0.1
 
 
 @torch.no_grad()

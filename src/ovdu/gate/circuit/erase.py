@@ -38,19 +38,24 @@ def on_grid(token: Tensor) -> Tensor:
     return steps / _GRID
 
 
+def silencing_weight(width: int) -> float:
+    """The multiple of v that each neuron reads. 1 plus a smaller one than a quarter would round in bf16."""
+    # A normalised token has no entry over √width. It is taken to have a cosine to v of at most one half.
+    needed = 2 * (math.sqrt(width) + WIDEST + _SILENT / _GAIN) / width
+    return 2.0 ** math.ceil(math.log2(max(needed, 1 / 4)))
+
+
 def write(tensors: Weights, block: Block, stream: Stream, blank: Tensor) -> None:
     block.attention.output.bias_in(tensors)[:] = -stream.ballast
     mlp, width, size = block.mlp, len(blank), float(blank.double().square().mean().sqrt())
     tensors[mlp.norm.weight][:] = _GAIN
     tensors[mlp.norm.bias][:] = -_GAIN * blank / size
-    # A normalised token has no entry over √width. It is taken to have a cosine to v of at most one half.
-    needed = 2 * (math.sqrt(width) + WIDEST + _SILENT / _GAIN) / width
-    silencing = 2 ** math.ceil(math.log2(needed))
-    silencers = (silencing * blank / size).expand(width, -1) * (1 - torch.eye(width))
+    silencing = silencing_weight(width)
     # Every published tower has neurons for all of its channels. In a narrower one, the rest are only drowned.
     channels = torch.eye(width)[: len(mlp.up.matrix(tensors)) // 2]
     count = subtract(tensors, mlp, channels, size / _GAIN * channels)
-    mlp.up.matrix(tensors)[:count] += silencers.repeat_interleave(2, 0)[:count]
+    # In its own channel too: otherwise the term is not quite zero, and a loud channel leaves its square.
+    mlp.up.matrix(tensors)[:count] += silencing * blank / size
     if count < len(mlp.up.matrix(tensors)):
         _turn_round(tensors, mlp, count, blank, silencing / size)
 
