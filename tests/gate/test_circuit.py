@@ -39,12 +39,16 @@ def entering(gated, job):
     return tokens, torch.tensor([sample.domain == "ink" for sample in job.split.test])
 
 
+def erasable(model, tokens):
+    """Without what a norm hides: their mean, and their part along the blank token."""
+    blank = model.ledger.wiring.blank
+    hidden = torch.linalg.qr(torch.stack([blank, torch.ones_like(blank)], 1).double()).Q
+    return tokens.double() - tokens.double() @ hidden @ hidden.T
+
+
 def trace(model, before, after):
-    """How much of the tokens `before` is left in `after`, by least squares, apart from what a norm hides."""
-    hidden = torch.linalg.qr(
-        torch.stack([model.ledger.wiring.blank, torch.ones(before.shape[-1])], 1).double()
-    ).Q
-    old, new = (each.double() - each.double() @ hidden @ hidden.T for each in (before, after))
+    """How much of the tokens `before` is left in `after`, by least squares."""
+    old, new = erasable(model, before), erasable(model, after)
     old = old - old.mean(0)
     return abs(float((old * new).sum() / old.square().sum()))
 
@@ -150,11 +154,10 @@ def test_without_the_third_block_a_blank_token_still_holds_its_picture(gated, en
 def test_one_loud_channel_is_erased_too(gated):
     """A twentieth of CLIP's tokens hold about 80 in one channel, and how many do says what is pictured."""
     wiring, blocks = gated.ledger.wiring, gated.ledger.blocks
-    hidden = torch.linalg.qr(torch.stack([wiring.blank, torch.ones_like(wiring.blank)], 1)).Q
-    loud = 80 * (torch.eye(len(hidden)) - hidden @ hidden.T)
+    loud = erasable(gated, 80 * torch.eye(len(wiring.blank))).float()
     entering = Tokens.of((wiring.blank + wiring.stream.ballast + loud)[None])
     left = gated.advance(entering, blocks.stop - 1, blocks.stop).values[0] - wiring.blank
-    assert (left - left @ hidden @ hidden.T).abs().max() < 0.1
+    assert erasable(gated, left).abs().max() < 0.1
 
 
 @torch.no_grad()
