@@ -1,4 +1,4 @@
-"""The readings of the paper's recipe that its text allows, each as one change to the literal one.
+"""The readings of the paper's recipe that its text allows, each as a change to the literal one.
 
     python -m benchmarks.readings data/pacs > results/readings.csv
 
@@ -106,6 +106,8 @@ READINGS = {
     "lambda_pref 0.5": Reading({"lambda_pref": 0.5}),
     "lambda_pref 5, m_confuse 0.75": Reading({"lambda_pref": 5, "m_confuse": 0.75}),
     "crops": Reading(examples=cropped),
+    "the density, and all class names": Reading({"density": 0.3}, with_all_names),
+    "the density, and crops": Reading({"density": 0.3}, cropped),
     "departure: unit-norm Fisher": Reading({"fisher_unit_norm": True}),
 }
 
