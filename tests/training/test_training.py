@@ -159,11 +159,14 @@ def test_fisher_is_reused_for_other_losses_and_forget_domains_alone(model, data,
     assert computes(model.with_weights({name: model.weights[name] + 0.01}))
 
 
-def test_bfloat16_training_keeps_fp32_weights_and_nearly_the_gradient(model, job):
+@pytest.mark.parametrize("micro_batch", [64, 2])
+@pytest.mark.parametrize("kind", KINDS)
+def test_bfloat16_training_keeps_fp32_weights_and_nearly_the_gradient(kind, micro_batch, model_of, job):
+    model, settings = model_of(kind), QUICK.replace(layers=2, micro_batch=micro_batch)
     full, half = (
-        gradients(model, job.train, QUICK.replace(precision=name)) for name in ("float32", "bfloat16")
+        gradients(model, job.train, settings.replace(precision=name)) for name in ("float32", "bfloat16")
     )
-    name = model.tower.pool.mlp.down.weight
+    name = model.tower.blocks[-1].mlp.down.weight
     assert half[name].dtype == torch.float32
     assert not half[name].equal(full[name])
     assert F.cosine_similarity(full[name].flatten(), half[name].flatten(), dim=0) > 0.99

@@ -146,7 +146,8 @@ class Trainer:
         if precision == "auto" and device == "cuda" and torch.cuda.is_bf16_supported(False):
             precision = "bfloat16"
         room_bytes = _ROOM_BYTES * self.settings.micro_batch if device == "cpu" else 0
-        with torch.autocast(device, torch.bfloat16, enabled=precision == "bfloat16"):
+        # A cached cast would make a chunk's second computation differ from its first.
+        with torch.autocast(device, torch.bfloat16, enabled=precision == "bfloat16", cache_enabled=False):
             pooled = in_chunks(partial(model.forward, start=self.depth), chunks, room_bytes)
         return Pooled(*map(torch.cat, zip(*pooled, strict=True)))
 
