@@ -1,6 +1,6 @@
 """A vision tower: a stem, blocks and a pool or a norm, which run on whichever weights they are given."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import NamedTuple
 
 import torch
@@ -17,7 +17,8 @@ PIXELS = -1
 
 @dataclass(frozen=True)
 class Stem(Part):
-    module: Borrowed
+    module: Borrowed = field(repr=False)
+    """Kept out of cache keys: it may hold the blocks too, whose number changes nothing in the stem."""
     patches: Linear
     positions: str
     class_token: str | None = None
