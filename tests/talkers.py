@@ -185,6 +185,7 @@ def _tokenizer():
     return wrapped
 
 
+@torch.enable_grad()
 def _teach(model, processor):
     generator = np.random.default_rng(1)
     pictures = [

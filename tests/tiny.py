@@ -183,6 +183,7 @@ def _prompts():
     return [f"a photo of a {label}." for label in CLASSES]
 
 
+@torch.enable_grad()  # the first test to ask for a model may have turned gradients off
 def _teach(model, preprocess, encode_images, encode_prompts):
     """Give the embeddings a real model's geometry, which training to certainty on the classes would not.
 

@@ -58,9 +58,5 @@ def test_one_of_two_is_lifted_and_stored_pins_go_on_holding():
 def test_a_new_gate_follows_and_leans_on_neither_folder(name):
     run = ovdu.unlearn({"neon": "data/neon", "sand": "data/sand"}, forget="neon", model=name, out="next")
     shutil.rmtree(name)
-    assert (forgotten(run, "neon"), forgotten(run, "sand")) == ({True}, {False})
-    missed = [each for each in ovdu.scan(run, "data/ink").pictures if not each.forgotten]
-    # A gate in the pool reads after the new one, and may not know a picture of which a part is blank.
-    assert all(name == "format-1" and each.blanked for each in missed)
-    assert len(missed) <= 2
+    assert [forgotten(run, domain) for domain in ("ink", "neon", "sand")] == [{True}, {True}, {False}]
     assert forgotten(ovdu.amend(run, remove="neon", out="less"), "ink") == {True}
