@@ -16,7 +16,7 @@ from ovdu.models.model import Model
 from ovdu.models.tokens import Tokens
 from ovdu.progress import track
 from ovdu.scoring.activations import activations, batch_size, batched, overview
-from ovdu.scoring.embedding import TOKEN_SUMMARIES, outputs
+from ovdu.scoring.embedding import TOKEN_SUMMARIES, outputs, shared_depth
 
 ENOUGH_PICTURES = 100
 ENOUGH_FITTED = 8
@@ -101,7 +101,7 @@ def depth(subject: Subject) -> Rows:
     probed, (base, edited) = Probed.of(subject), subject.models
     yield from probed.notes()
     before = _probe_layers(base, subject.samples(probed.places), probed.labels, 0)
-    start = max(0, shared_depth(base, edited))
+    start = max(0, shared_depth(subject.models))
     after = before | _probe_layers(edited, subject.samples(probed.places), probed.labels, start)
     last = before[base.tower.layer_name(base.tower.pool_depth)]
     for layer in map(edited.tower.layer_name, edited.tower.layers(0)):
@@ -109,12 +109,6 @@ def depth(subject: Subject) -> Rows:
         yield layer.replace(" ", "-"), probed.measure(subject, f"Entering {layer}", *hits)
     if (added := edited.tower.pool_depth - base.tower.pool_depth) > 0:
         yield f"The edit adds {added} blocks. Each model counts its own, and the base's last figure repeats."
-
-
-def shared_depth(base: Model, edited: Model) -> int:
-    """The deepest tokens that the two models compute alike. Negative where even the stems differ."""
-    depths = range(base.tower.pool_depth + 1)
-    return max((depth for depth in depths if base.keys[depth] == edited.keys.get(depth)), default=-1)
 
 
 @torch.no_grad()

@@ -17,15 +17,16 @@ from PIL import ImageOps
 from torch import Tensor
 
 from ovdu.audit.classifiers import LINEAR_PROBES, PROBES, probe
-from ovdu.audit.probing import Probed, shared_depth
+from ovdu.audit.probing import Probed
 from ovdu.audit.subject import Rows, Subject, check, spread
 from ovdu.audit.verdict import best_of
 from ovdu.data.catalogue import Sample
 from ovdu.data.pictures import load
 from ovdu.models.model import Model
+from ovdu.models.tower import PIXELS
 from ovdu.scoring.activations import activations, overview
 from ovdu.scoring.blanking import Blanking
-from ovdu.scoring.embedding import embed_with_each
+from ovdu.scoring.embedding import embed_with_each, shared_depth
 from ovdu.scoring.zero_shot import Seen, answer
 
 _MOST = {"forget": 56, "retain": 28}
@@ -79,7 +80,7 @@ def regions(subject: Subject) -> Rows:
         ]
         if side == "forget":
             # First, since these leave in the cache what the embeddings are then made of.
-            deque(activations(base, samples, shared_depth(base, edited), overview(base)), 0)
+            deque(activations(base, samples, max(PIXELS, shared_depth(subject.models)), overview(base)), 0)
             outside = [_outside(model, samples, composites) for model in subject.models]
             embeddings = [embed_with_each([model], samples)[0] for model in subject.models]
         else:
