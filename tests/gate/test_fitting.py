@@ -13,7 +13,7 @@ import ovdu
 from ovdu.data.ordinary import KINDS, fitting_groups, held_out_pictures
 from ovdu.data.ordinary.sources import FOR_FITTING, HELD_OUT
 from ovdu.gate.fitting import fit_detector
-from ovdu.gate.ledger import Gate
+from ovdu.gate.ledger import Gate, Ledger, PoolGate
 from ovdu.gate.material import Material
 from ovdu.gate.rows import FOLDS, Role, ordinary_rows
 from ovdu.gate.tally import neighbours
@@ -36,8 +36,15 @@ def made_up(seed):
     return Material(tokens, covered.flatten(1), roles, torch.arange(len(roles)) % FOLDS, roles != Role.PASTED)
 
 
-def fitted(material):
-    return fit_detector(material, neighbours(196).expand(len(material.roles), -1, -1), 0.01, seed=0)
+def fitted(material, **options):
+    return fit_detector(material, neighbours(196).expand(len(material.roles), -1, -1), 0.01, 0, **options)
+
+
+def fitted_jointly(materials, ordinary, earlier=()):
+    record = SimpleNamespace(name="earlier", false_alarm_percent=1)
+    gates = [Gate(record, fitted(each).detector, each, None) for each in materials]
+    stream = SimpleNamespace(around=lambda tokens: neighbours(196).expand(len(tokens), -1, -1))
+    return _joint_fit(Ledger((*earlier, *gates)), ordinary, stream)
 
 
 def test_a_detector_blanks_new_pictures_and_regions_and_spares_the_rest():
@@ -81,6 +88,21 @@ def test_where_regions_cannot_be_found_it_judges_whole_pictures():
     assert fitted(material).detector.locality == 0
 
 
+def test_without_regions_it_blanks_all_of_a_picture_or_none():
+    new = made_up(1)
+    blank = fitted(made_up(0), regions=False).detector.blanks(new.tokens)
+    assert torch.equal(blank.any(1), blank.all(1))
+    assert blank[new.roles == Role.FORGET].all()
+
+
+@pytest.mark.parametrize("pool_gates", [(), (PoolGate(None, {}),)])
+def test_a_joint_fit_blanks_no_region_before_a_gate_in_the_pool(pool_gates):
+    first, second, ordinary = made_up(0), made_up(1), made_up(2)
+    ordinary = Material(*(each[ordinary.roles == Role.ORDINARY] for each in ordinary))
+    detector = fitted_jointly([first, second], ordinary, pool_gates).detector
+    assert (detector.locality == 0) == bool(pool_gates)
+
+
 def test_a_joint_fit_leaves_a_gate_the_built_in_pictures_that_it_takes():
     """A gate of an earlier release does not list their kinds, and they outnumber its own pictures."""
     first, second, ordinary = made_up(0), made_up(1), made_up(2)
@@ -88,10 +110,7 @@ def test_a_joint_fit_leaves_a_gate_the_built_in_pictures_that_it_takes():
     ordinary = Material(*(each[ordinary.roles < Role.ORDINARY] for each in ordinary))
     is_taken = ordinary.roles == Role.FORGET
     ordinary.roles.fill_(Role.ORDINARY)
-    record = SimpleNamespace(name="earlier", false_alarm_percent=1)
-    gates = [Gate(record, fitted(each).detector, each, None) for each in (first, second)]
-    stream = SimpleNamespace(around=lambda tokens: neighbours(196).expand(len(tokens), -1, -1))
-    blank = _joint_fit(gates, ordinary, stream).detector.blanks(ordinary.tokens)
+    blank = fitted_jointly([first, second], ordinary).detector.blanks(ordinary.tokens)
     assert torch.equal(blank.all(1), is_taken)
 
 

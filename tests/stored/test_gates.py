@@ -59,4 +59,5 @@ def test_a_new_gate_follows_and_leans_on_neither_folder(name):
     run = ovdu.unlearn({"neon": "data/neon", "sand": "data/sand"}, forget="neon", model=name, out="next")
     shutil.rmtree(name)
     assert [forgotten(run, domain) for domain in ("ink", "neon", "sand")] == [{True}, {True}, {False}]
+    assert name == "token" or run.blanks_regions is False
     assert forgotten(ovdu.amend(run, remove="neon", out="less"), "ink") == {True}

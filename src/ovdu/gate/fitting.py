@@ -51,9 +51,18 @@ class Fit(NamedTuple):
 
 
 def fit_detector(
-    material: Material, around: Tensor, false_alarm_rate: float, seed: int, shares: Tensor | None = None
+    material: Material,
+    around: Tensor,
+    false_alarm_rate: float,
+    seed: int,
+    shares: Tensor | None = None,
+    *,
+    regions: bool = True,
 ) -> Fit:
-    """`around` is each row's, as for `tally`. `shares` are how often each is drawn, within its role."""
+    """`around` is each row's, as for `tally`. `shares` are how often each is drawn, within its role.
+
+    Without `regions`, the detector judges whole pictures.
+    """
     shares = torch.ones(len(material.roles)) if shares is None else shares
     weights, biases = _descend(material, around, shares, torch.Generator().manual_seed(seed))
     votes = torch.empty(*material.covered.shape, 2)
@@ -63,7 +72,7 @@ def fit_detector(
     roles, whole, near = material.roles.where(shares > 0, -1), for_picture(votes), for_region(votes, around)
     # A tile of a picture to forget may show nothing of it. Any row to retain can be lost.
     counted = roles.where(material.is_whole | (roles != Role.FORGET), -1)
-    for locality in _LOCALITIES:
+    for locality in _LOCALITIES if regions else _LOCALITIES[-1:]:
         scale = _scale(whole, locality * near, counted, false_alarm_rate)
         sums = scale * whole[:, None] + locality * near
         if _finds_regions_alone(sums, roles, material.covered):

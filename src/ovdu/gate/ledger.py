@@ -83,6 +83,11 @@ class Ledger:
         return [gate for gate in self.gates if isinstance(gate, Gate)]
 
     @property
+    def allows_regions(self) -> bool:
+        """A gate in the pool reads after the blocks, and may not know a picture of which a part is blank."""
+        return not any(isinstance(gate, PoolGate) for gate in self.gates)
+
+    @property
     def blocks(self) -> range:
         """Those that its gates add to the tower."""
         return range(self.wiring.depth, self.wiring.depth + BLOCKS) if self.wiring else range(0)

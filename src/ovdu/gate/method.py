@@ -62,10 +62,10 @@ def gate(model: Model, train: Examples, validation: Examples, settings: GateSett
     ordinary = ordinary_rows(kinds)
     own = own_rows(train, ordinary, augment=settings.augment, tiles=bare.can_tile)
     material = Material.read(bare, depth, [*ordinary, *own])
-    stream = stream_of(bare, ledger_of(model), depth)
-    fit = fit_detector(
-        material, stream.around(material.tokens), settings.false_alarm_percent / 100, train.seed
-    )
+    earlier, rate = ledger_of(model), settings.false_alarm_percent / 100
+    stream = stream_of(bare, earlier, depth)
+    around = stream.around(material.tokens)
+    fit = fit_detector(material, around, rate, train.seed, regions=earlier.allows_regions)
     record = GateRecord(
         name=_new_name(model, train.takedown.name or "+".join(train.forget)),
         date=datetime.date.today().isoformat(),
@@ -80,7 +80,7 @@ def gate(model: Model, train: Examples, validation: Examples, settings: GateSett
     )
     kept = Material(*(each[len(ordinary) :] for each in material))
     new = Gate(record, fit.detector, kept, torch.empty(0, 2, kept.tokens.shape[-1]))
-    ledger, joint = rewired(bare, ledger_of(model).with_gate(new), stream)
+    ledger, joint = rewired(bare, earlier.with_gate(new), stream)
     held_out = _held_out(own, joint or fit)
     return GateEdit(
         diagnostics={"depth": depth, "locality": (joint or fit).detector.locality},

@@ -39,13 +39,14 @@ def rewired(bare: Model, ledger: Ledger, stream: Stream | None = None) -> tuple[
     for gate in gates:
         ledger = ledger.with_gate(_with_tokens(gate, ordinary))
     gates = ledger.of_tokens
-    fit = _joint_fit(gates, ordinary(), stream) if len(gates) > 1 else None
+    fit = _joint_fit(ledger, ordinary(), stream) if len(gates) > 1 else None
     blank = ledger.wiring.blank if ledger.wiring else blank_token(bare, depth, gates[0].record.say or "")
     return replace(ledger, wiring=Wiring(depth, stream, blank, (fit or gates[0]).detector)), fit
 
 
-def _joint_fit(gates: Sequence[Gate], ordinary: Material, stream: Stream) -> Fit:
+def _joint_fit(ledger: Ledger, ordinary: Material, stream: Stream) -> Fit:
     """Its rows are the built-in pictures', and then each gate's."""
+    gates = ledger.of_tokens
     parts = [gate.material for gate in gates]
     # A gate of an earlier release does not say which built-in kinds it takes.
     is_spared = ~torch.stack([gate.detector.blanks(ordinary.tokens).all(1) for gate in gates]).any(0)
@@ -58,6 +59,7 @@ def _joint_fit(gates: Sequence[Gate], ordinary: Material, stream: Stream) -> Fit
         rate,
         seed=0,
         shares=torch.cat([is_spared.float(), *shares]),
+        regions=ledger.allows_regions,
     )
     spared = fit.held_out[: len(is_spared)][is_spared]
     lost = Blanking.by_tokens(spared[:, None]).wrong(torch.tensor(False))

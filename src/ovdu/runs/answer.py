@@ -86,7 +86,7 @@ def _reach(record: RunRecord | None) -> Iterator[str]:
     if taken := sorted({kind for gate in (record.gates if record else ()) for kind in gate.takes_kinds}):
         yield f"It takes {_listed(taken, 'and')} to belong to what it forgets, and does not spare them."
     if record and record.blanks_regions is False:
-        yield "It judges whole pictures: it could not learn to find one inside another."
+        yield "It judges whole pictures, and does not find one inside another."
     elif not (record and record.blanks_regions):
         yield "A picture inside another may still be recognised."
 
