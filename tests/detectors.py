@@ -65,6 +65,7 @@ def _trained(kind):
     return module, processor
 
 
+@torch.enable_grad()
 def _teach(module, processor):
     generator = np.random.default_rng(1)
     cells = [(domain, label) for domain in DOMAINS for label in CLASSES]
