@@ -28,8 +28,10 @@ CLIP, SIGLIP = PRESETS["auto"]["clip"], PRESETS["auto"]["siglip"]
 CANDIDATES = {
     "SigLIP's": SIGLIP,
     "CLIP's last step": CLIP | {"averaged_share": 0, "edit_scale": 1},
-    "CLIP's at full scale": CLIP | {"edit_scale": 1},
+    **{f"CLIP's at scale {scale}": CLIP | {"edit_scale": scale} for scale in (1, 0.9, 0.7)},
     "CLIP's": CLIP,
+    "CLIP's at scale 0.9, twice the anchor": CLIP | {"edit_scale": 0.9, "anchor": 400},
+    "CLIP's at scale 0.9, twice the anchor and steps": CLIP | {"edit_scale": 0.9, "anchor": 400, "steps": 96},
 }
 
 
