@@ -3,8 +3,7 @@
     python -m benchmarks.readings data/pacs > results/readings.csv
 
 Only the last block trains, at a higher rate, so that a training takes seconds. Each is judged on validation
-pictures of the seen classes, among their names. With `--whole-tower` it trains and is scored as the paper's
-are, to be set beside the printed figures, and not to choose by.
+pictures of the seen classes, among their names.
 """
 
 import argparse
@@ -73,22 +72,21 @@ def with_all_names(job: Job) -> Examples:
     return replace(job.train, classes=job.split.classes, class_names=names)
 
 
-def cropped_once(train: Examples) -> Examples:
-    """One crop of each picture stands for a new one in each epoch, so that the frozen blocks run once."""
+def cropped(job: Job) -> Examples:
+    """One fixed crop of each picture stands for a new one in each epoch."""
     torch.manual_seed(0)
     crop = v2.Compose([v2.RandomResizedCrop(224), v2.RandomHorizontalFlip()])
-    made = ((each.picture, as_sample(crop(load(each)))) for each in train.samples)
+    made = ((each.picture, as_sample(crop(load(each)))) for each in job.train.samples)
     samples = (
         replace(new, picture=replace(new.picture, domain=old.domain, label=old.label)) for old, new in made
     )
-    return replace(train, samples=tuple(samples))
+    return replace(job.train, samples=tuple(samples))
 
 
 @dataclass(frozen=True)
 class Reading:
     settings: dict[str, Any] = field(default_factory=dict)
     examples: Callable[[Job], Examples] = lambda job: job.train
-    crops: bool = False
     fisher: Callable[[Trainer, list[int]], Fisher] = by_picture
     epsilon: float = EPSILON
     batches: Callable[[Trainer], list[list[int]]] = lambda trainer: trainer.batches
@@ -107,9 +105,9 @@ READINGS = {
     "beta 10": Reading({"beta": 10}),
     "lambda_pref 0.5": Reading({"lambda_pref": 0.5}),
     "lambda_pref 5, m_confuse 0.75": Reading({"lambda_pref": 5, "m_confuse": 0.75}),
-    "crops": Reading(crops=True),
+    "crops": Reading(examples=cropped),
     "the density, and all class names": Reading({"density": 0.3}, with_all_names),
-    "the density, and crops": Reading({"density": 0.3}, crops=True),
+    "the density, and crops": Reading({"density": 0.3}, cropped),
     "departure: unit-norm Fisher": Reading({"fisher_unit_norm": True}),
 }
 
@@ -118,18 +116,14 @@ def sides(train: Examples) -> Sequence[list[int]]:
     return [side.nonzero()[:, 0].tolist() for side in (train.is_forget, ~train.is_forget)]
 
 
-def tried(model: Model, job: Job, reading: Reading, *, whole_tower: bool) -> dict[str, float]:
+def tried(model: Model, job: Job, reading: Reading) -> dict[str, float]:
     settings = job.method_settings.replace(**reading.settings).for_model(model)
-    train = reading.examples(job)
-    if reading.crops and not whole_tower:
-        train = cropped_once(train)
-    trainer = Trainer(model, train, settings, crops=reading.crops and whole_tower)
+    trainer = Trainer(model, reading.examples(job), settings)
     trainer.inputs.prepare(range(len(trainer.train)))
     forget, retain = (reading.fisher(trainer, side) for side in sides(trainer.train))
     mask = settings.mask(sensitivity_ratio(forget, retain, reading.epsilon), settings.tau)
     trainer.batches = reading.batches(trainer)
-    judged = replace(with_all_names(job), samples=job.split.test) if whole_tower else job.validation
-    scores = validate(model, trainer.minimise(settings.loss, mask), judged)
+    scores = validate(model, trainer.minimise(settings.loss, mask), job.validation)
     figures = scores.model_dump(include={"forget_accuracy", "retain_accuracy", "hm"})
     return figures | {"mask_density": describe_mask(model, mask)["mask_density"]}
 
@@ -137,22 +131,18 @@ def tried(model: Model, job: Job, reading: Reading, *, whole_tower: bool) -> dic
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("data")
-    parser.add_argument("--whole-tower", action="store_true", help="half an hour of a core for each domain")
-    parser.add_argument("--forget", nargs="+", choices=DOMAINS, default=DOMAINS)
+    parser.add_argument("--learning-rate", type=float, default=3e-5)
     parser.add_argument("--readings", nargs="+", choices=READINGS, default=READINGS)
     asked = parser.parse_args()
     model, table = ovdu.load_model(MODEL), csv.writer(sys.stdout, lineterminator="\n")
     values = {"data": asked.data, "method": "tms", "preset": "paper", "tau": 0.3, "test_per_cell": 10}
-    if not asked.whole_tower:
-        values |= {"validation_per_cell": 5, "layers": 1, "learning_rate": 3e-5}
-    requests = {name: Request.parse(values | {"forget": name}) for name in asked.forget}
-    jobs = {name: draw_job(request, load=lambda: model) for name, request in requests.items()}
+    values |= {"validation_per_cell": 5, "layers": 1, "learning_rate": asked.learning_rate}
+    jobs = {name: draw_job(Request.parse(values | {"forget": name}), load=lambda: model) for name in DOMAINS}
     table.writerow(["reading", "forget", "forget_accuracy", "retain_accuracy", "hm", "mask_density"])
     for name in asked.readings:
         for domain, job in jobs.items():
-            figures = tried(model, job, READINGS[name], whole_tower=asked.whole_tower).values()
+            figures = tried(model, job, READINGS[name]).values()
             table.writerow([name, domain, *(round(each, 1) for each in figures)])
-            sys.stdout.flush()
 
 
 if __name__ == "__main__":

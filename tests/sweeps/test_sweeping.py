@@ -1,5 +1,6 @@
 import json
 import shutil
+from pathlib import Path
 
 import pytest
 
@@ -76,6 +77,14 @@ def test_a_job_without_a_version_has_the_first_and_a_later_one_is_refused(plan_o
     monkeypatch.setattr(find_method("neggrad").settings, "version", 2)
     with pytest.raises(OvduError, match="version differs"):
         ovdu.sweep(plan_of(), out=tmp_path / "second")
+
+
+def test_a_users_own_training_is_known_again_once_it_inherits_more_settings(plan_of, tmp_path):
+    plan = plan_of(settings={"method": f"{Path(__file__).parents[2] / 'examples/own_method.py'}:demote"})
+    ovdu.sweep(plan, out=tmp_path)
+    for added in ("augment", "token_sample", "token_noise"):
+        as_if_older(tmp_path, added)
+    assert ovdu.sweep(plan, out=tmp_path).already_finished == 1
 
 
 def test_other_settings_data_or_weights_are_refused_with_the_difference(

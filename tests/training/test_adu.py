@@ -24,7 +24,6 @@ from ovdu.training.baselines.adu import (
     mean_squared_mmd,
     squared_mmd,
 )
-from ovdu.training.inputs import Crops
 from ovdu.training.settings import TrainSettings
 from ovdu.training.trainer import Outputs, Trainer
 from tests.tiny import KINDS
@@ -88,14 +87,6 @@ def test_the_rate_warms_up_for_one_epoch_of_fifty_and_then_follows_a_cosine():
     assert len(rates) == 100
     assert 0 < rates[-1] < 1e-5
     assert learning_rates(0.01, 1, 0.02) == [0.01]
-
-
-def test_each_read_of_a_picture_is_another_crop_and_the_seed_decides_them(model, job):
-    first, again, other = (Crops(model, job.train.samples, seed)[[0] * 8].values for seed in (0, 0, 1))
-    assert first.shape == (8, 3, 32, 32)
-    assert len(first.unique(dim=0)) == 8
-    assert first.equal(again)
-    assert not first.equal(other)
 
 
 def test_the_prompt_generator_equals_torchs_own_layers():

@@ -1,3 +1,5 @@
+from dataclasses import replace
+
 import pytest
 import torch
 import torch.nn.functional as F
@@ -97,14 +99,37 @@ def test_a_perturbed_picture_is_some_of_its_own_tokens_moved_one_way():
     assert float(ways.std()) == pytest.approx(0.5, abs=0.03)
 
 
-def test_the_anchor_holds_a_perturbed_picture_where_the_base_puts_that_view(model, job):
-    trainer = Trainer(model, job.train, QUICK.replace(token_sample=4, token_noise=0.5))
+@pytest.mark.parametrize("view", [{"token_sample": 4, "token_noise": 0.5}, {"augment": True}])
+def test_the_anchor_holds_a_perturbed_picture_where_the_base_puts_that_view(view, model, job):
+    trainer = Trainer(model, job.train, QUICK.replace(**view))
     trainer.prepare()
     first, again = (trainer.forward(model, trainer.batches[0]) for _ in range(2))
     assert torch.equal(first.embeddings, again.embeddings)
     assert abs(float(first.anchor)) < 1e-4
-    unperturbed = model.forward(trainer.inputs[trainer.batches[0]], trainer.depth).embedding
-    assert torch.cosine_similarity(first.embeddings, unperturbed).mean() < 0.99
+    unperturbed = Trainer(model, job.train, QUICK.replace(anchor=0)).forward(model, trainer.batches[0])
+    assert torch.cosine_similarity(first.embeddings, unperturbed.embeddings).mean() < 0.99
+
+
+def test_each_step_has_another_crop_and_the_seed_decides_them(model, job):
+    def crops(seed, batch):
+        settings, found = QUICK.replace(augment=True, layers="all", steps=8, anchor=0), []
+        trainer = Trainer(model, replace(job.train, seed=seed), settings)
+        trainer.run(lambda _: found.append(trainer.inputs[batch].values[-1]) or {})
+        return torch.stack(found)
+
+    first = crops(0, [0])
+    assert first.unique(dim=0).shape == (8, 3, 32, 32)
+    assert first.equal(crops(0, [1, 0]))
+    assert not first.equal(crops(1, [0]))
+
+
+def test_the_fisher_of_crops_is_cached_apart_from_that_of_whole_pictures(model, job):
+    whole, cropped, again = (
+        masked._fisher(Trainer(model, job.train, settings), [0, 1], settings)
+        for settings in (QUICK.replace(augment=augment) for augment in (False, True, True))
+    )
+    assert_close(cropped, again, atol=0, rtol=0)
+    assert not all(whole[name].equal(cropped[name]) for name in whole)
 
 
 @pytest.mark.parametrize(("kind", "noise"), [("siglip", 0.5), ("open_clip", 1)])

@@ -13,15 +13,17 @@ from ovdu.models.parts import Weights
 
 Json = dict[str, Any]
 
-_BASELINES = ("neggrad", "semu", "sam")
 _EARLIER_DEFAULTS: dict[str, Json] = {
     "adu": {"pool_prompts": False},
-    **{method: {"token_sample": None, "token_noise": 0.0} for method in _BASELINES},
-    "neggrad-fisher": {"token_sample": None, "token_noise": 0.0, "density": None},
-    "tms": {"token_sample": None, "token_noise": 0.0, "cap_each": False, "density": None}
-    | {"averaged_share": 0.0, "edit_scale": 1.0},
+    "neggrad-fisher": {"density": None},
+    "tms": {"cap_each": False, "density": None, "averaged_share": 0.0, "edit_scale": 1.0},
 }
 """What each method did before it had these settings, where today's default does otherwise."""
+_EARLIER_TRAINING: dict[tuple[str, ...], Json] = {
+    ("micro_batch", "weight_decay"): {"augment": False},
+    ("micro_batch", "layers", "anchor"): {"token_sample": None, "token_noise": 0.0},
+}
+"""The same for the settings that trainings inherit, users' own too, by the keys that show that they do."""
 
 
 def migrate(record: Json) -> Json:
@@ -46,6 +48,9 @@ def migrate_run_settings(stored: Json) -> Json:
 
 
 def migrate_method_settings(method: str, stored: Json) -> Json:
+    for keys, earlier in _EARLIER_TRAINING.items():
+        if stored.keys() >= set(keys):
+            stored = earlier | stored
     return _EARLIER_DEFAULTS.get(method, {}) | stored
 
 

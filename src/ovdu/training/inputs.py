@@ -11,6 +11,7 @@ from ovdu.data.pictures import load
 from ovdu.models.devices import send
 from ovdu.models.model import Model
 from ovdu.models.tokens import Tokens
+from ovdu.models.tower import PIXELS
 from ovdu.progress import track
 from ovdu.scoring.activations import activations
 
@@ -62,23 +63,28 @@ def perturbed(
 
 
 class Crops:
-    """Each picture's pixels, cropped and flipped anew whenever they are read."""
+    """What the frozen layers make of each picture, cropped and flipped anew at each `step`."""
 
-    def __init__(self, model: Model, samples: Sequence[Sample], seed: int) -> None:
-        from torchvision.transforms import v2  # slow to import, and only ADU crops
+    def __init__(self, model: Model, samples: Sequence[Sample], depth: int, seed: int) -> None:
+        from torchvision.transforms import v2  # slow to import, and no default run crops
 
-        self._model, self._samples, self._seeds = model, samples, random.Random(f"{seed}/crops")
+        self._model, self._samples, self._depth, self._seed = model, samples, depth, seed
+        self.step = 0
         size = model.library.preprocess(load(samples[0])).values.shape[-2:]
         crop = v2.RandomResizedCrop(size, interpolation=v2.InterpolationMode.BICUBIC)
         self._augment = v2.Compose([crop, v2.RandomHorizontalFlip()])
 
     def prepare(self, indices: Iterable[int]) -> None:
-        """Nothing is read twice."""
+        """Nothing is kept."""
 
+    @torch.no_grad()
     def __getitem__(self, indices: Sequence[int]) -> Tokens:
-        return Tokens.join([self._crop(index) for index in indices]).to(self._model.device)
+        pixels = Tokens.join([self._crop(self._samples[index]) for index in indices])
+        return self._model.advance(pixels.to(self._model.device), PIXELS, self._depth)
 
-    def _crop(self, index: int) -> Tokens:
+    def _crop(self, sample: Sample) -> Tokens:
+        """The same however often a step reads it, and whatever was read before."""
+        seed = random.Random(f"{self._seed}/crops/{self.step}/{sample.sha256}").getrandbits(32)
         with torch.random.fork_rng(devices=()):  # torchvision takes no generator
-            torch.default_generator.manual_seed(self._seeds.getrandbits(32))
-            return self._model.library.preprocess(self._augment(load(self._samples[index])))
+            torch.default_generator.manual_seed(seed)
+            return self._model.library.preprocess(self._augment(load(sample)))

@@ -133,6 +133,7 @@ def _cached_fisher(trainer: Trainer, indices: list[int], settings: MaskSettings)
         model.text.tokenize(train.class_names, train.templates).tolist(),
         [(train.samples[index].sha256, int(train.labels[index])) for index in indices],
         settings.fisher_unit_norm,
+        train.seed if settings.augment else None,
     )
     fisher = shared_cache().remember(
         key, lambda: diagonal_fisher(trainer, indices, size, unit_norm=settings.fisher_unit_norm)

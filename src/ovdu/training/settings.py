@@ -23,6 +23,8 @@ class LoopSettings(MethodSettings):
     steps: PositiveInt = 48
     epochs: PositiveInt | None = None
     """If set, it decides the number of steps."""
+    augment: bool = False
+    """Crop and flip each picture at random, anew at each step. The frozen layers then run at each, too."""
     micro_batch: PositiveInt = 8
     """Pictures whose activations are held at once. It bounds memory and leaves the gradient as it is."""
     precision: Literal["auto", "float32", "bfloat16"] = "auto"

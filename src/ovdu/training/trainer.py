@@ -64,9 +64,9 @@ Loss = Callable[[Outputs], Terms]
 
 
 class Trainer:
-    """Batches of `train`, run from a prefix that is computed once or, with `crops`, from fresh pixels."""
+    """Batches of `train`, run from a prefix that is computed once or, with `augment`, from fresh pixels."""
 
-    def __init__(self, model: Model, train: Examples, settings: LoopSettings, *, crops: bool = False) -> None:
+    def __init__(self, model: Model, train: Examples, settings: LoopSettings) -> None:
         settings = settings.for_model(model)
         self.model, self.train, self.settings = model, train, settings
         self.depth = settings.first_depth(model)
@@ -74,7 +74,8 @@ class Trainer:
         self.text = train.text_features(model)
         self.batches = settings.batches_for(train)
         samples = (*train.samples, *train.keep)
-        self.inputs = Crops(model, samples, train.seed) if crops else Prefixes(model, samples, self.depth)
+        source = model, samples, self.depth
+        self.inputs = Crops(*source, train.seed) if settings.augment else Prefixes(*source)
         self._anchor = settings.anchor if isinstance(settings, TrainSettings) else 0
         self._perturb = None
         if (
@@ -86,6 +87,7 @@ class Trainer:
             self._perturb = partial(
                 perturbed, sample=settings.token_sample, noise=settings.token_noise, added=added
             )
+        self._inputs_vary = settings.augment or self._perturb is not None
         self._base_embeddings: dict[int, Tensor] = {}
 
     def trainable_copies(self) -> dict[str, Tensor]:
@@ -137,7 +139,7 @@ class Trainer:
 
     @torch.no_grad()
     def _of_base(self, batch: list[int], chunks: list[Tokens]) -> Tensor:
-        if self._perturb:
+        if self._inputs_vary:
             return torch.cat([self.model.forward(chunk, self.depth).embedding for chunk in chunks])
         return torch.stack([self._base_embeddings[index] for index in batch])
 
@@ -166,7 +168,8 @@ class Trainer:
         """Compute what the batches need of the base model."""
         used = sorted(set(chain.from_iterable(self.batches)))
         self.inputs.prepare(used)
-        for chunk in batched(used if self._anchor and not self._perturb else (), self.settings.micro_batch):
+        fixed = used if self._anchor and not self._inputs_vary else ()
+        for chunk in batched(fixed, self.settings.micro_batch):
             embeddings = self.model.forward(self.inputs[chunk], self.depth).embedding
             self._base_embeddings.update(zip(chunk, embeddings, strict=True))
 
@@ -180,6 +183,8 @@ class Trainer:
         with explaining_memory(MEMORY_REMEDY), torch.enable_grad():
             self.prepare()
             for number, batch in enumerate(track(self.batches, "Training"), 1):
+                if isinstance(self.inputs, Crops):
+                    self.inputs.step = number
                 unread.append({name: value.detach() for name, value in step(batch).items()})
                 # Reading a value makes the host wait for the GPU, so it is done only now and then.
                 if number % _STEPS_BETWEEN_CHECKS == 0 or self.model.device.type == "cpu":

@@ -138,7 +138,7 @@ def adu(model: Model, train: Examples, validation: Examples, settings: AduSettin
     settings.require_runnable(model, validation)
     if train.keep:
         warn("adu has no anchor, so --keep has no effect.")
-    trainer = Trainer(model, train, settings, crops=settings.augment)
+    trainer = Trainer(model, train, settings)
     names = sorted({sample.domain for sample in train.samples})
     domains = torch.tensor([names.index(sample.domain) for sample in train.samples])
 
