@@ -136,7 +136,7 @@ def main() -> None:
     asked = parser.parse_args()
     model, table = ovdu.load_model(MODEL), csv.writer(sys.stdout, lineterminator="\n")
     values = {"data": asked.data, "method": "tms", "preset": "paper", "tau": 0.3, "test_per_cell": 10}
-    values |= {"validation_per_cell": 5, "layers": 1, "learning_rate": asked.learning_rate}
+    values |= {"validation_per_cell": 5, "layers": 1, "augment": False, "learning_rate": asked.learning_rate}
     jobs = {name: draw_job(Request.parse(values | {"forget": name}), load=lambda: model) for name in DOMAINS}
     table.writerow(["reading", "forget", "forget_accuracy", "retain_accuracy", "hm", "mask_density"])
     for name in asked.readings:

@@ -140,8 +140,8 @@ def gate(bench: Bench) -> None:
 
 
 def paper(bench: Bench) -> None:
-    """On a small split and for two epochs, since the whole takes an hour for each."""
-    small = {"preset": "paper", "shots": 1, "test_per_cell": 1, "epochs": 2}
+    """On a small split and for two epochs, since the whole takes an hour. The plain loop has no crops."""
+    small = {"preset": "paper", "shots": 1, "test_per_cell": 1, "epochs": 2, "augment": False}
     ours, plain = bench.product("ovdu", "cache", **small), bench.plain("plain loop", **small)
     print(f"Time: {ours.seconds / plain.seconds:.2f}. Memory: {ours.peak_bytes / plain.peak_bytes:.2f}.")
 

@@ -83,6 +83,7 @@ def test_the_paper_preset_trains_every_layer_for_ten_epochs(unlearn):
     assert len(run.diagnostics["curves"]["total"]) == 10
     assert "anchor" not in run.diagnostics["curves"]
     assert run.diagnostics["mask_density"] == pytest.approx(30, abs=0.01)
+    assert run.method_settings["augment"]
 
 
 def test_every_format_gives_the_same_weights_and_figures(unlearn, tmp_path, monkeypatch):

@@ -215,6 +215,7 @@ def test_the_plain_preset_has_no_aid_and_gives_every_method_the_same_search(data
         "batch_size",
         "steps",
         "epochs",
+        "augment",
         "density",
     }
     assert (plain["layers"], plain["anchor"], plain["forget_cap"], plain["fisher_unit_norm"]) == (

@@ -8,6 +8,7 @@ import pytest
 
 import ovdu
 from ovdu.runs.audit_file import read_audit
+from ovdu.runs.migrate import migrate
 from ovdu.sweeps.folder import read_manifest
 from ovdu.sweeps.merging import merge
 from tests.tiny import RECIPE, write_data
@@ -103,3 +104,9 @@ def test_a_takedown_goes_on_from_each_run(tmp_path):
         ovdu.amend(run, remove="neon", out="back").edited_fingerprint
         == ovdu.open_run("run").edited_fingerprint
     )
+
+
+def test_a_stored_training_has_no_crops_whatever_its_preset_gives_today():
+    stored = json.loads(Path("run/run.json").read_text())
+    stored["settings"]["preset"] = "paper"
+    assert migrate(stored)["method_settings"]["augment"] is False

@@ -123,6 +123,15 @@ def test_each_step_has_another_crop_and_the_seed_decides_them(model, job):
     assert not first.equal(crops(1, [0]))
 
 
+@pytest.mark.parametrize("kind", KINDS)
+def test_crops_pass_through_the_frozen_layers(kind, model_of, job):
+    whole, last = (
+        Trainer(model_of(kind), job.train, QUICK.replace(augment=True, layers=layers, token_sample=None))
+        for layers in ("all", 1)
+    )
+    assert_close(*(each.forward(each.model, [0, 1]).embeddings for each in (whole, last)))
+
+
 def test_the_fisher_of_crops_is_cached_apart_from_that_of_whole_pictures(model, job):
     whole, cropped, again = (
         masked._fisher(Trainer(model, job.train, settings), [0, 1], settings)

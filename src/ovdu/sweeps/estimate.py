@@ -138,7 +138,8 @@ def _training(job: Job, settings: LoopSettings, trained: float) -> tuple[float, 
     if isinstance(settings, MaskSettings):
         most = settings.fisher_batches * settings.batch_size * (1 + len(job.train.forget))
         fisher = min(len(job.train), most)
-    return 3 * (pictures + fisher) * trained, steps + fisher
+    frozen = max(0, 1 - trained) if settings.augment else 0  # no cache holds a new crop
+    return (pictures + fisher) * (3 * trained + frozen), steps + fisher
 
 
 @lru_cache
