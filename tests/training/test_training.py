@@ -106,7 +106,8 @@ def test_the_anchor_holds_a_perturbed_picture_where_the_base_puts_that_view(view
     first, again = (trainer.forward(model, trainer.batches[0]) for _ in range(2))
     assert torch.equal(first.embeddings, again.embeddings)
     assert abs(float(first.anchor)) < 1e-4
-    unperturbed = Trainer(model, job.train, QUICK.replace(anchor=0)).forward(model, trainer.batches[0])
+    plain = Trainer(model, job.train, QUICK.replace(anchor=0, token_sample=None))
+    unperturbed = plain.forward(model, trainer.batches[0])
     assert torch.cosine_similarity(first.embeddings, unperturbed.embeddings).mean() < 0.99
 
 
