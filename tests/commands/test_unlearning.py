@@ -2,6 +2,8 @@ import json
 import logging
 import random
 import shutil
+import subprocess
+import sys
 
 import numpy as np
 import pytest
@@ -198,3 +200,8 @@ def test_steps_and_tau_that_are_asked_for_overrule_the_presets_epochs_and_densit
         {"data": data, "forget": "ink", "method": "tms", "preset": "paper", "steps": 3, "tau": 0.3}
     ).method_settings
     assert (settings.steps, settings.epochs, settings.density, settings.layers) == (3, None, None, "all")
+
+
+def test_a_run_does_not_wait_for_scikit_learn_to_start():
+    code = "import sys, ovdu.commands.unlearn; assert 'sklearn' not in sys.modules"
+    subprocess.run([sys.executable, "-c", code], check=True)

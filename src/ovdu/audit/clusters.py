@@ -1,13 +1,10 @@
 """Groups of similar pictures, which stand in for classes where the data has none."""
 
-import warnings
-
 import torch
 import torch.nn.functional as F
-from sklearn.cluster import KMeans
-from sklearn.exceptions import ConvergenceWarning
 from torch import Tensor
 
+from ovdu.scoring.k_means import k_means
 from ovdu.scoring.zero_shot import Answers
 
 _MOST_CLUSTERS = 8
@@ -21,12 +18,10 @@ def even_clusters(embeddings: Tensor) -> Tensor:
     """
     pictures = len(embeddings)
     count = min(max(2, pictures // _PICTURES_PER_CLUSTER), _MOST_CLUSTERS, pictures)
-    with warnings.catch_warnings():
-        warnings.simplefilter("ignore", ConvergenceWarning)  # identical embeddings
-        distances = KMeans(count, n_init=4, random_state=0).fit_transform(embeddings.double().numpy())
+    distances = k_means(embeddings, count, tries=4).distances
     room = [len(range(cluster, pictures, count)) for cluster in range(count)]
     chosen: dict[int, int] = {}
-    for pair in distances.argsort(axis=None, kind="stable").tolist():
+    for pair in distances.flatten().argsort(stable=True).tolist():
         picture, cluster = divmod(pair, count)
         if picture not in chosen and room[cluster]:
             chosen[picture] = cluster

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from ovdu.audit.classifiers import FOLDS, LINEAR_PROBES, fitted_on, probe
-from ovdu.audit.results import Measure
+from ovdu.audit.results import ENOUGH_FITTED, ENOUGH_PICTURES, Measure
 from ovdu.audit.subject import NotMeasuredError, Rows, Subject, check, commonest_share
 from ovdu.data.catalogue import Sample
 from ovdu.data.messages import a_few
@@ -17,10 +17,6 @@ from ovdu.models.tokens import Tokens
 from ovdu.progress import track
 from ovdu.scoring.activations import activations, batch_size, batched, overview
 from ovdu.scoring.embedding import TOKEN_SUMMARIES, outputs, shared_depth
-
-ENOUGH_PICTURES = 100
-ENOUGH_FITTED = 8
-"""What a probe must be scored on, and fitted on in each class, before its failure counts."""
 
 _TITLES = {
     "logistic": "Logistic regression",

@@ -16,6 +16,9 @@ from ovdu.scoring.metrics import Drift, Figures
 FORMAT_VERSION = 1
 LINE_POINTS = 10
 """A probe that is at most so far over chance has read nothing."""
+ENOUGH_PICTURES = 100
+ENOUGH_FITTED = 8
+"""What a probe must be scored on, and fitted on in each class, before its failure counts."""
 _Z = 1.959963984540054
 """The normal distribution's 97.5th percentile."""
 

@@ -3,8 +3,15 @@
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
-from ovdu.audit.probing import ENOUGH_FITTED, ENOUGH_PICTURES
-from ovdu.audit.results import LINE_POINTS, Contrast, Measure, TokenVerdict, Verdict
+from ovdu.audit.results import (
+    ENOUGH_FITTED,
+    ENOUGH_PICTURES,
+    LINE_POINTS,
+    Contrast,
+    Measure,
+    TokenVerdict,
+    Verdict,
+)
 from ovdu.scoring.metrics import keeps_recognising
 
 _BASE_POINTS = 30

@@ -5,15 +5,12 @@ ridge fitted on those sharpens each picture's score. It is fitted once, and neve
 domain cannot creep into its neighbour.
 """
 
-import warnings
-
 import torch
 import torch.nn.functional as F
-from sklearn.cluster import KMeans
-from sklearn.exceptions import ConvergenceWarning
 from torch import Tensor
 
 from ovdu.models.model import Model
+from ovdu.scoring.k_means import k_means
 from ovdu.sorting.words import Words, styles
 
 _KINDS = (
@@ -95,9 +92,7 @@ def _first_piles(phrase: Tensor, meant: Tensor, rivals: Tensor, named: int, labe
     """
     logits = torch.cat([phrase, meant, rivals], 1)
     logits -= logits.mean(1, keepdim=True)
-    with warnings.catch_warnings(action="ignore", category=ConvergenceWarning):  # identical pictures
-        search = KMeans(min(_GROUPS, len(logits)), n_init=3, random_state=0).fit(logits.numpy())
-    groups, centres = torch.from_numpy(search.labels_).long(), torch.from_numpy(search.cluster_centers_)
+    groups, centres, _ = k_means(logits, min(_GROUPS, len(logits)), tries=3)
     best = centres[:, -rivals.shape[1] :].max(1)
     leads = centres[:, : -rivals.shape[1]].amax(1) - best.values
     if not ((leads < 0) & (best.indices < named)).any():
