@@ -120,6 +120,17 @@ def test_the_estimate_of_time_follows_the_work_that_is_left(plan_of, tmp_path, m
     assert estimate(passes) == 0
 
 
+@pytest.mark.parametrize("settings", [{}, {"method": "adu", "first_prompted": "pool", "layers": None}])
+def test_the_estimate_counts_the_frozen_layers_for_each_crop(settings, plan_of, tmp_path, monkeypatch):
+    monkeypatch.setattr(Pace, "of", lambda *_: Pace(forward=1, update=0))
+
+    def passes(augment):
+        plan = plan_of({"epochs": ["none"]}, settings | {"steps": 7, "batch_size": 6, "augment": augment})
+        return ovdu.sweep(plan, out=tmp_path, dry_run=True).seconds
+
+    assert passes(True) - passes(False) == pytest.approx(7 * 6, rel=0.05)
+
+
 def test_a_dry_run_times_the_processor_where_the_jobs_device_is_absent(plan_of, tmp_path):
     summary = ovdu.sweep(plan_of(), out=tmp_path / "sweep", dry_run=True, device="cuda:99")
     assert summary.timed_on == "cpu"

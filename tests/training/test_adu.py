@@ -158,12 +158,13 @@ def test_late_prompts_reach_the_pool_and_share_the_layers_before_them(kind, befo
 
 
 @pytest.mark.parametrize("first", [2, "pool"])
-def test_training_from_cached_layers_equals_training_from_pixels(first, model, job, monkeypatch):
-    settings = BRIEF.replace(first_prompted=first, augment=False, text_prompts="fixed")
+@pytest.mark.parametrize("augment", [False, True])
+def test_training_from_frozen_layers_equals_training_from_pixels(first, augment, model, job, monkeypatch):
+    settings = BRIEF.replace(first_prompted=first, augment=augment, text_prompts="fixed")
     assert settings.first_depth(model) > 0
-    cached = adu(model, job.train, job.validation, settings).add_ons
+    shortened = adu(model, job.train, job.validation, settings).add_ons
     monkeypatch.setattr(AduSettings, "first_depth", lambda *_: PIXELS)
-    torch.testing.assert_close(cached, adu(model, job.train, job.validation, settings).add_ons)
+    torch.testing.assert_close(shortened, adu(model, job.train, job.validation, settings).add_ons)
 
 
 @pytest.mark.parametrize(

@@ -133,13 +133,15 @@ def test_crops_pass_through_the_frozen_layers(kind, model_of, job):
     assert_close(*(each.forward(each.model, [0, 1]).embeddings for each in (whole, last)))
 
 
-def test_the_fisher_of_crops_is_cached_apart_from_that_of_whole_pictures(model, job):
-    whole, cropped, again = (
-        masked._fisher(Trainer(model, job.train, settings), [0, 1], settings)
-        for settings in (QUICK.replace(augment=augment) for augment in (False, True, True))
-    )
-    assert_close(cropped, again, atol=0, rtol=0)
-    assert not all(whole[name].equal(cropped[name]) for name in whole)
+def test_the_fisher_of_crops_is_cached_apart_from_that_of_whole_pictures_and_other_seeds(model, job):
+    def fisher(augment, seed):
+        settings = QUICK.replace(augment=augment)
+        return masked._fisher(Trainer(model, replace(job.train, seed=seed), settings), [0, 1], settings)
+
+    cropped = fisher(True, 0)
+    assert_close(cropped, fisher(True, 0), atol=0, rtol=0)
+    for other in (fisher(False, 0), fisher(True, 1)):
+        assert not all(other[name].equal(cropped[name]) for name in cropped)
 
 
 @pytest.mark.parametrize(("kind", "noise"), [("siglip", 0.5), ("open_clip", 1)])

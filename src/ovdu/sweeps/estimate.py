@@ -131,14 +131,14 @@ def _training(job: Job, settings: LoopSettings, trained: float) -> tuple[float, 
     """Passes and updates. A backward pass costs one forward pass for the inputs, and one for the weights."""
     steps = settings.steps_for(job.train) * (2 if isinstance(settings, SamSettings) else 1)
     pictures = steps * min(settings.batch_size, len(job.train))
+    frozen = max(0, 1 - trained) if settings.augment else 0  # no cache holds a new crop
     if isinstance(settings, AduSettings):
         texts = steps * len(job.train.classes) * (settings.text_prompts == "learned")
-        return 2 * (pictures * trained + texts * _TEXT_PASS), steps
+        return pictures * (2 * trained + frozen) + 2 * texts * _TEXT_PASS, steps
     fisher = 0
     if isinstance(settings, MaskSettings):
         most = settings.fisher_batches * settings.batch_size * (1 + len(job.train.forget))
         fisher = min(len(job.train), most)
-    frozen = max(0, 1 - trained) if settings.augment else 0  # no cache holds a new crop
     return (pictures + fisher) * (3 * trained + frozen), steps + fisher
 
 

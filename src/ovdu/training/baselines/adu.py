@@ -16,7 +16,6 @@ from ovdu.models import prompts
 from ovdu.models.devices import send
 from ovdu.models.edit import Edit
 from ovdu.models.model import Model
-from ovdu.models.tower import PIXELS
 from ovdu.progress import warn
 from ovdu.training.descent import Descent
 from ovdu.training.losses import masked_mean
@@ -78,7 +77,7 @@ class AduSettings(LoopSettings):
         return range(first, max(first + 1, last))
 
     def first_depth(self, model: Model) -> int:
-        return PIXELS if self.augment else self.prompted_depths(model).start
+        return self.prompted_depths(model).start
 
     def require_runnable(self, model: Model, validation: Examples) -> None:
         super().require_runnable(model, validation)
