@@ -8,7 +8,7 @@ import pytest
 
 import ovdu
 from ovdu.runs.audit_file import read_audit
-from ovdu.runs.migrate import migrate
+from ovdu.runs.migrate import migrate, migrate_method_settings
 from ovdu.sweeps.folder import read_manifest
 from ovdu.sweeps.merging import merge
 from tests.tiny import RECIPE, write_data
@@ -110,3 +110,8 @@ def test_a_stored_training_has_no_crops_whatever_its_preset_gives_today():
     stored = json.loads(Path("run/run.json").read_text())
     stored["settings"]["preset"] = "paper"
     assert migrate(stored)["method_settings"]["augment"] is False
+
+
+def test_a_users_method_that_shares_a_few_names_with_trainings_inherits_nothing():
+    own = {"micro_batch": 2, "weight_decay": 0.1, "layers": 1, "anchor": 3}
+    assert migrate_method_settings("mine.py:shrink", own) == own

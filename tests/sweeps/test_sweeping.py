@@ -80,11 +80,12 @@ def test_a_job_without_a_version_has_the_first_and_a_later_one_is_refused(plan_o
 
 
 def test_a_users_own_training_is_known_again_once_it_inherits_more_settings(plan_of, tmp_path):
-    plan = plan_of(settings={"method": f"{Path(__file__).parents[2] / 'examples/own_method.py'}:demote"})
-    ovdu.sweep(plan, out=tmp_path)
+    own = {"method": f"{Path(__file__).parents[2] / 'examples/own_method.py'}:demote"}
+    ovdu.sweep(plan_of(variants={"First": own}), out=tmp_path)
     for added in ("augment", "token_sample", "token_noise"):
         as_if_older(tmp_path, added)
-    assert ovdu.sweep(plan, out=tmp_path).already_finished == 1
+    # Under another label, so that the folder's name does not find the job.
+    assert ovdu.sweep(plan_of(variants={"Second": own}), out=tmp_path).already_finished == 1
 
 
 def test_other_settings_data_or_weights_are_refused_with_the_difference(

@@ -19,9 +19,10 @@ _EARLIER_DEFAULTS: dict[str, Json] = {
     "tms": {"cap_each": False, "density": None, "averaged_share": 0.0, "edit_scale": 1.0},
 }
 """What each method did before it had these settings, where today's default does otherwise."""
+_OF_LOOP = ("learning_rate", "weight_decay", "batch_size", "steps", "epochs", "micro_batch", "precision")
 _EARLIER_TRAINING: dict[tuple[str, ...], Json] = {
-    ("micro_batch", "weight_decay"): {"augment": False},
-    ("micro_batch", "layers", "anchor"): {"token_sample": None, "token_noise": 0.0},
+    _OF_LOOP: {"augment": False},
+    (*_OF_LOOP, "layers", "anchor"): {"token_sample": None, "token_noise": 0.0},
 }
 """The same for the settings that trainings inherit, users' own too, by the keys that show that they do."""
 
