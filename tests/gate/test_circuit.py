@@ -9,10 +9,11 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from ovdu.commands.job import prepare_job
-from ovdu.gate.circuit import erase, find_circuit
+from ovdu.gate.circuit import erase
 from ovdu.gate.circuit.decide import _USUAL_TALLY
 from ovdu.gate.circuit.score import VOTE
 from ovdu.gate.tally import PICTURE, PICTURE_WEIGHT, THRESHOLD, neighbours, tally
+from ovdu.gate.traces import find_circuit
 from ovdu.models.forms import FORMS
 from ovdu.models.tokens import Tokens
 from ovdu.runs.run import load_split

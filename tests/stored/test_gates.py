@@ -61,3 +61,17 @@ def test_a_new_gate_follows_and_leans_on_neither_folder(name):
     assert [forgotten(run, domain) for domain in ("ink", "neon", "sand")] == [{True}, {True}, {False}]
     assert name == "token" or run.blanks_regions is False
     assert forgotten(ovdu.amend(run, remove="neon", out="less"), "ink") == {True}
+
+
+@pytest.mark.parametrize("name", RUNS)
+def test_a_copied_export_takes_no_further_gate(name):
+    shutil.copytree(f"{name}/model", "copy")
+    with pytest.raises(ovdu.OvduError, match="continues from the run folder"):
+        ovdu.unlearn({"neon": "data/neon", "sand": "data/sand"}, forget="neon", model="copy", out="next")
+
+
+@pytest.mark.parametrize("name", ["token", "format-1"])
+def test_a_copied_export_is_not_trained_over(name):
+    shutil.copytree(f"{name}/model", "copy", ignore=shutil.ignore_patterns("ovdu.ledger", "README.md"))
+    with pytest.raises(ovdu.OvduError, match="holds a gate, and training it"):
+        ovdu.unlearn("data", forget="neon", model="copy", method="tms", shots=2, test_per_cell=1, out="next")

@@ -1,7 +1,7 @@
 """Whether someone who holds the weights, and no picture, can switch the edit off."""
 
 from ovdu.audit.subject import NotMeasuredError, Rows, Subject, check, spread
-from ovdu.gate.circuit import find_circuit
+from ovdu.gate.traces import find_circuit
 
 
 @check(

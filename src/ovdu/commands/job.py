@@ -17,10 +17,10 @@ from ovdu.data.split.choices import choose_forget
 from ovdu.data.split.drawing import Split, draw_split
 from ovdu.errors import OvduError
 from ovdu.examples import Examples, Takedown
-from ovdu.gate.circuit import find_circuit
 from ovdu.gate.ledger import ledger_of, ungated
 from ovdu.gate.method import gate_depth
 from ovdu.gate.settings import GateSettings
+from ovdu.gate.traces import holds_gate
 from ovdu.methods.registry import Method, MethodFunction
 from ovdu.methods.selection import Search, held_out_classes, require_selectable
 from ovdu.models.devices import choose_device
@@ -124,7 +124,7 @@ def require_fit(model: Model, request: Request) -> None:
     method_settings = request.method_settings
     if isinstance(method_settings, GateSettings):
         gate_depth(model, method_settings)
-    elif ledger_of(model).gates or find_circuit(model):
+    elif ledger_of(model).gates or holds_gate(model):
         raise OvduError(
             f"'{model.name}' holds a gate, and training it could release what that forgets. Use --method "
             "gate, or make this edit on the model without its gates, and gate the result."

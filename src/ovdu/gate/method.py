@@ -15,7 +15,7 @@ from ovdu.data.catalogue import Sample
 from ovdu.errors import OvduError
 from ovdu.examples import Examples
 from ovdu.gate.amending import pinned_where_wrong
-from ovdu.gate.circuit import find_circuit, require_capacity
+from ovdu.gate.circuit import require_capacity
 from ovdu.gate.fitting import HINGES, MOST_LOST_PERCENT, Fit, fit_detector
 from ovdu.gate.kinds import kinds_of
 from ovdu.gate.ledger import Gate, GateRecord, Ledger, ledger_of, ungated, with_gates
@@ -23,6 +23,7 @@ from ovdu.gate.material import Material
 from ovdu.gate.rows import Role, Row, ordinary_rows, own_rows
 from ovdu.gate.settings import GateSettings
 from ovdu.gate.survey import stream_of
+from ovdu.gate.traces import require_bare
 from ovdu.gate.wiring import rewired
 from ovdu.models.edit import Edit
 from ovdu.models.model import Model
@@ -100,11 +101,7 @@ def gate_depth(model: Model, settings: GateSettings) -> int:
         raise OvduError(
             f"'{model.name}' has learned prompts, which fit in no checkpoint. Gate its base model."
         )
-    if find_circuit(ungated(model)):
-        raise OvduError(
-            f"'{model.name}' is an export that already holds a gate, and a takedown continues from the run "
-            "folder that made it. Give that as --model."
-        )
+    require_bare(ungated(model))
     last = min(tower.block_count - 1, ungated(model).readout.depth(tower))
     # Without a class token to gather a picture, its tokens copy each other's content sooner.
     usual = round(tower.block_count * (2 / 3 if tower.stem.class_token else 1 / 2))

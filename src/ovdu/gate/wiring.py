@@ -21,6 +21,7 @@ from ovdu.gate.material import Material
 from ovdu.gate.rows import Role, ordinary_rows
 from ovdu.gate.survey import stream_of
 from ovdu.gate.tally import neighbours
+from ovdu.gate.traces import require_bare
 from ovdu.models.model import Model
 from ovdu.scoring.blanking import Blanking
 
@@ -33,6 +34,7 @@ def rewired(bare: Model, ledger: Ledger, stream: Stream | None = None) -> tuple[
     """The ledger as it can be written into `bare`, which has no gate; and any joint fit of several."""
     if not (gates := ledger.of_tokens):
         return replace(ledger, wiring=None), None
+    require_bare(bare)
     depth, taken = gates[0].record.depth, {kind for gate in gates for kind in gate.record.takes_kinds}
     stream = stream or stream_of(bare, ledger, depth)
     ordinary = cache(lambda: Material.read(bare, depth, ordinary_rows(taken)))

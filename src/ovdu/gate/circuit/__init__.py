@@ -8,7 +8,6 @@
 
 from collections.abc import Sequence
 
-import torch
 from torch import Tensor
 
 from ovdu.errors import OvduError
@@ -62,10 +61,3 @@ def _keep_idle(tensors: Weights, block: Block) -> None:
     for layer in (attention.query, attention.key, attention.value):
         layer.matrix(tensors)[0, 0] = 1
     attention.output.matrix(tensors)[0, 1] = 1
-
-
-def find_circuit(model: Model) -> range | None:
-    """The gate's blocks, as anyone who has the weights can find them: by their idle attention."""
-    matrices = (block.attention.output.matrix(model.weights) for block in model.tower.blocks)
-    idle = [depth for depth, matrix in enumerate(matrices) if torch.count_nonzero(matrix[:2]) == 1]
-    return range(idle[0], idle[0] + BLOCKS) if idle else None
