@@ -52,6 +52,8 @@ class Prompter:
     def __init__(self, native: Any, processor: Any) -> None:
         self._config, self._generation, self._processor = native.config, native.generation_config, processor
         self.picture_token: int = native.config.image_token_id
+        # What a chat template writes for a picture. For Gemma 3, older transformers' `image_token` is not it.
+        self._placeholder: str = getattr(processor, "boi_token", processor.image_token)
         self.asking_about = lru_cache(maxsize=1024)(self._asking_about)
         self._grid = lru_cache(maxsize=1024)(self._grid_of)
 
@@ -88,7 +90,7 @@ class Prompter:
     def most_pictures(self) -> int:
         """In a turn, up to two. Some chat templates place one, whatever they are given."""
         try:
-            return self._conversation("Why?", pictures=2).count(self._processor.image_token)
+            return self._conversation("Why?", pictures=2).count(self._placeholder)
         except (TypeError, TemplateError):  # a template for text alone, which takes no list of parts
             return 0
 
@@ -158,7 +160,7 @@ class Prompter:
         self, question: str, answer: str | None = None, *, pictures: int = 1, picture_last: bool = False
     ) -> str:
         if not self.has_chat_template:  # PaliGemma, whose processor ends the prompt itself
-            return f"{self._processor.image_token * pictures}{question}{answer or ''}"
+            return f"{self._placeholder * pictures}{question}{answer or ''}"
         content = [*[{"type": "image"}] * pictures, {"type": "text", "text": question}]
         turns = [{"role": "user", "content": content[::-1] if picture_last else content}]
         if answer is not None:
@@ -174,8 +176,7 @@ class Prompter:
 
     @cached_property
     def _picture_marks(self) -> tuple[str, str]:
-        tokenizer = self._processor.tokenizer
-        return self._processor.image_token, tokenizer.convert_ids_to_tokens(self.picture_token)
+        return self._placeholder, self._processor.tokenizer.convert_ids_to_tokens(self.picture_token)
 
     def _encode(self, text: str) -> list[int]:
         tokens: list[int] = self._processor.tokenizer.encode(text, add_special_tokens=False)
