@@ -4,6 +4,8 @@ import csv
 import hashlib
 import json
 import shutil
+from dataclasses import replace
+from itertools import cycle
 from pathlib import Path
 from unittest.mock import patch
 
@@ -24,6 +26,7 @@ from ovdu.runs.folder import UNFINISHED
 from ovdu.settings import Request, RunSettings
 from ovdu.sorting import cutting
 from ovdu.sorting.cutting import _held_out_ridge, cut, score_heap
+from ovdu.sorting.manifest import manifest_text
 from ovdu.sorting.words import Words
 from tests.tiny import DOMAINS
 
@@ -192,6 +195,17 @@ def test_a_manifest_from_a_spreadsheet_gives_the_same_piles(sorted_heap, tmp_pat
     assert handed(saved).heap.places == handed(sorted_heap.manifest).heap.places
 
 
+def test_a_manifest_carries_styles_and_may_lack_them(sorted_heap, tmp_path):
+    heap, styles = handed(sorted_heap.manifest).heap, cycle(("x-ray", "", "=pen, ink"))
+    places = {sample: replace(place, style=next(styles)) for sample, place in heap.places.items()}
+    (saved := tmp_path / "saved.csv").write_bytes(manifest_text(replace(heap, places=places)).encode())
+    assert handed(saved).heap.places == places
+    rows = rows_of(saved)
+    assert {row.pop("style") for row in rows} == {"x-ray", "", "'=pen, ink"}
+    unnamed = {sample: replace(place, style="") for sample, place in places.items()}
+    assert handed(write_rows(saved, rows)).heap.places == unnamed
+
+
 def test_words_alone_give_a_checkpoint_and_its_sort(heap, deep_checkpoint_of, cli, tmp_path):
     folder, truth = heap
     words = ("--describe", "ink", "--unlike", "neon,sand", "--forget", "takedown 7")
@@ -277,7 +291,7 @@ def test_whatever_sort_writes_is_read_again_with_a_reviewers_own_columns(heap, m
         path.rename(folder / f"{name}.png")
     manifest = ovdu.sort(folder, out=tmp_path / "sorted", model=model, **WORDS).manifest
     rows = rows_of(manifest)
-    extra = {"label": "", "File": "x", "split": "soon", "style": "two\nlines", "class": "?"}
+    extra = {"label": "", "File": "x", "split": "soon", "note": "two\nlines", "class": "?"}
     write_rows(manifest, [extra | row for row in rows])
     found = handed(manifest)
     assert piles_of(found.heap) == {row["path"]: (row["domain"], "words") for row in rows}

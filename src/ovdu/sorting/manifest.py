@@ -21,7 +21,8 @@ def manifest_row(heap: Heap, sample: Sample) -> tuple[str | float, ...]:
     """Paths are absolute: a browser saves to its own folder, and no spreadsheet takes one for a formula."""
     place, words = heap.places[sample], (heap.words.describe, heap.words.unlike) if heap.words else ((), ())
     path = Path(sample.picture.location).as_posix()
-    return path, place.pile, place.score, place.sorted_by, *(as_cell(",".join(each)) for each in words)
+    texts = *map(",".join, words), place.style
+    return path, place.pile, place.score, place.sorted_by, *map(as_cell, texts)
 
 
 def manifest_text(heap: Heap) -> str:
@@ -75,8 +76,9 @@ def _place(pile: str, row: Mapping[str, str], where: str) -> Place:
         score = math.nan
     if not math.isfinite(score):
         raise OvduError(f"{where}: the score '{written}' is not a number. Correct it, or leave it empty.")
+    style = " ".join(row.get("style", "").strip().removeprefix("'").split())
     if sorted_by == "user":
-        return Place(pile, score, "user")
+        return Place(pile, score, "user", style)
     if sorted_by == "label" or not written:
-        return Place(pile, score, "label")
-    return Place(pile, score, "words" if pile == pile_of(score) else "user")
+        return Place(pile, score, "label", style)
+    return Place(pile, score, "words" if pile == pile_of(score) else "user", style)

@@ -25,6 +25,8 @@ class Place:
     score: float
     """By the words. A typical picture to forget has 1, and a typical one to retain −1."""
     sorted_by: Literal["words", "label", "user"] = "words"
+    style: str = ""
+    """What the picture looks like, such as "x-ray". Empty if that has no name."""
 
 
 @dataclass(frozen=True)

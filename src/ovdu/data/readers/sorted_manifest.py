@@ -19,7 +19,7 @@ from ovdu.files import read_text
 from ovdu.names import loose_key, name_key
 
 PILES = ("forget", UNSORTED, "retain")
-COLUMNS = ("path", "domain", "score", "sorted_by", "describe", "unlike")
+COLUMNS = ("path", "domain", "score", "sorted_by", "describe", "unlike", "style")
 _KEYS = {loose_key(name): name for name in COLUMNS}
 
 
