@@ -110,7 +110,7 @@ class Reviewer:
 
 @pytest.fixture
 def page(browser, heap, tmp_path):
-    write_sorted(tmp_path / "sorted", heap, "my model")
+    write_sorted(tmp_path / "sorted", heap, {"model": "my model"})
     reviewer = Reviewer(browser, tmp_path)
     reviewer.open()
     return reviewer
@@ -149,7 +149,7 @@ def test_a_saved_manifest_is_loaded_elsewhere_as_a_spreadsheet_left_it(page, hea
     rows[3][2] = "Unsure"
     with (sheet := tmp_path / "sheet.csv").open("w", newline="", encoding="utf-8-sig") as file:
         csv.writer(file, delimiter=";").writerows([["My review"], *rows])
-    write_sorted(tmp_path / "elsewhere", heap, "")
+    write_sorted(tmp_path / "elsewhere", heap, {})
     page.open("elsewhere")
     page.find("[value=forget]", 4).click()
     assert page.moved == 1
@@ -252,7 +252,7 @@ def test_fifty_thousand_pictures_open_within_seconds(page, heap, tmp_path, monke
     thumbnail = review_page._thumbnail(first, 64)
     monkeypatch.setattr(review_page, "_thumbnail", lambda sample, side: thumbnail)
     many = (replace(first, picture=loose_picture(tmp_path / f"{number}.png")) for number in range(50_000))
-    write_sorted(tmp_path / "many", Heap(dict.fromkeys(many, Place("retain", -1.0)), WORDS), "")
+    write_sorted(tmp_path / "many", Heap(dict.fromkeys(many, Place("retain", -1.0)), WORDS), {})
     started = time.monotonic()
     page.open("many")
     page.press("af")

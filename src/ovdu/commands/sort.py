@@ -50,14 +50,16 @@ def sort(
     with recorded_warnings() as warnings:
         samples, skipped = readable(read_catalogue(Source.of(folder, layout="heap")))
         warn_of_skipped(skipped)
-        loaded = ungated(load_model(model, device=device))
-        name = loaded.name
+        loaded = load_model(model, device=device)
+        # A run is named as itself, since a command that named its base would drop its gates.
+        given = {"model": loaded.name} | ({"device": device} if device else {})
+        loaded = ungated(loaded)
         if not loaded.readout.has_one_embedding:
             note(f"'{loaded.name}' {loaded.readout.manner}, so {DEFAULT_MODEL} does the sorting.")
             loaded = load_model(DEFAULT_MODEL, device=device)
         heap = sort_heap(loaded, samples, words)
     require_replaceable(target)
-    write_sorted(target, heap, name)
+    write_sorted(target, heap, given)
     try:
         require_both_sides(heap)
     except LopsidedError as error:
@@ -65,7 +67,7 @@ def sort(
     return Sorted(
         manifest=target / MANIFEST,
         page=target / REVIEW,
-        unlearn_flags=unlearn_flags(name),
+        unlearn_flags=unlearn_flags(given),
         counts=heap.counts,
         skipped=tuple(skipped),
         warnings=tuple(warnings),

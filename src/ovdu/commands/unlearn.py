@@ -1,6 +1,6 @@
 """`unlearn`: from pictures and a model to a run folder."""
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from functools import cache
 from pathlib import Path
 from typing import Any
@@ -14,7 +14,7 @@ from ovdu.config import parse_names
 from ovdu.errors import OvduError
 from ovdu.gate.method import InseparableError
 from ovdu.methods.registry import MethodFunction
-from ovdu.models.loading import IN_MEMORY
+from ovdu.models.loading import IN_MEMORY, locate
 from ovdu.models.model import Model
 from ovdu.report.mistakes import by_kind, write_mistakes_page
 from ovdu.runs.checkpoint import checkpoint_bytes
@@ -70,7 +70,7 @@ def unlearn(
         try:
             job = draw_job(request, load=lambda: models()[1])
         except LopsidedError as error:
-            page = write_beside(folder, error.heap, asked.model, with_pictures=asked.page_pictures)
+            page = write_beside(folder, error.heap, _given(request, values))
             raise OvduError(f"{error} Look at {page}") from error
         base, start = models()
         require_fit(start, job)
@@ -84,13 +84,20 @@ def unlearn(
                 write_mistakes_page(page, *parts, with_pictures=asked.page_pictures)
             advice = f"Look at {page}"
             if job.heap and not job.heap.is_from_manifest:
-                review = write_beside(folder, job.heap, asked.model, with_pictures=asked.page_pictures)
+                review = write_beside(folder, job.heap, _given(request, values))
                 advice += f", and correct the sort in {review}"
             raise OvduError(f"{error} {advice}") from error
         if job.heap and not job.heap.is_from_manifest:
-            write_sorted(folder, job.heap, job.settings.model, with_pictures=job.settings.page_pictures)
+            write_sorted(folder, job.heap, _given(request, values))
         save(result, folder, with_checkpoint=True)
     return open_run(folder)
+
+
+def _given(request: Request, keys: Collection[str]) -> dict[str, Any]:
+    """The settings of these keys as they were parsed, with paths that hold in any working directory."""
+    given = {key: value for key, value in request.flat().items() if key in keys}
+    models = (key for key in ("model", "sort_model") if given.get(key) not in (None, IN_MEMORY))
+    return given | {key: locate(given[key]) for key in models}
 
 
 def _inputs(request: Request) -> list[str]:
