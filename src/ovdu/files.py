@@ -1,5 +1,6 @@
 """Reading the text files that users bring, and writing files whole or not at all."""
 
+import errno
 import glob
 import io
 import json
@@ -70,24 +71,24 @@ def require_known_version(path: Path, found: object, supported: int) -> None:
 
 @contextmanager
 def staged(target: Path, *, durable: bool = True) -> Iterator[Path]:
-    """A hidden path at which to make a file or a folder, which then takes the place of `target`.
+    """A hidden path at which to make a file that takes the place of `target`, or a folder that is new.
 
     A reader sees the old one or the whole new one, whenever the writer dies: if `durable`, even by power cut.
     """
     target = target.resolve() if target.is_symlink() else target  # the link stays, and leads to the new one
-    new, old = (target.with_name(f".{target.name}.{uuid.uuid4().hex}.partial") for _ in range(2))
+    new = partial_path(target)
     target.parent.mkdir(parents=True, exist_ok=True)
     try:
         yield new
         if durable:
             flush(new)
-        if new.is_dir() and target.is_dir():
-            target.rename(old)  # no system replaces a full folder in one step
         new.replace(target)
     finally:
-        if old.exists() and not target.exists():
-            old.rename(target)
-        remove(new, old)
+        remove(new)
+
+
+def partial_path(target: Path) -> Path:
+    return target.with_name(f".{target.name}.{uuid.uuid4().hex}.partial")
 
 
 def leftovers(folder: Path, name: str | None = None) -> list[Path]:
@@ -99,7 +100,11 @@ def flush(path: Path) -> None:
     """Wait until a file, or each file under a folder, is on the disk."""
     for each in filter(Path.is_file, (path, *path.rglob("*"))):
         with each.open("r+b") as file:
-            os.fsync(file.fileno())
+            try:
+                os.fsync(file.fileno())
+            except OSError as error:
+                if error.errno not in (errno.EINVAL, errno.ENOTSUP, errno.ENOSYS):  # a mount that lacks it
+                    raise
 
 
 def remove(*paths: Path) -> None:

@@ -1,11 +1,9 @@
 import shutil
-from pathlib import Path
 
 import pytest
 import torch
 
 import ovdu
-from ovdu.files import staged
 from ovdu.runs.checkpoint import weights_sha256
 from tests.plain import figures_alone, load_plain
 from tests.tiny import TMS
@@ -91,16 +89,6 @@ def test_a_failed_export_leaves_the_run_as_it_was(run, copied, checkpoint_of):
         ovdu.export(copied, dtype="flaot16")
     assert weights_sha256(copied / "model") == run.checkpoint.sha256
     assert {path.name for path in copied.iterdir()} == {path.name for path in run.folder.iterdir()}
-
-
-def test_an_interruption_between_the_two_renames_keeps_the_old_checkpoint(run, copied, monkeypatch):
-    def interrupted(source, target):
-        raise KeyboardInterrupt
-
-    monkeypatch.setattr(Path, "replace", interrupted)
-    with pytest.raises(KeyboardInterrupt), staged(copied / "model") as new:
-        new.mkdir()
-    assert weights_sha256(copied / "model") == run.checkpoint.sha256
 
 
 def test_a_changed_checkpoint_is_not_passed_off_as_the_runs(copied, checkpoint):

@@ -255,6 +255,13 @@ def test_a_bare_file_gets_its_architectures_preprocessing_and_a_warning_of_gelu(
     assert by_file.readout_key != by_tag.readout_key
 
 
+def test_a_warning_from_loading_is_in_the_record_of_a_later_run(tagged, data, tmp_path):
+    model = ovdu.load_model(f"open_clip:Tiny/{tagged}")
+    quick = {"shots": 1, "test_per_cell": 1, "method": "tms", "steps": 1}
+    run = ovdu.unlearn(data, forget="ink", model=model, out=tmp_path / "run", **quick)
+    assert sum("Tiny-quickgelu" in each for each in run.warnings) == 1
+
+
 def test_a_module_in_memory_that_lacks_something_says_what_to_pass(checkpoint_of):
     with pytest.raises(ovdu.OvduError, match="architecture="):
         ovdu.load_model(load_plain(checkpoint_of("open_clip")).module)

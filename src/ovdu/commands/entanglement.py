@@ -18,7 +18,7 @@ from ovdu.errors import OvduError
 from ovdu.files import as_json, write_together
 from ovdu.progress import recorded_warnings
 from ovdu.report.entanglement_plots import plot_angles, plot_vectors
-from ovdu.runs.folder import require_writable, writing_to
+from ovdu.runs.folder import held, require_writable, writing_to
 from ovdu.runs.run import ModelLike, load_model
 from ovdu.settings import Data, source_of, without_source
 
@@ -93,6 +93,6 @@ def _require_free(folder: Path) -> None:
 def _save(result: Entanglement, folder: Path) -> None:
     """All the files or none, so that the same command can run again."""
     contents = {folder / name: render(result) for name, render in _FILES.items()}
-    _require_free(folder)
-    with writing_to(folder):
+    with held(folder), writing_to(folder):
+        _require_free(folder)
         write_together(contents)

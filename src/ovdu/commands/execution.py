@@ -74,7 +74,7 @@ def execute(job: Job, base: Model, start: Model) -> Result:
         method_version=settings.version,
         seen_classes=job.split.seen,
         general=general,
-        warnings=(*job.warnings, *warnings),
+        warnings=tuple(dict.fromkeys((*base.warnings, *job.warnings, *warnings))),
         notes=(*job.notes, *notes),
         data_notes=job.notes,
         measured_gate=edit.ledger.records[-1].name if isinstance(edit, GateEdit) else None,

@@ -1,16 +1,17 @@
 """`export`: a checkpoint from a run's edit and its base."""
 
-from contextlib import nullcontext
 from pathlib import Path
 from typing import get_args
 
 from ovdu.errors import OvduError, unknown
-from ovdu.files import leftovers, remove, staged, write_json
+from ovdu.files import write_json
 from ovdu.models.loading import load_checkpoint
+from ovdu.progress import recorded_warnings
 from ovdu.runs.audit_file import read_audit
 from ovdu.runs.card import copy_licence, write_card
 from ovdu.runs.checkpoint import checkpoint_bytes, own_dtype, save_checkpoint
-from ovdu.runs.folder import CHECKPOINT, RECORD, locked, require_room, writing_to
+from ovdu.runs.export_folder import held_for_export, replacing
+from ovdu.runs.folder import CHECKPOINT, RECORD, require_room
 from ovdu.runs.record import FORMAT_VERSION, Checkpoint, Dtype
 from ovdu.runs.run import ModelLike, Run, load_split, open_run
 from ovdu.scoring.comparison import Comparison
@@ -19,6 +20,7 @@ from ovdu.settings import Data, source_of, source_values
 
 class Export(Checkpoint):
     folder: Path
+    warnings: tuple[str, ...] = ()
 
 
 def export(
@@ -43,26 +45,24 @@ def export(
             f"The edit in {opened.folder} is learned prompts, which fit in no ordinary checkpoint. "
             "Give ovdu the run folder as MODEL, or use a method that edits weights."
         )
-    target = opened.folder / CHECKPOINT if out is None else Path(out).expanduser().resolve()
-    is_own = target.resolve() == (opened.folder / CHECKPOINT).resolve()
-    if not is_own and target.exists() and (not target.is_dir() or any(target.iterdir())):
-        raise OvduError(f"{target} already holds something. Give a new or empty folder as --out.")
+    own = (opened.folder / CHECKPOINT).resolve()
+    target = own if out is None else Path(out).expanduser().resolve()
     moved = source_of(source_values(opened.data) | {"data": data}) if data else None
     split = load_split(opened, moved) if dtype else None
 
-    with locked(opened.folder) if is_own else nullcontext(), writing_to(target):
+    with held_for_export(target, opened.folder, opened.checkpoint), recorded_warnings() as warnings:
+        opened = open_run(opened)  # another export may have finished meanwhile
         audit = read_audit(opened.folder)
-        remove(*leftovers(target.parent, target.name))
-        with staged(target) as staging:
-            loaded = opened.base(base, device=device)
-            edited = opened.model(loaded)
-            is_converted = dtype not in (None, own_dtype(edited))
-            if is_own and is_converted and base is None and not opened.base.is_at_hand(device):
-                raise OvduError(
-                    f"The base model is gone, so {target} is the only exact copy of these weights. "
-                    "Give a new folder as --out for another dtype."
-                )
-            require_room(target.parent, checkpoint_bytes(edited))
+        loaded = opened.base(base, device=device)
+        edited = opened.model(loaded)
+        is_converted = dtype not in (None, own_dtype(edited))
+        if target == own and is_converted and base is None and not opened.base.is_at_hand(device):
+            raise OvduError(
+                f"The base model is gone, so {target} is the only exact copy of these weights. "
+                "Give a new folder as --out for another dtype."
+            )
+        with replacing(target, opened.folder, opened.checkpoint) as staging:
+            require_room(staging.parent, checkpoint_bytes(edited))
             checkpoint = save_checkpoint(staging, edited, dtype or own_dtype(edited))
             if split:
                 comparison = Comparison.of(
@@ -76,6 +76,7 @@ def export(
             )
             write_card(staging, record, edited, audit)
             copy_licence(staging, loaded, edited)
-        if is_own:
+        if target == own:
             write_json(opened.folder / RECORD, record)
-    return Export(**dict(checkpoint), folder=target)
+    folder = opened.folder / CHECKPOINT if out is None else target
+    return Export(**dict(checkpoint), folder=folder, warnings=tuple(warnings))

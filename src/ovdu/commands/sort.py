@@ -12,7 +12,7 @@ from ovdu.errors import OvduError
 from ovdu.gate.ledger import ungated
 from ovdu.models.devices import choose_device
 from ovdu.progress import note, recorded_warnings
-from ovdu.runs.folder import MANIFEST, REVIEW, require_writable
+from ovdu.runs.folder import MANIFEST, REVIEW, held
 from ovdu.runs.run import ModelLike, load_model
 from ovdu.runs.sorted_folder import require_replaceable, unlearn_flags, write_sorted
 from ovdu.scoring.metrics import Figures
@@ -46,8 +46,7 @@ def sort(
     if not Path(folder).expanduser().is_dir():
         raise OvduError(f"There is no folder at {folder}. Check the path.")
     require_replaceable(target)
-    require_writable(target)
-    with recorded_warnings() as warnings:
+    with held(target), recorded_warnings() as warnings:
         samples, skipped = readable(read_catalogue(Source.of(folder, layout="heap")))
         warn_of_skipped(skipped)
         loaded = load_model(model, device=device)
@@ -58,8 +57,8 @@ def sort(
             note(f"'{loaded.name}' {loaded.readout.manner}, so {DEFAULT_MODEL} does the sorting.")
             loaded = load_model(DEFAULT_MODEL, device=device)
         heap = sort_heap(loaded, samples, words)
-    require_replaceable(target)
-    write_sorted(target, heap, given)
+        require_replaceable(target)
+        write_sorted(target, heap, given)
     try:
         require_both_sides(heap)
     except LopsidedError as error:

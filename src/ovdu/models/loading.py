@@ -17,7 +17,7 @@ from ovdu.models.hub import folder_of
 from ovdu.models.library import Library, unmerged_adapter, unsupported
 from ovdu.models.model import Model
 from ovdu.models.weight_files import OF_OPEN_CLIP, folder_with_weights, refuse_other_formats
-from ovdu.progress import warn, working
+from ovdu.progress import recorded_warnings, warn, working
 
 IN_MEMORY = "(in memory)"
 _OPEN_CLIP = "open_clip:"
@@ -45,7 +45,9 @@ def locate(name: str | Path) -> str:
 
 
 def load_checkpoint(name: str | Path, *, device: str | None = None, revision: str | None = None) -> Model:
-    return _hashed(open_checkpoint(name, device=device, revision=revision))
+    with recorded_warnings() as warnings:
+        model = open_checkpoint(name, device=device, revision=revision)
+    return _hashed(replace(model, warnings=tuple(warnings)))
 
 
 def open_checkpoint(name: str | Path, *, device: str | None = None, revision: str | None = None) -> Model:

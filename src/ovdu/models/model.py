@@ -40,6 +40,8 @@ class Model:
     weights: Weights
     """The vision tower's, in fp32. The rest of the model is frozen, and stays inside the library."""
     known_digests: Mapping[str, str] = field(default_factory=dict)
+    warnings: tuple[str, ...] = field(default=(), kw_only=True)
+    """Those given as it was loaded, which belong to every run that is made from it."""
 
     def __repr__(self) -> str:
         return f"Model({self.name!r}, device={self.device.type!r})"
@@ -118,7 +120,7 @@ class Model:
 
         weights = {name: library.native.get_parameter(name).detach() for name in library.tower.names()}
         parts = library, library.tower, library.readout, weights | renamed(self.weights)
-        return Model(self.name, self.revision, *parts, renamed(self.digests))
+        return Model(self.name, self.revision, *parts, renamed(self.digests), warnings=self.warnings)
 
     def advance(self, tokens: Tokens, start: int, stop: int) -> Tokens:
         return self.tower.advance(self.weights, tokens, start, stop)

@@ -32,6 +32,8 @@ def store_in_folder(
     folder: Path, comparison: Comparison, run: Run | None, audit: Audit, *, with_pictures: bool
 ) -> None:
     with locked(folder), writing_to(folder):
+        require_audit_folder(folder)  # another command may have taken it meanwhile
+        open_audit_folder(folder, comparison.after.model)
         write_audit(folder, audit)
         write_page(folder, comparison, run, audit, with_pictures=with_pictures)
 

@@ -10,7 +10,6 @@ from typing import Any
 from huggingface_hub import ModelCard, model_info
 
 from ovdu.audit.results import Audit
-from ovdu.files import write_atomically
 from ovdu.models.guards import quietly
 from ovdu.models.hub import folder_of
 from ovdu.models.model import Model
@@ -19,8 +18,8 @@ from ovdu.report.templating import render
 from ovdu.runs.answer import plain_answer
 from ovdu.runs.folder import CHECKPOINT
 from ovdu.runs.record import Base, RunRecord
+from ovdu.runs.user_files import CARD, update_card
 
-_CARD = "README.md"
 _LICENCE_FILES = ("LICEN[CS]E*", "[Ll]icen[cs]e*", "NOTICE*", "USE_POLICY*")
 _LICENCE_KEYS = ("license", "license_name", "license_link")
 _PATIENCE_SECONDS = 5
@@ -34,13 +33,13 @@ def write_card(folder: Path, record: RunRecord, edited: Model, audit: Audit | No
         run=record,
         audit=audit,
         answer=plain_answer(record, audit),
-        origin=_origin(record.base, folder / _CARD),
+        origin=_origin(record.base, folder / CARD),
         readout=edited.readout,
         tiles_note=tiles_note(edited),
         last_block=f"{edited.tower.blocks_path}.{edited.readout.depth(edited.tower) - 1}" if blanks else None,
         blank_above=BLANK_ABOVE,
     )
-    write_atomically(folder / _CARD, card)
+    update_card(folder, card)
 
 
 def tiles_note(model: Model) -> str | None:

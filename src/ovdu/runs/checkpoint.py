@@ -2,7 +2,9 @@
 
 import gc
 import hashlib
+import re
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from pathlib import Path
 from typing import cast
 
@@ -19,6 +21,8 @@ from ovdu.models.tower import PIXELS
 from ovdu.progress import working
 from ovdu.runs.record import Checkpoint, Dtype
 from ovdu.scoring.embedding import read_out
+
+INDEX = "model.safetensors.index.json"
 
 _PROBE_TEXT = "A photo of 2 dogs' bars, and dots."
 
@@ -39,8 +43,10 @@ def save_checkpoint(folder: Path, model: Model, dtype: Dtype) -> Checkpoint:
     with working("Saving the checkpoint"), quietly(), ThreadPoolExecutor() as background:
         folder.mkdir(exist_ok=True)
         model.library.save(folder, model.weights, torch_dtype, exact)
-        for path in folder.glob("*.safetensors"):
-            path.chmod(folder.stat().st_mode & 0o666)  # safetensors leaves it readable by its owner alone
+        # safetensors leaves a file readable by its owner alone. A mount that refuses has its own rights.
+        with suppress(OSError):
+            for path in weight_files(folder):
+                path.chmod(folder.stat().st_mode & 0o666)
         sha256 = background.submit(weights_sha256, folder)
         rounded = {
             name: each.to(torch_dtype).float() for name, each in model.weights.items() if name not in exact
@@ -88,9 +94,16 @@ def _difference_in_reading(measured: Model, loaded: Model) -> str | None:
     return None if measured.readout.reads_like(loaded.readout, _PROBE_TEXT) else "prompts"
 
 
+def weight_files(folder: Path) -> list[Path]:
+    """Those that the library reads, and none that the user has put beside them."""
+    index = (folder / INDEX).read_text(errors="replace") if (folder / INDEX).is_file() else ""
+    names = {"model.safetensors", "open_clip_model.safetensors", *re.findall(r'"([^"]+)"', index)}
+    return sorted(path for path in folder.glob("*.safetensors") if path.name in names)
+
+
 def weights_sha256(folder: Path) -> str:
     digest = hashlib.sha256()
-    for path in sorted(folder.glob("*.safetensors")):
+    for path in weight_files(folder):
         with path.open("rb") as file:
             hashlib.file_digest(file, lambda: digest)
     return digest.hexdigest()

@@ -27,8 +27,8 @@ PAGE = "report.html"
 MANIFEST = "manifest.csv"
 REVIEW = "review.html"
 UNFINISHED = "UNFINISHED"
+LOCK = ".lock"
 
-_LOCK = ".lock"
 _NOTE = "This run has not finished. Run the same command again to finish it.\n"
 _DESKTOP_LITTER = (".DS_Store", "Thumbs.db", "desktop.ini")
 _FULL = (os.strerror(errno.ENOSPC), os.strerror(errno.EDQUOT), "not enough space on the disk")
@@ -55,9 +55,9 @@ def writing_to(folder: Path) -> Iterator[None]:
 
 
 @contextlib.contextmanager
-def locked(folder: Path) -> Iterator[None]:
+def locked(folder: Path, name: str = LOCK) -> Iterator[None]:
     """One writer at a time. The system releases the lock of a process that was killed."""
-    lock = FileLock(folder / _LOCK, timeout=0)
+    lock = FileLock(folder / name, timeout=0)
     with writing_to(folder):
         try:
             lock.acquire()
@@ -69,8 +69,23 @@ def locked(folder: Path) -> Iterator[None]:
         yield
     finally:
         with contextlib.suppress(OSError):
-            (folder / _LOCK).unlink()
+            (folder / name).unlink()
         lock.release()
+
+
+@contextlib.contextmanager
+def held(folder: Path, lock: str = LOCK) -> Iterator[None]:
+    """Make and lock a folder, so that two commands never both take it. A new one that stays empty goes."""
+    with writing_to(folder):
+        is_new = not folder.exists()
+        folder.mkdir(parents=True, exist_ok=True)
+    try:
+        with locked(folder, lock):
+            yield
+    finally:
+        if is_new:
+            with contextlib.suppress(OSError):  # it is not empty
+                folder.rmdir()
 
 
 @contextlib.contextmanager
@@ -82,25 +97,18 @@ def claimed(folder: Path, given: Iterable[str | Path] = ()) -> Iterator[None]:
     inputs = [Path(os.path.realpath(os.path.expanduser(each))) for each in given]  # noqa: PTH111  never raises
     with writing_to(folder):
         require_free(folder)
-        is_new = not folder.exists()
-        folder.mkdir(parents=True, exist_ok=True)
-    try:
-        with locked(folder):
-            require_free(folder)
-            spared = _spared(folder, inputs)
-            try:
-                with writing_to(folder):
-                    (folder / UNFINISHED).write_text(_NOTE)
-                    remove(*set(_own_files(folder)) - spared)
-                yield
-            finally:
-                if not (folder / RECORD).exists():
-                    spared |= set() if is_as_sorted(folder) else {folder / MANIFEST, folder / REVIEW}
-                    remove(*set(_own_files(folder)) - spared, *([] if spared else [folder / UNFINISHED]))
-    finally:
-        if is_new:
-            with contextlib.suppress(OSError):  # it is not empty
-                folder.rmdir()
+    with held(folder):
+        require_free(folder)
+        spared = _spared(folder, inputs)
+        try:
+            with writing_to(folder):
+                (folder / UNFINISHED).write_text(_NOTE)
+                remove(*set(_own_files(folder)) - spared)
+            yield
+        finally:
+            if not (folder / RECORD).exists():
+                spared |= set() if is_as_sorted(folder) else {folder / MANIFEST, folder / REVIEW}
+                remove(*set(_own_files(folder)) - spared, *([] if spared else [folder / UNFINISHED]))
 
 
 def _spared(folder: Path, inputs: list[Path]) -> set[Path]:
@@ -146,7 +154,7 @@ def require_free(folder: Path) -> None:
 def refuse_other_files(folder: Path, own: set[str]) -> None:
     if folder.exists() and not folder.is_dir():
         raise OvduError(f"{folder} is a file. Give a new or empty folder as --out.")
-    allowed = {*own, _LOCK, *_DESKTOP_LITTER}
+    allowed = {*own, LOCK, *_DESKTOP_LITTER}
     if others := sorted(path.name for path in folder.glob("*") if path.name not in allowed):
         raise OvduError(
             f"{folder} holds other files, such as {others[0]}. Give a new or empty folder as --out."
