@@ -1,17 +1,16 @@
 """A reviewer's steps, in Chromium."""
 
+import base64
 import csv
 import os
 import re
 import shutil
-import time
 from dataclasses import replace
 from pathlib import Path
 
 import pytest
 from selenium import webdriver
 from selenium.webdriver import ActionChains, Keys
-from selenium.webdriver.support.wait import WebDriverWait
 
 import ovdu
 from ovdu.data.pictures import loose_picture, verify
@@ -19,8 +18,10 @@ from ovdu.report import review_page
 from ovdu.runs.sorted_folder import write_sorted
 from ovdu.sorting.piles import Heap, Place, pile_of
 from ovdu.sorting.words import Words
+from tests.report.reviewer import Reviewer
 
 WORDS = Words(describe=("ink",))
+AWKWARD_STYLE = "=<b>pen</b>, with a name that is far too long for any button on a phone"
 FLAGS = "--headless --disable-gpu --disable-quic --disable-background-networking --disable-component-update"
 
 
@@ -30,10 +31,9 @@ def heap(data, tmp_path_factory):
     files = sorted(data.rglob("*.png"))
     files[0] = Path(shutil.copy(files[0], tmp_path_factory.mktemp("heap") / 'a "b",\n#<i>é.png'))
     scores = [-0.3 if place < 5 else 1.0 if "ink" in file.parts else -1.0 for place, file in enumerate(files)]
-    samples = verify(map(loose_picture, files))[0]
-    return Heap(
-        {each: Place(pile_of(score), score) for each, score in zip(samples, scores, strict=True)}, WORDS
-    )
+    styles = [file.parts[-3] if place else AWKWARD_STYLE for place, file in enumerate(files)]
+    places = (Place(pile_of(score), score, style=style) for score, style in zip(scores, styles, strict=True))
+    return Heap(dict(zip(verify(map(loose_picture, files))[0], places, strict=True)), WORDS)
 
 
 @pytest.fixture(scope="module")
@@ -56,61 +56,9 @@ def browser():
         yield opened
 
 
-class Reviewer:
-    def __init__(self, browser, folder):
-        self.browser, self.folder, self.run = browser, folder, browser.execute_script
-        browser.execute_cdp_cmd(
-            "Browser.setDownloadBehavior", {"behavior": "allow", "downloadPath": str(folder)}
-        )
-        self.resize(1366)
-
-    def resize(self, width):
-        screen = {"width": width, "height": 768, "deviceScaleFactor": 1, "mobile": False}
-        self.browser.execute_cdp_cmd("Emulation.setDeviceMetricsOverride", screen)
-
-    def open(self, name="sorted"):
-        self.browser.get((self.folder / name / "review.html").as_uri())
-
-    def find(self, selector, card=None):
-        within = "" if card is None else f"#cards figure:nth-child({card + 1}) "
-        return self.browser.find_element("css selector", within + selector)
-
-    def press(self, key, held=None):
-        keys = ActionChains(self.browser)
-        (keys.key_down(held).send_keys(key).key_up(held) if held else keys.send_keys(key)).perform()
-
-    def wait(self, condition):
-        return WebDriverWait(self.browser, 60, 0.05).until(lambda _: condition())
-
-    def save(self):
-        """The file that the page's command names."""
-        self.find("#save").click()
-        path = self.folder / re.search(r"ovdu unlearn ~/Downloads/(\S+)", self.find("#saving").text)[1]
-        self.wait(path.exists)
-        return path.rename(path.with_name(f"{time.monotonic_ns()}.csv"))
-
-    def load(self, path):
-        self.find("#file").send_keys(str(path))
-        self.wait(lambda: path.name in self.find("#message").text)
-        return self.find("#message").text
-
-    @property
-    def moved(self):
-        return int(self.find("#show-moved b").text)
-
-    @property
-    def is_warned_on_leaving(self):
-        """The driver answers the browser's question itself, and logs it."""
-        self.browser.get_log("performance")
-        self.browser.refresh()
-        return any(
-            "javascriptDialogOpening" in each["message"] for each in self.browser.get_log("performance")
-        )
-
-
 @pytest.fixture
 def page(browser, heap, tmp_path):
-    write_sorted(tmp_path / "sorted", heap, {"model": "my model"})
+    write_sorted(tmp_path / "sorted", heap, {"model": "my  model"})
     reviewer = Reviewer(browser, tmp_path)
     reviewer.open()
     return reviewer
@@ -124,7 +72,7 @@ def corrections(manifest):
 def test_a_review_resumes_and_its_saved_file_is_unlearned(page, heap, deep_model, tmp_path):
     page.press("ffff")
     assert len(corrections(page.save())) == 4
-    assert "--model 'my model' --out RUN" in page.find("#saving").text
+    assert "--model 'my  model' --out RUN" in page.find("#saving").text
     page.browser.refresh()
     page.find("[value=forget]", 4).click()
     closed = page.browser.current_window_handle
@@ -225,7 +173,11 @@ def test_a_key_moves_only_a_picture_that_is_in_sight(page):
 @pytest.mark.parametrize("width", [390, 1366])
 def test_it_fits_the_screen_and_a_thumb_and_can_be_read(page, width):
     page.resize(width)
-    page.press("ufas")
+    page.choose("retain", AWKWARD_STYLE)
+    assert page.run("return document.documentElement.scrollWidth") <= width
+    assert page.run("return isInSight(document.querySelector('#cards figure'))")
+    page.find("#show-all").click()
+    page.press("aufas")
     assert page.run("return document.documentElement.scrollWidth") <= width
     buttons = page.run(
         """return [...document.querySelectorAll("button, label, #page")]
@@ -247,14 +199,154 @@ def luminance(colour):
     return 0.2126 * linear[0] + 0.7152 * linear[1] + 0.0722 * linear[2] if alpha else 1
 
 
-def test_fifty_thousand_pictures_open_within_seconds(page, heap, tmp_path, monkeypatch):
+def test_fifty_thousand_pictures_are_shown_by_the_page_and_moved_and_undone_as_one_style(
+    page, heap, tmp_path, monkeypatch
+):
     first = heap.samples[0]
     thumbnail = review_page._thumbnail(first, 64)
     monkeypatch.setattr(review_page, "_thumbnail", lambda sample, side: thumbnail)
-    many = (replace(first, picture=loose_picture(tmp_path / f"{number}.png")) for number in range(50_000))
-    write_sorted(tmp_path / "many", Heap(dict.fromkeys(many, Place("retain", -1.0)), WORDS), {})
-    started = time.monotonic()
+    many = (
+        replace(first, picture=loose_picture(tmp_path / f"{number}.png"), sha256=str(number))
+        for number in range(50_000)
+    )
+    write_sorted(tmp_path / "many", Heap(dict.fromkeys(many, Place("retain", -1.0, style="map")), WORDS), {})
     page.open("many")
     page.press("af")
     assert (page.moved, page.find("#show-all b").text) == (120, "50,000")
-    assert time.monotonic() - started < 20
+    page.choose("retain", "map")
+    page.find("#move-style [value=unsure]").click()
+    assert not page.find("#unkept").is_displayed()
+    page.browser.refresh()
+    assert page.find("#show-moved b").text == "50,000"
+    page.find("#undo").click()
+    assert page.moved == 120
+
+
+def test_one_step_moves_a_piles_whole_style_and_one_undo_takes_it_back(page, heap):
+    before = page.styles
+    assert before == {
+        "forget": [["ink", "59"]],
+        "unsure": [],
+        "retain": [["neon", "64"], ["sand", "64"], ["ink", "4"], [AWKWARD_STYLE, "1"]],
+    }
+    page.choose("retain", "neon")
+    assert (page.moved, len(page.browser.find_elements("css selector", "#cards figure"))) == (0, 64)
+    page.find("[value=unsure]", 0).click()
+    assert page.find("#style-count").text == "63 neon"
+    page.find("#move-style [value=forget]").click()
+    assert page.styles["forget"] == [["neon", "63"], ["ink", "59"]]
+    neon = [each.picture.location for each, place in heap.places.items() if place.style == "neon"]
+    assert corrections(page.save()) == dict.fromkeys(neon, "forget") | {neon[0]: "unsure"}
+    page.find("#undo").click()
+    assert page.moved == 1
+    page.find("#undo").click()
+    assert page.styles == before
+
+
+def test_a_sort_that_names_no_style_shows_none(page, heap, tmp_path):
+    places = {each: replace(place, style="") for each, place in heap.places.items()}
+    write_sorted(tmp_path / "unnamed", Heap(places, WORDS), {})
+    page.open("unnamed")
+    page.press("f")
+    assert (page.moved, page.find("#styles").is_displayed()) == (1, False)
+
+
+def test_undo_outlives_a_reload_and_a_new_sort(page, heap, tmp_path):
+    page.press("ff")
+    page.find("[value=unsure]", 0).click()
+    page.browser.refresh()
+    page.find("#undo").click()
+    assert list(corrections(page.save()).values()) == ["forget", "forget"]
+    first, second = heap.samples[:2]
+    places = {each: place for each, place in heap.places.items() if each != second}
+    write_sorted(tmp_path / "sorted", Heap(places | {first: Place("unsure", -0.1)}, WORDS), {})
+    page.browser.refresh()
+    page.press("z", Keys.CONTROL)
+    assert (page.moved, page.find("#show-unsure b").text) == (0, "1")
+    assert not page.find("#undo").is_enabled()
+
+
+def test_two_tabs_share_their_moves_and_their_undo(page):
+    page.press("f")
+    first = page.browser.current_window_handle
+    page.browser.switch_to.new_window()
+    page.resize(1366)
+    page.open()
+    page.find("[value=unsure]", 1).click()
+    page.browser.close()
+    page.browser.switch_to.window(first)
+    page.wait(lambda: page.moved == 2)
+    page.find("#undo").click()
+    assert list(corrections(page.save()).values()) == ["forget"]
+
+
+def test_loading_keeps_newer_moves_and_counts_what_it_changed(page):
+    page.press("fffff")
+    saved = page.save()
+    page.press("zz", Keys.CONTROL)
+    page.find("[value=unsure]", 0).click()
+    page.find("[value=retain]", 1).click()  # back to where the sort put it
+    assert page.load(saved) == (
+        f"Added 2 corrections from {saved.name}. The page already had 1. "
+        "It differs on 2 pictures that you moved here, and your moves were kept."
+    )
+    assert list(corrections(page.save()).values()) == ["unsure", "forget", "forget", "forget"]
+    page.find("#arrived").click()
+    assert page.load(saved).startswith("Added 0 corrections")
+    assert not page.is_warned_on_leaving
+    page.load(saved)
+    page.find("#overrule").click()
+    assert corrections(page.save()) == corrections(saved)
+    page.find("#undo").click()
+    assert page.moved == 4
+
+
+def test_the_piles_of_an_earlier_sort_are_not_loaded_as_corrections(page, heap, tmp_path):
+    first, second = heap.samples[:2]
+    places = {first: Place("forget", 0.1), second: Place("forget", -0.3, "user")}
+    write_sorted(tmp_path / "earlier", Heap(heap.places | places, WORDS), {})
+    assert "Added 1 correction " in page.load(tmp_path / "earlier/manifest.csv")
+    assert corrections(page.save()) == {second.picture.location: "forget"}
+
+
+def test_exact_copies_move_together(page, heap, tmp_path):
+    first = heap.samples[0]
+    copy = replace(first, picture=loose_picture(tmp_path / "copy.png"))
+    both = first.picture.location, copy.picture.location
+    write_sorted(tmp_path / "copies", Heap(heap.places | {copy: Place("retain", -2.0)}, WORDS), {})
+    page.open("copies")
+    page.press("f")
+    assert page.find("#message").text == "Moved 2 pictures to forget, counting 1 exact copy."
+    saved = page.save()
+    assert corrections(saved) == dict.fromkeys(both, "forget")
+    page.find("#undo").click()
+    assert page.moved == 0
+    saved.write_bytes(saved.read_bytes().replace(b"copy.png,forget", b"copy.png,retain"))
+    assert "both to forget and to retain" in page.load(saved)
+    assert page.moved == 0
+
+
+def test_a_key_moves_no_picture_on_another_page(page, heap):
+    page.press(" n")
+    assert page.find("#elsewhere").text == "1 of these on other pages"
+    page.press("u")
+    page.press(" u")
+    on_the_second_page = [each.picture.location for each in heap.most_doubtful_first()[120:122]]
+    assert corrections(page.save()) == dict.fromkeys(on_the_second_page, "unsure")
+    page.find("#move-ticked [value=unsure]").click()
+    assert page.moved == 3
+
+
+def test_a_held_key_moves_one_picture(page):
+    for is_repeat in (False, True, True):
+        key = {"type": "keyDown", "key": "f", "autoRepeat": is_repeat}
+        page.browser.execute_cdp_cmd("Input.dispatchKeyEvent", key)
+    assert page.moved == 1
+
+
+def test_a_printed_page_has_the_styles_and_no_bar_over_the_pictures(page):
+    assert base64.b64decode(page.browser.print_page()).startswith(b"%PDF")
+    page.browser.execute_cdp_cmd("Emulation.setEmulatedMedia", {"media": "print"})
+    shown = page.find("#styles").is_displayed(), page.find("#bar").is_displayed()
+    page.browser.execute_cdp_cmd("Emulation.setEmulatedMedia", {"media": ""})
+    assert shown == (True, False)

@@ -1,4 +1,4 @@
-"""`review.html`: a sorted heap in one offline file, in which pictures are moved and the manifest is saved."""
+"""`review.html`: one offline file, in which sorted pictures are moved and the manifest is saved."""
 
 import base64
 import hashlib
@@ -15,10 +15,10 @@ from ovdu.report.templating import render
 from ovdu.sorting.manifest import manifest_row
 from ovdu.sorting.piles import UNSURE_WITHIN, Heap
 
-_SCRIPTS = ("manifest.js", "moves.js", "review.js")
+_SCRIPTS = ("manifest.js", "moves.js", "files.js", "styles.js", "keys.js", "review.js")
 _PER_PAGE = 120
 _LARGE_THUMBNAILS = 2400
-"""Nobody reviews much further, and beyond them small ones keep the file of a large heap within bounds."""
+"""Nobody reviews much further, and beyond them small ones keep the file of a large folder within bounds."""
 _LARGE_SIDE, _SMALL_SIDE = 192, 64
 
 
@@ -28,6 +28,7 @@ def render_review_page(
     """`flags` end the `unlearn` command that the page shows."""
     samples, scripts = heap.most_doubtful_first(), resources.files("ovdu.report") / "templates/review"
     script = "\n".join((scripts / name).read_text(encoding="utf-8") for name in _SCRIPTS)
+    firsts: dict[str, int] = {}
     return render(
         "review/page.html",
         words=heap.words,
@@ -37,6 +38,8 @@ def render_review_page(
             # A browser keeps moves under these, so they outlast sorting again, unless the words are others.
             "storageKey": f"ovdu review {_short_hash(str(folder), heap.words)}",
             "ids": [_short_hash(sample.picture.location, sample.sha256) for sample in samples],
+            "firstCopies": [firsts.setdefault(sample.sha256, rank) for rank, sample in enumerate(samples)],
+            "unsureWithin": UNSURE_WITHIN,
             "perPage": _PER_PAGE,
             "hasThumbnails": with_pictures,
         },

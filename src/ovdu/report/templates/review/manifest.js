@@ -22,7 +22,7 @@ function parseTable(text, delimiter) {
 
 const plain = text => text.toLowerCase().replace(/[\s_]/g, "");
 
-/** Each row's path, pile and words. A title may stand above the header. */
+/** Each row's path, pile, score and words. A title may stand above the header. */
 function readManifest(text) {
   for (const line of [...text.slice(0, 2 ** 16).matchAll(/[^\r\n]+/g)].slice(0, HEADER_WITHIN_LINES)) {
     for (const delimiter of ",;\t|") {
@@ -31,11 +31,11 @@ function readManifest(text) {
       const [header, ...rows] = parseTable(text.slice(line.index), delimiter), keys = header.map(plain);
       if (keys.indexOf("domain") !== keys.lastIndexOf("domain")) throw new Error("it has two columns called domain");
       return rows.flatMap((cells, index) => {
-        const [path, domain, describe] = ["path", "domain", "describe"].map(key => cells[keys.indexOf(key)] ?? "");
+        const [path, domain, score, sortedBy, describe] = ["path", "domain", "score", "sortedby", "describe"].map(key => cells[keys.indexOf(key)] ?? "");
         const pile = plain(domain) || "unsure";
         if (!path.trim() || pile === "domain") return [];
         if (!PILES.includes(pile)) throw new Error(`row ${index + 2} has the pile “${domain}”, and not ${PILES.join(", ")}`);
-        return {path, pile, describe};
+        return {path, pile, describe, sortedBy: plain(sortedBy), score: parseFloat(score.replace(",", ".").replace("−", "-").replace("'", ""))};
       });
     }
   }

@@ -1,18 +1,28 @@
 // The review itself: which pile each picture is in now, kept in the browser so that it outlives the tab.
+const UNDOABLE_MOVES = 20_000;  // a browser keeps about 5 MB, and the review itself needs most of that
 const byId = id => document.getElementById(id);
-const {columns, rows, ids, storageKey, perPage, hasThumbnails} = JSON.parse(byId("manifest").textContent);
+const {columns, rows, ids, firstCopies, unsureWithin, storageKey, perPage, hasThumbnails} = JSON.parse(byId("manifest").textContent);
 const pictures = rows.map((cells, index) => {
   const row = Object.fromEntries(columns.map((name, at) => [name, cells[at]]));
-  return {index, id: ids[index], row, pile: row.domain};
+  return {index, id: ids[index], row, pile: row.domain, style: row.style.replace(/^'/, "")};
 });
-const undoable = [];
-const isMoved = picture => picture.pile !== picture.row.domain;
+// No model can tell exact copies apart, so they move together. They share one list, which holds them all.
+for (const picture of pictures) (picture.copies = pictures[firstCopies[picture.index]].copies ?? []).push(picture);
+const pictureById = new Map(pictures.map(picture => [picture.id, picture]));
 
-function recall(part) {
+// By id, the pile that the reviewer chose, or null for a picture that was moved back.
+let choices = {};
+// Each step lists [id, earlier choice], or [id] where there was none.
+let undoable = [];
+
+const isMoved = picture => picture.pile !== picture.row.domain;
+const wasChosen = picture => picture.copies.some(({id}) => id in choices);
+
+function recall(part, otherwise = {}) {
   try {
-    return JSON.parse(localStorage.getItem(`${storageKey} ${part}`)) ?? {};
+    return JSON.parse(localStorage.getItem(`${storageKey} ${part}`)) ?? otherwise;
   } catch {
-    return {};
+    return otherwise;
   }
 }
 
@@ -24,50 +34,61 @@ function keep(part, value) {
   }
 }
 
-function resume() {
-  const moves = recall("moves");
-  for (const picture of pictures) picture.pile = moves[picture.id] ?? picture.row.domain;
-}
-
-/** Changes only these entries of what is kept, since another tab may have added its own. */
-function place(moves) {
-  const kept = recall("moves");
-  for (const [picture, pile] of moves) {
-    picture.pile = pile;
-    kept[picture.id] = isMoved(picture) ? pile : undefined;
+function applyChoices() {
+  for (const {copies} of pictures.filter(picture => picture === picture.copies[0])) {
+    const chosen = copies.map(({id}) => choices[id]).find(Boolean);
+    for (const copy of copies) copy.pile = chosen ?? copy.row.domain;
   }
-  keep("moves", kept);
 }
 
-/** One step, however many pictures. Returns how many changed piles. */
+/** On opening, and whenever another tab has changed what is kept. A new sort may lack some of the pictures. */
+function resume() {
+  choices = recall("moves");
+  undoable = recall("undo", []).map(step => step.filter(([id]) => pictureById.has(id))).filter(step => step.length);
+  applyChoices();
+}
+
+/** Another tab may have added moves that this one was not told of. */
+function catchUp() {
+  if (byId("unkept").hidden) resume();
+}
+
+function record() {
+  let count = 0;
+  const tooOld = undoable.findLastIndex(step => (count += step.length) > UNDOABLE_MOVES);
+  undoable.splice(0, Math.min(tooOld + 1, undoable.length - 1));
+  keep("moves", choices);
+  keep("undo", undoable);
+  applyChoices();
+}
+
+/** One step, however many pictures. Returns those that changed piles, copies included. */
 function move(moves) {
-  const changes = moves.filter(([picture, pile]) => picture.pile !== pile);
-  if (changes.length) undoable.push(changes.map(([picture]) => [picture, picture.pile]));
-  place(changes);
-  return changes.length;
+  catchUp();
+  const wanted = new Map(moves.map(([picture, pile]) => [picture.copies, pile])), step = [], changes = [];
+  for (const [copies, pile] of wanted) {
+    if (copies.every(copy => copy.pile === pile)) continue;
+    for (const copy of copies) {
+      step.push(copy.id in choices ? [copy.id, choices[copy.id]] : [copy.id]);
+      choices[copy.id] = pile === copy.row.domain ? null : pile;
+      if (copy.pile !== pile) changes.push(copy);
+    }
+  }
+  if (step.length) {
+    undoable.push(step);
+    record();
+  }
+  return changes;
 }
 
+/** Returns the pictures of the step that was undone. */
 function undo() {
+  catchUp();
   const step = undoable.pop() ?? [];
-  place(step);
-  return step.map(([picture]) => picture);
-}
-
-function correctedManifest() {
-  const current = picture => isMoved(picture) ? {...picture.row, domain: picture.pile, sorted_by: "user"} : picture.row;
-  return manifestText([columns, ...pictures.map(current).map(row => columns.map(name => row[name]))]);
-}
-
-/** Adds a file's corrections to those made here, so that loading never costs any. */
-function loadCorrections(text) {
-  const listed = readManifest(text), words = pictures[0].row.describe;
-  const other = listed.find(({describe}) => describe && plain(describe).replace(/^'/, "") !== plain(words).replace(/^'/, ""));
-  if (other) throw new Error(`it was sorted by other words, “${other.describe}”`);
-  const evened = path => path.trim().normalize().replace(/\r\n?/g, "\n");
-  const byPath = new Map([evened, String].flatMap(spelling => pictures.map(each => [spelling(each.row.path), each])));
-  const found = listed.map(({path, pile}) => [byPath.get(path) ?? byPath.get(evened(path)), pile]).filter(([picture]) => picture);
-  if (!found.length) throw new Error("it lists none of these pictures");
-  const corrections = found.filter(([picture, pile]) => pile !== picture.row.domain);
-  move(corrections);
-  return {loaded: corrections.length, unknown: listed.length - found.length};
+  for (const [id, earlier] of step) {
+    if (earlier === undefined) delete choices[id];
+    else choices[id] = earlier;
+  }
+  record();
+  return step.map(([id]) => pictureById.get(id));
 }

@@ -2,15 +2,16 @@
 const cards = byId("cards"), closer = byId("closer"), filters = [...byId("filters").children];
 const ticked = new Set();
 // `listed` is what the filter passed when it was chosen, so a moved picture stays in view.
-let filter, listed, page, lastTicked, enlarged;
-// A page cannot learn whether a download arrived, so only the reviewer can say that the work is in a file.
-let isInFile = recall("view").isInFile ?? true;
+// `style` narrows a pile to one group, and is null otherwise.
+let filter, style, listed, page, lastTicked, enlarged;
 
-const passes = name => picture => name === "all" || (name === "moved" ? isMoved(picture) : picture.pile === name);
+const passes = (name, style = null) => picture => (style === null || picture.style === style)
+  && (name === "all" || (name === "moved" ? isMoved(picture) : picture.pile === name));
 const pageCount = () => Math.max(1, Math.ceil(listed.length / perPage));
 const clamp = (value, count) => Math.max(0, Math.min(value, count - 1));
 const counted = (count, noun) => `${count.toLocaleString("en")} ${noun}${count === 1 ? "" : "s"}`;
 const pictureOf = card => pictures[card.dataset.index];
+const tickedHere = () => [...cards.children].map(pictureOf).filter(picture => ticked.has(picture));
 const imageOf = (src, alt) => Object.assign(new Image(), {src, alt});
 
 function fillThumbnails() {
@@ -41,15 +42,18 @@ function paint() {
   }
   if (closer.open) paintPicture(closer, enlarged);
   for (const button of filters) {
-    button.ariaPressed = button.value === filter;
+    button.ariaPressed = button.value === filter && style === null;
     button.querySelector("b").textContent = pictures.filter(passes(button.value)).length.toLocaleString("en");
   }
   byId("page").value = page + 1;
   byId("page").max = byId("pages").textContent = pageCount();
   byId("selection").hidden = !ticked.size;
   byId("ticked").textContent = ticked.size.toLocaleString("en");
+  const elsewhere = ticked.size - tickedHere().length;
+  byId("elsewhere").textContent = elsewhere ? `${elsewhere.toLocaleString("en")} of these on other pages` : "";
   byId("tick-range").disabled = ticked.size < 2;
-  keep("view", {filter, page, isInFile});
+  if (hasStyles) paintStyles();
+  keep("view", {filter, style, page, isInFile});
   byId("undo").disabled = !undoable.length;
   byId("save").classList.toggle("unsaved", !isInFile);
   document.documentElement.style.scrollPaddingBottom = `${byId("bar").offsetHeight + 8}px`;
@@ -57,7 +61,8 @@ function paint() {
 
 function tell(text) {
   byId("message").textContent = text;
-  byId("message").hidden = !text;
+  byId("message").parentNode.hidden = !text;
+  byId("overrule").hidden = true;
 }
 
 function makeCard(picture) {
@@ -65,6 +70,8 @@ function makeCard(picture) {
   card.dataset.index = picture.index;
   card.title = picture.row.path;
   card.querySelector(".name").textContent = picture.row.path.split("/").at(-1);
+  const copies = picture.copies.length > 1 && `×${picture.copies.length}`;
+  card.querySelector(".tag").textContent = [copies, picture.style].filter(Boolean).join(" ");
   for (const control of card.querySelectorAll("button, input")) control.tabIndex = -1;
   return card;
 }
@@ -78,8 +85,8 @@ function turnTo(number) {
   cards.firstChild?.focus({preventScroll: true});
 }
 
-function show(name, number = 0) {
-  [filter, listed] = [name, pictures.filter(passes(name))];
+function show(name, ofStyle = null, number = 0) {
+  [filter, style, listed] = [name, ofStyle, pictures.filter(passes(name, ofStyle))];
   ticked.clear();
   turnTo(number);
 }
@@ -97,11 +104,6 @@ function goTo(picture) {
 
 function goOn(picture, by) {
   goTo(listed[clamp(listed.indexOf(picture) + by, listed.length)]);
-}
-
-function isInSight(card) {
-  const {top, bottom} = card.querySelector(".frame").getBoundingClientRect(), middle = (top + bottom) / 2;
-  return middle > 0 && middle < byId("bar").getBoundingClientRect().top;
 }
 
 /** The file itself where the browser can show it, and else its thumbnail. */
@@ -126,15 +128,13 @@ function changed(message = "") {
   paint();
 }
 
-function moveOne(picture, pile) {
-  if (move([[picture, pile]])) changed();
-}
-
-function moveTicked(pile) {
-  const count = move([...ticked].map(picture => [picture, pile]));
-  ticked.clear();
-  if (count) changed(`Moved ${counted(count, "picture")} to ${pile}.`);
-  else paint();
+function moveAll(chosen, pile) {
+  const asked = new Set(chosen), moved = move(chosen.map(picture => [picture, pile]));
+  const copies = moved.filter(picture => !asked.has(picture)).length;
+  for (const picture of chosen) ticked.delete(picture);
+  if (!moved.length) return paint();
+  const among = copies ? `, counting ${copies.toLocaleString("en")} exact ${copies === 1 ? "copy" : "copies"}` : "";
+  changed(moved.length > 1 || copies ? `Moved ${counted(moved.length, "picture")} to ${pile}${among}.` : "");
 }
 
 function undoStep() {
@@ -167,74 +167,19 @@ function tickNone() {
   paint();
 }
 
-/** Under a name of its own. Given a taken one, a browser adds "(1)", and the plain name stays an older file's. */
-function save() {
-  const now = new Date(), local = new Date(now - 60_000 * now.getTimezoneOffset());
-  const link = document.createElement("a");
-  link.href = URL.createObjectURL(new Blob([correctedManifest()], {type: "text/csv"}));
-  link.download = `corrected-${local.toISOString().slice(0, 19).replace(/[-:]/g, "").replace("T", "-")}.csv`;
-  link.click();
-  byId("saved-name").textContent = link.download;
-  byId("saving").hidden = false;
-  tell("");
-  paint();
-}
-
-function load(file, text) {
-  try {
-    if (text.includes("\uFFFD") && !pictures.some(({row}) => row.path.includes("\uFFFD"))) throw new Error("it is not saved as UTF-8");
-    const {loaded, unknown} = loadCorrections(text);
-    const others = unknown ? ` It also lists ${counted(unknown, "picture")} that this page lacks and will not save.` : "";
-    changed(`Added ${counted(loaded, "correction")} from ${file.name}.${others}`);
-  } catch (error) {
-    tell(`Nothing was loaded from ${file.name}: ${error.message}.`);
-  }
-}
-
 cards.onclick = ({target, shiftKey}) => {
   const card = target.closest("figure");
   if (!card) return;
   card.focus({preventScroll: true});
-  if (target.matches("button")) moveOne(pictureOf(card), target.value);
+  if (target.matches("button")) moveAll([pictureOf(card)], target.value);
   else if (target.matches("input") || (shiftKey && target.closest(".frame"))) tick(pictureOf(card), shiftKey);
   else if (target.closest(".frame")) enlarge(pictureOf(card));
 };
-closer.onclick = ({target}) => target.matches(".piles button") && moveOne(enlarged, target.value);
+closer.onclick = ({target}) => target.matches(".piles button") && moveAll([enlarged], target.value);
 closer.onclose = () => goTo(enlarged);
 
-onkeydown = event => {
-  if (event.altKey || event.target.matches("#page")) return;
-  const card = event.target.closest("figure");
-  // A key acts only on a picture that is in sight. Otherwise it chooses the first that is.
-  const onChosen = act => () => {
-    if (closer.open) act(enlarged);
-    else if (card && isInSight(card)) act(pictureOf(card));
-    else [...cards.children].find(isInSight)?.focus({preventScroll: true});
-  };
-  const step = by => onChosen(picture => goOn(picture, by));
-  const moveTo = pile => ticked.size && !closer.open ? () => moveTicked(pile) : onChosen(picture => {
-    moveOne(picture, pile);
-    goOn(picture, 1);
-  });
-  const perRow = getComputedStyle(cards).gridTemplateColumns.split(" ").length;
-  const withControl = {s: save, ...!event.shiftKey && {z: undoStep}};
-  const alone = {
-    ...withControl, arrowleft: step(-1), arrowright: step(1), f: moveTo("forget"), r: moveTo("retain"), u: moveTo("unsure"),
-    ...!closer.open && {
-      arrowup: step(-perRow), arrowdown: step(perRow), n: () => turnTo(page + 1), p: () => turnTo(page - 1),
-      a: tickShown, escape: tickNone,
-      ...card && {enter: onChosen(enlarge), " ": onChosen(picture => tick(picture, event.shiftKey))},
-    },
-  };
-  const action = (event.ctrlKey || event.metaKey ? withControl : alone)[event.key.toLowerCase()];
-  if (action) {
-    event.preventDefault();
-    action();
-  }
-};
-
 for (const button of filters) button.onclick = () => show(button.value);
-for (const button of byId("move-ticked").querySelectorAll("button")) button.onclick = () => moveTicked(button.value);
+for (const button of byId("move-ticked").querySelectorAll("button")) button.onclick = () => moveAll([...ticked], button.value);
 for (const [id, action] of Object.entries({
   previous: () => turnTo(page - 1), next: () => turnTo(page + 1), undo: undoStep, save, load: () => byId("file").click(),
   "tick-shown": tickShown, "tick-none": tickNone, "tick-range": () => tickBetween(ticked),
@@ -242,20 +187,13 @@ for (const [id, action] of Object.entries({
   arrived: () => { isInFile = true; byId("saving").hidden = true; paint(); },
 })) byId(id).onclick = action;
 byId("page").onchange = ({target}) => turnTo(Math.round(target.value) - 1);
-byId("file").onchange = ({target}) => {
-  const [file] = target.files, reader = new FileReader();  // unlike file.text(), it reads Excel's UTF-16
-  reader.onloadend = () => load(file, reader.result ?? "");
-  if (file) reader.readAsText(file);
-  target.value = "";
-};
 onstorage = ({key}) => {
-  if (key !== `${storageKey} moves`) return;
+  if (key !== `${storageKey} moves` && key !== `${storageKey} undo`) return;
   resume();
   changed();
 };
-onbeforeunload = event => { if (!isInFile && pictures.some(isMoved)) event.preventDefault(); };
 
 resume();
 const view = recall("view"), resumed = pictures.filter(isMoved).length;
 if (resumed) tell(`Resumed with ${counted(resumed, "correction")} from this browser.`);
-show(view.filter ?? "all", view.page);
+show(view.filter ?? "all", view.style, view.page);
