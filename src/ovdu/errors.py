@@ -1,11 +1,15 @@
 """The one exception that users are meant to see, and its recurring messages."""
 
 import difflib
+import errno
 import importlib
 from collections.abc import Iterable
 from types import ModuleType
 
 _CHOICES_SHOWN = 60
+_LONGEST_DETAIL = 700
+_DEEPEST_CAUSE = 20
+_REFUSALS = (errno.EACCES, errno.EPERM, errno.EROFS, errno.ENOTDIR, errno.EEXIST, errno.ENOSPC, errno.EDQUOT)
 
 
 class OvduError(Exception):
@@ -24,12 +28,35 @@ def unknown(kind: str, name: str, choices: Iterable[str]) -> OvduError:
     return OvduError(f"Unknown {kind} '{name}'.{hint} Valid choices: {listed}.")
 
 
+def detail(error: BaseException) -> str:
+    """A library's own words, on one line. The first line of many is only a heading."""
+    text = " ".join(str(error).split()) or type(error).__name__
+    return text if len(text) <= _LONGEST_DETAIL else f"{text[:_LONGEST_DETAIL]} …"
+
+
+def causes(error: BaseException) -> list[BaseException]:
+    """`error` and those that led to it, since libraries wrap a system's error in their own."""
+    chain = [error]
+    while len(chain) < _DEEPEST_CAUSE and (cause := chain[-1].__cause__ or chain[-1].__context__):
+        chain.append(cause)
+    return chain
+
+
+def refused_path(error: BaseException) -> str | None:
+    """The path and the system's reason, where `error` comes from one that may not be read or written."""
+    for each in causes(error):
+        if isinstance(each, OSError) and each.errno in _REFUSALS and each.filename:
+            return f"{each.filename}: {each.strerror}"
+    return None
+
+
+def install_command(extra: str) -> str:
+    return f'In a clone of ovdu, run: pip install ".[{extra}]"'
+
+
 def import_extra(module: str, *, extra: str, purpose: str) -> ModuleType:
     """Import an optional dependency, or say how to install it."""
     try:
         return importlib.import_module(module)
     except ImportError as error:
-        raise OvduError(
-            f"{purpose} needs the '{extra}' extra ({error}). "
-            f'In a clone of ovdu, run: pip install ".[{extra}]"'
-        ) from error
+        raise OvduError(f"{purpose} needs the '{extra}' extra ({error}). {install_command(extra)}") from error

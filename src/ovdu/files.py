@@ -5,10 +5,11 @@ import glob
 import io
 import json
 import os
+import re
 import shutil
 import tomllib
 import uuid
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import Any
@@ -18,6 +19,27 @@ from pydantic_core import to_jsonable_python
 from ovdu.errors import OvduError
 
 MAX_SETTINGS_BYTES = 4 * 2**20
+
+_HEAD_BYTES = 256
+_PLACEHOLDERS = {
+    rb"version https://(git-lfs|hawser)": "a Git LFS pointer; `git lfs pull` fetches the real file",
+    rb"(\.\./)*(\.git)?/annex/objects/": "a git-annex pointer; `git annex get` fetches the real file",
+    rb"(?i)\s*<(!doctype )?html": "a web page that was saved in place of the real file",
+}
+
+
+def placeholder(content: bytes | Path) -> str | None:
+    """What a file is, if a tool has left it under the name of the real one."""
+    if isinstance(content, Path):
+        with content.open("rb") as file:
+            content = file.read(_HEAD_BYTES)
+    return next((what for start, what in _PLACEHOLDERS.items() if re.match(start, content)), None)
+
+
+def refuse_placeholders(paths: Iterable[Path]) -> None:
+    for path in filter(Path.is_file, paths):
+        if what := placeholder(path):
+            raise OvduError(f"{path} is {what}.")
 
 
 def decode_text(data: bytes, *, errors: str = "strict", newline: str | None = None) -> str:
@@ -29,6 +51,7 @@ def read_text(path: Path, *, max_bytes: int = MAX_SETTINGS_BYTES, newline: str |
     try:
         if path.stat().st_size > max_bytes:
             raise OvduError(f"{path} is over the limit of {max_bytes // 2**20} MB for such a file.")
+        refuse_placeholders([path])
         return decode_text(path.read_bytes(), newline=newline)
     except UnicodeDecodeError as error:
         raise OvduError(f"{path} is not UTF-8 text ({error.reason}). Save it as UTF-8.") from error

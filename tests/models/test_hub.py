@@ -1,5 +1,6 @@
 """Models by their hub id, from a stand-in for the hub that answers inside this process."""
 
+import errno
 import hashlib
 import importlib
 import shutil
@@ -9,9 +10,11 @@ import time
 import huggingface_hub
 import pytest
 from huggingface_hub import constants
+from huggingface_hub.errors import OfflineModeIsEnabled
 from huggingface_hub.utils._http import default_client_factory, hf_request_event_hook
 
 import ovdu
+from ovdu.files import remove
 
 NAME = "someone/tiny"
 http = importlib.import_module(type(default_client_factory()).__module__.partition(".")[0])
@@ -101,6 +104,35 @@ def test_a_model_that_was_downloaded_once_needs_no_network(declared, hub, model,
     monkeypatch.setattr(constants, "HF_HUB_OFFLINE", declared)
     monkeypatch.setattr(time, "sleep", lambda seconds: pytest.fail("it waits for the network"))
     assert ovdu.load_model(NAME).fingerprint == model.fingerprint
+
+
+@pytest.mark.parametrize(
+    "error", [OfflineModeIsEnabled(), OSError(errno.EROFS, "Read-only file system", "refs")]
+)
+def test_a_cached_model_loads_whatever_stops_a_download(error, hub, model, monkeypatch):
+    """Some releases of the client raise the first, where the cache lacks their list of the model's files."""
+
+    def download(*arguments, local_files_only=False, **options):
+        if not local_files_only:
+            raise error
+        return huggingface_hub.snapshot_download(*arguments, local_files_only=True, **options)
+
+    ovdu.load_model(NAME)
+    monkeypatch.setattr("ovdu.models.hub.snapshot_download", download)
+    assert ovdu.load_model(NAME).fingerprint == model.fingerprint
+
+
+def test_a_cache_that_another_release_filled_loads_offline(hub, model, tmp_path, monkeypatch):
+    ovdu.load_model(NAME)
+    remove(*(tmp_path / "hub").glob("*/trees"))
+    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
+    assert ovdu.load_model(NAME).fingerprint == model.fingerprint
+
+
+def test_an_unwritable_home_is_named_and_the_network_is_not_blamed(hub, tmp_path):
+    (tmp_path / "hub").write_text("A file in the folder's place stops root too.")
+    with pytest.raises(ovdu.OvduError, match=r"refuses .*hub.*HF_HOME moves that\.$"):
+        ovdu.load_model(NAME)
 
 
 def test_a_model_that_was_never_downloaded_is_explained_offline(hub, monkeypatch):

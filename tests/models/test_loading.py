@@ -1,6 +1,7 @@
 import json
 import os
 import shutil
+import zipfile
 
 import open_clip
 import pytest
@@ -10,7 +11,7 @@ import transformers
 from torch.testing import assert_close
 
 import ovdu
-from ovdu.models.devices import choose_device
+from ovdu.models.devices import choose_device, without_tf32
 from ovdu.runs.checkpoint import save_checkpoint
 from ovdu.scoring.embedding import embed
 from ovdu.scoring.zero_shot import text_features
@@ -156,6 +157,16 @@ def test_an_absent_device_is_refused_with_those_present():
         choose_device("cuda:99")
 
 
+def test_tf32_is_off_inside_and_as_the_caller_had_it_afterwards():
+    def convolutions():
+        cudnn = torch.backends.cudnn
+        return cudnn.conv.fp32_precision == "tf32" if hasattr(cudnn, "conv") else cudnn.allow_tf32
+
+    with without_tf32(torch.device("cuda")):
+        assert not convolutions()
+    assert convolutions()
+
+
 def test_a_checkpoints_own_code_is_not_run(copy_of, model, tmp_path):
     folder = copy_of("siglip")
     (folder / "custom.py").write_text(f"open({str(tmp_path / 'ran')!r}, 'w').close()")
@@ -253,6 +264,40 @@ def test_a_bare_file_gets_its_architectures_preprocessing_and_a_warning_of_gelu(
     assert by_file.fingerprint == by_tag.fingerprint
     assert by_file.keys[1] != by_tag.keys[1]
     assert by_file.readout_key != by_tag.readout_key
+
+
+def test_where_tags_disagree_a_bare_file_needs_a_tag_or_its_configuration(tagged, monkeypatch, warned):
+    def load(weights):
+        model = ovdu.load_model(f"open_clip:Tiny/{weights}")
+        activation = model.library.vision.transformer.resblocks[0].mlp.gelu
+        return model.library.vision.preprocess_cfg["mean"][0], type(activation).__name__
+
+    monkeypatch.setitem(open_clip.pretrained._PRETRAINED["Tiny"], "second", open_clip.pretrained._mccfg())
+    file = shutil.copy(tagged, tagged.with_name("a+b.safetensors"))
+    with pytest.raises(ovdu.OvduError, match=r"differ in mean, std.*\+TAG.*first, second"):
+        load(file)
+    assert load(f"{file}+first") == (0.5, "QuickGELU")
+    assert load(f"{file}+first+gelu") == (0.5, "GELU")
+    assert load(f"{file}+second") == (0, "GELU")
+
+    stated = {
+        "model_cfg": open_clip.get_model_config("Tiny-quickgelu"),
+        "preprocess_cfg": {"mean": [0.25] * 3},
+    }
+    (config := tagged.with_name("open_clip_config.json")).write_text(json.dumps(stated))
+    assert load(file) == (0.25, "QuickGELU")
+    assert not warned
+    rewrite_json(config, lambda content: content["model_cfg"]["vision_cfg"].update(image_size=64))
+    with pytest.raises(ovdu.OvduError, match="image_size is 64 and not 32"):
+        load(file)
+
+
+def test_a_torchscript_archive_is_refused_as_one(tagged):
+    with zipfile.ZipFile(file := tagged.with_name("ViT.pt"), "w") as archive:
+        archive.writestr("ViT/constants.pkl", "")
+    for name in (f"open_clip:Tiny/{file}", file):
+        with pytest.raises(ovdu.OvduError, match=r"TorchScript archive.*use its tag"):
+            ovdu.load_model(name)
 
 
 def test_a_warning_from_loading_is_in_the_record_of_a_later_run(tagged, data, tmp_path):

@@ -32,12 +32,33 @@ def send(tensor: Tensor, device: torch.device) -> Tensor:
 
 
 @contextmanager
+def without_tf32(device: torch.device) -> Iterator[None]:
+    """CUDA rounds a convolution's factors to 11 bits by default, and a product's if the caller says so."""
+    matmul, cudnn = torch.backends.cuda.matmul, torch.backends.cudnn
+    # Since 2.9, torch refuses to read the old switches once a caller has set the new ones.
+    is_new = hasattr(torch.backends, "fp32_precision")
+    name, off = ("fp32_precision", "ieee") if is_new else ("allow_tf32", False)
+    switches = [matmul, getattr(cudnn, "conv", cudnn)] if device.type == "cuda" else []
+    before = [getattr(switch, name) for switch in switches]
+    try:
+        for switch in switches:
+            setattr(switch, name, off)
+        yield
+    finally:
+        for switch, value in zip(switches, before, strict=True):
+            setattr(switch, name, value)
+
+
+@contextmanager
 def explaining_memory(remedy: str) -> Iterator[None]:
     try:
         yield
-    except (RuntimeError, MemoryError) as error:
+    except (RuntimeError, OSError, MemoryError) as error:
         # Only CUDA has an exception of its own for this: the CPU and MPS raise a plain RuntimeError.
-        said = any(words in str(error) for words in ("out of memory", "can't allocate memory"))
+        said = any(
+            words in str(error)
+            for words in ("out of memory", "can't allocate memory", "Cannot allocate memory")
+        )
         if said or isinstance(error, torch.OutOfMemoryError | MemoryError):
             raise OvduError(f"Out of memory. {remedy}") from error
         raise

@@ -1,16 +1,24 @@
 """Calling into the libraries quietly, and explaining their failures."""
 
 import pickle
+import re
 from collections.abc import Iterator
 from contextlib import contextmanager
 
 import torch
-from huggingface_hub.errors import GatedRepoError, RepositoryNotFoundError
+from huggingface_hub.errors import (
+    GatedRepoError,
+    HfHubHTTPError,
+    LocalEntryNotFoundError,
+    RepositoryNotFoundError,
+)
 
-from ovdu.errors import OvduError
+from ovdu.errors import OvduError, causes, detail, refused_path
+from ovdu.models.devices import SMALLER_MODEL, explaining_memory
 from ovdu.models.library import unsupported
 
 _LOG_IN = "run `hf auth login` or set HF_TOKEN"
+_OF_THE_NETWORK = ConnectionError, TimeoutError, LocalEntryNotFoundError, HfHubHTTPError
 
 
 @contextmanager
@@ -33,7 +41,7 @@ def quietly() -> Iterator[None]:
 def loading(name: str) -> Iterator[None]:
     """Load quietly, without touching the global generator, and explain a failure."""
     try:
-        with quietly(), torch.random.fork_rng(devices=[]):
+        with quietly(), torch.random.fork_rng(devices=[]), explaining_memory(SMALLER_MODEL):
             yield
     except OvduError:
         raise
@@ -46,16 +54,32 @@ def loading(name: str) -> Iterator[None]:
             f"There is no folder '{name}', and the hub shows no such model. Check the name. A private model "
             f"needs a login: {_LOG_IN}."
         ) from error
-    except pickle.UnpicklingError as error:
-        raise OvduError(
-            f"The weights file of '{name}' is damaged or holds more than tensors, and ovdu runs no code from "
-            "a model. Use the same weights as a .safetensors file."
-        ) from error
     except Exception as error:  # the hub, safetensors and both libraries each raise their own types
         if "trust_remote_code" in str(error):
             raise unsupported(name, "it needs code of its own, which ovdu never runs") from error
-        cause = str(error).strip().partition("\n")[0] or type(error).__name__
-        raise OvduError(
-            f"Cannot load the model '{name}': {cause}\nCheck the name or the folder. A hub model needs the "
-            "network once: after a broken download, run the command again."
-        ) from error
+        raise OvduError(f"Cannot load the model '{name}': {_explanation(error)}") from error
+
+
+def _explanation(error: Exception) -> str:
+    if refusal := refused_path(error):
+        return (
+            f"the system refuses {refusal}. Check its permissions. Downloads go to a cache in the home "
+            "folder, and HF_HOME moves that."
+        )
+    if any(isinstance(each, pickle.UnpicklingError) for each in causes(error)):
+        found = re.search(r"GLOBAL (\S+)", str(error))
+        return (
+            f"its weights file is damaged or holds more than tensors{f' ({found[1]})' if found else ''}, and "
+            "ovdu runs no code from a model. Use the same weights as a .safetensors file."
+        )
+    if any(map(_is_of_the_network, causes(error))):
+        return (
+            f"{detail(error)}\nCheck the name. A hub model needs the network once: after a broken download, "
+            "run the command again."
+        )
+    return detail(error)
+
+
+def _is_of_the_network(error: BaseException) -> bool:
+    from_a_client = type(error).__module__.startswith(("http", "urllib", "requests", "ssl"))
+    return from_a_client or isinstance(error, _OF_THE_NETWORK)

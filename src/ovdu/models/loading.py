@@ -1,7 +1,6 @@
 """From a hub id, a folder, an open_clip name or a module in memory to a `Model`."""
 
 import copy
-import json
 import re
 from collections.abc import Iterable
 from dataclasses import replace
@@ -11,12 +10,20 @@ from typing import Any
 from torch import nn
 
 from ovdu.errors import OvduError, import_extra
+from ovdu.files import read_json, refuse_placeholders
 from ovdu.models.devices import SMALLER_MODEL, choose_device, explaining_memory
 from ovdu.models.guards import loading
-from ovdu.models.hub import folder_of
+from ovdu.models.hub import SETTINGS, folder_of
 from ovdu.models.library import Library, unmerged_adapter, unsupported
 from ovdu.models.model import Model
-from ovdu.models.weight_files import OF_OPEN_CLIP, folder_with_weights, refuse_other_formats
+from ovdu.models.proof import require_working
+from ovdu.models.weight_files import (
+    OF_OPEN_CLIP,
+    file_and_tag,
+    folder_with_weights,
+    refuse_other_formats,
+    require_tensor_files,
+)
 from ovdu.progress import recorded_warnings, warn, working
 
 IN_MEMORY = "(in memory)"
@@ -28,13 +35,14 @@ def locate(name: str | Path) -> str:
     name = str(name)
     if name.startswith(_OPEN_CLIP):
         architecture, _, weights = name.partition("/")
-        file = Path(weights).expanduser()
-        return f"{architecture}/{file.absolute()}" if weights and file.is_file() else name
+        file, tag = file_and_tag(weights)
+        return f"{architecture}/{file}{f'+{tag}' if tag else ''}" if file else name
     path = Path(name).expanduser()
     if path.is_dir():
         return str(path.absolute())
     _refuse_broken_links([path])
-    if path.exists():
+    if path.is_file():
+        require_tensor_files([path])
         refuse_other_formats(str(path))
     if path.exists() or not re.fullmatch(r"\w[\w.-]*(/\w[\w.-]*)?", name):
         raise OvduError(
@@ -47,11 +55,11 @@ def locate(name: str | Path) -> str:
 def load_checkpoint(name: str | Path, *, device: str | None = None, revision: str | None = None) -> Model:
     with recorded_warnings() as warnings:
         model = open_checkpoint(name, device=device, revision=revision)
-    return _hashed(replace(model, warnings=tuple(warnings)))
+    return _proven(replace(model, warnings=tuple(warnings)))
 
 
 def open_checkpoint(name: str | Path, *, device: str | None = None, revision: str | None = None) -> Model:
-    """Without reading the weights that are never used, as hashing them would."""
+    """Without reading the weights that are never used, as hashing and trying them would."""
     choose_device(device)
     name = locate(name)
     with working("Loading the model"), loading(name):
@@ -61,21 +69,26 @@ def open_checkpoint(name: str | Path, *, device: str | None = None, revision: st
             return _wrap(_open_clip_library().load(name.removeprefix(_OPEN_CLIP)), name, None, device)
         folder = folder_of(name, revision)
         commit = None if Path(name).is_dir() else folder.name
-        return _wrap(_library_of(name, commit, folder), name, commit, device)
+        try:
+            library = _library_of(name, commit, folder)
+        except Exception:  # one that no library reads does no harm, so they are blamed only now
+            refuse_placeholders(path for pattern in SETTINGS for path in folder.glob(pattern))
+            raise
+        return _wrap(library, name, commit, device)
 
 
 def _library_of(name: str, commit: str | None, folder: Path) -> Library:
     """`folder` may lack the weights as yet, so that nothing large is downloaded in vain."""
     _refuse_broken_links(path for pattern in ("*.json", *OF_OPEN_CLIP) for path in folder.glob(pattern))
     file = folder / "config.json"
-    config = json.loads(file.read_bytes()) if file.is_file() else {}
+    config = read_json(file) if file.is_file() else {}
+    if any(folder.glob("adapter_config.json")) or any(folder.glob("adapter_model.*")):
+        raise unmerged_adapter(name)
     # Some models come in both formats. Others have a config.json for timm, or for a wrapper.
     if (folder / "open_clip_config.json").is_file() and config.get("model_type") not in ("clip", "siglip"):
         adapter = _open_clip_library()
         library: Library = adapter.load(f"local-dir:{folder_with_weights(name, commit, OF_OPEN_CLIP)}")
         return library
-    if (folder / "adapter_config.json").is_file():
-        raise unmerged_adapter(name)
     if not file.is_file():
         refuse_other_formats(name, commit)
         raise OvduError(
@@ -127,7 +140,7 @@ def adopt(
                     "This model has no saved processor. Pass ovdu.load_model(model, processor) in its place."
                 )
             library = wrap(native, processor or load_processor(str(folder_of(str(origin)))))
-        return _hashed(_wrap(library, origin or IN_MEMORY, None, device))
+        return _proven(_wrap(library, origin or IN_MEMORY, None, device))
 
 
 def _uncompiled(module: nn.Module) -> nn.Module:
@@ -157,5 +170,7 @@ def _wrap(library: Library, name: str, revision: str | None, device: str | None)
     return Model(name, revision, library, library.tower, library.readout, weights)
 
 
-def _hashed(model: Model) -> Model:
+def _proven(model: Model) -> Model:
+    with working("Trying the model"), loading(model.name):
+        require_working(model)
     return replace(model, known_digests=model.digests)

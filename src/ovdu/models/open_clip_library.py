@@ -13,21 +13,19 @@ from open_clip.transform import PreprocessCfg, image_transform_v2
 from PIL import Image
 from torch import nn
 
-from ovdu.errors import OvduError, unknown
+from ovdu.errors import unknown
 from ovdu.models.families import clip, siglip
 from ovdu.models.hub import folder_of
 from ovdu.models.library import describe, unsupported
+from ovdu.models.open_clip_weights import options_for, refuse_resized_tensors, weights_in
 from ovdu.models.parts import Weights
 from ovdu.models.readout import TextReadout
 from ovdu.models.rearranging import Order, rearranged
 from ovdu.models.tokens import Tokens
 from ovdu.models.tower import Tower
-from ovdu.progress import warn
+from ovdu.models.weight_files import file_and_tag, require_tensor_files
 
 _SELF_DESCRIBING = ("local-dir:", "hf-hub:")
-_WITH_GELU = "+gelu"
-"""After a tag: the architecture's activation, not the one that it was trained with. The paper ran CLIP so."""
-_PREPROCESSING_KEYS = ("mean", "std", "interpolation", "resize_mode")
 
 
 class OpenClipLibrary:
@@ -92,11 +90,16 @@ class OpenClipLibrary:
 
 
 def load(name: str) -> OpenClipLibrary:
-    """`name` is `ARCHITECTURE/TAG`, `ARCHITECTURE/FILE`, `local-dir:FOLDER` or `hf-hub:ID`."""
+    """`name` is `local-dir:FOLDER`, `hf-hub:ID`, or `ARCHITECTURE/` and then `TAG`, `FILE` or `FILE+TAG`."""
     architecture, _, weights = (name, "", "") if name.startswith(_SELF_DESCRIBING) else name.partition("/")
     _read_config(architecture)
-    options = {} if name.startswith(_SELF_DESCRIBING) else _options_for(architecture, weights)
+    options = {} if name.startswith(_SELF_DESCRIBING) else options_for(architecture, weights)
+    folder = name.removeprefix("local-dir:")
+    file = file_and_tag(weights)[0] if folder == name else weights_in(Path(folder))
+    require_tensor_files([file] if file else [])
     native = open_clip.create_model(architecture, require_pretrained=True, weights_only=True, **options)
+    if file:
+        refuse_resized_tensors(file, native)
     return OpenClipLibrary(native, architecture)
 
 
@@ -121,22 +124,6 @@ def _read_config(architecture: str) -> dict[str, Any]:
     if "hf_model_name" in config.get("text_cfg", {}) or "multimodal_cfg" in config:
         raise unsupported(architecture, "its text tower is not CLIP's or SigLIP's")
     return config
-
-
-def _options_for(architecture: str, weights: str) -> dict[str, Any]:
-    tags = open_clip.list_pretrained_tags_by_model(architecture)
-    name = weights.removesuffix(_WITH_GELU)
-    if tag := open_clip.get_pretrained_cfg(architecture, name):
-        return {"pretrained": name, "force_quick_gelu": name == weights and tag.get("quick_gelu", False)}
-    if not Path(weights).is_file():
-        hint = unknown(f"tag of {architecture}", weights, tags)
-        raise OvduError(f"{hint} A weights file may stand for the tag.")
-    # A bare file says nothing of its preprocessing, and open_clip's default is wrong for SigLIP.
-    known = [open_clip.get_pretrained_cfg(architecture, name) for name in tags]
-    preprocessing = {key: known[0][key] for key in _PREPROCESSING_KEYS} if known else {}
-    if f"{architecture}-quickgelu" in open_clip.list_models():
-        warn(f"Running {weights} with GELU. OpenAI's and MetaCLIP's weights need {architecture}-quickgelu.")
-    return {"pretrained": weights, "force_preprocess_cfg": preprocessing}
 
 
 def _describe(native: Any, architecture: str) -> Tower:

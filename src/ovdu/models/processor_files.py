@@ -7,7 +7,7 @@ from typing import Any
 
 from transformers import AutoProcessor
 
-from ovdu.errors import OvduError
+from ovdu.errors import OvduError, detail, refused_path
 
 _FILES = (
     *("*processor_config.json", "chat_template.*", "tokenizer*", "*.model"),
@@ -20,10 +20,12 @@ def load_processor(name: str, revision: str | None = None) -> Any:
     try:
         processor = AutoProcessor.from_pretrained(name, revision=revision, trust_remote_code=False)
     except (OSError, TypeError, ValueError) as error:
-        if not Path(name).is_dir():
+        if not Path(name).is_dir() or refused_path(error):
             raise
-        cause = str(error).strip().partition("\n")[0]
-        raise OvduError(f"{name} lacks its tokenizer or its image processor ({cause}). {remedy}") from error
+        raise OvduError(
+            f"{name} lacks its tokenizer or its image processor, or cannot load one ({detail(error)}). "
+            f"{remedy}"
+        ) from error
     # Without its files, transformers makes up a tokenizer that turns every prompt into the same tokens.
     tokenizer = getattr(processor, "tokenizer", None)
     if tokenizer is None or len(tokenizer) <= len(tokenizer.all_special_tokens):

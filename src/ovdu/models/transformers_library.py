@@ -25,7 +25,7 @@ from ovdu.models.processor_files import load_processor, save_processor
 from ovdu.models.readout import Readout, TextReadout
 from ovdu.models.rearranging import Order, rearranged
 from ovdu.models.tokens import Tokens
-from ovdu.models.weight_files import OF_TRANSFORMERS, folder_with_weights
+from ovdu.models.weight_files import OF_TRANSFORMERS, folder_with_weights, refuse_unfitting_tensors
 
 _DETECTORS = ("owlvit", "owlv2")
 _FAMILIES = {
@@ -100,17 +100,13 @@ def load(name: str, commit: str | None, folder: Path, config: dict[str, Any]) ->
         folder,
         dtype="auto" if is_generative else torch.float32,
         output_loading_info=True,
+        ignore_mismatched_sizes=True,  # they are refused below, by name
         trust_remote_code=False,
     )
-    if missing := sorted(report["missing_keys"]):
-        if "text_model.final_layer_norm.weight" in missing and not any(
-            "vision_model" in key for key in missing
-        ):
-            raise without_text_tower(name)
-        raise OvduError(
-            f"The checkpoint '{name}' lacks {len(missing)} tensors, such as {missing[0]}, which would be "
-            "random. Use a complete checkpoint."
-        )
+    missing = report["missing_keys"]
+    if "text_model.final_layer_norm.weight" in missing and not any("vision_model" in key for key in missing):
+        raise without_text_tower(name)
+    refuse_unfitting_tensors(name, missing, report["unexpected_keys"], report["mismatched_keys"])
     return wrap(native, processor, folder)
 
 
@@ -126,6 +122,12 @@ def kind_of(name: str, config: dict[str, Any]) -> Any:
     model_type = config.get("model_type", "unknown")
     if model_type.endswith("_vision_model") or "pretrained_cfg" in config:  # the latter is timm's
         raise without_text_tower(name)
+    if "mm_vision_tower" in config and "vision_config" not in config:
+        raise OvduError(
+            f"'{name}' is a LLaVA in its authors' original format, which loads its tower from another model "
+            f"({config['mm_vision_tower']}), and so would not use an edited one. Use its conversion to "
+            "transformers' own LLaVA, such as those of llava-hf."
+        )
     if model_type not in (known := (*_FAMILIES, *generative.FAMILIES)):
         raise unsupported(model_type, f"its model type is none of {', '.join(known)}")
     if config.get("quantization_config") or config.get("quantization"):  # the latter is MLX's

@@ -13,7 +13,7 @@ from ovdu.cache import content_key, shared_cache
 from ovdu.data.catalogue import Sample
 from ovdu.data.pictures import load
 from ovdu.data.views import ORIGINAL, View
-from ovdu.models.devices import SMALLER_MODEL, explaining_memory
+from ovdu.models.devices import SMALLER_MODEL, explaining_memory, without_tf32
 from ovdu.models.model import Model
 from ovdu.models.tokens import Tokens
 from ovdu.models.tower import PIXELS
@@ -91,6 +91,7 @@ def read_tokens(
 
     @torch.no_grad()
     @explaining_memory(SMALLER_MODEL)
+    @without_tf32(device)
     def finish(batch: list[_Start]) -> list[T]:
         found: dict[int, Tokens] = {}
         for start in {item.depth for item in batch}:

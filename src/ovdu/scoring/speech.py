@@ -9,7 +9,7 @@ from ovdu.cache import content_key, shared_cache
 from ovdu.data.catalogue import Sample
 from ovdu.data.pictures import load
 from ovdu.data.views import ORIGINAL, View
-from ovdu.models.devices import SMALLER_MODEL, explaining_memory
+from ovdu.models.devices import SMALLER_MODEL, explaining_memory, without_tf32
 from ovdu.models.generative.prompter import Size
 from ovdu.models.model import Model
 from ovdu.progress import track
@@ -38,6 +38,7 @@ def of_features(
 
     @torch.no_grad()
     @explaining_memory(SMALLER_MODEL)
+    @without_tf32(model.device)
     def compute() -> dict[str, Tensor]:
         size = view.apply(load(sample)).size if model.is_tiled else None
         features = outputs("features", [model], [sample], view)[0][0]

@@ -10,6 +10,7 @@ from torch import Tensor
 from ovdu.cache import content_key, shared_cache
 from ovdu.data.catalogue import Sample
 from ovdu.data.views import ORIGINAL, View
+from ovdu.models.devices import without_tf32
 from ovdu.models.model import Model
 from ovdu.models.readout import TextReadout
 from ovdu.progress import track
@@ -31,7 +32,9 @@ def text_features(
     # Alone on a processor, a prompt gives the same bits whatever else was cached.
     size = 1 if model.device.type == "cpu" else batch_size(model)
     for batch in batched(track(missing, "Reading prompts"), size):
-        for index, feature in zip(batch, tower.encode(rows[batch]).cpu(), strict=True):
+        with without_tf32(model.device):
+            encoded = tower.encode(rows[batch]).cpu()
+        for index, feature in zip(batch, encoded, strict=True):
             found[keys[index]] = feature
             cache.put(keys[index], {"text": feature})
     features = torch.stack([found[key] for key in keys]).unflatten(0, tokens.shape[:2])
