@@ -42,6 +42,7 @@ for name, use in features.items():
         use()
     except ovdu.OvduError as error:
         found[name] = str(error).rpartition("run: ")[2]
+found["heic"] = [each.reason.rpartition("run: ")[2] for each in ovdu.inspect_data({"phone": "phone"}).skipped]
 with open("found.json", "w") as file:
     json.dump(found, file)
 """
@@ -74,6 +75,12 @@ def test_the_core_works_in_silence_and_each_feature_names_its_install_command(da
     for wnid in ("n01440764", "n01443537"):
         (tmp_path / "imagenet" / wnid).mkdir(parents=True)
         (tmp_path / "imagenet" / wnid / "1.png").write_bytes((data / "ink/bars/000.png").read_bytes())
+    for name in ("1.heic", "2.hif", "3.png"):
+        (tmp_path / "phone").mkdir(exist_ok=True)
+        content = (
+            (data / "ink/bars/000.png").read_bytes() if "png" in name else b"\0\0\0\x18ftypheic" + bytes(32)
+        )
+        (tmp_path / "phone" / name).write_bytes(content)
     settings = {"data": str(data), "model": str(checkpoint), "forget": "ink", "seen_fraction": 1, **TMS}
     settings |= {"shots": 4, "test_per_cell": 2}
     command = [sys.executable, "-S", "-c", _SCRIPT, json.dumps(settings)]
@@ -88,5 +95,6 @@ def test_the_core_works_in_silence_and_each_feature_names_its_install_command(da
         "open_clip": 'pip install ".[open-clip]"',
         "imagenet": 'pip install ".[open-clip]"',
         "parquet": 'pip install ".[datasets]"',
+        "heic": ['pip install ".[heic]"'] * 2,
         "scheduler": 'pip install ".[dask]"',
     }

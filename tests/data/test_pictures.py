@@ -85,12 +85,13 @@ def png_claiming(width, height):
     [
         (b"", "empty file"),
         (b"<html>Not found</html>", "not a picture"),
+        (b"version https://git-lfs.github.com/spec/v1", "Git LFS pointer"),
         (saved(PLAIN, "EPS"), "not a picture"),
         (saved(PLAIN, "JPEG")[:-40], "damaged"),
         (png_claiming(16_000, 16_000), "250 megapixels"),
         (png_claiming(90_000, 90_000), "250 megapixels"),
     ],
-    ids=["empty", "text", "PostScript", "truncated", "large", "huge"],
+    ids=["empty", "text", "pointer", "PostScript", "truncated", "large", "huge"],
 )
 def test_an_unusable_picture_is_refused_with_the_reason(data, reason):
     with pytest.raises(OvduError, match=reason):
@@ -128,6 +129,13 @@ def test_every_file_is_a_picture_a_side_file_or_skipped(tmp_path):
     write_pictures(tmp_path, [*pictures, ".private/1.png", *(f"{name}/1.png" for name in bins)])
     for name in ("A.xmp", "A.json", "._A.JPG", ".DS_Store", "Thumbs.db", "LICENSE", "a.tar.gz", "clip.mov"):
         (tmp_path / name).write_bytes(b"other")
+    for name in (
+        "A.JPG:Zone.Identifier",
+        "moved.png\uf03aZone.Identifier",
+        "A.JPG:com.dropbox.attrs",
+        "1:30.mov",
+    ):
+        (tmp_path / name).write_bytes(b"other")
     (tmp_path / "drawing.eps").write_bytes(saved(PLAIN, "EPS"))
     for name, target in {"gone": "absent", "gone.jpg": "absent", "self": "self", "up": "."}.items():
         (tmp_path / name).symlink_to(target)
@@ -137,7 +145,7 @@ def test_every_file_is_a_picture_a_side_file_or_skipped(tmp_path):
     assert [each.name for each in found] == [f"{tmp_path}/{name}" for name in pictures]
     assert {each.path.removeprefix(f"{tmp_path}/"): each.reason for each in skipped} == {
         **dict.fromkeys(("gone", "gone.jpg", "self"), "a link that leads nowhere"),
-        **dict.fromkeys(("clip.mov", "drawing.eps"), "not a picture in a supported format"),
+        **dict.fromkeys(("clip.mov", "1:30.mov", "drawing.eps"), "not a picture in a supported format"),
         ".private": "a hidden folder",
         "a.tar.gz": "an archive; unpack it",
         "up": "a link back to a folder above it",
@@ -150,3 +158,14 @@ def test_every_file_is_a_picture_a_side_file_or_skipped(tmp_path):
 def test_a_transparent_heic_can_be_seen_without_its_alpha(tmp_path):
     (tmp_path / "a.heic").write_bytes(VARIANTS["transparent HEIC"][0])
     assert is_transparent(verify(loose_pictures([tmp_path]))[0][0])
+
+
+@pytest.mark.parametrize("step", ["PIL.ImageFile.ImageFile.load", "PIL.ImageOps.exif_transpose"])
+def test_a_sound_picture_is_neither_skipped_nor_left_sideways_for_lack_of_memory(step, tmp_path, monkeypatch):
+    def fail(*arguments, **options):
+        raise MemoryError
+
+    pictures = list(loose_pictures([write_pictures(tmp_path, ["a.png"])]))
+    monkeypatch.setattr(step, fail)
+    with pytest.raises(OvduError, match=r"too little memory to decode .*a\.png"):
+        verify(pictures)

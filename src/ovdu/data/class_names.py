@@ -8,8 +8,8 @@ from pathlib import Path
 
 from ovdu.data.catalogue import Catalogue
 from ovdu.data.messages import a_few, warn_of
+from ovdu.data.readers.delimited import DELIMITERS, delimited_rows, find_header
 from ovdu.data.readers.layout import is_wnid
-from ovdu.data.readers.manifest import DELIMITERS, delimited_rows, find_header
 from ovdu.errors import OvduError, import_extra
 from ovdu.files import read_text
 from ovdu.names import name_key
@@ -88,7 +88,8 @@ def _rows(file: Path, class_keys: Collection[str]) -> list[_Row]:
     columns = {name_key(name): name for name in header.names if name_key(name) in ("class", "name")}
     if len(columns) < 2:
         return [_plain_row(line, class_keys) for line in text.splitlines() if line.strip(f"{DELIMITERS} ")]
-    rows = (row for _, row in delimited_rows(text, file, header, columns) if any(row.values()))
+    found = delimited_rows(text, file, header, columns, lambda value: name_key(value) in class_keys)
+    rows = (row for _, row in found if any(row.values()))
     return [(header.delimiter.join(row.values()), row["class"], row["name"]) for row in rows]
 
 

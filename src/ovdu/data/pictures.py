@@ -6,7 +6,6 @@ import math
 import os
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import suppress
 from itertools import islice
 from pathlib import Path
 from typing import TypeVar
@@ -15,10 +14,10 @@ import numpy as np
 from PIL import Image, ImageOps, UnidentifiedImageError
 
 from ovdu.data.catalogue import Picture, Sample, Skipped
-from ovdu.data.formats import FORMATS, MAX_PIXELS, why_no_picture
+from ovdu.data.formats import FORMATS, MAX_PIXELS, why_no_picture, why_unknown
 from ovdu.data.messages import describe_skipped, no_pictures, warn_of_skipped
 from ovdu.data.readers.walk import picture_files
-from ovdu.errors import OvduError
+from ovdu.errors import OvduError, detail
 from ovdu.names import require_utf8
 from ovdu.progress import track
 
@@ -42,8 +41,7 @@ def decode(data: bytes, *, drop_alpha: bool = False) -> Image.Image:
         image: Image.Image = Image.open(io.BytesIO(data), formats=FORMATS)
         _require_bounded(image)
         image.load()
-        with suppress(Exception):  # Faulty EXIF data spoils no pixel, and viewers pass over it too.
-            ImageOps.exif_transpose(image, in_place=True)
+        _turn_upright(image)
         image = _in_eight_bits(image)
         image = image.convert("RGB") if drop_alpha else _on_white(image)
         return image.reduce(factor) if (factor := _excess(image)) > 1 else image
@@ -52,9 +50,20 @@ def decode(data: bytes, *, drop_alpha: bool = False) -> Image.Image:
     except Image.DecompressionBombError as error:
         raise OvduError(f"over the limit of {MAX_PIXELS // 10**6} megapixels") from error
     except UnidentifiedImageError as error:
-        raise OvduError("not a picture in a supported format" if data else "empty file") from error
+        raise OvduError(why_unknown(data) if data else "empty file") from error
     except Exception as error:  # Pillow's decoders report damage with many unrelated exception types
-        raise OvduError(f"damaged ({error})") from error
+        if isinstance(error, MemoryError) or "memory" in str(error).lower():
+            raise MemoryError from error
+        raise OvduError(f"damaged ({detail(error)})") from error
+
+
+def _turn_upright(image: Image.Image) -> None:
+    try:
+        ImageOps.exif_transpose(image, in_place=True)
+    except MemoryError:
+        raise
+    except Exception:  # Faulty EXIF data spoils no pixel, and viewers pass over it too.
+        return
 
 
 def _require_bounded(image: Image.Image) -> None:
@@ -101,6 +110,15 @@ def load(sample: Sample, *, drop_alpha: bool = False) -> Image.Image:
         return decode(data, drop_alpha=drop_alpha)
     except OvduError as error:
         raise OvduError(f"Cannot use {sample.picture.location}: {error}. Run the command again.") from error
+    except MemoryError as error:
+        raise _out_of_memory(sample.picture) from error
+
+
+def _out_of_memory(picture: Picture) -> OvduError:
+    """To skip it would make the results depend on how busy the machine is."""
+    return OvduError(
+        f"There is too little memory to decode {picture.location}. Free some, or make that picture smaller."
+    )
 
 
 def is_transparent(sample: Sample) -> bool:
@@ -116,6 +134,8 @@ def examine(picture: Picture) -> Sample | Skipped:
         decode(data)
     except OvduError as error:
         return Skipped(picture.location, str(error))
+    except MemoryError as error:
+        raise _out_of_memory(picture) from error
     return Sample(picture, hashlib.sha256(data).hexdigest())
 
 

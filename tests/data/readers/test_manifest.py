@@ -23,6 +23,10 @@ VARIANTS = {
     "title": 'Pictures by "domain", 2024;v2\nsep=,\n\n' + CLEAN,
     "quoted": "".join('"' + line.replace(",", '","') + '"\n' for line in CLEAN.splitlines()),
     "index column": "".join(f"{n or ''},{line}\n" for n, line in enumerate(CLEAN.splitlines())),
+    "line breaks in cells": 'path,class,domain,split,"notes\n(ours, yours)"\n'
+    + ROWS.replace("\n", ',"Seen on a wall.\r\nTags: a, b, ""c"", d, e, f\n"\n'),
+    "long cells": HEADER.replace("\n", ",mask\n") + ROWS.replace("\n", f",{'0' * 200_000}\n"),
+    "quotes inside a cell": HEADER.replace("\n", ",notes\n") + ROWS.replace("\n", ',"Big" at 12"\n'),
     "joined exports": CLEAN + CLEAN.replace("photo/", "./photo/"),
 }
 
@@ -40,6 +44,11 @@ def entries(catalogue):
 def test_a_manifest_as_people_save_it_reads_like_the_clean_one(tree, text):
     catalogue = read_manifest(tree, text)
     assert (entries(catalogue), catalogue.skipped) == (EXPECTED, ())
+
+
+@pytest.mark.parametrize("name", ["dog, Canis familiaris", "dog (young)", "[old] dog"])
+def test_a_name_that_only_resembles_a_list_is_a_name(tree, name):
+    assert name in read_manifest(tree, f'{CLEAN}photo/dog/01.png,"{name}",photo,\n').classes
 
 
 def test_json_lines_read_like_csv(tree):
@@ -87,6 +96,13 @@ def test_unusable_rows_are_skipped_with_the_reason(tree):
         ("m.csv", CLEAN.replace(",dog,", ",dog, small,"), "line 2, does not fit"),
         ("m.csv", CLEAN.replace(",dog,", ',"dog,'), "open quote"),
         ("m.csv", 'path,notes\na.png,"12 inch\nb.png,\n', "open quote"),
+        ("m.csv", 'path,notes\nphoto/dog/00.png,"big\nphoto/dog/01.png,12"\n', "line 2, has a stray quote"),
+        ("m.csv", "version https://git-lfs.github.com/spec/v1\n", "Git LFS pointer"),
+        *(
+            ("m.csv", CLEAN.replace(",dog,", f",{cell},"), "is a list or an object.*--column class=none")
+            for cell in ('"[0, 2]"', "['dog' 'cat']", '"{""choices"": [""dog""]}"', "\"('dog',)\"")
+        ),
+        ("m.csv", CLEAN + "photo/dog/01.png,dog|train,photo,\n", "is a list"),
         ("m.jsonl", '{"path": "a.png"}\n{"path"\n', "line 2, is not JSON"),
         ("m.jsonl", '[{"path": "a.png"}]', "not a JSON object"),
         ("m.xlsx", "", "save a spreadsheet as CSV"),

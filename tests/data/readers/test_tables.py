@@ -80,3 +80,20 @@ def test_a_damaged_parquet_file_is_named(tmp_path):
     (tmp_path / "cut.parquet").write_bytes(b"PAR1")
     with pytest.raises(OvduError, match=r"Cannot load the data set .*cut\.parquet"):
         read(tmp_path / "cut.parquet")
+
+
+@pytest.mark.parametrize("labels", [[[0], [0, 2]], [{"name": "dog"}] * 2, ['["dog"]', "cat"]])
+def test_a_list_or_an_object_is_never_made_a_class(labels, tmp_path):
+    table(paths(["photo"], ["dog"])).remove_columns("label").add_column("label", labels).to_parquet(
+        file := tmp_path / "tagged.parquet"
+    )
+    with pytest.raises(OvduError, match="is a list or an object"):
+        read(file)
+    assert len(read(file, columns={"class": "none"}).pictures) == 2
+
+
+def test_a_sound_table_is_not_blamed_for_an_unwritable_home(tmp_path, monkeypatch):
+    table(paths(DOMAINS, CLASSES)).to_parquet(file := tmp_path / "set.parquet")
+    monkeypatch.setattr(datasets.config, "HF_DATASETS_CACHE", file / "cache")
+    with pytest.raises(OvduError, match=r"the system refuses .*HF_HOME moves it\.$"):
+        read(file)

@@ -1,10 +1,11 @@
 """Which column of a manifest or table plays which role, and what one row says."""
 
+import re
 from collections.abc import Mapping, Sequence
 
-from ovdu.data.catalogue import SIDE_WORDS, Side, side_in
+from ovdu.data.catalogue import SIDE_WORDS, Catalogue, Side, side_in
 from ovdu.errors import OvduError, unknown
-from ovdu.names import loose_key
+from ovdu.names import loose_key, name_key
 from ovdu.progress import warn
 
 ROLE_NAMES: Mapping[str, tuple[str, ...]] = {
@@ -17,6 +18,8 @@ SIDES = "sides"
 """No role, but what the values of the split column stand for, as in `0:train,1:val,2:test`."""
 NO_COLUMN = "none"
 SORT_COLUMNS = ("score", "sorted_by", "describe", "unlike")
+_LIST = re.compile(r"""\[.*\]|\{.*\}|\(\s*["'\d].*,.*\)""", re.DOTALL)
+"""As JSON, Python, NumPy or a database writes one."""
 
 
 class NoPicturesError(OvduError):
@@ -68,6 +71,21 @@ def match_columns(header: Sequence[str], chosen: Mapping[str, str], origin: str)
 def empty_role(row: Mapping[str, str]) -> str | None:
     """The first role that a row needs and leaves empty."""
     return next((role for role in ("path", "domain", "class") if row.get(role) == ""), None)
+
+
+def refuse_lists(catalogue: Catalogue, origin: str) -> Catalogue:
+    """`dog|cat` is a list where a dog and a cat occur elsewhere too, and `tench, Tinca tinca` is a name."""
+    for role, names in {"class": catalogue.classes, "domain": catalogue.domains}.items():
+        keys = set(map(name_key, names))
+        for name in names:
+            parts = set(map(name_key, re.split(r"[,;|\n]", name)))
+            if _LIST.fullmatch(name) or (len(parts) > 1 and parts <= keys):
+                raise OvduError(
+                    f"In {origin}, the {role} {name[:80]!r} is a list or an object, where one name belongs. "
+                    f"Give each picture one {role}, choose another column with --column {role}=NAME, or read "
+                    f"none with --column {role}={NO_COLUMN}."
+                )
+    return catalogue
 
 
 def parse_side(value: str, chosen: Mapping[str, str], where: str) -> Side | None:

@@ -1,39 +1,29 @@
 """Reading a CSV, TSV or JSON Lines manifest, with one picture a row."""
 
-import csv
 import io
 import json
 import os
 import posixpath
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from functools import partial
 from itertools import islice
 from pathlib import Path
-from typing import NamedTuple
 
 from ovdu.data.catalogue import UNSORTED, Catalogue, Picture, Skipped
 from ovdu.data.formats import why_no_picture
-from ovdu.data.readers.columns import count_roles, empty_role, match_columns, parse_side
+from ovdu.data.readers.columns import count_roles, empty_role, match_columns, parse_side, refuse_lists
+from ovdu.data.readers.delimited import Header, delimited_rows, find_header
 from ovdu.data.readers.rows import MAX_LISTING_BYTES, catalogue_listed, listed_picture
 from ovdu.data.readers.walk import portable_name
 from ovdu.errors import OvduError
 from ovdu.files import read_text
-from ovdu.names import name_key
 from ovdu.progress import track
 
 _JSON_SUFFIXES = (".jsonl", ".ndjson")
 MANIFEST_SUFFIXES = (".csv", ".tsv", *_JSON_SUFFIXES)
-DELIMITERS = ",;\t|"
-_HEADER_WITHIN_LINES = 20
 
 _Rows = Iterable[tuple[int, dict[str, str]]]
 """Each row's line number, and its values by role."""
-
-
-class Header(NamedTuple):
-    line: int
-    delimiter: str
-    names: list[str]
 
 
 def read_manifest(path: Path, columns: Mapping[str, str], *, unsorted: bool = False) -> Catalogue:
@@ -44,8 +34,9 @@ def read_manifest(path: Path, columns: Mapping[str, str], *, unsorted: bool = Fa
         header = find_header(text, partial(count_roles, chosen=columns))
         matched = match_columns(header.names, columns, str(path))
         _refuse_rows_above(header, text, path)
-        rows = delimited_rows(text, path, header, matched)
-    return catalogue_listed(_entries(path, track(rows, "Reading the manifest"), columns, unsorted), str(path))
+        rows = delimited_rows(text, path, header, matched, partial(is_picture_beside, path))
+    entries = _entries(path, track(rows, "Reading the manifest"), columns, unsorted)
+    return refuse_lists(catalogue_listed(entries, str(path)), str(path))
 
 
 def listed_name(path: str) -> str:
@@ -68,48 +59,16 @@ def _entries(
             yield Skipped(row["path"] or where, f"no {role} on line {line}")
 
 
-def find_header(text: str, fit: Callable[[list[str]], int]) -> Header:
-    """The first line and delimiter whose names `fit` best, since a title may come before them."""
-    candidates = []
-    for number, line in enumerate(islice(io.StringIO(text), _HEADER_WITHIN_LINES), start=1):
-        for delimiter in DELIMITERS:
-            cells = csv.reader([line[: csv.field_size_limit()]], delimiter=delimiter, skipinitialspace=True)
-            candidates.append(Header(number, delimiter, [cell.strip() for cell in next(cells, [])]))
-    return max(candidates, key=lambda header: fit(header.names), default=Header(1, ",", []))
+def is_picture_beside(manifest: Path, name: str) -> bool:
+    file = manifest.parent / name.replace("\\", "/")
+    return os.path.isfile(file) and not why_no_picture(file)  # noqa: PTH113  it never raises
 
 
 def _refuse_rows_above(header: Header, text: str, path: Path) -> None:
     """A spreadsheet may sort its header in among the rows, and those above it would pass for a title."""
     for number, line in enumerate(islice(io.StringIO(text), header.line - 1), start=1):
-        cells = (cell.strip('" \n').replace("\\", "/") for cell in line.split(header.delimiter))
-        files = (path.parent / cell for cell in cells)
-        if any(os.path.isfile(file) and not why_no_picture(file) for file in files):  # noqa: PTH113
+        if any(is_picture_beside(path, cell.strip('" \n')) for cell in line.split(header.delimiter)):
             raise OvduError(f"{path}, line {number}, lists a picture above the header. Put the header first.")
-
-
-def delimited_rows(text: str, path: Path, header: Header, columns: Mapping[str, str]) -> _Rows:
-    start, delimiter, names = header
-    keys = list(map(name_key, names))
-    positions = {role: names.index(name) for role, name in columns.items()}
-    reader = csv.reader(islice(io.StringIO(text), start, None), delimiter=delimiter, skipinitialspace=True)
-    try:
-        for raw in reader:
-            values = [value.strip() for value in raw] + [""] * (len(names) - len(raw))
-            row = {role: values[position] for role, position in positions.items()}
-            if any(values[len(names) :]) or any(holds_a_row(value, header) for value in values):
-                raise csv.Error(f"does not fit the header's {len(names)} columns")
-            if list(map(name_key, values[: len(names)])) != keys:  # Joined exports repeat their header.
-                yield start + reader.line_num, row
-    except csv.Error as error:
-        raise OvduError(
-            f"{path}, line {start + reader.line_num}, {error}. "
-            f"Close any open quote, and put quotes round values that hold {delimiter!r}."
-        ) from error
-
-
-def holds_a_row(value: str, header: Header) -> bool:
-    """An open quote, in any column, would swallow the rows below it."""
-    return any(line.count(header.delimiter) >= len(header.names) - 1 for line in value.split("\n")[1:])
 
 
 def _json_rows(text: str, path: Path, columns: Mapping[str, str]) -> _Rows:

@@ -3,16 +3,15 @@
 Its columns are known, so none is guessed: a reviewer's own `label` or `file` column means nothing here.
 """
 
-import csv
-import io
 import re
-from itertools import islice
+from functools import partial
 from pathlib import Path
 from typing import NamedTuple
 
 from ovdu.data.catalogue import UNSORTED, Catalogue, Picture, Skipped
 from ovdu.data.messages import describe_skipped
-from ovdu.data.readers.manifest import find_header, holds_a_row, listed_name
+from ovdu.data.readers.delimited import find_header, records
+from ovdu.data.readers.manifest import is_picture_beside, listed_name
 from ovdu.data.readers.rows import MAX_LISTING_BYTES, listed_picture
 from ovdu.errors import OvduError, unknown
 from ovdu.files import read_text
@@ -36,33 +35,24 @@ def read_sorted(location: str | Path | None) -> SortedManifest | None:
     if path.suffix.lower() not in (".csv", ".tsv", ".txt") or not path.is_file():
         return None
     text = read_text(path, max_bytes=MAX_LISTING_BYTES, newline="")  # a line break may be part of a name
-    start, delimiter, names = header = find_header(
+    header = find_header(
         re.sub(r"\r\n?", "\n", text), lambda names: len(_KEYS.keys() & set(map(loose_key, names)))
     )
-    columns = [_KEYS.get(loose_key(name), "") for name in names]
+    columns = [_KEYS.get(loose_key(name), "") for name in header.names]
     if not ({"path", "domain"} <= set(columns) and {"score", "sorted_by"} & set(columns)):
         return None
-    lines, rows, line = islice(io.StringIO(text, newline=""), start, None), {}, start + 1
-    reader = csv.reader(lines, delimiter=delimiter, skipinitialspace=True, strict=True)
-    try:
-        for cells in reader:
-            if any(holds_a_row(cell, header) for cell in cells):
-                raise csv.Error("it takes in the rows below")
-            row = dict.fromkeys(columns, "") | dict(zip(columns, cells, strict=False))
-            if (
-                any(map(str.strip, cells)) and name_key(row["path"]) != "path"
-            ):  # joined files repeat the header
-                rows[line] = row
-            line = start + reader.line_num + 1
-    except csv.Error as error:
-        raise OvduError(
-            f"{path}, line {line}, has a stray quote ({error}). Close it, or remove it."
-        ) from error
+    rows = {}
+    for line, cells in records(text, path, header, partial(is_picture_beside, path)):
+        row = dict.fromkeys(columns, "") | dict(zip(columns, cells, strict=False))
+        if any(map(str.strip, cells)) and name_key(row["path"]) != "path":  # joined files repeat the header
+            rows[line] = row
     if "sorted_by" not in columns and not any(name_key(row["domain"]) in PILES for row in rows.values()):
         return None
     if twice := [name for name in COLUMNS if columns.count(name) > 1]:
         raise OvduError(f"{path} has two columns called {twice[0]}. Rename the one that does not count.")
-    return SortedManifest(path, rows, [name for name in names if name and loose_key(name) not in _KEYS])
+    return SortedManifest(
+        path, rows, [name for name in header.names if name and loose_key(name) not in _KEYS]
+    )
 
 
 def list_sorted(manifest: SortedManifest) -> tuple[Catalogue, dict[str, int]]:

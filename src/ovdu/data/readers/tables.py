@@ -1,6 +1,7 @@
 """Reading Hugging Face `datasets`: a hub id, Parquet files, or a folder from `save_to_disk`."""
 
 import glob
+import math
 import re
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
@@ -11,10 +12,11 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from ovdu.data.catalogue import SIDE_WORDS, Catalogue, Picture, Skipped, read_picture_file, side_in
-from ovdu.data.readers.columns import empty_role, match_columns, parse_side
+from ovdu.data.readers.columns import empty_role, match_columns, parse_side, refuse_lists
 from ovdu.data.readers.rows import catalogue_listed, listed_picture
 from ovdu.data.readers.walk import portable_name, visible_files
-from ovdu.errors import OvduError, import_extra
+from ovdu.errors import OvduError, detail, import_extra, refused_path
+from ovdu.files import refuse_placeholders
 from ovdu.progress import track, working
 
 _UNNAMED_SPLIT = "rows"
@@ -68,6 +70,7 @@ def read_hub(hub_id: str, columns: Mapping[str, str]) -> Catalogue:
 
 
 def read_saved(folder: Path, columns: Mapping[str, str]) -> Catalogue:
+    refuse_placeholders(folder.rglob("*.arrow"))
     with _loading(str(folder), "Save it again with save_to_disk.") as datasets:
         loaded = datasets.load_from_disk(str(folder))
     splits = loaded if isinstance(loaded, dict) else {_UNNAMED_SPLIT: loaded}
@@ -80,6 +83,7 @@ def read_parquet(folder: Path, files: Sequence[Path], columns: Mapping[str, str]
     Each is read alone, since each has its own names for the labels.
     """
     origin, tables = str(files[0] if len(files) == 1 else folder), []
+    refuse_placeholders(files)
     with _loading(origin, "Check that the Parquet files are complete.") as datasets:
         for file in track(files, "Reading Parquet files"):
             path = file.relative_to(folder)
@@ -104,7 +108,12 @@ def _loading(origin: str, remedy: str) -> Iterator[Any]:
     try:
         yield datasets
     except Exception as error:  # the network, Arrow and `datasets` each have exception types of their own
-        cause = str(error.__cause__ or error).strip().partition("\n")[0]
+        cause = detail(error.__cause__ or error)
+        if refusal := refused_path(error):
+            cause = f"the system refuses {refusal}"
+            remedy = (
+                "Check its permissions. `datasets` keeps a cache in the home folder, and HF_HOME moves it."
+            )
         raise OvduError(f"Cannot load the data set {origin} ({cause}). {remedy}") from error
     finally:
         datasets.logging.set_verbosity(verbosity)
@@ -117,7 +126,7 @@ def _catalogue(tables: Sequence[_Table], origin: str, folder: Path, columns: Map
     for table in sorted(tables, key=lambda table: table.split):
         entries.append(_entries(table, rows[table.split], origin, folder, columns))
         rows[table.split] += len(table.dataset)
-    return catalogue_listed(chain.from_iterable(entries), origin)
+    return refuse_lists(catalogue_listed(chain.from_iterable(entries), origin), origin)
 
 
 def _entries(
@@ -150,7 +159,14 @@ def _texts(dataset: Any, column: str) -> list[str]:
     if names := getattr(dataset.features[column], "names", None):
         by_index = {index: _MISSPELT.get((column, name), name) for index, name in enumerate(names)}
         values = [by_index.get(value) for value in values]
-    return ["" if value is None else str(value).strip() for value in values]
+    return list(map(_text, values))
+
+
+def _text(value: object) -> str:
+    """pandas writes a missing value as NaN, and some writers store names as bytes."""
+    if value is None or (isinstance(value, float) and math.isnan(value)):
+        return ""
+    return (value.decode(errors="replace") if isinstance(value, bytes) else str(value)).strip()
 
 
 def _file_names(pictures: Any) -> list[str]:

@@ -88,8 +88,14 @@ def picture_files(root: Path, skipped: list[Skipped]) -> Iterator[Path]:
         for name in names:
             if not (reason := why_no_picture(file := folder / name)):
                 yield file
-            elif not _SIDE_FILE.fullmatch(name):
+            elif not (_SIDE_FILE.fullmatch(name) or _is_stream(file)):
                 skipped.append(Skipped(str(file), reason))
+
+
+def _is_stream(file: Path) -> bool:
+    """Windows keeps notes on a file in streams, which a copy to Linux makes into files `NAME:STREAM`."""
+    owner, *stream = re.split("[:\uf03a]", file.name)
+    return "zone.identifier" in file.name.lower() or bool(stream and (file.parent / owner).is_file())
 
 
 def scan_tree(root: Path) -> Tree:
