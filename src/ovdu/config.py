@@ -42,7 +42,10 @@ def parse_names(value: Any) -> Any:
 
 def _names_in(path: Path) -> tuple[str, ...]:
     """One a line, where a comma is part of a name; or a single line of them, as it would be typed."""
-    lines = [line for line in read_text(path).splitlines() if line.strip(f"{_SEPARATORS} ")]
+    text = read_text(path)
+    if re.fullmatch(r"\s*(\[.*\]|\{.*\})\s*", text, re.DOTALL):
+        raise OvduError(f"{path} holds JSON or a Python list. Write one entry a line, without brackets.")
+    lines = [line for line in text.splitlines() if line.strip(f"{_SEPARATORS} ")]
     if len(lines) == 1:
         lines = re.split(f"[{_SEPARATORS}]", lines[0])
     if not (

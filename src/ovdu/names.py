@@ -8,6 +8,7 @@ from pathlib import PurePath
 from ovdu.errors import OvduError, unknown
 
 _NUMBERING = re.compile(r"^n?\d+[._\- ]+(?=[^\W\d])")
+_WHOLE_NUMBER = re.compile(r"\d{1,9}\.0+|\d(\.\d+)?e\+0\d")
 _WORD_BREAK = re.compile(r"_|(?<=[a-z]{2})(?=[A-Z])|(?<=[A-Z])(?=[A-Z][a-z]{2})")
 
 
@@ -19,6 +20,13 @@ def name_key(name: str) -> str:
 def loose_key(name: str) -> str:
     """For columns and benchmarks, where a hyphen makes no difference either."""
     return name_key(name.replace("-", ""))
+
+
+def cell_key(name: str) -> str:
+    """For domains and classes as people type and spreadsheets save them: `3.0` is `3`, `photo.` `photo`."""
+    plain = "".join(filter(str.isprintable, unicodedata.normalize("NFKC", name)))
+    key = name_key(plain).rstrip(".") or name_key(name)
+    return str(int(float(key))) if _WHOLE_NUMBER.fullmatch(key) and float(key).is_integer() else key
 
 
 def match_name(kind: str, name: str, choices: Iterable[str]) -> str:

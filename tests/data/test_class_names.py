@@ -2,6 +2,7 @@ import sys
 
 import pytest
 
+from ovdu.config import parse_names
 from ovdu.errors import OvduError
 from tests.data.trees import paths, read, write_pictures
 
@@ -36,7 +37,14 @@ def test_a_line_that_names_no_class_is_reported(tree, warned):
     assert "trian" in warned[0]
 
 
-@pytest.mark.parametrize(("text", "message"), [("cat\ndog\n", "names none"), ("dog,a\ndog,b\n", "both")])
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ("cat\ndog\n", "names none"),
+        ("dog,a\ndog,b\n", "both"),
+        ("dog,puppy,yes\ntrain,engine,no\n", "three columns"),
+    ],
+)
 def test_a_faulty_file_is_refused(tree, text, message):
     with pytest.raises(OvduError, match=message):
         names_from(tree, text)
@@ -48,6 +56,20 @@ def test_numbered_classes_ask_for_names(tmp_path, warned):
     assert not warned
     read(tmp_path)
     assert "--class-names" in warned[0]
+
+
+def test_class_numbers_that_pandas_made_floats_are_named_too(tree, warned):
+    (tree / "m.csv").write_text("path,class\nphoto/dog/00.png,0.0\nphoto/train/00.png,1.0\n")
+    (tree / "names.txt").write_text("0 dog\n1 train\n")
+    assert list(read(tree / "m.csv", class_names=tree / "names.txt").class_names.values()) == ["dog", "train"]
+    read(tree / "m.csv")
+    assert "by a number" in warned[0]
+
+
+def test_a_json_list_of_labels_is_not_taken_for_names_with_brackets(tmp_path):
+    (tmp_path / "labels.json").write_text('["dog", "cat"]')
+    with pytest.raises(OvduError, match="holds JSON"):
+        parse_names(f"@{tmp_path / 'labels.json'}")
 
 
 def test_a_few_wnid_folders_are_scored_over_all_of_imagenet(tmp_path):

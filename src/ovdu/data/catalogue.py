@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Literal, Protocol, TypeVar
 
 from ovdu.errors import OvduError
-from ovdu.names import as_words, name_key
+from ovdu.names import as_words, cell_key, name_key
 
 T = TypeVar("T")
 
@@ -157,5 +157,5 @@ class Catalogue:
 def _commonest_spellings(names: Iterable[str]) -> dict[str, str]:
     counts = Counter(names)
     commonest_last = sorted(counts, key=lambda name: (counts[name], name))
-    by_key = {name_key(name): unicodedata.normalize("NFC", name) for name in commonest_last}
-    return {name: by_key[name_key(name)] for name in counts}
+    by_key = {cell_key(name): unicodedata.normalize("NFC", name) for name in commonest_last}
+    return {name: by_key[cell_key(name)] for name in counts}

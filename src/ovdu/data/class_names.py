@@ -12,13 +12,15 @@ from ovdu.data.readers.delimited import DELIMITERS, delimited_rows, find_header
 from ovdu.data.readers.layout import is_wnid
 from ovdu.errors import OvduError, import_extra
 from ovdu.files import read_text
-from ovdu.names import name_key
+from ovdu.names import cell_key, name_key
 from ovdu.progress import note
 
 # The name is the rest of the line, since it may hold commas.
 _SEPARATED = re.compile(r'(?P<label>"[^"]+" *|[^,;\t|=:]+)[,;\t|=:](?P<name>.*)')
 # Only after a code, as in CoOp's `n01440764 tench`: `hot dog` must not rename the class `hot`.
 _SPACED = re.compile(r"(?P<label>n?\d+) (?P<name>.*)")
+# A spreadsheet puts no space after its delimiter, where a person who lists synonyms does.
+_THREE_CELLS = re.compile(r'("[^"]*"|[^",;\t|]+)([,;\t|])("[^"]*"|[^",;\t|]+)\2[^\s,;|]')
 
 _RENDITION_CLASSES = 200
 """As ImageNet-R and ImageNet-A have, which are published 200-way."""
@@ -49,7 +51,7 @@ def name_classes(catalogue: Catalogue, file: Path | None, *, present_only: bool 
         by_name[name_key(names[label])].append(label)
     twins = [f"{' = '.join(same)} ('{names[same[0]]}')" for same in by_name.values() if len(same) > 1]
     warn_of("Classes that have one prompt and cannot be told apart, unless --class-names FILE does", twins)
-    codes = [label for label in classes if names[label].isdecimal() or is_wnid(names[label])]
+    codes = [label for label in classes if cell_key(names[label]).isdecimal() or is_wnid(names[label])]
     warn_of("Classes that prompts will call by a number, unless --class-names FILE names them", codes)
     return replace(catalogue, classes=classes, class_names=names)
 
@@ -63,11 +65,11 @@ def _imagenet_names() -> dict[str, str]:
 
 
 def _read_names(file: Path, classes: Collection[str]) -> dict[str, str]:
-    by_key = {name_key(label): label for label in classes}
+    by_key = {cell_key(label): label for label in classes}
     names: dict[str, str] = {}
     ignored = []
     for line, written, spaced_name in _rows(file, by_key):
-        label, name = by_key.get(name_key(written)), " ".join(spaced_name.split())
+        label, name = by_key.get(cell_key(written)), " ".join(spaced_name.split())
         if not label or not name:
             ignored.append(repr(line[:60]))
         elif names.setdefault(label, name) != name:
@@ -87,8 +89,14 @@ def _rows(file: Path, class_keys: Collection[str]) -> list[_Row]:
     header = find_header(text, lambda names: {"class", "name"} <= set(map(name_key, names)))
     columns = {name_key(name): name for name in header.names if name_key(name) in ("class", "name")}
     if len(columns) < 2:
-        return [_plain_row(line, class_keys) for line in text.splitlines() if line.strip(f"{DELIMITERS} ")]
-    found = delimited_rows(text, file, header, columns, lambda value: name_key(value) in class_keys)
+        lines = [line for line in text.splitlines() if line.strip(f"{DELIMITERS} ")]
+        if len(lines) > 1 and all(_THREE_CELLS.match(line) for line in lines):
+            raise OvduError(
+                f"{file} has three columns or more, and no header that says which holds the name. Head two "
+                "of them `class` and `name`, or put quotes round a name that holds a comma."
+            )
+        return [_plain_row(line, class_keys) for line in lines]
+    found = delimited_rows(text, file, header, columns, lambda value: cell_key(value) in class_keys)
     rows = (row for _, row in found if any(row.values()))
     return [(header.delimiter.join(row.values()), row["class"], row["name"]) for row in rows]
 
@@ -96,6 +104,6 @@ def _rows(file: Path, class_keys: Collection[str]) -> list[_Row]:
 def _plain_row(line: str, class_keys: Collection[str]) -> _Row:
     for pattern in (_SEPARATED, _SPACED):
         match = pattern.fullmatch(line.strip())
-        if match and name_key(label := match["label"].strip('" ')) in class_keys:
+        if match and cell_key(label := match["label"].strip('" ')) in class_keys:
             return line, label, match["name"].strip(f'{DELIMITERS}" ')
     return line, "", ""

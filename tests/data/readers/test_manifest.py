@@ -51,6 +51,22 @@ def test_a_name_that_only_resembles_a_list_is_a_name(tree, name):
     assert name in read_manifest(tree, f'{CLEAN}photo/dog/01.png,"{name}",photo,\n').classes
 
 
+@pytest.mark.parametrize("domain", ["photo.", "\uff50\uff48\uff4f\uff54\uff4f", "pho\u200bto"])
+def test_a_slip_of_the_hand_or_of_a_spreadsheet_makes_no_new_domain_or_class(tree, domain):
+    rows = f"photo/dog/00.png,3,photo\nphoto/dog/01.png,3.0,{domain}\nphoto/train/00.png,3,photo\n"
+    catalogue = read_manifest(tree, "path,class,domain\n" + rows)
+    assert (catalogue.domains, catalogue.classes, len(catalogue.pictures)) == (("photo",), ("3",), 3)
+
+
+@pytest.mark.parametrize("cell", ["NaN", "NA", "#N/A", "#DIV/0!", "NULL"])
+def test_a_missing_value_is_no_class(tree, cell):
+    catalogue = read_manifest(tree, f"{CLEAN}photo/dog/01.png,{cell},photo,\n")
+    assert (entries(catalogue), [each.reason for each in catalogue.skipped]) == (
+        EXPECTED,
+        ["no class on line 4"],
+    )
+
+
 def test_json_lines_read_like_csv(tree):
     lines = [
         json.dumps(dict(zip(("Path", "domain", "label", "split"), row, strict=True))) for row in EXPECTED
@@ -86,7 +102,8 @@ def test_unusable_rows_are_skipped_with_the_reason(tree):
 @pytest.mark.parametrize(
     ("name", "text", "message"),
     [
-        ("m.csv", "", "no column of pictures"),
+        ("m.csv", "", "is empty"),
+        ("m.csv", "id,notes", "no column of pictures"),
         ("m.csv", ROWS, "--column path=NAME"),
         ("m.csv", HEADER, "no rows"),
         ("m.csv", ROWS + CLEAN, "line 1, lists a picture above the header"),

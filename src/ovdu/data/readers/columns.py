@@ -20,6 +20,8 @@ NO_COLUMN = "none"
 SORT_COLUMNS = ("score", "sorted_by", "describe", "unlike")
 _LIST = re.compile(r"""\[.*\]|\{.*\}|\(\s*["'\d].*,.*\)""", re.DOTALL)
 """As JSON, Python, NumPy or a database writes one."""
+_NO_VALUE = re.compile(r"|NaN|nan|NA|N/A|n/a|<NA>|NULL|null|\\N|#N/A|#[A-Z/0]+[!?]")
+"""As pandas, R, a database or a spreadsheet's failed formula leaves a cell."""
 
 
 class NoPicturesError(OvduError):
@@ -70,7 +72,8 @@ def match_columns(header: Sequence[str], chosen: Mapping[str, str], origin: str)
 
 def empty_role(row: Mapping[str, str]) -> str | None:
     """The first role that a row needs and leaves empty."""
-    return next((role for role in ("path", "domain", "class") if row.get(role) == ""), None)
+    roles = (role for role in ("path", "domain", "class") if role in row)
+    return next((role for role in roles if _NO_VALUE.fullmatch(row[role])), None)
 
 
 def refuse_lists(catalogue: Catalogue, origin: str) -> Catalogue:

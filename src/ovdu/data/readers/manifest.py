@@ -28,6 +28,8 @@ _Rows = Iterable[tuple[int, dict[str, str]]]
 
 def read_manifest(path: Path, columns: Mapping[str, str], *, unsorted: bool = False) -> Catalogue:
     text = read_text(path, max_bytes=MAX_LISTING_BYTES)
+    if not text.strip():
+        raise OvduError(f"{path} is empty. Save or export it again.")
     if path.suffix.lower() in _JSON_SUFFIXES:
         rows = _json_rows(text, path, columns)
     else:
@@ -84,6 +86,8 @@ def _json_rows(text: str, path: Path, columns: Mapping[str, str]) -> _Rows:
 
 def _json_objects(text: str, path: Path) -> Iterator[tuple[int, dict[str, object]]]:
     remedy = 'Write one object a line, such as {"path": "a.jpg", "class": "dog", "domain": "photo"}.'
+    if text.lstrip().startswith("["):
+        raise OvduError(f"{path} starts with an array, which is not a JSON object. {remedy}")
     for number, line in enumerate(io.StringIO(text), start=1):
         try:
             record = json.loads(line.strip() or "{}")

@@ -9,7 +9,7 @@ from ovdu.data.catalogue import Catalogue, Picture, Side, Skipped
 from ovdu.data.messages import describe_skipped, warn_of
 from ovdu.data.readers.walk import portable_name
 from ovdu.errors import OvduError
-from ovdu.names import name_key
+from ovdu.names import cell_key
 
 MAX_LISTING_BYTES = 256 * 2**20
 
@@ -70,4 +70,4 @@ def catalogue_listed(entries: Iterable[Picture | Skipped], origin: str) -> Catal
 
 
 def _cell(picture: Picture) -> tuple[str, str]:
-    return name_key(picture.domain), name_key(picture.label or "")
+    return cell_key(picture.domain), cell_key(picture.label or "")

@@ -1,7 +1,6 @@
 """Reading Hugging Face `datasets`: a hub id, Parquet files, or a folder from `save_to_disk`."""
 
 import glob
-import math
 import re
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
@@ -111,9 +110,7 @@ def _loading(origin: str, remedy: str) -> Iterator[Any]:
         cause = detail(error.__cause__ or error)
         if refusal := refused_path(error):
             cause = f"the system refuses {refusal}"
-            remedy = (
-                "Check its permissions. `datasets` keeps a cache in the home folder, and HF_HOME moves it."
-            )
+            remedy = "Check its permissions. `datasets` has a cache in the home folder; HF_HOME moves it."
         raise OvduError(f"Cannot load the data set {origin} ({cause}). {remedy}") from error
     finally:
         datasets.logging.set_verbosity(verbosity)
@@ -163,8 +160,8 @@ def _texts(dataset: Any, column: str) -> list[str]:
 
 
 def _text(value: object) -> str:
-    """pandas writes a missing value as NaN, and some writers store names as bytes."""
-    if value is None or (isinstance(value, float) and math.isnan(value)):
+    """Some writers store names as bytes."""
+    if value is None:
         return ""
     return (value.decode(errors="replace") if isinstance(value, bytes) else str(value)).strip()
 
