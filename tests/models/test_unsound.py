@@ -91,6 +91,12 @@ def test_a_tensor_that_would_be_lost_is_named(kind, copy_of):
     assert "out_proj.lora_A" in refusal(folder)
 
 
+def test_the_position_ids_that_earlier_transformers_saved_are_no_fault(copy_of, model_of):
+    saved = {f"{side}_model.embeddings.position_ids": torch.arange(17)[None] for side in ("text", "vision")}
+    change_tensors(folder := copy_of("clip"), lambda tensors: tensors.update(saved))
+    assert ovdu.load_model(folder).fingerprint == model_of("clip").fingerprint
+
+
 def test_blocks_that_the_configuration_leaves_out_are_named(copy_of):
     change_json((folder := copy_of("clip")) / "config.json", "vision_config", num_hidden_layers=2)
     assert "vision_model.encoder.layers.2." in refusal(folder)
