@@ -75,9 +75,9 @@ def test_a_changed_weight_view_or_preprocessing_misses_the_cache(
     model, checkpoint, samples, passes, tmp_path
 ):
     folder = shutil.copytree(checkpoint, tmp_path / "model")
-    base = embed(model, samples)
+    base, copy = embed(model, samples), ovdu.load_model(folder, device="cpu")
     passes.clear()
-    assert embed(ovdu.load_model(folder, device="cpu"), samples).equal(base)
+    assert embed(copy, samples).equal(base)
     assert not passes
 
     config = json.loads((folder / "processor_config.json").read_text())
