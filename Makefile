@@ -1,10 +1,13 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: demo test test-lowest lint wheel
+.PHONY: demo gpu test test-lowest lint wheel
 
 demo: .venv/.core
 	$(BIN)/ovdu demo
+
+gpu: .venv/.core
+	$(BIN)/python -m benchmarks.gpu
 
 test: lint
 	$(BIN)/pytest --numprocesses 2 --dist loadfile --no-loadscope-reorder
