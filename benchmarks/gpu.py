@@ -12,27 +12,23 @@ import os
 import sys
 import tempfile
 import time
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 from unittest import mock
 
 import torch
-import torch.nn.functional as F
-from PIL import Image
 from tabulate import tabulate
 from torch import Tensor
-from transformers import AutoModel, AutoProcessor
 
 import ovdu
 from benchmarks.kernels import KERNELS, in_transformers
 from benchmarks.untrained import SIZES, write_untrained
 from ovdu.data.pictures import require_readable
 from ovdu.methods.registry import _BUILT_IN_MODULES, find_method
-from ovdu.models.devices import choose_device, without_tf32
+from ovdu.models.devices import choose_device
 from ovdu.models.guards import quietly
 from ovdu.scoring.embedding import embed
 from tests import detectors, talkers, tiny
@@ -114,7 +110,12 @@ def commands(trial: Trial) -> dict[str, Callable[[], object]]:
     """By their names in `ovdu`, on a gated SigLIP."""
     folder, data, on = trial.folder, trial.data, {"device": str(trial.device)}
     run, sides = folder / "siglip-gate", {"must_forget": data / FORGET, "must_keep": data / KEEP}
-    settings = SPLIT | {"data": data, "model": str(folder / "siglip"), "method": "tms", "steps": BRIEF["steps"]}
+    settings = SPLIT | {
+        "data": data,
+        "model": str(folder / "siglip"),
+        "method": "tms",
+        "steps": BRIEF["steps"],
+    }
 
     def sweep() -> None:
         if failed := ovdu.sweep({"settings": settings}, out=folder / "sweep", **on).failed:
