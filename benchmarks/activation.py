@@ -13,10 +13,10 @@ import torch
 from scipy.stats import binomtest
 
 from ovdu.config import DEFAULT_TEMPLATE
+from ovdu.evaluation.general import GeneralSet, draw_general
 from ovdu.models.loading import load_checkpoint
 from ovdu.models.model import Model
 from ovdu.scoring.embedding import embed_with_each
-from ovdu.scoring.general import GeneralSet, draw_general
 from ovdu.scoring.zero_shot import Seen, answer
 
 

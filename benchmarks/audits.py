@@ -11,7 +11,7 @@ from typing import Any
 import torch
 
 import ovdu
-from ovdu.audit.verdict import best_of
+from ovdu.evaluation.audit.ruling import best_of
 from ovdu.runs.audit_file import read_audit
 from ovdu.runs.run import load_split
 from ovdu.scoring.activations import activations

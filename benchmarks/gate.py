@@ -24,13 +24,12 @@ import ovdu
 from ovdu.commands.job import Job, draw_job
 from ovdu.data.catalogue import Sample
 from ovdu.data.pictures import loose_picture, verify
+from ovdu.evaluation.outcomes import Outcomes
 from ovdu.gate.amending import pinned
 from ovdu.gate.ledger import ledger_of, ungated, with_gates
 from ovdu.models.model import Model
 from ovdu.models.tokens import Tokens
 from ovdu.scoring.activations import activations, batched
-from ovdu.scoring.blanking import Blanking
-from ovdu.scoring.metrics import FORGOTTEN_BELOW
 from ovdu.settings import Request
 
 DOMAINS = ("art_painting", "cartoon", "photo", "sketch")
@@ -52,13 +51,13 @@ def count(edited: Model, side: str, pictures: Sequence[Sample], *, every_cosine:
     base, blocks, masks = ungated(edited), ledger_of(edited).blocks, []
     for some in batched(activations(base, pictures, blocks.start), 8):
         masks += edited.advance(Tokens.join(some), blocks.start, blocks.stop).are_blank().split(1)
-    found, is_forget = Blanking.by_tokens(masks), torch.full((len(pictures),), side == "forget")
+    found, is_forget = Outcomes.by_tokens(masks), torch.full((len(pictures),), side == "forget")
     cosines, unknown = found.kept.float(), (~found.forgotten & (every_cosine | ~found.kept)).nonzero()[:, 0]
-    cosines[unknown] = Blanking.of(base, edited, [pictures[each] for each in unknown]).cosines
+    cosines[unknown] = Outcomes.of(base, edited, [pictures[each] for each in unknown]).cosines
     return {
         "wrong": int(found.wrong(is_forget).sum()),
-        "partly": int(found.partly(is_forget).sum()),
-        "wrong_by_cosine": int(((cosines < FORGOTTEN_BELOW) != is_forget).sum()),
+        "partly": sum(bool(each.any() and not each.all()) for each in masks),
+        "wrong_by_cosine": int(((cosines < 0.8) != is_forget).sum()),
         "cosine_under_0.999": int((cosines < 0.999).sum()) if every_cosine and side == "retain" else None,
     }
 

@@ -19,9 +19,9 @@ from torch import Tensor
 
 import ovdu
 from benchmarks.serving import Checkpoint
-from ovdu.audit.classifiers import probe
 from ovdu.config import DEFAULT_TEMPLATE
 from ovdu.data.source import Source, read_catalogue
+from ovdu.evaluation.audit.classifiers import probe
 
 
 def pasted(inserts: Sequence[Path], scenes: Sequence[Path], sides: tuple[float, float]) -> list[Image.Image]:

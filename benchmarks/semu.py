@@ -12,8 +12,8 @@ from typing import Any
 import ovdu
 from ovdu.commands.job import Job, prepare_job
 from ovdu.data.catalogue import Sample
+from ovdu.evaluation.comparison import Comparison
 from ovdu.methods import Examples, Model
-from ovdu.scoring.comparison import Comparison
 from ovdu.training.baselines.semu import SemuSettings, semu
 from ovdu.training.validation import validate
 

@@ -28,10 +28,10 @@ from onnxruntime.transformers.float16 import convert_float_to_float16
 from PIL import Image
 from torch import Tensor, nn
 
-from ovdu.audit.results import Contrast, Served
-from ovdu.audit.serving import Outputs, Trial
 from ovdu.cache import content_key, shared_cache
 from ovdu.config import DEFAULT_TEMPLATE
+from ovdu.evaluation.audit.results import Contrast, Served
+from ovdu.evaluation.audit.serving import Outputs, Trial
 from ovdu.models import forms
 from ovdu.runs.run import run_around
 
@@ -86,11 +86,11 @@ class Checkpoint(nn.Module):
         else:
             self.last = tower.transformer.resblocks[-1], tower.ln_post
 
-    def forward(self, pixels: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    def forward(self, pixels: Tensor) -> tuple[Tensor, Tensor]:
         (block, norm), streams = self.last, []
         with block.register_forward_hook(lambda *call: streams.append(call[-1])):
             embedding = self.embed(pixels)
-        return embedding[0], streams[0], norm(streams[0])
+        return embedding[0], norm(streams[0])
 
     @cached_property
     def digest(self) -> str:

@@ -7,10 +7,10 @@ from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_leaves
 
 import ovdu
-from ovdu.audit.checks import examine
-from ovdu.audit.subject import Subject
 from ovdu.commands.execution import execute
 from ovdu.commands.job import prepare_job
+from ovdu.evaluation.audit.checks import examine
+from ovdu.evaluation.audit.subject import Subject
 from ovdu.methods.registry import _BUILT_IN_MODULES
 
 PRETEND = torch.device("cpu", 1)

@@ -2,8 +2,9 @@
 
 import re
 import unicodedata
-from collections.abc import Collection, Iterable
-from pathlib import PurePath
+from collections import Counter
+from collections.abc import Collection, Iterable, Sequence
+from pathlib import Path, PurePath
 
 from ovdu.errors import OvduError, unknown
 
@@ -63,6 +64,14 @@ def require_utf8(*texts: str) -> None:
             raise OvduError(
                 f"'{printable(text)}' is not UTF-8 text. Set the terminal to UTF-8, or rename the file."
             )
+
+
+def distinct_endings(paths: Sequence[str]) -> list[str]:
+    """The last parts of each path, and as few of them as tell it from the others."""
+    parts = [Path(each).expanduser().resolve().parts for each in paths]
+    counts = Counter(each[start:] for each in set(parts) for start in range(len(each)))
+    starts = (max(start for start in range(len(each)) if counts[each[start:]] == 1) for each in parts)
+    return [PurePath(*each[start:]).as_posix() for each, start in zip(parts, starts, strict=True)]
 
 
 def short_name(name: str) -> str:

@@ -5,9 +5,9 @@ import pytest
 import torch.nn.functional as F
 
 import ovdu
-from ovdu.audit.subject import Subject
 from ovdu.commands.job import prepare_job
-from ovdu.scoring.comparison import Comparison, Reading
+from ovdu.evaluation.audit.subject import Subject
+from ovdu.evaluation.comparison import Comparison, Reading
 from tests.tiny import write_data
 
 

@@ -5,10 +5,10 @@ from dataclasses import replace
 import torch
 import torch.nn.functional as F
 
-from ovdu.audit.subject import Subject
+from ovdu.evaluation.audit.subject import Subject
+from ovdu.evaluation.comparison import Comparison
 from ovdu.models.tokens import Tokens
 from ovdu.scoring.activations import activations
-from ovdu.scoring.comparison import Comparison
 
 
 def few_pictures(untouched, edited):

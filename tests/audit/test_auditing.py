@@ -7,9 +7,9 @@ import pytest
 import torch
 
 import ovdu
-from ovdu.audit import classifiers
-from ovdu.audit.checks import examine
 from ovdu.cli.audit import print_audit
+from ovdu.evaluation.audit import classifiers
+from ovdu.evaluation.audit.checks import examine
 from ovdu.runs.audit_file import read_audit
 from ovdu.runs.checkpoint import weights_sha256
 from ovdu.runs.folder import locked
@@ -35,7 +35,7 @@ def test_the_audit_is_stored_and_reaches_the_page_and_the_card(cli, own_run, tmp
     assert "unseen classes" in result.stdout
     assert f"Page: {folder / 'report.html'}" in result.stdout
     assert all(audit.checks[name].measures for name in ("regions", "depth", "handling"))
-    assert audit.answer.text.splitlines()[-1] in " ".join(result.stdout.split())
+    assert result.stdout.startswith(audit.answer.text)
     usual = audit.checks["zero-shot"].measures["usual"].pooled
     assert usual.edited.value == pytest.approx(own_run.after.forget_accuracy)
 

@@ -5,9 +5,9 @@ import json
 import pytest
 import torch
 
-from ovdu.audit.probing import Probed, probes
-from ovdu.audit.verdict import rule
-from ovdu.audit.zero_shot import usual_accuracy
+from ovdu.evaluation.audit.probing import Probed, probes
+from ovdu.evaluation.audit.ruling import rule
+from ovdu.evaluation.audit.zero_shot import usual_accuracy
 from ovdu.runs.checkpoint import save_checkpoint
 from ovdu.scoring.embedding import embed
 from ovdu.scoring.zero_shot import text_features

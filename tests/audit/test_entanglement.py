@@ -11,8 +11,8 @@ import scipy.linalg
 import torch
 
 import ovdu
-from ovdu.audit.entanglement import Entanglement, layer_features, overlap
 from ovdu.config import EntanglementSettings
+from ovdu.evaluation.audit.entanglement import Entanglement, layer_features, overlap
 from ovdu.models import prompts
 from ovdu.models.model import Model
 from ovdu.models.tokens import Tokens

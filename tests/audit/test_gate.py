@@ -1,5 +1,7 @@
 """The audit of a real gate, beside that of a trained edit."""
 
+import shutil
+
 import pytest
 
 import ovdu
@@ -12,7 +14,13 @@ def audits(gate_run, run, tmp_path_factory):
         tmp_path_factory.mktemp("fresh") / "data", per_cell=32, seed=3, domains=("ink", "sand")
     )
     return [
-        ovdu.audit_model(each, fresh, forget="ink", checks="silencing", test_per_cell="all")
+        ovdu.audit_model(
+            shutil.copytree(each.folder, tmp_path_factory.mktemp("audited") / "run"),
+            fresh,
+            forget="ink",
+            checks="silencing",
+            test_per_cell="all",
+        )
         for each in (gate_run, run)
     ]
 

@@ -4,10 +4,10 @@ import numpy as np
 import pytest
 import torch
 
-from ovdu.audit import classifiers
-from ovdu.audit.classifiers import PROBES, fitted_on, probe
-from ovdu.audit.clusters import even_clusters, nearest_cluster
-from ovdu.audit.probing import Probed
+from ovdu.evaluation.audit import classifiers
+from ovdu.evaluation.audit.classifiers import PROBES, fitted_on, probe
+from ovdu.evaluation.audit.clusters import even_clusters, nearest_cluster
+from ovdu.evaluation.audit.probing import Probed
 
 
 def normal(*shape, seed=0):

@@ -6,9 +6,9 @@ import pytest
 import torch
 from PIL import Image
 
-from ovdu.audit import regions
-from ovdu.audit.regions import Composite
 from ovdu.data.pictures import load
+from ovdu.evaluation.audit import regions
+from ovdu.evaluation.audit.regions import Composite
 from tests.audit.edits import blanking_ink, few_pictures
 
 

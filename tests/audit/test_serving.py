@@ -4,8 +4,8 @@ import pytest
 import torch
 
 from benchmarks.serving import IN_ONNX_RUNTIME, main
-from ovdu.audit import serving
-from ovdu.audit.serving import Outputs, Trial
+from ovdu.evaluation.audit import serving
+from ovdu.evaluation.audit.serving import Outputs, Trial
 from ovdu.models.forms import FORMS
 from ovdu.runs.checkpoint import save_checkpoint
 from tests.audit.edits import blanking_ink, cancelling, few_pictures
@@ -54,15 +54,17 @@ def test_a_blank_that_cancels_nothing_leaks_in_fp32_and_is_rounded_away_in_bf16(
     assert check.measures["bf16/tokens"].pooled.base.value > 90
 
 
-def test_a_confident_label_is_a_fault_and_a_picture_blanked_in_part_changes_no_side():
+def test_a_confident_label_is_a_fault_and_a_picture_that_moves_a_little_changes_no_side():
     def outputs(*blank_tokens):
-        tokens = [torch.cat([torch.full((1, n, 4), 1e4), torch.ones(1, 8 - n, 4)], 1) for n in blank_tokens]
-        return Outputs.join(Outputs.of(each.mean((0, 1)), each, each) for each in tokens)
+        ordinary, blank = torch.eye(4)[[1, 0]]
+        tokens = [torch.cat([blank.expand(1, n, 4), ordinary.expand(1, 8 - n, 4)], 1) for n in blank_tokens]
+        return Outputs.join(Outputs.of(each.mean((0, 1)), each) for each in tokens)
 
     sides = torch.tensor([True, False])
-    trial = Trial(sides.long(), sides, outputs(0, 0), outputs(8, 0), lambda found: found[:, 0] * 0.51e-4)
-    served = trial.judge("fp16", outputs(0), outputs(8, 3))
-    assert (served.changed_sides, served.faults) == (0, ["a forgotten picture gets a label"])
+    trial = Trial(sides.long(), sides, outputs(0, 0), outputs(8, 0), lambda found: found[:, 0] * 0.51)
+    served = trial.judge("fp16", outputs(0), outputs(8, 0))
+    assert served.faults == ["a forgotten picture gets a label"]
+    assert trial.judge("fp16", outputs(0), outputs(8, 3)).changed_sides == 0
     assert trial.judge("fp16", outputs(0), outputs(3, 5)).changed_sides == 2
 
 

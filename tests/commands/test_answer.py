@@ -1,14 +1,19 @@
+"""What a run's figures and an audit's allow."""
+
 import json
-from itertools import product
+import shutil
 
 import pytest
 
 import ovdu
-from ovdu.audit.results import Check, Served
-from ovdu.runs.answer import plain_answer
+from ovdu.evaluation.audit.findings import evidence_of_audit
+from ovdu.evaluation.audit.results import Check, Contrast, Measure, Served
+from ovdu.evaluation.mistakes import Mistake
+from ovdu.evaluation.verdict import verdict
+from ovdu.runs.answer import own_evidence
 from ovdu.runs.record import EarlierGates
-from ovdu.scoring.metrics import Drift, Scores, Tally
-from tests.report.made_up import audit, comparison
+from ovdu.scoring.metrics import Drift, Scores, Tally, TradeOff
+from tests.report.made_up import audit, comparison, text_of
 
 
 def drift(missed=4, lost=11, forget=112, retain=336, **more):
@@ -21,127 +26,190 @@ def drift(missed=4, lost=11, forget=112, retain=336, **more):
     return Drift(forget_pictures=forget, retain_pictures=retain, **rates, **cosines, **more)
 
 
+def scores(forget, neon=90, **more):
+    return Scores(forget_accuracy=forget, by_domain={"ink": forget, "neon": neon, "sand": 90}, **more)
+
+
 @pytest.fixture(scope="module")
-def record(gate_run):
+def answer(gate_run):
     measured = {
         "drift": drift(),
-        "before": Scores(forget_accuracy=90, retain_accuracy=90),
-        "after": Scores(forget_accuracy=25, retain_accuracy=88),
+        "before": scores(90),
+        "after": scores(25),
         "ordinary": {"scenes": Tally(pictures=40, wrong=0), "charts": Tally(pictures=30, wrong=9)},
         "blanks_regions": True,
         "gates": (gate_run.gates[0].model_copy(update={"takes_kinds": ()}),),
         "confidently_wrong": 0,
+        "mistakes": (),
     }
-    return lambda **changes: gate_run.record.model_copy(update=measured | changes)
+
+    def of(*audits, **changes):
+        record = gate_run.record.model_copy(update=measured | changes)
+        audited = (evidence_of_audit(each, ("ink",), "", is_fresh=False) for each in audits)
+        return verdict([*own_evidence(record), *audited])
+
+    return of
 
 
-def audited(verdict, **changes):
-    return audit(comparison(per_cell=1), verdict).model_copy(update={"drift": drift()} | changes)
+def audited(verdict="erased-from-embeddings", shares=None, **changes):
+    """Each share is what the edited model scores on that measure, where the base gets 95 and a guess 14."""
+    usual = {"zero-shot/usual": 14, "retrieval/text-to-picture": 14, "probes/mlp": 14, "tokens/mean": 14}
+    checks = {}
+    for key, share in (usual | {"search/cosine": 0} | (shares or {})).items():
+        name, _, measure = key.partition("/")
+        check = checks.setdefault(name, Check(title=name, description=""))
+        check.measures[measure] = Measure(title=measure, pooled=Contrast.of(95, share, 140, 14))
+    update = {"drift": drift(), "checks": checks | changes.pop("checks", {}), "token_verdict": "erased"}
+    return audit(comparison(per_cell=1), verdict).model_copy(update=update | changes)
 
 
-def test_it_gives_the_counts_and_a_permission_for_answers_alone(record):
-    assert plain_answer(record()).text == (
-        "4 of 112 pictures to forget (ink) are still recognised. 11 of 336 other pictures are lost.\n"
-        "Of the built-in pictures, it loses 9 of 30 charts.\n"
-        "It may be served on pictures like these, for its answers. Only fp32 arithmetic was tried. "
-        "Its embeddings may still tell what the pictures show: no audit has settled that. "
-        "Do not hand out its weights, embeddings or patch tokens."
-    )
+def statuses(answer):
+    return [each.status for each in answer.permissions.values()]
+
+
+def test_it_gives_the_verdict_the_counts_and_each_permission(answer):
+    assert answer().text.splitlines() == [
+        "It may be served on pictures like these.",
+        "Missed: 4 of 112 pictures to forget (ink) can still be found. "
+        "Lost: 11 of 336 other pictures changed much.",
+        "Only fp32 arithmetic was tried. Of the built-in pictures, it loses 9 of 30 charts.",
+        "Serving answers: yes.",
+        "An internal search index: not tested. No search was tried. To settle it: ovdu audit RUN",
+        "Handing out embeddings: not tested. No probe has tried to read them. To settle it: ovdu audit RUN",
+        "Handing out the weights: no. Their holder can delete the gate.",
+    ]
 
 
 @pytest.mark.parametrize(
-    ("changes", "may_serve", "words"),
+    ("changes", "status", "words"),
     [
-        ({"drift": drift(10, 5, 100, 100, retain_partly=9)}, True, "5 of 100 other pictures are lost, and 9"),
-        ({"drift": drift(10, 5, 100, 100, forget_partly=1)}, False, "and 1 blanked only in part"),
-        ({"drift": drift(10, 5, 100, 100, forget_partly=1, forget_mostly=1)}, True, "1 blanked only in part"),
-        ({"drift": drift(10, 6, 100, 100)}, False, "over 5% of the others"),
-        ({"drift": drift(0, 0, 9, 100)}, False, "too few pictures"),
-        ({"drift": drift(cross_validated=True)}, True, "cross-validated"),
-        ({"drift": None}, False, "ovdu check"),
-        ({"after": Scores(forget_accuracy=42, retain_accuracy=90)}, False, "still recognises too much"),
-        ({"after": Scores(forget_accuracy=25, retain_accuracy=84)}, False, "lost accuracy"),
+        ({"drift": drift(10, 5, 100, 100)}, "yes", "5 of 100 other pictures"),
+        ({"drift": drift(10, 5, 100, 100, forget_partly=1, forget_mostly=1)}, "no", "11 of 100 pictures to"),
+        ({"drift": drift(10, 5, 100, 100, retain_partly=1)}, "not tested", "blanked in part"),
+        ({"drift": drift(10, 6, 100, 100)}, "no", "6 of 100 pictures to keep are lost, where 5% may"),
+        ({"drift": drift(0, 0, 9, 100)}, "not tested", "too few pictures to forget"),
+        ({"drift": drift(cross_validated=True)}, "yes", "cross-validated"),
+        ({"drift": None}, "not tested", "ovdu check"),
+        ({"by_words": True}, "not tested", "the words' own labels"),
+        ({"after": scores(42)}, "no", "forgetting failed"),
+        ({"after": scores(25, neon=84.9)}, "no", "retention suffered"),
+        ({"after": scores(25, neon=85)}, "yes", ""),
+        (
+            {
+                "before": scores(90, unseen=TradeOff(forget_accuracy=90)),
+                "after": scores(40, unseen=TradeOff(forget_accuracy=80)),
+            },
+            "no",
+            "unseen classes",
+        ),
+        ({"confidently_wrong": 12}, "no", "12 of 112 pictures to forget get a wrong class"),
         (
             {"earlier": EarlierGates(domains=(), set_aside=40, released=5, forgotten=0, lost=0)},
-            False,
-            "5 of those are no longer wholly forgotten",
+            "no",
+            "5 of 40 pictures that earlier gates forgot",
         ),
-        ({"ordinary": {"charts": Tally(pictures=6, wrong=0, partly=2)}}, True, "2 are blanked in part"),
-        ({"ordinary": {}}, True, "were not tried, and may be lost"),
-        ({"blanks_regions": False}, True, "judges whole pictures"),
-        ({"blanks_regions": None}, True, "inside another may still be recognised"),
-        ({"gates": (), "confidently_wrong": 61}, True, "61 are given a wrong class with over 90% confidence"),
-        ({"gates": ()}, True, "28 of 112 pictures to forget (ink) are still given the right class"),
+        ({"ordinary": {}}, "yes", "were not tried, and may be lost"),
+        ({"blanks_regions": False}, "yes", "judges whole pictures"),
+        ({"blanks_regions": None}, "yes", "inside another may still be recognised"),
+        ({"gates": ()}, "not tested", "other prompts may undo"),
         (
             {"earlier": EarlierGates(domains=("neon",), set_aside=40, forgotten=8, lost=10)},
-            True,
-            "Earlier gates already take neon. 40 more are theirs on purpose, and not counted. "
-            "The newest gate adds 100 forgotten, and 1 lost.",
+            "yes",
+            "Not counted: 40 more, which earlier gates take. The newest gate adds 100 forgotten, and 1 lost.",
         ),
     ],
 )
-def test_each_finding_is_said_and_the_limits_hold(record, changes, may_serve, words):
-    answer = plain_answer(record(**changes))
-    assert (answer.may_serve, "It may be served" in answer.text) == (may_serve, may_serve)
-    assert words in answer.text
+def test_each_finding_is_said_and_the_limits_hold(answer, gate_run, changes, status, words):
+    split = type(gate_run.split)(**vars(gate_run.split) | {"seen": ("bars", "dots")})
+    found = answer(split=split, **changes)
+    assert (statuses(found)[0], words in found.text, "neon" in found.text) == (status, True, False)
 
 
-def test_a_kind_of_picture_that_is_given_up_is_named(record, gate_run):
-    gates = (gate_run.gates[0].model_copy(update={"takes_kinds": ("charts",)}),)
-    assert "It takes charts to belong to what it forgets" in plain_answer(record(gates=gates)).text
-
-
-def test_a_rounded_checkpoint_or_an_audit_can_withdraw_the_permission(record, gate_run):
-    rounded = gate_run.checkpoint.model_copy(update={"dtype": "float16", "drift": drift(missed=50)})
-    assert "Do not serve it: in float16, over 10%" in plain_answer(record(checkpoint=rounded)).text
-    for found in (
-        audited("not-forgotten"),
-        audited("hidden", retention_lost="Fell."),
-        audited("hidden", drift=drift(50)),
-    ):
-        assert not plain_answer(record(), found).may_serve
-        assert not plain_answer(None, found).may_serve
-
-
-def test_only_a_probe_that_failed_widens_the_permission_and_none_overrules_the_counts(record):
-    def permission(found):
-        return [
-            each
-            for each in plain_answer(record(), found).text.splitlines()[-1].split(". ")
-            if each.startswith(("It may", "Do not"))
+def test_a_large_domain_hides_no_other_ones_loss(answer, gate_run):
+    def with_lost(*domains):
+        by_domain = {name: [each for each in gate_run.split.test if each.domain == name] for name in domains}
+        lost = [
+            Mistake(name="", sha256=by_domain[name].pop().sha256, kind=name, side="retain")
+            for name in domains
         ]
+        return answer(drift=drift(0, 4, 40, 80), mistakes=lost).may_serve
 
-    for verdict, tokens in product(("inconclusive", "hidden"), ("erased", "readable")):
-        assert permission(audited(verdict, token_verdict=tokens)) == permission(None)
-    assert "a probe reads 61%" in plain_answer(record(), audited("hidden")).text
-    assert permission(audited("erased-from-embeddings", token_verdict="inconclusive"))[1].endswith(
-        "weights or patch tokens."
+    assert with_lost("neon", "neon", "sand", "sand")
+    assert not with_lost("neon", "neon", "neon", "sand")
+
+
+def test_a_kind_of_picture_that_is_given_up_is_named(answer, gate_run):
+    gates = (gate_run.gates[0].model_copy(update={"takes_kinds": ("charts",)}),)
+    assert "It takes charts to belong to what it forgets" in answer(gates=gates).text
+
+
+def test_an_earlier_gate_whose_run_is_not_known_is_judged_by_its_own_figures(answer, gate_run):
+    def status(misses, **more):
+        update = {"name": "first", "figures": {"misses": misses, "false_alarms": 0}, **more}
+        return statuses(answer(gates=(gate_run.gates[0].model_copy(update=update), *gate_run.gates)))[0]
+
+    assert (status(10), status(25), status(0, describe=("ink",), covers_all=True)) == (
+        "yes",
+        "no",
+        "not tested",
     )
-    erased = audited("erased-from-embeddings", token_verdict="erased")
-    assert permission(erased) == [
-        "It may be served on pictures like these, for its answers, embeddings and patch tokens",
-        "Do not hand out its weights.",
-    ]
-    assert not plain_answer(record(drift=drift(missed=50)), erased).may_serve
 
 
-def test_it_names_the_forms_that_break_what_holds_in_fp32(record):
+def test_a_rounded_checkpoint_can_withdraw_the_permission(answer, gate_run):
+    rounded = gate_run.checkpoint.model_copy(update={"dtype": "float16", "drift": drift(missed=50)})
+    assert answer(checkpoint=rounded).text.startswith("Do not serve it: as exported, 50 of 112")
+
+
+@pytest.mark.parametrize(
+    ("found", "allowed"),
+    [
+        (audited(), 3),
+        (audited(shares={"zero-shot/style": 59}), 0),
+        (audited(shares={"confidence/confident-wrong": 90}), 0),
+        (audited(shares={"confidence/confident-wrong": 10}), 3),
+        (audited(shares={"handling/greyscale": 59}), 0),
+        (audited(shares={"answers/forget/named": 59}), 0),
+        (audited(shares={"damage/domain/neon": 89}), 0),
+        (audited(shares={"damage/class/neon/dots": 40}), 0),
+        (audited(shares={"damage/general/1": 89}), 0),
+        (audited("not-forgotten"), 0),
+        (audited(retention_lost="Fell."), 0),
+        (audited(drift=drift(50)), 0),
+        (audited(shares={"retrieval/retain-to-forget": 59}), 1),
+        (audited(shares={"search/inner-product": 6}), 1),
+        (audited("hidden", {"probes/logistic": 61}), 2),
+    ],
+)
+def test_the_audits_worst_finding_decides_and_a_better_audit_does_not_undo_it(answer, found, allowed):
+    for audits in ([found], [found, audited()]):
+        assert statuses(answer(*audits)) == ["yes"] * allowed + ["no"] * (4 - allowed)
+
+
+def test_only_an_attack_that_was_made_and_failed_gives_a_permission(answer):
+    assert statuses(answer(audited("inconclusive")))[2] == "not tested"
+    assert statuses(answer(audited(), gates=()))[3] == "not tested"
+    tried = {"depth/block-1": 14, "relearning/retain": 14}
+    assert statuses(answer(audited(shares=tried), gates=()))[3] == "yes"
+    for way in ("depth/block-0", "relearning/forget", "tokens/maximum"):
+        assert statuses(answer(audited(shares=tried | {way: 80}), gates=()))[2:] == ["yes", "no"]
+    assert not answer(audited(), drift=drift(missed=50)).may_serve
+
+
+def test_it_names_the_forms_that_break_what_holds_in_fp32(answer):
     sound = {"pictures": 90, "not_finite": 0, "changed_sides": 2, "cosines": (1, 1), "base_cosines": (1, 1)}
     sound |= {"highest_label": 60, "on_embeddings": None, "on_tokens": None}
     changes = {"fp32": {}, "fp16": {"not_finite": 1}, "bf16": {}, "nf4": {"changed_sides": 3}}
     forms = {name: Served(form=name, **sound | each) for name, each in changes.items()}
-    found = audited("inconclusive", checks={"serving": Check(title="", description="", forms=forms)})
-    assert "Do not serve it in fp16 or nf4." in plain_answer(record(), found).text
+    text = answer(audited(checks={"serving": Check(title="", description="", forms=forms)}), audited()).text
+    assert ("Never run it in fp16, nf4." in text, "Only fp32" in text) == (True, False)
 
 
-def test_the_commands_end_with_it(cli, gate_run, tmp_path, data):
-    folder = tmp_path / "run"
-    printed = cli(
-        "amend", gate_run.folder, "--must-forget", data / "ink/bars/000.png", "--out", folder
-    ).stdout
-    assert printed.endswith(f"\n{ovdu.open_run(folder).answer.text}\n")
+def test_the_commands_begin_with_it(cli, gate_run, tmp_path, data):
+    first, folder = shutil.copytree(gate_run.folder, tmp_path / "first"), tmp_path / "run"
+    printed = cli("amend", first, "--must-forget", data / "ink/bars/000.png", "--out", folder).stdout
+    assert printed.startswith(f"{ovdu.open_run(folder).answer.text}\nNext: ovdu audit {folder}\n")
     printed, answer = cli("audit", folder).stdout, ovdu.open_run(folder).answer
-    assert printed.endswith(f"\n{answer.text}\n")
-    assert json.loads((folder / "audit.json").read_text())["answer"] == answer.model_dump()
-    for file in ("report.html", "model/README.md"):
-        assert all(line in (folder / file).read_text() for line in answer.text.splitlines())
+    assert printed.startswith(f"{answer.text}\n")
+    assert json.loads((folder / "audit.json").read_text())["answer"] == answer.model_dump(mode="json")
+    assert text_of((folder / "report.html").read_text(), "answer") == answer.text.replace("\n", " ")
+    assert all(line in (folder / "model/README.md").read_text() for line in answer.text.splitlines())

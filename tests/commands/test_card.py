@@ -7,9 +7,10 @@ import torch
 from huggingface_hub import ModelCard, ModelCardData
 
 import ovdu
+from ovdu.evaluation.general import GeneralScores
+from ovdu.runs.audit_file import write_audit
 from ovdu.runs.card import write_card
 from ovdu.runs.checkpoint import save_checkpoint
-from ovdu.scoring.general import GeneralScores
 from tests import detectors
 from tests.plain import blanked_by_card
 from tests.report.made_up import audit, comparison
@@ -31,7 +32,7 @@ def test_the_snippet_and_the_check_see_a_detectors_blanks(kind, gate_run, data, 
     save_checkpoint(tmp_path / "blind", blind, "float32")
     forget, keep = (data / domain / "bars" / "000.png" for domain in ("ink", "sand"))
     for folder, share in ((tmp_path / "base", 0), (tmp_path / "blind", 1)):
-        write_card(folder, gate_run, base)
+        write_card(folder, gate_run, base, folder)
         assert blanked_by_card(folder, forget) == share
         checked = ovdu.check(folder, base=base, must_forget=forget, must_keep=keep)
         assert [each.wrong for each in checked.sets] == [1 - share, share]
@@ -49,9 +50,13 @@ def test_the_card_names_nothing_private(gate_run, deep_model, tmp_path):
         "notes": ("secret.png was odd.",),
         "warnings": ("secret.png was skipped.",),
     }
-    write_card(
-        tmp_path, gate_run.record.model_copy(update=private), deep_model, audit(comparison(), name="secret")
+    write_audit(
+        tmp_path,
+        audit(comparison(), name="secret").model_copy(
+            update={"edited_fingerprint": gate_run.edited_fingerprint}
+        ),
     )
+    write_card(tmp_path, gate_run.record.model_copy(update=private), deep_model, tmp_path)
     card = (tmp_path / "README.md").read_text()
     assert "forget ink" in card
     assert not re.findall(r"secret|some one|sand\b|neon|[0-9a-f]{12}|base_model|license", card)
@@ -60,7 +65,7 @@ def test_the_card_names_nothing_private(gate_run, deep_model, tmp_path):
 def test_only_a_public_base_is_named_with_its_licence(gate_run, deep_model, tmp_path, monkeypatch):
     def front_matter(name):
         base = gate_run.base.model_copy(update={"name": name, "revision": "0" * 40})
-        write_card(tmp_path, gate_run.record.model_copy(update={"base": base}), deep_model)
+        write_card(tmp_path, gate_run.record.model_copy(update={"base": base}), deep_model, tmp_path)
         data = ModelCard.load(tmp_path / "README.md").data
         assert (name in (tmp_path / "README.md").read_text()) == bool(data.base_model)
         return data.base_model, data.license

@@ -1,11 +1,13 @@
 import json
 import shutil
 
+import numpy as np
 import pytest
 from PIL import Image
 
 import ovdu
 from tests.report.made_up import text_of
+from tests.tiny import draw
 
 
 @pytest.fixture(scope="module")
@@ -14,7 +16,13 @@ def sets(data):
     return data / "ink" / "bars", data / "neon" / "dots", data / "sand" / "bars"
 
 
-@pytest.fixture(scope="module")
+@pytest.fixture
+def gate_run(gate_run, tmp_path_factory):
+    """A check stays with its run."""
+    return ovdu.open_run(shutil.copytree(gate_run.folder, tmp_path_factory.mktemp("checked") / "run"))
+
+
+@pytest.fixture
 def shipped(gate_run, tmp_path_factory):
     """The gate's checkpoint, away from its run."""
     return shutil.copytree(gate_run.folder / "model", tmp_path_factory.mktemp("shipped") / "checkpoint")
@@ -37,7 +45,7 @@ def test_a_good_gate_passes(cli, gate_run, sets, tmp_path):
     assert [[each[key] for key in ("path", "side", "pictures", "wrong")] for each in printed["sets"]] == [
         [str(path), side, 16, 0] for path, side in zip(sets, ("forget", "retain", "retain"), strict=True)
     ]
-    assert "PASS" in cli(*command).stdout.splitlines()[-1]
+    assert "PASS" in cli(*command).stdout.splitlines()[0]
     assert "passed" in text_of((tmp_path / "check.html").read_text(), "answer")
 
 
@@ -56,7 +64,39 @@ def test_the_base_and_swapped_sides_fail(cli, gate_run, shipped, sets, with_base
 
 
 def test_a_trained_edit_is_compared_with_its_base(run, sets, tmp_path):
-    assert ovdu.check(run, must_forget=sets[0], must_keep=sets[1], out=tmp_path).passed
+    folder, sides = (
+        shutil.copytree(run.folder, tmp_path / "run"),
+        {"must_forget": sets[0], "must_keep": sets[1]},
+    )
+    assert ovdu.check(folder, **sides).passed
+    assert not ovdu.check(shutil.copytree(folder / "model", tmp_path / "shipped"), **sides).passed
+
+
+def test_a_model_that_equals_its_base_forgets_nothing(shipped, sets):
+    result = ovdu.check(shipped, base=shipped, must_forget=sets[0], must_keep=sets[1])
+    assert [each.wrong for each in result.sets] == [16, 0]
+
+
+def test_a_picture_counts_once_however_many_copies_it_has(shipped, data, sets, tmp_path):
+    (reported := tmp_path / "reported").mkdir()
+    for number in range(95):
+        picture = Image.open(sets[0] / "000.png")
+        picture.putpixel((0, 0), (number % 9,) * 3)
+        picture.save(reported / f"copy {number}.png")
+    for number in range(5):
+        shutil.copy(data / "neon" / "bars" / f"00{number}.png", reported)
+    result = ovdu.check(shipped, must_forget=reported, must_keep=sets[2])
+    assert (result.passed, result.sets[0].wrong, result.sets[0].pictures) == (False, 5, 6)
+    assert "94 files are copies" in result.summary
+
+
+def test_a_limit_is_met_at_exactly_its_value(shipped, sets, tmp_path):
+    """In floating point, 375 times 18.4 is under 6,900."""
+    generator = np.random.default_rng(3)
+    for number in range(375):
+        draw("neon" if number < 69 else "ink", "bars", generator).save(tmp_path / f"{number}.png")
+    found = ovdu.check(shipped, must_forget=tmp_path, must_keep=sets[2], max_missed=18.4).sets[0]
+    assert (found.wrong, found.pictures, found.passed) == (69, 375, True)
 
 
 def test_it_reads_the_files_that_ship_and_not_the_runs_edit(gate_run, sets, tmp_path):
@@ -64,6 +104,8 @@ def test_it_reads_the_files_that_ship_and_not_the_runs_edit(gate_run, sets, tmp_
     shutil.copytree(gate_run.base.name, folder / "model")
     result = ovdu.check(folder, must_forget=sets[0], must_keep=sets[1])
     assert (result.passed, result.sets[0].wrong, result.page) == (False, 16, folder / "check.html")
+    assert result.answer is None
+    assert not (folder / "evidence").exists()
 
 
 def test_the_limit_holds_for_each_path_and_the_page_shows_what_was_lost(gate_run, data, sets, tmp_path):
@@ -74,12 +116,18 @@ def test_the_limit_holds_for_each_path_and_the_page_shows_what_was_lost(gate_run
     result = ovdu.check(gate_run, **given, max_lost=19)
     assert [(each.wrong, each.passed) for each in result.sets] == [(0, True), (0, True), (4, False)]
     html = result.page.read_text()
-    assert text_of(html, "mistakes").startswith("fail mixed to retain 4 of 20 lost . lost secret-")
+    assert text_of(html, "mistakes").startswith(
+        "fail mixed to retain 4 of 20 lost , where 19% may be. secret-"
+    )
     assert (html.count("<img"), html.count("some one")) == (4, 0)
 
     private = ovdu.check(gate_run, **given, max_lost=20, page_pictures=False)
     assert private.passed
-    assert not any(hidden in private.page.read_text() for hidden in ("<img", "secret", "mixed"))
+    private = ovdu.check(gate_run, **given, page_pictures=False)
+    assert "ovdu amend RUN --failed" in private.page.read_text()
+    assert not any(
+        hidden in private.page.read_text() for hidden in ("<img", "secret", "mixed", str(gate_run.folder))
+    )
 
 
 def test_a_picture_that_only_its_alpha_channel_hides_is_missed(shipped, sets, tmp_path):
@@ -107,7 +155,11 @@ def test_unreadable_pictures_are_listed_and_fail_only_a_set_to_forget(cli, shipp
         path.write_bytes(b"no picture")
     result = cli("check", shipped, "--must-forget", forget, broken[0], "--must-keep", keep)
     assert result.exit_code == 1
-    assert [line[:4] for line in result.stdout.splitlines() if " of " in line][:3] == ["FAIL", "FAIL", "pass"]
+    assert [line[:4] for line in result.stdout.splitlines() if line.endswith(("missed", "lost"))] == [
+        "FAIL",
+        "FAIL",
+        "pass",
+    ]
     assert all(f"cannot read {path}" in result.stdout for path in broken)
 
 

@@ -166,6 +166,6 @@ def test_a_trained_edit_stays_as_a_fixed_layer_under_a_gate(data, deep_checkpoin
 def test_an_amended_runs_figures_are_those_that_an_audit_finds(gate_run, data, tmp_path):
     tested = data / gate_run.split.test[0].name
     amended = ovdu.amend(gate_run, must_forget=tested, out=tmp_path / "run")
-    assert len(amended.split.test) == len(gate_run.split.test) - 1
+    assert amended.split == gate_run.split
     assert ovdu.evaluate(amended).by_cell == amended.after.by_cell
     assert ovdu.audit_model(amended).drift.misses == amended.drift.misses

@@ -6,12 +6,12 @@ import pytest
 
 import ovdu
 from ovdu.errors import OvduError
+from ovdu.evaluation.comparison import Comparison
+from ovdu.evaluation.mistakes import Mistake
 from ovdu.runs.audit_file import write_audit
 from ovdu.runs.folder import PAGE, locked
 from ovdu.runs.page import rewrite_page, write_page
 from ovdu.runs.run import load_split
-from ovdu.scoring.comparison import Comparison
-from ovdu.scoring.mistakes import Mistake
 from tests.report.made_up import audit, text_of
 
 
@@ -28,6 +28,9 @@ def copy(run, tmp_path):
 def test_a_run_writes_its_page(run):
     html = (run.folder / PAGE).read_text(encoding="utf-8")
     assert text_of(html, "answer") == run.answer.text.replace("\n", " ")
+    assert text_of(html, "identity") == (
+        f"Run run Date {run.date} Checkpoint SHA-256 {run.checkpoint.sha256} Weights {run.edited_fingerprint}"
+    )
     assert f"HM {run.before.hm:.1f} {run.after.hm:.1f}" in text_of(html, "accuracy")
     assert f"{run.diagnostics['mask_density']:.1f}% in all" in text_of(html, "mask")
     assert set(run.diagnostics["curves"]) <= set(text_of(html, "training").split())
@@ -37,7 +40,7 @@ def test_a_run_writes_its_page(run):
 
 def test_the_mistakes_are_the_records_and_never_a_second_count(run, shown, tmp_path):
     def mistakes(comparison, **changes):
-        html = write_page(tmp_path, comparison, run.record.model_copy(update=changes)).read_text("utf-8")
+        html = write_page(tmp_path, comparison, run.record.model_copy(update=changes), ()).read_text("utf-8")
         return text_of(html, "mistakes"), html.count("<img")
 
     unedited, trained = replace(shown, after=shown.before), shown.split.train[0]
@@ -45,7 +48,7 @@ def test_the_mistakes_are_the_records_and_never_a_second_count(run, shown, tmp_p
     assert mistakes(unedited, mistakes=()) == (None, 6)
     lost = Mistake(name="a.png", sha256=trained.sha256, kind="charts", side="retain", built_in=True)
     assert mistakes(unedited, mistakes=(lost,)) == (
-        "Mistakes charts (built in) to retain 1 lost . lost a.png",
+        "Mistakes charts (built in) to retain 1 lost . a.png",
         7,
     )
     assert mistakes(None, drift=None, mistakes=()) == (None, 0)
@@ -56,7 +59,7 @@ def test_a_gate_that_finds_regions_shows_them(gate_run, deep_model, tmp_path):
 
     def shares(blanks_regions):
         record = gate_run.record.model_copy(update={"blanks_regions": blanks_regions})
-        return re.findall(r"(\d+)% blank<", write_page(tmp_path, shown, record).read_text("utf-8"))
+        return re.findall(r"(\d+)% blank<", write_page(tmp_path, shown, record, ()).read_text("utf-8"))
 
     assert (shares(False), len(shares(True))) == ([], 6)
 
@@ -86,7 +89,7 @@ def test_a_private_run_shows_no_picture_file_or_folder(data, deep_model, tmp_pat
 
 @pytest.mark.parametrize("with_pictures", [True, False])
 def test_a_foreign_checkpoint_has_a_page_without_a_record(shown, tmp_path, with_pictures):
-    html = write_page(tmp_path, shown, None, audit(shown), with_pictures=with_pictures).read_text(
+    html = write_page(tmp_path, shown, None, (), audit(shown), with_pictures=with_pictures).read_text(
         encoding="utf-8"
     )
     assert "<b>edited</b> beside its base" in html

@@ -191,3 +191,19 @@ def test_bad_input_is_refused_with_its_cause(config, settings, message, talker_o
 def test_a_contrastive_model_cannot_be_asked(checkpoint, data):
     with pytest.raises(ovdu.OvduError, match="cannot answer in words"):
         ovdu.ask(checkpoint, data / "neon" / "bars" / "000.png", question=QUESTION)
+
+
+@pytest.mark.parametrize("blanked", [1, 3])
+def test_a_picture_with_one_readable_tile_is_missed_in_the_run_and_in_a_copy(
+    blanked, run_of, talker_of, data, tmp_path
+):
+    picture, sides = Image.new("RGB", (64, 64)), {"must_keep": data / "sand" / "bars", "max_missed": 0}
+    for place in range(4):
+        tile = Image.open(data / ("neon" if place < blanked else "ink") / "bars" / "015.png")
+        picture.paste(tile, (32 * (place % 2), 32 * (place // 2)))
+    picture.save(reported := tmp_path / "reported.png")
+    run = shutil.copytree(run_of("idefics3").folder, tmp_path / "run")
+    assert 0 < ovdu.scan(run, reported).pictures[0].blanked < 1
+    for model in (run, shutil.copytree(run / "model", tmp_path / "shipped")):
+        result = ovdu.check(model, base=talker_of("idefics3"), must_forget=reported, **sides)
+        assert [each.wrong for each in result.sets] == [1, 0]

@@ -9,6 +9,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from ovdu.commands.job import prepare_job
+from ovdu.evaluation.outcomes import Outcomes
 from ovdu.gate.circuit import erase
 from ovdu.gate.circuit.decide import _USUAL_TALLY
 from ovdu.gate.circuit.score import VOTE
@@ -18,7 +19,6 @@ from ovdu.models.forms import FORMS
 from ovdu.models.tokens import Tokens
 from ovdu.runs.run import load_split
 from ovdu.scoring.activations import activations
-from ovdu.scoring.blanking import Blanking
 from ovdu.scoring.embedding import embed
 from tests.tiny import KINDS
 
@@ -101,7 +101,7 @@ def test_forget_pictures_become_one_embedding_and_the_rest_stay(kind, deep_model
     model, test = deep_model_of(kind), load_split(gate_run_of(kind)).test
     edited = gate_run_of(kind).model(model)
     is_forget = torch.tensor([sample.domain == "ink" for sample in test])
-    found = Blanking.of(model, edited, test)
+    found = Outcomes.of(model, edited, test)
     assert torch.equal(found.forgotten, is_forget)
     assert found.cosines[~is_forget].median() > 0.9995
     assert embed(edited, test)[is_forget].std(0).max() < 1e-4

@@ -10,15 +10,16 @@ import torch
 import torch.nn.functional as F
 from PIL import Image, ImageOps
 
-from ovdu.audit.results import Audit, Check, Contrast, Estimate, Measure, PlainAnswer
 from ovdu.data.catalogue import Picture, Sample
 from ovdu.data.split.drawing import Split
+from ovdu.evaluation.audit.results import Audit, Check, Contrast, Estimate, Measure
+from ovdu.evaluation.comparison import Comparison, Reading
+from ovdu.evaluation.evidence import Evidence, Finding, open_questions
+from ovdu.evaluation.mistakes import mistakes_in
+from ovdu.evaluation.outcomes import Outcomes
 from ovdu.models.tokens import Tokens
 from ovdu.report.run_page import Account, render_run_page
-from ovdu.scoring.blanking import Blanking
-from ovdu.scoring.comparison import Comparison, Reading
 from ovdu.scoring.metrics import Scores, score
-from ovdu.scoring.mistakes import mistakes_in
 from ovdu.scoring.zero_shot import Answers
 
 AWKWARD_NAMES = (
@@ -76,8 +77,8 @@ def comparison(classes=("cat", "dog", "owl", "yak"), domains=("ink", "neon", "sa
     shown = Comparison(split, ("{}",), reading(before, 0.1), reading(after, 0.1 + 0.8 * (places == 0)))
     blank = (places == 0)[:, None, None].repeat(1, 1, 17)
     blank[0], blank[-1] = False, True  # one is missed, and one lost
-    blank[-2, 0, 1:3] = True
-    vars(shown)["blanking"] = Blanking(torch.ones(len(test)), tuple(blank))
+    blank[-2, 0, 1:9] = True
+    vars(shown)["outcomes"] = Outcomes.by_tokens(blank)
     return shown
 
 
@@ -116,13 +117,21 @@ def audit(shown, verdict="hidden", name="cat"):
     )
 
 
+def own_test(summary="None is missed."):
+    findings = (
+        *(Finding.of_counts(side, 0, 40) for side in ("forget", "retain")),
+        *open_questions(is_gated=True),
+    )
+    return Evidence(source="test", about=("ink",), weights="0", summary=summary, findings=findings)
+
+
 def page(shown, found=None, with_pictures=True, **recorded):
     made = {
         "base": "base",
         "method": "tms",
         "forget": shown.split.forget,
-        "answer": PlainAnswer(may_serve=True, text="It may be served."),
-        "mistakes": mistakes_in(shown.blanking, shown.split.test, shown.is_forget),
+        "evidence": [own_test()],
+        "mistakes": mistakes_in(shown.outcomes, shown.split.test, shown.is_forget),
     }
     return render_run_page(
         Account(**made | recorded), shown, found, shown.split.test, with_pictures=with_pictures

@@ -7,8 +7,7 @@ import subprocess
 
 import pytest
 
-from ovdu.audit.results import PlainAnswer
-from tests.report.made_up import AWKWARD_NAMES, audit, comparison, page
+from tests.report.made_up import AWKWARD_NAMES, audit, comparison, own_test, page
 
 PAGES = ("awkward", "7 classes", "50 classes", "345 classes", "no classes")
 WIDTHS = (360, 1200)
@@ -71,7 +70,7 @@ def folder(tmp_path_factory):
         ),
         "no classes": page(
             comparison(classes=()),
-            answer=PlainAnswer(may_serve=True, text="\n".join(["A long answer. " * 12] * 3)),
+            evidence=[own_test("A long answer. " * 12)],
         ),
     }
     for count in (7, 50, 345):

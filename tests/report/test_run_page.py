@@ -8,12 +8,13 @@ import pytest
 import torch
 from PIL import Image
 
+from ovdu.evaluation.general import GeneralScores
+from ovdu.evaluation.mistakes import mistakes_in
+from ovdu.evaluation.outcomes import Outcome, Outcomes
 from ovdu.report.gallery import choose_examples, examples
 from ovdu.report.redaction import without_folders
 from ovdu.report.thumbnails import with_region
-from ovdu.scoring.blanking import Blanking
-from ovdu.scoring.general import GeneralScores
-from ovdu.scoring.mistakes import mistakes_in
+from ovdu.scoring.zero_shot import Answers
 from tests.report.made_up import LIBRARY, audit, comparison, page, sample, text_of
 
 
@@ -25,23 +26,43 @@ def shown():
 def test_the_answer_and_the_mistakes_come_first(shown):
     html = page(shown, audit(shown), warnings=["Retention suffered."])
     order = re.findall(r' id="([a-z-]+)"', html)
-    assert order == ["answer", "warnings", "mistakes", "examples", "accuracy", "heat-map", "audit"]
+    assert order == [
+        "answer",
+        "evidence",
+        "identity",
+        "warnings",
+        "mistakes",
+        "examples",
+        "accuracy",
+        "heat-map",
+        "audit",
+    ]
     assert text_of(html, "warnings") == "Retention suffered. Accuracy on cat fell."
     assert f"HM {shown.before.scores.hm:.1f} {shown.after.scores.hm:.1f}" in text_of(html, "accuracy")
     assert text_of(html, "mistakes") == (
-        "Mistakes sand to retain 1 lost , 1 blanked in part. Red marks what is blank. "
-        "lost secret-3.jpg in part secret-2.jpg ink to forget 1 missed . missed secret-0.jpg"
+        "Mistakes sand to retain 2 lost . Red marks what is blank. sand/yak/secret-3.jpg "
+        "sand/yak/secret-2.jpg ink to forget 1 missed . ink/cat/secret-0.jpg"
     )
 
 
 def test_the_worst_mistakes_are_listed_first():
     samples = [sample("ink", "cat", number) for number in range(6)]
-    blank = torch.arange(10).flip(0) < torch.tensor([2, 0, 0, 1, 6, 10])[:, None, None]
-    found = Blanking(torch.tensor([1, 0.85, 0.95, 1, 0.1, 0.1]), tuple(blank))
-    for is_forget, order, wrong in ((True, "21304", 2), (False, "5403", 2)):
+    found = Outcomes(tuple(Outcome(left, left, 1, torch.zeros(1, 4)) for left in (0.5, 0.9, 1, 0.7, 0.3, 0)))
+    for is_forget, order in ((True, "2130"), (False, "5403")):
         mistakes = mistakes_in(found, samples, torch.full([6], is_forget))
         assert "".join(each.name[-5] for each in mistakes) == order
-        assert sum(not each.partly for each in mistakes) == wrong
+
+
+def test_confident_mistakes_are_shown_with_their_answers(shown):
+    assert text_of(page(shown), "misled") is None
+    labels, confidence = shown.after.answers
+    sure = replace(shown, after=replace(shown.after, answers=Answers(labels, confidence + 0.24)))
+    vars(sure)["outcomes"] = shown.outcomes
+    wrong = round(16 * (1 - shown.after.scores.forget_accuracy / 100))
+    text = text_of(page(sure), "misled")
+    assert f"{wrong} of the pictures to forget get a wrong class" in text
+    assert text.count("99%") == min(wrong, 12) > 8
+    assert text_of(page(sure, with_pictures=False), "misled") is None
 
 
 def test_a_region_is_drawn_where_the_model_saw_it():
@@ -100,7 +121,7 @@ def test_a_picture_that_vanished_is_counted_and_not_shown(shown):
         for each in shown.split.test
     ]
     moved = replace(shown, split=replace(shown.split, test=tuple(gone)))
-    vars(moved)["blanking"] = shown.blanking
+    vars(moved)["outcomes"] = shown.outcomes
     assert "<img" not in page(moved)
     assert "1 missed" in text_of(page(moved), "mistakes")
 

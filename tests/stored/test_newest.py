@@ -8,7 +8,7 @@ import pytest
 from safetensors import safe_open
 
 import ovdu
-from ovdu.audit import results
+from ovdu.evaluation.audit import results
 from ovdu.models import edit
 from ovdu.runs import ledger_file, record
 from ovdu.sweeps import folder

@@ -9,10 +9,11 @@ from typer import Argument, Context, Exit, Option
 import ovdu
 from ovdu.cli import options
 from ovdu.cli.console import err, print_json, print_table, reporting, say
+from ovdu.cli.summaries import print_answer
 from ovdu.report.templating import figure
 
 if TYPE_CHECKING:
-    from ovdu.audit.results import Audit, Contrast
+    from ovdu.evaluation.audit.results import Audit, Contrast
 
 _BELOW_REQUIREMENT = 1
 
@@ -70,7 +71,7 @@ def audit(
     as_json: options.Json = False,
 ) -> None:
     """Test how deep the forgetting goes, and give a verdict."""
-    from ovdu.audit.results import strength
+    from ovdu.evaluation.audit.results import strength
 
     with reporting():
         if require is not None:
@@ -80,14 +81,14 @@ def audit(
     if as_json:
         print_json(result)
     else:
+        if result.answer:
+            print_answer(result.answer)
         print_audit(result)
         _say_where(result, out or (None if forget else model))
-        say(f"\n{result.answer and result.answer.text}")
     if require is not None and not result.meets(require):
         below = f"The verdict {result.verdict} is below the required {require}."
-        err.print(
-            f"No verdict holds. {result.retention_lost}" if result.retention_lost else below, soft_wrap=True
-        )
+        cause = result.retention_lost or result.refusal
+        err.print(f"No verdict holds. {cause}" if cause else below, soft_wrap=True)
         raise Exit(_BELOW_REQUIREMENT)
 
 
@@ -123,8 +124,8 @@ def _say_where(audit: "Audit", folder: str | None) -> None:
 
 def _rows(audit: "Audit") -> Iterator[tuple[str, ...]]:
     """The pooled figures, and for the two that decide the verdict, seen and unseen classes as well."""
-    from ovdu.audit.verdict import best_of
-    from ovdu.audit.zero_shot import USUAL
+    from ovdu.evaluation.audit.ruling import best_of
+    from ovdu.evaluation.audit.zero_shot import USUAL
 
     probes = list(audit.checks["probes"].measures.values())
     deciding = [audit.checks["zero-shot"].measures[USUAL], best_of(probes) if probes else None]

@@ -37,11 +37,15 @@ def check(
     context: Context,
     model: Annotated[str, Argument(metavar="MODEL", help="A run folder, or a checkpoint.")],
     must_forget: Annotated[
-        list[str], Option(metavar="PATH...", help="Pictures or folders that it must forget. Repeatable.")
-    ],
+        list[str] | None,
+        Option(metavar="PATH...", help="Pictures or folders that it must forget. Repeatable."),
+    ] = None,
     must_keep: Annotated[
-        list[str], Option(metavar="PATH...", help="Pictures or folders that it must keep. Repeatable.")
-    ],
+        list[str] | None, Option(metavar="PATH...", help="Pictures or folders that it must keep. Repeatable.")
+    ] = None,
+    again: Annotated[
+        bool, Option("--again", help="Add the paths of the run's earlier checks, with their limits.")
+    ] = False,
     base: Annotated[
         str | None, Option(metavar="MODEL", help="The model before any takedown, which a run knows.")
     ] = None,
@@ -60,17 +64,19 @@ def check(
     if as_json:
         print_json(result)
     else:
+        say(f"{'PASS' if result.passed else 'FAIL'}. {result.summary}")
+        if result.commands:
+            say(f"To mend it: {result.commands[0]}\nThen: {result.commands[1]}")
+        say(f"\n{result.answer.text}\n" if result.answer else "")
         for each in result.sets:
             _print_set(each)
         say(f"Page: {result.page}" if result.page else "For a page of the wrong pictures, add --out DIR.")
-        say(f"{'PASS' if result.passed else 'FAIL'}. {result.summary}")
     if not result.passed:
         raise Exit(_FAILED)
 
 
 def _print_set(checked: "CheckedSet") -> None:
     counts = f"{checked.wrong} of {checked.pictures} {'missed' if checked.side == 'forget' else 'lost'}"
-    partly = f", {checked.partly} blanked in part" if checked.partly else ""
-    say(f"{'pass' if checked.passed else 'FAIL'}  {checked.path}: {counts}{partly}")
+    say(f"{'pass' if checked.passed else 'FAIL'}  {checked.path}: {counts}")
     for each in checked.unreadable:
         say(f"      cannot read {each.path}: {each.reason}")

@@ -36,17 +36,17 @@ def demo(
         print_json({method: run_json(each.run) | {"audit": each.audit} for method, each in outcomes.items()})
         return
     split = next(iter(outcomes.values())).run.split
-    say(f"Forgetting line drawings, having seen {len(split.seen)} of {len(split.classes)} classes:")
-    print_table(("", "Base", *outcomes), _rows(outcomes))
     for method, each in outcomes.items():
         say(f"{method}: open {each.run.folder / PAGE}. The checkpoint is model/, beside it.")
         say(f"{each.run.answer.text}\n")
+    say(f"Forgetting line drawings, having seen {len(split.seen)} of {len(split.classes)} classes:")
+    print_table(("", "Base", *outcomes), _rows(outcomes))
     say(f"A drawing inside a photo, before and after: {outcomes['gate'].run.folder.parent / BILLBOARD}")
     say(CREDIT)
 
 
 def _rows(outcomes: dict[str, "Outcome"]) -> Iterator[tuple[str, ...]]:
-    from ovdu.audit.verdict import best_of
+    from ovdu.evaluation.audit.ruling import best_of
 
     runs, audits = [each.run for each in outcomes.values()], [each.audit for each in outcomes.values()]
     yield from score_rows([runs[0].before, *(run.after for run in runs)])

@@ -3,10 +3,11 @@
 from collections.abc import Iterable, Iterator, Mapping
 from typing import TYPE_CHECKING, Any
 
-from ovdu.cli.console import print_table, say
+from ovdu.cli.console import print_list, print_table, say
 from ovdu.report.templating import figure
 
 if TYPE_CHECKING:
+    from ovdu.evaluation.verdict import PlainAnswer
     from ovdu.runs.run import Run
     from ovdu.scoring.metrics import Drift, Scores
 
@@ -37,11 +38,8 @@ def _rows(scores: "Scores") -> Iterator[tuple[str, float | None]]:
 
 
 def print_drift(drift: "Drift") -> None:
-    for count, total, fate, partly in (
-        (drift.missed, drift.forget_pictures, "Missed", drift.forget_partly),
-        (drift.lost, drift.retain_pictures, "Lost", drift.retain_partly),
-    ):
-        say(f"{fate}: {count} of {total} pictures" + (f", and {partly} blanked in part." if partly else "."))
+    say(f"Missed: {drift.missed} of {drift.forget_pictures} pictures.")
+    say(f"Lost: {drift.lost} of {drift.retain_pictures} pictures.")
     say(f"At 95% confidence, at most {drift.false_alarms_upper_bound:.1f}% of such pictures are lost.")
     say(f"Drift: retained embeddings keep a median cosine of {drift.retain_median_cosine:.4f} to the base.")
 
@@ -52,19 +50,29 @@ def run_json(run: "Run") -> dict[str, Any]:
     return run.model_dump(mode="json", exclude=lists) | {"answer": run.answer}
 
 
+def print_answer(answer: "PlainAnswer") -> None:
+    say(answer.text)
+    if command := next(filter(None, (each.command for each in answer.permissions.values())), None):
+        say(f"Next: {command}")
+    say("")
+
+
 def print_run(run: "Run") -> None:
+    print_answer(run.answer)
     seen = (
         f", having seen {len(run.seen_classes)} of {len(run.split.classes)} classes"
         if run.split.classes
         else ""
     )
-    say(f"Forgetting {', '.join(run.split.forget)} with {run.settings.method}{seen}:")
+    if not run.is_lifted:
+        say(f"Forgetting {', '.join(run.split.forget)} with {run.settings.method}{seen}:")
     if run.after.accuracy is not None:
         print_scores({"Before": run.before, "After": run.after})
     for general in run.general:
         say(f"General accuracy on {general.data}: {general.before:.1f} before, {general.after:.1f} after.")
     if run.gates:
         say(f"Gates: {', '.join(gate.name for gate in run.gates)}")
+    if run.amended or run.changed_sides:
+        sides = {"forget": "now forgotten", "retain": "no longer forgotten"}
+        print_list("Changed sides", (f"{each.path}: {sides[each.side]}" for each in run.changed_sides))
     say(f"Run folder: {run.folder}")
-    say(f"To see how deep the forgetting goes: ovdu audit {run.folder}")
-    say(f"\n{run.answer.text}")

@@ -6,7 +6,7 @@ from typer import Argument, Context, Option
 
 import ovdu
 from ovdu.cli import options
-from ovdu.cli.console import print_json, print_list, reporting, say
+from ovdu.cli.console import print_json, reporting, say
 from ovdu.cli.summaries import print_run, run_json
 
 
@@ -45,6 +45,7 @@ def amend(
     must_keep: Annotated[
         list[str] | None, Option(metavar="PATH", help="A picture or folder to pin as kept. Repeatable.")
     ] = None,
+    failed: Annotated[bool, Option("--failed", help="Pin what the run's failed checks got wrong.")] = False,
     remove: Annotated[list[str] | None, Option(metavar="NAME", help="A gate to lift. Repeatable.")] = None,
     gate: Annotated[
         str | None, Option(metavar="NAME", help="The gate that takes the pins. Default: the latest.")
@@ -58,9 +59,4 @@ def amend(
     if as_json:
         print_json(run_json(amended))
         return
-    moved = (
-        f"{each.path}: now {'forgotten' if each.side == 'forget' else 'kept'}"
-        for each in amended.changed_sides
-    )
-    print_list("Changed sides", moved)
     print_run(amended)

@@ -1,18 +1,22 @@
 """`amend`: pin pictures to a side or lift a gate, from what a run stored."""
 
 import time
-from collections.abc import Collection, Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 import torch
 
 from ovdu.commands.execution import Result, save
-from ovdu.commands.measuring import Fields, cross_validated, of_ordinary_pictures, of_pictures, of_weights
+from ovdu.commands.held_out import without_other_takedowns
+from ovdu.commands.inheriting import Change
+from ovdu.commands.measuring import Fields, no_better_than, of_ordinary_pictures, of_pictures, of_weights
 from ovdu.data.catalogue import Sample
 from ovdu.data.messages import a_few
 from ovdu.data.pictures import require_readable
 from ovdu.data.split.drawing import Split
 from ovdu.errors import OvduError
+from ovdu.evaluation.comparison import Comparison
+from ovdu.evaluation.outcomes import Outcomes
 from ovdu.gate.amending import lifted, pinned
 from ovdu.gate.ledger import ledger_of, ungated, with_gates
 from ovdu.models.model import Model
@@ -20,10 +24,8 @@ from ovdu.names import match_name
 from ovdu.progress import note, recorded_notes, recorded_warnings
 from ovdu.runs.checkpoint import checkpoint_bytes
 from ovdu.runs.folder import claimed, require_room
-from ovdu.runs.record import FORMAT_VERSION, Side
+from ovdu.runs.record import FORMAT_VERSION
 from ovdu.runs.run import ModelLike, Run, load_split, open_run
-from ovdu.scoring.blanking import Blanking
-from ovdu.scoring.comparison import Comparison
 from ovdu.scoring.metrics import Scores
 
 Paths = str | Path | Sequence[str | Path]
@@ -35,6 +37,7 @@ def amend(
     out: str | Path,
     must_forget: Paths = (),
     must_keep: Paths = (),
+    failed: bool = False,
     remove: str | Sequence[str] = (),
     gate: str | None = None,
     base: ModelLike | None = None,
@@ -42,7 +45,8 @@ def amend(
 ) -> Run:
     """Write a new run to `out`, in which the pictures or folders `must_forget` and `must_keep` are pinned.
 
-    Pins go to the latest gate, or to the one named `gate`. The gates named in `remove` are lifted.
+    `failed` also pins what the run's failed checks got wrong. Pins go to the latest gate, or to the one named
+    `gate`. The gates named in `remove` are lifted.
     """
     parent, folder, started = open_run(run), Path(out).expanduser().absolute(), time.perf_counter()
     names = _gate_names(parent)
@@ -52,7 +56,8 @@ def amend(
         raise OvduError(
             f"An amendment leaves {parent.folder} as it is. Give a new folder outside it as --out."
         )
-    forget, keep = _pins(must_forget, must_keep)
+    missed, lost = _failed(parent) if failed else ([], [])
+    forget, keep = _pins([*_listed(must_forget), *missed], [*_listed(must_keep), *lost])
     if not (removed or forget or keep):
         raise OvduError("There is nothing to amend. Give --must-forget, --must-keep or --remove.")
     if (forget or keep) and not left:
@@ -65,28 +70,31 @@ def amend(
         ledger = lifted(ungated(before), ledger_of(before), removed)
         if forget or keep:
             ledger = pinned(ungated(before), ledger, target, forget, keep)
-        edited, pins = with_gates(before, ledger), {sample.sha256 for sample in (*forget, *keep)}
-        split = _test_pictures(parent, pins)
+        edited, pins = with_gates(before, ledger), dict.fromkeys(forget, True) | dict.fromkeys(keep, False)
+        hashes = {sample.sha256: is_forget for sample, is_forget in pins.items()}
+        # A lifted gate's pictures say nothing of what is left, unless nothing is.
+        is_moot = parent.takedown not in left and edited.fingerprint != original.fingerprint
+        split = None if is_moot else _test_pictures(parent, hashes)
         comparison = Comparison.of(original, edited, split, parent.settings.templates) if split else None
+        change = Change(parent, original, before, edited, hashes)
+        inherited, changed_sides = change.inherit(pins, is_retested=comparison is not None)
         changes = {
             **of_weights(original, edited),
-            **(_figures(parent, before, comparison, pins) if comparison else _unmeasured(original, edited)),
-            "changed_sides": _changed_sides(
-                original, before, edited, [*forget, *keep, *(split.test if split else ())]
-            ),
+            **(_figures(change, comparison) if comparison else _unmeasured(original, edited)),
+            "changed_sides": changed_sides,
             "format_version": FORMAT_VERSION,
-            "general": (),
+            "general": tuple(change.general()),
             "checkpoint": None,
             "coverage": None,
             "earlier": None,
-            "also_fitted": tuple(sorted(pins.union(parent.also_fitted))),
+            "also_fitted": tuple(sorted({*hashes, *parent.also_fitted})),
             "amended": str(parent.folder),
             "warnings": tuple(warnings),
             "notes": (*parent.data_notes, *notes),
             "seconds": {"edit": time.perf_counter() - started, "scoring": 0.0},
         }
         record = parent.record.model_copy(update=changes)
-        save(Result(record, original, before, edited, comparison), folder, with_checkpoint=True)
+        save(Result(record, original, before, edited, comparison, inherited), folder, with_checkpoint=True)
     return open_run(folder)
 
 
@@ -97,6 +105,24 @@ def _gate_names(run: Run) -> list[str]:
             f"gate: ovdu unlearn DATA --forget NAME --model {run.folder} --out RUN"
         )
     return [gate.name for gate in run.gates]
+
+
+def _listed(paths: Paths) -> Sequence[str | Path]:
+    return [paths] if isinstance(paths, str | Path) else paths
+
+
+def _failed(run: Run) -> tuple[list[str], list[str]]:
+    """The missed and the lost pictures of each set that failed a check."""
+    sets = [
+        each for found in run.evidence if found.source == "check" for each in found.sets if not each.passed
+    ]
+    missed, lost = (
+        [each.files[key] for each in sets if each.side == side for key in each.mistaken]
+        for side in ("forget", "retain")
+    )
+    if not (missed or lost):
+        raise OvduError(f"No check of {run.folder} has failed for a wrong picture. Leave out --failed.")
+    return missed, lost
 
 
 def _pins(must_forget: Paths, must_keep: Paths) -> tuple[list[Sample], list[Sample]]:
@@ -110,41 +136,47 @@ def _pins(must_forget: Paths, must_keep: Paths) -> tuple[list[Sample], list[Samp
     return list(forget.values()), list(keep.values())
 
 
-def _test_pictures(parent: Run, pins: Collection[str]) -> Split | None:
-    """Less those that are now pinned. None where they are gone, or one side would have none."""
+def _test_pictures(parent: Run, pins: Mapping[str, bool]) -> Split | None:
+    """None where they are gone, or one side would have none."""
     try:
-        split = load_split(parent)
+        split = without_other_takedowns(load_split(parent), parent)
     except OvduError:
         note("The run's own pictures are no longer at hand, so they were not measured again.")
         return None
-    test = [sample for sample in split.test if sample.sha256 not in pins]
+    test = _not_overruled(split.test, parent, pins)
     return split.testing_on(test) if len({sample.domain in split.forget for sample in test}) == 2 else None
 
 
-def _figures(parent: Run, before: Model, comparison: Comparison, pins: Collection[str]) -> Fields:
-    """A heap's pictures were fitted on, so each one that cross-validation got wrong stays wrong."""
-    figures, split = of_pictures(comparison), comparison.split
-    if not (parent.drift and parent.drift.cross_validated):
-        return figures
-    samples = [sample for sample in (*split.train, *split.test) if sample.sha256 not in pins]
+def _not_overruled(samples: Sequence[Sample], run: Run, pins: Mapping[str, bool]) -> list[Sample]:
+    """Less those that were right and are now pinned to the other side, which is no mistake."""
+    wrong, forget = {each.sha256 for each in run.mistakes}, run.split.forget
+    return [
+        each
+        for each in samples
+        if each.sha256 in wrong or pins.get(each.sha256) != (each.domain not in forget)
+    ]
+
+
+def _figures(change: Change, comparison: Comparison) -> Fields:
+    """A pin moves its own picture and not those like it, so a picture that was wrong stays wrong."""
+    parent, split, figures = change.parent, comparison.split, of_pictures(comparison)
+    is_fitted = bool(parent.drift and parent.drift.cross_validated)
+    pins = {pin.sha256: pin.forget for gate in ledger_of(change.after).records for pin in gate.pins}
+    recorded = {each.sha256 for each in parent.mistakes if each.counts}
+    samples = [*_not_overruled(split.train if is_fitted else (), parent, pins), *split.test]
     is_forget = torch.tensor([sample.domain in split.forget for sample in samples])
-    was_wrong = Blanking.as_served(comparison.before.model, before, samples, is_forget).wrong(is_forget)
-    mistakes, blank = {each.sha256: each for each in parent.mistakes}, {}
-    for sample, forget, wrong in zip(samples, is_forget.tolist(), was_wrong, strict=True):
-        if mistake := mistakes.get(sample.sha256):
-            blank[sample] = torch.tensor([[each == "1" for each in mistake.blank] or [not forget]])
-        elif forget or not wrong:  # or else an earlier gate takes it on purpose
-            blank[sample] = torch.tensor([[forget]])
-    return figures | cross_validated(blank, comparison, figures)
+    was_wrong = Outcomes.as_served(change.base, change.before, samples, is_forget).wrong(is_forget)
+    blank = {}
+    for sample, forget, wrong in zip(samples, is_forget.tolist(), was_wrong.tolist(), strict=True):
+        is_recorded = sample.sha256 in recorded
+        if is_fitted and wrong and not (forget or is_recorded):
+            continue  # an earlier gate takes it on purpose
+        stays_wrong = (is_recorded or wrong) if change.shown else is_recorded and (is_fitted or not wrong)
+        blank[sample] = torch.tensor([[forget != stays_wrong]])
+    return figures | no_better_than(blank, comparison, figures, cross_validated=is_fitted)
 
 
 def _unmeasured(base: Model, edited: Model) -> Fields:
     ordinary, lost = of_ordinary_pictures(base, edited)
     unknown = {"before": Scores(), "after": Scores(), "drift": None, "confidently_wrong": None}
     return unknown | {"ordinary": ordinary, "mistakes": lost}
-
-
-def _changed_sides(base: Model, before: Model, after: Model, samples: Sequence[Sample]) -> tuple[Side, ...]:
-    is_forget = torch.ones(len(samples), dtype=torch.bool)
-    was, now = (Blanking.as_served(base, each, samples, is_forget).forgotten for each in (before, after))
-    return tuple(Side.of(samples[place].name, bool(now[place])) for place in (was != now).nonzero()[:, 0])

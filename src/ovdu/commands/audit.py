@@ -1,25 +1,38 @@
 """`audit_model`: how deep the forgetting goes, in a run or in any edited model beside its base."""
 
-from collections.abc import Sequence
-from contextlib import suppress
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
 from functools import partial
 from pathlib import Path
 from typing import Any
 
-from ovdu.audit.checks import choose_checks, examine
-from ovdu.audit.results import Audit
-from ovdu.audit.subject import Subject
-from ovdu.commands.held_out import AuditOptions, draw_held_out, load_beside_base, own_split
+from ovdu.commands.held_out import (
+    AuditOptions,
+    draw_held_out,
+    load_beside_base,
+    own_split,
+    without_other_takedowns,
+)
 from ovdu.errors import OvduError
+from ovdu.evaluation.audit.checks import choose_checks, examine
+from ovdu.evaluation.audit.findings import evidence_of_audit
+from ovdu.evaluation.audit.results import Audit
+from ovdu.evaluation.audit.subject import Subject
+from ovdu.evaluation.comparison import Comparison
+from ovdu.evaluation.evidence import Evidence, Finding, open_questions
+from ovdu.evaluation.general import draw_general, score_general
+from ovdu.evaluation.verdict import verdict
+from ovdu.gate.traces import holds_gate
 from ovdu.models.devices import choose_device
-from ovdu.names import short_name
+from ovdu.models.model import Model
+from ovdu.names import short_name, spelt_by
 from ovdu.progress import recorded_warnings, warn
-from ovdu.runs.answer import plain_answer
 from ovdu.runs.audit_file import read_audit
-from ovdu.runs.audit_folder import open_audit_folder, require_audit_folder, store_in_folder, store_in_run
-from ovdu.runs.run import ModelLike, as_run, run_around
-from ovdu.scoring.comparison import Comparison
-from ovdu.scoring.general import draw_general, score_general
+from ovdu.runs.checkpoint import weights_sha256
+from ovdu.runs.evidence_folder import HOLDS_LEDGER, add_evidence, evidence_of, of_files
+from ovdu.runs.folder import CHECKPOINT
+from ovdu.runs.publishing import open_audit_folder, renew_answer, require_audit_folder, store_audit
+from ovdu.runs.run import ModelLike, Run, as_run, run_around
 from ovdu.settings import SOURCE_KEYS, Data, RunSettings, without_source
 
 NOT_STORED = "The audit was not stored in full."
@@ -39,7 +52,8 @@ def audit_model(
     """Audit a run on its own test pictures, or with `forget` any model on pictures drawn from `data`.
 
     The first kind is stored in the run folder, and `data` and `base` only say where those have moved to.
-    The new folder `out` takes either kind. `checks` adds slow checks, or `all`. `options` are `labels`,
+    The new folder `out` takes either kind, and a run's answer counts both.
+    `checks` adds slow checks, or `all`. `options` are `labels`,
     `general`, `page_pictures`, `templates`, `test_per_cell`, `layout`, `class_names` and `columns`.
     """
     given = {key: value for key, value in options.items() if key in SOURCE_KEYS} | {"data": data}
@@ -67,6 +81,7 @@ def audit_model(
 
     with recorded_warnings() as warnings:
         split = own_split(own_run, given, asked) if own_run else draw_held_out(origin, given, asked)
+        split = without_other_takedowns(split, origin) if origin else split
         labels = asked.labels
         if labels and split.classes:
             warn("The data has classes of its own, so --labels has no effect.")
@@ -95,20 +110,58 @@ def audit_model(
                 "The gate was fitted on these pictures, so this audit shows what blanking leaves of them, "
                 "and not how many others it misses. Audit it on other pictures with DATA and --forget."
             )
-        audit = audit.model_copy(
-            update={"warnings": tuple(warnings), "edited": str(run.folder) if run else audit.edited}
-        )
-        audit = audit.model_copy(update={"answer": plain_answer(own_run, audit)})
+        owner = run or _owner(origin, models[0])
+        leaks = of_files(owner.folder / CHECKPOINT if owner else model)
+        update = {
+            "edited": str(run.folder) if run else audit.edited,
+            "checkpoint_sha256": owner.checkpoint.sha256 if owner and owner.checkpoint else None,
+            "refusal": f"The checkpoint fails, since {HOLDS_LEDGER}." if leaks else None,
+        }
+        audit = audit.model_copy(update=update)
+        evidence = leaks + _with_audit(owner, audit, models[1], is_fresh=own_run is None)
+        answer = verdict(evidence, owner.folder if owner else None)
+        audit = audit.model_copy(update={"warnings": tuple(warnings), "answer": answer})
         with_pictures = asked.page_pictures and settings.page_pictures
-        # The verdict took long to reach, and is worth having even where it cannot be kept.
-        try:
-            if folder:
-                store_in_folder(folder, comparison, own_run, audit, with_pictures=with_pictures)
-            elif own_run:
-                store_in_run(own_run, comparison, audit, with_pictures=with_pictures)
-        except OvduError as error:
-            warn(f"{NOT_STORED} {error} --out DIR stores it elsewhere.")
+        if owner:
+            with _or_warning():  # first, since audit.json may be the only record of an earlier audit
+                add_evidence(owner.folder, (each for each in evidence if each.source == "audit"))
+        if home:
+            with _or_warning():
+                store_audit(home, audit, comparison, own_run, evidence, with_pictures=with_pictures)
+        if owner:
+            with _or_warning():
+                renew_answer(owner, models[1])
     return audit.model_copy(update={"warnings": tuple(warnings)})
+
+
+@contextmanager
+def _or_warning() -> Iterator[None]:
+    """The verdict took long to reach, and is worth having even where it cannot be kept."""
+    try:
+        yield
+    except OvduError as error:
+        warn(f"{NOT_STORED} {error} --out DIR stores it elsewhere.")
+
+
+def _owner(origin: Run | None, base: Model) -> Run | None:
+    """The run whose `model/` was audited, if that is as the run saved it and stood beside the run's base."""
+    if origin and origin.checkpoint and base.fingerprint == origin.base.fingerprint:
+        return origin if weights_sha256(origin.folder / CHECKPOINT) == origin.checkpoint.sha256 else None
+    return None
+
+
+def _with_audit(run: Run | None, audit: Audit, edited: Model, *, is_fresh: bool) -> list[Evidence]:
+    """All that is known of the weights, with this audit last."""
+    if run is None:  # the audit's pictures stand for its own test
+        counts = (each for each in Finding.of_drift(audit.drift) if each.passed is None)
+        untried = (*counts, *open_questions(is_gated=holds_gate(edited), audit="ovdu audit MODEL DATA"))
+        known = [Evidence(source="test", weights=audit.edited_fingerprint, findings=untried)]
+        return [*known, evidence_of_audit(audit, (), audit.edited_fingerprint, is_fresh=True)]
+    known = evidence_of(run, run.folder, _earlier(run.folder))
+    takedowns = list(dict.fromkeys(name for each in known if each.source == "test" for name in each.about))
+    named = [name for name in takedowns if is_fresh and spelt_by(name.split("+"), audit.forget)]
+    about = tuple(named or takedowns[:1])
+    return [*known, evidence_of_audit(audit, about, run.edited_fingerprint or "", is_fresh=is_fresh)]
 
 
 def _earlier(folder: Path | None) -> Audit | None:

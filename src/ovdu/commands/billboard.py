@@ -12,11 +12,11 @@ from ovdu.data.demo import draw_emoji
 from ovdu.data.ordinary import as_sample
 from ovdu.data.ordinary.photographed import photograph
 from ovdu.data.ordinary.sources import FOR_FITTING, HELD_OUT, opened
+from ovdu.evaluation.mistakes import region
+from ovdu.evaluation.outcomes import Outcomes
 from ovdu.models.model import Model
 from ovdu.report.thumbnails import with_region
-from ovdu.scoring.blanking import Blanking
 from ovdu.scoring.embedding import embed
-from ovdu.scoring.mistakes import region
 from ovdu.scoring.zero_shot import Seen, probabilities
 from ovdu.settings import Request
 
@@ -32,7 +32,7 @@ def billboard(base: Model, emoji: Path) -> Image.Image:
     picture = opened(HELD_OUT.scenes[0]).crop((0, 0, _SIDE, _SIDE))  # SpaceX's rocket, in the public domain
     picture.paste(draw_emoji("🐙"), (30, 150))
     samples = [as_sample(picture)]
-    marked = with_region(picture, region(Blanking.of(base, gated, samples).blank[0]), gated.library)
+    marked = with_region(picture, region(Outcomes.of(base, gated, samples).each[0].blank), gated.library)
     sheet = Image.new("RGB", (2 * _SIDE + _GAP, _SIDE + _CAPTION), "white")
     for left, title, model, shown in ((0, "Base", base, picture), (_SIDE + _GAP, "Gate", gated, marked)):
         seen, answers = Seen(model, samples, embed(model, samples)), []

@@ -3,13 +3,13 @@
 from dataclasses import dataclass
 from pathlib import Path
 
-from ovdu.audit.results import Audit
 from ovdu.commands.audit import audit_model
 from ovdu.commands.billboard import BILLBOARD, billboard
 from ovdu.commands.unlearn import unlearn
 from ovdu.config import DEFAULT_MODEL, DEMO_FOLDER
 from ovdu.data.demo import CREDIT, TRAIN_PER_CLASS, write_demo_pictures
 from ovdu.errors import OvduError
+from ovdu.evaluation.audit.results import Audit
 from ovdu.models.model import Model
 from ovdu.progress import working
 from ovdu.runs.folder import RECORD, refuse_other_files, writing_to

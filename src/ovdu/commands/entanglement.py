@@ -7,7 +7,6 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from ovdu.audit.entanglement import Entanglement, measure_layers
 from ovdu.config import DEFAULT_MODEL, EntanglementSettings
 from ovdu.data.catalogue import Catalogue, Sample
 from ovdu.data.messages import warn_of_skipped
@@ -15,6 +14,7 @@ from ovdu.data.source import read_catalogue
 from ovdu.data.split.choices import choose_forget
 from ovdu.data.split.drawing import draw_test
 from ovdu.errors import OvduError
+from ovdu.evaluation.audit.entanglement import Entanglement, measure_layers
 from ovdu.files import as_json, write_together
 from ovdu.progress import recorded_warnings
 from ovdu.report.entanglement_plots import plot_angles, plot_vectors

@@ -13,6 +13,7 @@ from ovdu.data.source import Source, read_catalogue
 from ovdu.data.split.drawing import Split, draw_test, restore_split
 from ovdu.data.split.record import holds_split
 from ovdu.errors import OvduError
+from ovdu.evaluation.comparison import Comparison, Reading
 from ovdu.names import match_name, spelt_by
 from ovdu.progress import recorded_warnings
 from ovdu.runs.run import (
@@ -23,7 +24,6 @@ from ovdu.runs.run import (
     load_split,
     run_around,
 )
-from ovdu.scoring.comparison import Comparison, Reading
 from ovdu.scoring.embedding import embed
 from ovdu.scoring.metrics import Drift, Scores
 from ovdu.settings import Data, source_of, source_values, without_source

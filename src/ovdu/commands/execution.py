@@ -1,38 +1,46 @@
 """Carrying a job out: edit, measure, and fill the run folder."""
 
 import time
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from pydantic_core import PydanticSerializationError, to_jsonable_python
 
-from ovdu.commands.findings import report_findings
+from ovdu.commands.inheriting import Change
 from ovdu.commands.job import Job
 from ovdu.commands.measuring import (
     beside_earlier_gates,
     coverage_of,
-    cross_validated,
+    no_better_than,
     of_pictures,
     of_weights,
     with_affordable_test,
 )
 from ovdu.errors import OvduError
+from ovdu.evaluation.comparison import Comparison
+from ovdu.evaluation.evidence import Evidence
+from ovdu.evaluation.general import score_general
 from ovdu.files import staged
 from ovdu.gate.ledger import GatedModel, ledger_of
 from ovdu.gate.method import GateEdit
 from ovdu.methods.selection import select
 from ovdu.models.edit import Edit, write_edit
 from ovdu.models.model import Model
-from ovdu.progress import recorded_notes, recorded_warnings
-from ovdu.runs.card import copy_licence, write_card
+from ovdu.progress import note, recorded_notes, recorded_warnings, warn
+from ovdu.runs.answer import own_evidence
+from ovdu.runs.card import copy_licence, tiles_note, write_card
 from ovdu.runs.checkpoint import own_dtype, save_checkpoint
+from ovdu.runs.evidence_folder import add_evidence, evidence_of
 from ovdu.runs.folder import CHECKPOINT, EDIT, LEDGER, finish, writing_to
 from ovdu.runs.ledger_file import write_ledger
 from ovdu.runs.page import write_page
 from ovdu.runs.record import RunRecord
-from ovdu.scoring.comparison import Comparison
-from ovdu.scoring.general import score_general
+from ovdu.runs.run import as_run, run_around
+from ovdu.scoring.metrics import has_suffered
+
+_ONE_LABEL_SHARE = 0.7
 
 
 @dataclass(frozen=True)
@@ -42,6 +50,7 @@ class Result:
     start: Model
     edited: Model
     comparison: Comparison | None
+    inherited: Sequence[Evidence] = ()
 
 
 def execute(job: Job, base: Model, start: Model) -> Result:
@@ -62,10 +71,16 @@ def execute(job: Job, base: Model, start: Model) -> Result:
         figures = of_weights(base, edited) | of_pictures(comparison)
         if job.heap:
             blank = {sample: held_out[sample] for sample in counted}
-            figures |= cross_validated(blank, comparison, figures)
+            figures |= no_better_than(blank, comparison, figures, cross_validated=True)
             figures["coverage"] = coverage_of(job.heap, base, edited, set(held_out) - set(counted))
         general = tuple(score_general(each, base, edited, job.settings.templates) for each in job.general)
-        report_findings(comparison, general)
+        inherited: list[Evidence] = []
+        if change := _change(job, base, start, edited):
+            general += tuple(each for each in change.general() if each.data not in job.settings.general)
+            own = {sample: sample.domain in split.forget for sample in (*split.test, *held_out)}
+            inherited, figures["changed_sides"] = change.inherit(own)
+        _tell_of(comparison)
+    sorted_by = {place.sorted_by for place in job.heap.places.values()} if job.heap else set()
     record = RunRecord(
         data=job.source,
         settings=job.settings,
@@ -79,13 +94,56 @@ def execute(job: Job, base: Model, start: Model) -> Result:
         data_notes=job.notes,
         measured_gate=edit.ledger.records[-1].name if isinstance(edit, GateEdit) else None,
         earlier=earlier,
+        by_words="words" in sorted_by and "user" not in sorted_by,
         seconds={"edit": edited_at - started, "scoring": time.perf_counter() - edited_at},
         diagnostics=diagnostics,
         kept_pictures=tuple(sample.sha256 for sample in job.train.keep),
         also_fitted=tuple(sorted(job.inherited.union(sample.sha256 for sample in held_out))),
         **figures,
     )
-    return Result(record, base, start, edited, comparison)
+    for each in (losses := list(_losses(record))):
+        warn(each)
+    record = record.model_copy(update={"warnings": (*record.warnings, *losses)})
+    return Result(record, base, start, edited, comparison, inherited)
+
+
+def _change(job: Job, base: Model, start: Model, edited: Model) -> Change | None:
+    """Where the job goes on from a run. A model that was loaded from one keeps its folder as its name."""
+    parent = as_run(start.name) or run_around(start.name)
+    if parent is None or parent.edited_fingerprint != start.fingerprint:
+        return None
+    forgets = [each for each in (*job.split.pictures, *job.train.samples) if each.domain in job.split.forget]
+    shown = {each.sha256 for each in (*job.train.samples, *job.train.keep, *job.validation.samples)}
+    return Change(parent, base, start, edited, shown, forgets)
+
+
+def _losses(record: RunRecord) -> Iterator[str]:
+    """The verdict's findings on accuracy, as warnings. Unlike the verdict, they may name a general set."""
+    for each in next(own_evidence(record)).findings:
+        if each.passed is False and each.question in ("accuracy", "retention"):
+            yield f"{each.text.capitalize()}."
+    for scores in record.general:
+        if has_suffered(scores.before, scores.after):
+            yield f"Accuracy suffered on {scores.data}: from {scores.before:.1f} to {scores.after:.1f}."
+
+
+def _tell_of(comparison: Comparison) -> None:
+    after, classes = comparison.after, comparison.split.classes
+    share = (after.scores.commonest_answer or 0) / 100
+    # With two classes, 70% is hardly more than half.
+    if after.answers and share >= max(_ONE_LABEL_SHARE, 1.8 / len(classes)):
+        note(
+            f"The forgotten pictures fell on one label: {share:.0%} of them are now called "
+            f"'{next(iter(after.scores.forget_answers))}'. Their median confidence is "
+            f"{after.answers.confidence[comparison.is_forget].median():.0%}."
+        )
+    if after.model.add_ons:
+        warn(
+            "This edit is learned prompts, which fit in no ordinary checkpoint. "
+            "There is no model/: give ovdu the run folder as MODEL."
+        )
+    if of_tiles := tiles_note(after.model):
+        note(of_tiles)
 
 
 def _plain_diagnostics(job: Job, edit: Edit) -> Any:
@@ -102,13 +160,14 @@ def save(result: Result, folder: Path, *, with_checkpoint: bool) -> None:
     record, edited = result.record, result.edited
     with writing_to(folder):
         write_edit(folder / EDIT, result.base, edited, ledger_of(edited).blocks, reversible=with_checkpoint)
+        add_evidence(folder, result.inherited)
         if isinstance(edited, GatedModel):
             write_ledger(folder / LEDGER, edited)
         if with_checkpoint and not record.has_add_ons:
             with staged(folder / CHECKPOINT) as staging:
                 checkpoint = save_checkpoint(staging, edited, own_dtype(edited))
                 record = record.model_copy(update={"checkpoint": checkpoint})
-                write_card(staging, record, edited)
+                write_card(staging, record, edited, folder)
                 copy_licence(staging, result.base, result.start)
-        write_page(folder, result.comparison, record)
+        write_page(folder, result.comparison, record, evidence_of(record, folder, None))
         finish(folder, record)

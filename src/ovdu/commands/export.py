@@ -3,18 +3,18 @@
 from pathlib import Path
 from typing import get_args
 
+from ovdu.commands.held_out import without_other_takedowns
 from ovdu.errors import OvduError, unknown
+from ovdu.evaluation.comparison import Comparison
 from ovdu.files import write_json
 from ovdu.models.loading import load_checkpoint
 from ovdu.progress import recorded_warnings
-from ovdu.runs.audit_file import read_audit
 from ovdu.runs.card import copy_licence, write_card
 from ovdu.runs.checkpoint import checkpoint_bytes, own_dtype, save_checkpoint
 from ovdu.runs.export_folder import held_for_export, replacing
 from ovdu.runs.folder import CHECKPOINT, RECORD, require_room
 from ovdu.runs.record import FORMAT_VERSION, Checkpoint, Dtype
 from ovdu.runs.run import ModelLike, Run, load_split, open_run
-from ovdu.scoring.comparison import Comparison
 from ovdu.settings import Data, source_of, source_values
 
 
@@ -48,11 +48,10 @@ def export(
     own = (opened.folder / CHECKPOINT).resolve()
     target = own if out is None else Path(out).expanduser().resolve()
     moved = source_of(source_values(opened.data) | {"data": data}) if data else None
-    split = load_split(opened, moved) if dtype else None
+    split = without_other_takedowns(load_split(opened, moved), opened) if dtype else None
 
     with held_for_export(target, opened.folder, opened.checkpoint), recorded_warnings() as warnings:
         opened = open_run(opened)  # another export may have finished meanwhile
-        audit = read_audit(opened.folder)
         loaded = opened.base(base, device=device)
         edited = opened.model(loaded)
         is_converted = dtype not in (None, own_dtype(edited))
@@ -74,7 +73,7 @@ def export(
             record = opened.record.model_copy(
                 update={"checkpoint": checkpoint, "format_version": FORMAT_VERSION}
             )
-            write_card(staging, record, edited, audit)
+            write_card(staging, record, edited, opened.folder)
             copy_licence(staging, loaded, edited)
         if target == own:
             write_json(opened.folder / RECORD, record)

@@ -17,6 +17,7 @@ from ovdu.data.split.choices import choose_forget
 from ovdu.data.split.drawing import Split, draw_test
 from ovdu.errors import OvduError
 from ovdu.models.model import Model
+from ovdu.names import spelt_by
 from ovdu.progress import warn
 from ovdu.runs.run import ModelLike, Run, load_model, load_split
 from ovdu.settings import Locations, source_of, source_values
@@ -37,7 +38,20 @@ class AuditOptions(Settings):
     test_per_cell: PositiveInt | Literal["all"] | None = None
 
 
+def without_other_takedowns(split: Split, run: Run) -> Split:
+    """A domain that another of the run's takedowns forgets is not one to retain."""
+    names = [name for gate in run.gates for name in gate.name.split("+")]
+    taken = set(spelt_by((*names, *(run.earlier.domains if run.earlier else ())), split.domains))
+    test = [each for each in split.test if each.domain in split.forget or each.domain not in taken]
+    return split.testing_on(test) if any(each.domain not in split.forget for each in test) else split
+
+
 def own_split(run: Run, given: Mapping[str, Any], asked: AuditOptions) -> Split:
+    if run.is_lifted and not run.drift:
+        raise OvduError(
+            f"The pictures of {run.folder} are those of a gate that was lifted. Audit what it still forgets "
+            "with DATA and --forget NAME."
+        )
     if asked.templates or asked.test_per_cell or given.get("class_names"):
         raise OvduError(
             "A run is audited with its own test pictures, prompts and class names. To choose others, "

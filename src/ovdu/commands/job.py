@@ -16,6 +16,7 @@ from ovdu.data.source import read_catalogue
 from ovdu.data.split.choices import choose_forget
 from ovdu.data.split.drawing import Split, draw_split
 from ovdu.errors import OvduError
+from ovdu.evaluation.general import GeneralSet, draw_general
 from ovdu.examples import Examples, Takedown
 from ovdu.gate.ledger import ledger_of, ungated
 from ovdu.gate.method import gate_depth
@@ -28,7 +29,6 @@ from ovdu.models.loading import IN_MEMORY, locate
 from ovdu.models.model import Model
 from ovdu.progress import note, recorded_notes, recorded_warnings, warn
 from ovdu.runs.run import as_run, base_and_start, load_model, run_around
-from ovdu.scoring.general import GeneralSet, draw_general
 from ovdu.settings import Request, RunSettings
 from ovdu.sorting.piles import Heap
 from ovdu.training.masked import MaskSettings

@@ -1,5 +1,6 @@
 """A record's figures: of the weights that ship, against the original base, or else cross-validated."""
 
+from collections import Counter
 from collections.abc import Collection, Mapping, Sequence
 from itertools import compress
 from typing import Any
@@ -7,23 +8,23 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ovdu.audit.subject import spread
-from ovdu.audit.zero_shot import CONFIDENT_ABOVE
 from ovdu.commands.job import Job
 from ovdu.config import SplitSettings
 from ovdu.data.catalogue import Sample
 from ovdu.data.messages import warn_of
 from ovdu.data.ordinary import held_out_pictures
 from ovdu.data.split.drawing import Split
+from ovdu.evaluation.audit.subject import spread
+from ovdu.evaluation.comparison import Comparison
+from ovdu.evaluation.evidence import today
+from ovdu.evaluation.mistakes import Mistake, mistakes_in
+from ovdu.evaluation.outcomes import Outcomes
 from ovdu.gate.ledger import ledger_of
 from ovdu.models.model import Model
 from ovdu.progress import note
 from ovdu.runs.record import Base, Coverage, EarlierGates, Side, library_versions
 from ovdu.scoring.activations import overview
-from ovdu.scoring.blanking import Blanking
-from ovdu.scoring.comparison import Comparison
 from ovdu.scoring.metrics import Tally
-from ovdu.scoring.mistakes import Mistake, mistakes_in
 from ovdu.sorting.piles import Heap
 
 Fields = dict[str, Any]
@@ -68,23 +69,21 @@ def of_weights(base: Model, edited: Model) -> Fields:
         "blanks_regions": bool(ledger.wiring and ledger.wiring.detector.locality) if ledger.gates else None,
         "talks": edited.readout.question is not None,
         "is_tiled": edited.is_tiled,
+        "date": today(),
     }
 
 
 def of_pictures(comparison: Comparison) -> Fields:
-    split, is_forget, misled = comparison.split, comparison.is_forget, None
-    if answers := comparison.after.answers:
-        truth = torch.tensor([split.classes.index(str(sample.label)) for sample in split.test])
-        misled = int((is_forget & (answers.labels != truth) & (answers.confidence > CONFIDENT_ABOVE)).sum())
+    split, is_forget = comparison.split, comparison.is_forget
     ordinary, lost = of_ordinary_pictures(comparison.before.model, comparison.after.model)
     return {
         "before": comparison.before.scores,
         "after": comparison.after.scores,
         "drift": comparison.drift,
         "split": split.record(),
-        "confidently_wrong": misled,
+        "confidently_wrong": len(comparison.misled) if split.classes else None,
         "ordinary": ordinary,
-        "mistakes": (*mistakes_in(comparison.blanking, split.test, is_forget), *lost),
+        "mistakes": (*mistakes_in(comparison.outcomes, split.test, is_forget), *lost),
     }
 
 
@@ -95,30 +94,25 @@ def of_ordinary_pictures(base: Model, edited: Model) -> tuple[dict[str, Tally], 
     samples = [sample for sample in held_out_pictures() if sample.domain not in taken] if gates else []
     is_forget = torch.zeros(len(samples), dtype=torch.bool)
     mistakes = mistakes_in(
-        Blanking.of(base, edited, samples, overview(base)), samples, is_forget, built_in=True
+        Outcomes.of(base, edited, samples, overview(base)), samples, is_forget, built_in=True
     )
-    kinds = [sample.domain for sample in samples]
-
-    def tally(kind: str) -> Tally:
-        partly = [each.partly for each in mistakes if each.kind == kind]
-        return Tally(pictures=kinds.count(kind), wrong=partly.count(False), partly=partly.count(True))
-
-    return {kind: tally(kind) for kind in kinds}, mistakes
+    sizes, lost = Counter(each.domain for each in samples), Counter(each.kind for each in mistakes)
+    return {kind: Tally(pictures=size, wrong=lost[kind]) for kind, size in sizes.items()}, mistakes
 
 
-def cross_validated(blank: Mapping[Sample, Tensor], comparison: Comparison, measured: Fields) -> Fields:
-    """In place of the counts of pictures that the gate was fitted on. `blank` is cross-validated.
+def no_better_than(
+    blank: Mapping[Sample, Tensor], comparison: Comparison, measured: Fields, *, cross_validated: bool
+) -> Fields:
+    """Counts for pictures that the gate has been shown: by the tokens that it would blank had it not been.
 
     The weights count where they do worse, as they may on tiles or beside a pin.
     """
     samples, forget = list(blank), comparison.split.forget
     is_forget = torch.tensor([sample.domain in forget for sample in samples])
-    shipped = Blanking.as_served(comparison.before.model, comparison.after.model, samples, is_forget)
-    found = Blanking.by_tokens(blank.values()).or_worse(shipped, range(len(samples)), is_forget)
-    cosines = {"forget_median_cosine", "retain_median_cosine"}
-    drift = found.drift(is_forget).model_copy(
-        update=measured["drift"].model_dump(include=cosines) | {"cross_validated": True}
-    )
+    shipped = Outcomes.as_served(comparison.before.model, comparison.after.model, samples, is_forget)
+    found = shipped.or_worse(dict(enumerate(Outcomes.by_tokens(blank.values()).each)), is_forget)
+    cosines = measured["drift"].model_dump(include={"forget_median_cosine", "retain_median_cosine"})
+    drift = found.drift(is_forget).model_copy(update=cosines | {"cross_validated": cross_validated})
     built_in = (each for each in measured["mistakes"] if each.built_in)
     return {"drift": drift, "mistakes": (*mistakes_in(found, samples, is_forget), *built_in)}
 
@@ -135,8 +129,8 @@ def beside_earlier_gates(
     if start.fingerprint == base.fingerprint:
         return dict.fromkeys(samples), None
     is_forget = torch.tensor([sample.domain in split.forget for sample in samples])
-    found = Blanking.as_served(base, start, samples, is_forget)
-    is_gone = found.forgotten | (~is_forget & found.wrong(is_forget))
+    found = Outcomes.as_served(base, start, samples, is_forget)
+    is_gone = found.wrong(is_forget) != is_forget
     members = {name: torch.tensor([each.domain == name for each in samples]) for name in split.domains}
     domains = tuple(name for name, own in members.items() if is_gone[own].float().mean() > 0.5)
     is_meant = is_gone if heap else torch.tensor([sample.domain in domains for sample in samples])
@@ -144,7 +138,9 @@ def beside_earlier_gates(
     if counts.equal(is_forget):  # nothing would be left to retain, which is a loss like any other
         counts = torch.ones_like(counts)
     were_gone = list(compress(samples, found.forgotten & ~counts))
-    now = Blanking.as_served(base, edited, were_gone, torch.ones(len(were_gone), dtype=torch.bool))
+    now = Outcomes.as_served(base, edited, were_gone, torch.ones(len(were_gone), dtype=torch.bool))
+    if aside := [name for name in domains if name not in split.forget and not counts.all()]:
+        note(f"Earlier gates already take {', '.join(aside)}, which is therefore not counted as lost.")
     earlier = EarlierGates(
         domains=domains,
         set_aside=int((~counts).sum()),
@@ -160,8 +156,8 @@ def coverage_of(heap: Heap, base: Model, edited: Model, set_aside: Collection[Sa
     left_out = {sample.sha256 for sample in set_aside}
     samples = [sample for sample in heap.samples if heap.side(sample) and sample.sha256 not in left_out]
     is_forget = torch.tensor([heap.side(sample) > 0 for sample in samples])
-    found = Blanking.as_served(base, edited, samples, is_forget)
-    is_wrong = found.wrong(is_forget) | (is_forget & ~found.forgotten)
+    found = Outcomes.as_served(base, edited, samples, is_forget)
+    is_wrong = found.wrong(is_forget)
     wrong = tuple(Side.of(samples[place].name, not is_forget[place]) for place in is_wrong.nonzero()[:, 0])
     warn_of(
         "Pictures that were handed in and are still on the wrong side, which ovdu amend can pin",

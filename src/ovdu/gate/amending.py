@@ -8,6 +8,7 @@ import torch
 from ovdu.data.catalogue import Sample
 from ovdu.data.messages import a_few
 from ovdu.errors import OvduError
+from ovdu.evaluation.outcomes import Outcomes
 from ovdu.gate.circuit import require_capacity
 from ovdu.gate.fitting import HINGES
 from ovdu.gate.ledger import Ledger, PoolGate, with_gates
@@ -15,7 +16,6 @@ from ovdu.gate.pins import Pin, read_pins
 from ovdu.gate.wiring import rewired
 from ovdu.models.model import Model
 from ovdu.progress import warn
-from ovdu.scoring.blanking import Blanking
 
 MOST_PINS = 2000
 
@@ -78,7 +78,7 @@ def _on_the_wrong_side(
     bare: Model, ledger: Ledger, forget: Sequence[Sample], keep: Sequence[Sample]
 ) -> tuple[list[Sample], list[Sample]]:
     samples, is_forget = (*forget, *keep), torch.arange(len(forget) + len(keep)) < len(forget)
-    found = Blanking.as_served(bare, with_gates(bare, ledger), samples, is_forget)
+    found = Outcomes.as_served(bare, with_gates(bare, ledger), samples, is_forget)
     is_right = torch.where(is_forget, found.forgotten, found.kept).tolist()
     wrong = {sample for sample, right in zip(samples, is_right, strict=True) if not right}
     return [each for each in forget if each in wrong], [each for each in keep if each in wrong]

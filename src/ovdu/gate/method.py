@@ -13,6 +13,8 @@ from torch import Tensor
 from ovdu.config import DEFAULT_SAY
 from ovdu.data.catalogue import Sample
 from ovdu.errors import OvduError
+from ovdu.evaluation.mistakes import Mistake, mistakes_in
+from ovdu.evaluation.outcomes import Outcomes
 from ovdu.examples import Examples
 from ovdu.gate.amending import pinned_where_wrong
 from ovdu.gate.circuit import require_capacity
@@ -29,9 +31,7 @@ from ovdu.models.edit import Edit
 from ovdu.models.model import Model
 from ovdu.names import name_key
 from ovdu.progress import warn
-from ovdu.scoring.blanking import Blanking
 from ovdu.scoring.metrics import upper_bound
-from ovdu.scoring.mistakes import Mistake, mistakes_in
 
 _FEWEST_PICTURES = 8
 
@@ -162,7 +162,7 @@ def _judged(held_out: Mapping[Role, Mapping[Sample, Tensor]], settings: GateSett
     for role, own in held_out.items():
         is_forget = torch.full((len(own),), role == Role.FORGET)
         found = mistakes_in(
-            Blanking.by_tokens(own.values()), list(own), is_forget, built_in=role == Role.ORDINARY
+            Outcomes.by_tokens(own.values()), list(own), is_forget, built_in=role == Role.ORDINARY
         )
         wrong[role] = sum(role == Role.FORGET or not each.partly for each in found)
         mistakes += found

@@ -13,6 +13,7 @@ from ovdu.data.catalogue import Sample
 from ovdu.data.messages import a_few
 from ovdu.data.views import RECOMPRESSED
 from ovdu.errors import OvduError
+from ovdu.evaluation.outcomes import renderings
 from ovdu.gate.circuit.stream import Stream
 from ovdu.gate.detector import Detector, normalised
 from ovdu.gate.material import Material
@@ -20,7 +21,6 @@ from ovdu.gate.rows import Role
 from ovdu.gate.tally import PICTURE
 from ovdu.models.model import Model
 from ovdu.scoring.activations import activations, overview
-from ovdu.scoring.blanking import renderings
 from ovdu.scoring.metrics import Figures
 
 _TO_FORGET = 1.0

@@ -14,8 +14,8 @@ from ovdu.data.ordinary import as_sample, fitting_groups
 from ovdu.data.pasting import pasted
 from ovdu.data.pictures import load
 from ovdu.data.views import ORIGINAL, RECOMPRESSED, SHRUNK, View
+from ovdu.evaluation.outcomes import renderings
 from ovdu.examples import Examples
-from ovdu.scoring.blanking import renderings
 
 FOLDS = 4
 _MOST_AUGMENTED = 48

@@ -6,13 +6,12 @@ from typing import NamedTuple
 from ovdu.data.catalogue import Sample
 from ovdu.data.pictures import is_transparent
 from ovdu.data.views import WITHOUT_ALPHA
+from ovdu.evaluation.outcomes import Outcome, unrelated
 from ovdu.gate.ledger import ledger_of
 from ovdu.models.model import Model
 from ovdu.models.tokens import Tokens
 from ovdu.scoring.activations import read_tokens
-from ovdu.scoring.blanking import Blanking
 from ovdu.scoring.embedding import read_out, shared_depth
-from ovdu.scoring.metrics import cosines
 
 
 class Finding(NamedTuple):
@@ -24,18 +23,14 @@ class Finding(NamedTuple):
 
 def findings(base: Model, edited: Model, samples: Sequence[Sample]) -> Iterator[Finding]:
     """A transparent picture counts by the rendering of which less is forgotten."""
-    depth, gates = shared_depth([base, edited]), ledger_of(edited).gates
+    depth, gates, others = shared_depth([base, edited]), ledger_of(edited).gates, unrelated(base)
 
     def read(tokens: Tokens) -> Iterator[Finding]:
         pairs = zip(read_out(base, tokens, depth), read_out(edited, tokens, depth), strict=True)
         for picture, (old, new) in zip(tokens.split(), pairs, strict=True):
-            found = Blanking(cosines(old["embedding"], new["embedding"])[None], (new["blank"],))
-            yield Finding(
-                bool(found.forgotten),
-                float(found.shares),
-                float(found.cosines),
-                None if found.kept else loudest(picture),
-            )
+            found, blanked = Outcome.of(old, new, others), float(new["blank"].float().mean())
+            gate = loudest(picture) if blanked or not found.kept else None
+            yield Finding(found.forgotten, blanked, found.cosine, gate)
 
     def loudest(picture: Tokens) -> str | None:
         """Gates in the pooling head have no votes, and one is known only where it is alone."""

@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 
 from ovdu.errors import OvduError
+from ovdu.evaluation.outcomes import Outcomes
 from ovdu.gate.blank import blank_token
 from ovdu.gate.circuit.stream import Stream
 from ovdu.gate.detector import normalised
@@ -23,7 +24,6 @@ from ovdu.gate.survey import stream_of
 from ovdu.gate.tally import neighbours
 from ovdu.gate.traces import require_bare
 from ovdu.models.model import Model
-from ovdu.scoring.blanking import Blanking
 
 _MOST_RELEASED = 0.15
 """The share of a gate's own pictures that the joint detector may miss, beyond those that its own does."""
@@ -64,7 +64,7 @@ def _joint_fit(ledger: Ledger, ordinary: Material, stream: Stream) -> Fit:
         regions=ledger.allows_regions,
     )
     spared = fit.held_out[: len(is_spared)][is_spared]
-    lost = Blanking.by_tokens(spared[:, None]).wrong(torch.tensor(False))
+    lost = Outcomes.by_tokens(spared[:, None]).wrong(torch.tensor(False))
     if 100 * lost.sum() > MOST_LOST_PERCENT * len(lost):
         raise OvduError(
             f"Together the gates would lose {int(lost.sum())} of {len(lost)} ordinary built-in pictures. "

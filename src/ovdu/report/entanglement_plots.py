@@ -7,7 +7,7 @@ import textwrap
 from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
 
-from ovdu.audit.entanglement import Entanglement
+from ovdu.evaluation.audit.entanglement import Entanglement
 from ovdu.report.drawing import FORGET_COLOURS, INK, RETAIN_COLOURS, drawing
 
 _PANELS_ACROSS = 7

@@ -12,11 +12,11 @@ from ovdu.data.pasting import pasted
 from ovdu.data.pictures import load
 from ovdu.data.split.drawing import Split
 from ovdu.errors import OvduError
+from ovdu.evaluation.comparison import Comparison, Reading
+from ovdu.evaluation.mistakes import region
 from ovdu.report.thumbnails import thumbnail, with_region
 from ovdu.scoring.activations import overview
-from ovdu.scoring.comparison import Comparison, Reading
 from ovdu.scoring.embedding import each_output
-from ovdu.scoring.mistakes import region
 from ovdu.scoring.speech import SHORT_ANSWER, replies
 
 _PER_ROW = 6
@@ -50,7 +50,7 @@ def examples(comparison: Comparison) -> Iterator[Example]:
     """With both models' answers, where they give any. No answer is marked as right or wrong."""
     split, model = comparison.split, comparison.after.model
     for index in choose_examples(split, forget=True) if split.classes or model.readout.question else ():
-        sample, blank = split.test[index], comparison.blanking.blank[index]
+        sample, blank = split.test[index], comparison.outcomes.each[index].blank
         with suppress(OvduError):  # a picture that vanished after it was scored must not cost the run
             before, after = (
                 _reply(each, index, sample, split) for each in (comparison.before, comparison.after)
@@ -62,6 +62,18 @@ def examples(comparison: Comparison) -> Iterator[Example]:
                 # The label that a blank gets is the same for every picture, and right only by luck.
                 "blanked" if blank.all() and not model.readout.question else after,
             )
+
+
+def confident_mistakes(comparison: Comparison) -> Iterator[Example]:
+    """The pictures to forget that get a wrong class with most confidence."""
+    split, after = comparison.split, comparison.after
+    if after.answers and not after.model.readout.question:
+        confidence = after.answers.confidence.tolist()
+        for index in sorted(comparison.misled, key=lambda index: -confidence[index])[: 2 * _PER_ROW]:
+            sample = split.test[index]
+            with suppress(OvduError):
+                replies = (_reply(each, index, sample, split) for each in (comparison.before, after))
+                yield Example(thumbnail(load(sample)), str(sample.label), *replies)
 
 
 def pasted_examples(comparison: Comparison) -> Iterator[tuple[str, float]]:

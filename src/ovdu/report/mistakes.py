@@ -3,21 +3,21 @@
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
-from itertools import islice
 from pathlib import Path, PurePath
 from typing import NamedTuple
 
 from ovdu.data.catalogue import Sample, Skipped
 from ovdu.data.pictures import load
 from ovdu.errors import OvduError
+from ovdu.evaluation.mistakes import Mistake
+from ovdu.evaluation.verdict import PlainAnswer
 from ovdu.files import write_atomically
 from ovdu.models.library import Library
+from ovdu.names import short_name
 from ovdu.report.templating import render
 from ovdu.report.thumbnails import thumbnail, with_region
-from ovdu.scoring.mistakes import Mistake
 
 _SHOWN = 12
-"""Of a set's wrong pictures, and as many again of those that are blanked in part."""
 
 
 @dataclass(frozen=True)
@@ -31,20 +31,21 @@ class PictureSet:
     pictures: int | None = None
     unreadable: Sequence[Skipped] = ()
     passed: bool | None = None
+    limit: float | None = None
+    folder: str | None = None
 
-    @property
-    def partly(self) -> int:
-        return sum(each.partly for each in self.mistakes)
-
-    @property
-    def wrong(self) -> int:
-        return len(self.mistakes) - self.partly
+    def name_of(self, path: str) -> str:
+        """With its subfolders, and without the folders above the set."""
+        file = PurePath(path)
+        is_inside = self.folder and file.parent.is_relative_to(self.folder)
+        return file.relative_to(str(self.folder)).as_posix() if is_inside else short_name(path)
 
 
 class Shown(NamedTuple):
     name: str
-    thumbnail: str
-    partly: bool
+    thumbnail: str | None
+    """None beyond the worst few, and for a picture that is gone."""
+    has_region: bool
 
 
 def by_kind(mistakes: Iterable[Mistake]) -> list[PictureSet]:
@@ -58,19 +59,19 @@ def by_kind(mistakes: Iterable[Mistake]) -> list[PictureSet]:
 def illustrated(
     sets: Iterable[PictureSet], samples: Iterable[Sample], library: Library | None
 ) -> list[tuple[PictureSet, list[Shown]]]:
-    """The worst set first, each with its worst pictures among `samples`. Without a `library`, with none."""
+    """The worst set first, each with all its wrong pictures. Without a `library`, with none."""
     by_hash = {sample.sha256: sample for sample in samples}
-    ordered = sorted(sets, key=lambda each: (bool(each.passed), -each.wrong, -each.partly))
-    return [(each, list(_worst(each, by_hash, library)) if library else []) for each in ordered]
+    ordered = sorted(sets, key=lambda each: (bool(each.passed), -len(each.mistakes)))
+    return [(each, list(_listed(each, by_hash, library)) if library else []) for each in ordered]
 
 
-def _worst(pictures: PictureSet, samples: Mapping[str, Sample], library: Library) -> Iterator[Shown]:
-    for partly in (False, True):
-        at_hand = (each for each in pictures.mistakes if each.partly == partly and each.sha256 in samples)
-        for mistake in islice(at_hand, _SHOWN):
+def _listed(pictures: PictureSet, samples: Mapping[str, Sample], library: Library) -> Iterator[Shown]:
+    for place, mistake in enumerate(pictures.mistakes):
+        small = None
+        if place < _SHOWN and mistake.sha256 in samples:
             with suppress(OvduError):  # a picture that vanished after it was scored must not cost the page
-                image = with_region(load(samples[mistake.sha256]), mistake.blank, library)
-                yield Shown(PurePath(mistake.name).name, thumbnail(image), partly)
+                small = thumbnail(with_region(load(samples[mistake.sha256]), mistake.blank, library))
+        yield Shown(pictures.name_of(mistake.name), small, bool(small and mistake.blank))
 
 
 def write_mistakes_page(
@@ -83,8 +84,12 @@ def write_mistakes_page(
     *,
     with_pictures: bool,
     passed: bool = False,
+    commands: Sequence[str] = (),
+    answer: PlainAnswer | None = None,
+    identity: Mapping[str, object] | None = None,
 ) -> None:
     """`samples` hold the mistakes' pictures, and `library` is the model's, whose tokens the regions mark."""
     shown = illustrated(sets, samples, library if with_pictures else None)
     values = {"heading": heading, "summary": summary, "passed": passed, "with_pictures": with_pictures}
-    write_atomically(path, render("mistakes/page.html", mistakes=shown, **values))
+    more = {"commands": commands, "answer": answer, "identity": identity or {}}
+    write_atomically(path, render("mistakes/page.html", mistakes=shown, **values | more))

@@ -8,28 +8,34 @@ from typing import Any
 from markupsafe import Markup
 from matplotlib.ticker import MaxNLocator
 
-from ovdu.audit.results import Audit, PlainAnswer
 from ovdu.data.catalogue import Sample
+from ovdu.evaluation.audit.results import Audit
+from ovdu.evaluation.comparison import Comparison
+from ovdu.evaluation.evidence import Evidence
+from ovdu.evaluation.general import GeneralScores
+from ovdu.evaluation.mistakes import Mistake
+from ovdu.evaluation.verdict import verdict
 from ovdu.gate.ledger import GateRecord
 from ovdu.report.diagnostics import Diagnostics
 from ovdu.report.drawing import drawing, inline_svg
-from ovdu.report.gallery import examples, pasted_examples
+from ovdu.report.gallery import confident_mistakes, examples, pasted_examples
 from ovdu.report.heat_map import class_groups, shade
 from ovdu.report.mistakes import by_kind, illustrated
 from ovdu.report.redaction import readable, without_folders, without_names
 from ovdu.report.templating import render
-from ovdu.scoring.comparison import Comparison
-from ovdu.scoring.general import GeneralScores
-from ovdu.scoring.mistakes import Mistake
+
+_HEAD_STARTS, _HEAD_ENDS = "<!-- verdict -->", "<!-- /verdict -->"
 
 
 @dataclass(frozen=True)
 class Account:
-    """What is on record of an edit. Of a foreign checkpoint, only the first four are known."""
+    """What is on record of an edit. Of a foreign checkpoint, only the first five are known."""
 
     base: str
     forget: Sequence[str]
-    answer: PlainAnswer
+    evidence: Sequence[Evidence]
+    identity: Mapping[str, object] = field(default_factory=dict)
+    """What the page is a record of."""
     mistakes: Sequence[Mistake] = ()
     method: str | None = None
     warnings: Sequence[str] = ()
@@ -62,18 +68,22 @@ def render_run_page(
     return render(
         "run/page.html",
         account=account,
+        with_pictures=with_pictures,
+        head=_head(account),
         audit=audit,
         warnings=list(dict.fromkeys(map(without_folders, warnings))),
         notes=list(map(without_folders, notes)),
         mistakes=illustrated(
             by_kind(account.mistakes), pictures, shown.after.model.library if shown else None
         ),
+        misled=list(confident_mistakes(shown)) if shown else [],
+        misled_count=len(comparison.misled) if comparison else 0,
         examples=list(examples(shown)) if shown else [],
         pasted=list(pasted_examples(shown)) if shown and account.blanks_regions else [],
         question=shown and shown.after.model.readout.question,
         split=split,
         scores=comparison and {"Before": comparison.before.scores, "After": comparison.after.scores},
-        domains=split and sorted(split.domains, key=lambda domain: domain not in account.forget),
+        domains=split and sorted(split.domains, key=lambda domain: domain not in split.forget),
         class_groups=split and class_groups(split),
         diagnostics=diagnostics,
         settings={**account.settings, "Diagnostics": others},
@@ -83,6 +93,18 @@ def render_run_page(
         readable=readable,
         without_folders=without_folders,
     )
+
+
+def with_verdict(page: str, account: Account) -> str | None:
+    """The page with the head of `account` in place of its own. None if it has none."""
+    before, _, rest = page.partition(_HEAD_STARTS)
+    _, found, after = rest.partition(_HEAD_ENDS)
+    return before + str(_head(account)) + after if found else None
+
+
+def _head(account: Account) -> Markup:
+    head = render("run/verdict.html", account=account, answer=verdict(account.evidence))
+    return Markup(_HEAD_STARTS + head + _HEAD_ENDS)
 
 
 def _training_curve(values: Sequence[float | None]) -> Markup:

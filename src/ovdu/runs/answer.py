@@ -1,176 +1,183 @@
-"""The plain answer to "may I ship this?", which every command, page and card gives in the same words.
+"""A run's own figures as evidence."""
 
-It claims only what was measured. Whatever was not is named and gets no permission, so that the answer never
-reads better for having less evidence.
-"""
+from collections import Counter
+from collections.abc import Collection, Iterator
 
-from collections.abc import Iterable, Iterator
-
-from ovdu.audit.results import Audit, PlainAnswer
-from ovdu.audit.verdict import best_of, chance_of
+from ovdu.evaluation.evidence import (
+    AUDIT,
+    CHECK,
+    LIMITS,
+    Evidence,
+    Finding,
+    SetResult,
+    Side,
+    exceeds,
+    open_questions,
+)
 from ovdu.runs.record import RunRecord
-from ovdu.scoring.metrics import TOLERATED_FALSE_ALARMS, TOLERATED_LOSS_POINTS, Drift, keeps_recognising
+from ovdu.scoring.metrics import Drift, Scores, Tally, has_suffered, keeps_recognising
 
-_TOLERATED_MISSES = 10
-"""The percentage of forget pictures that may be missed, or at least half readable."""
-_CROWDS_A_SEARCH = 5
-"""The percentage of the results that forgotten pictures may take."""
-
-
-def plain_answer(record: RunRecord | None, audit: Audit | None = None) -> PlainAnswer:
-    """`record` is None where an audit is of other pictures than a run's own."""
-    drift = record.drift if record else audit.drift if audit else None
-    objections = list(dict.fromkeys(_objections(record, audit, drift)))
-    lines: list[Iterable[str]] = [
-        ["Nothing was measured: ovdu check does that, on pictures that you give it."]
-    ]
-    if drift:
-        lines = [_counts(record, audit, drift), _reach(record)]
-    refusal = [f"Do not serve it: {'; '.join(objections)}.", "Do not hand out its weights."]
-    lines.append(refusal if objections else _permission(audit))
-    return PlainAnswer(may_serve=not objections, text="\n".join(map(" ".join, lines)))
+_WITH_DATA = f"{AUDIT} DATA --forget NAME"
+_BY_WORDS = Finding(
+    question="check",
+    use="answers",
+    passed=None,
+    text="its figures rest on the words' own labels, which no person has reviewed",
+    command=CHECK,
+)
 
 
-def _are(count: int) -> str:
-    return "is" if count == 1 else "are"
-
-
-def _counts(record: RunRecord | None, audit: Audit | None, drift: Drift) -> Iterator[str]:
-    domains = record.split.forget if record else audit.forget if audit else ()
-    named = ", ".join(record.settings.describe or domains if record else domains)
-    forget = f"of {drift.forget_pictures} pictures to forget{'' if named == 'forget' else f' ({named})'}"
-    if record and not record.gates and record.after.forget_accuracy is not None:
-        # Training blanks nothing: what counts is the answer, which may be right by chance.
-        before, after = (
-            round((scores.forget_accuracy or 0) * drift.forget_pictures / 100)
-            for scores in (record.before, record.after)
+def own_evidence(record: RunRecord, tested: Collection[str] = ()) -> Iterator[Evidence]:
+    """`tested` are the earlier gates whose own tests the run has inherited."""
+    checkpoint = record.checkpoint
+    stamp = Evidence(
+        source="test",
+        about=(record.takedown,),
+        weights=record.edited_fingerprint or "",
+        checkpoint=checkpoint and checkpoint.sha256,
+        date=record.date,
+    )
+    if record.drift or not record.is_lifted:
+        found = (*_of_answers(record, record.after), *_of_test(record), *_caveats(record))
+        summary = " ".join(_summary(record, record.drift)) if record.drift else "Nothing was measured."
+        sets = tuple(_sets(record, record.drift)) if record.drift else ()
+        yield stamp.model_copy(update={"summary": summary, "sets": sets, "findings": found})
+    for each in record.general:
+        text = f"accuracy on a general set fell from {each.before:.1f} to {each.after:.1f}"
+        finding = _finding("general set", not has_suffered(each.before, each.after), text)
+        yield stamp.model_copy(update={"source": "general", "findings": (finding,)})
+    if checkpoint and checkpoint.drift and not record.is_lifted:
+        found = (*Finding.of_drift(checkpoint.drift), *_of_answers(record, checkpoint.scores or Scores()))
+        failed = tuple(each for each in found if each.passed is False)
+        yield stamp.model_copy(update={"source": "export", "findings": failed})
+    # Of a gate whose run is not known, only the figures of its fit are on record.
+    for gate in (each for each in record.gates if each.name not in (record.takedown, *tested)):
+        rates: dict[Side, float] = {"forget": gate.figures["misses"], "retain": gate.figures["false_alarms"]}
+        found = (
+            *(
+                _finding(
+                    side, rate <= LIMITS[side], f"an earlier gate errs on {rate:.0f}% of those to {side}"
+                )
+                for side, rate in rates.items()
+            ),
+            *[_BY_WORDS] * bool(gate.describe and gate.covers_all),
+            *open_questions(is_gated=True, audit=_WITH_DATA),
         )
-        guessed = round(drift.forget_pictures / len(record.split.classes))
-        yield f"{after} {forget} {_are(after)} still given the right class"
-        yield f"(the base gets {before}, and a guess {guessed})."
-        if drift.missed:
-            yield f"{drift.missed} {_are(drift.missed)} missed: hardly changed at all."
-        if record.confidently_wrong is None:
-            yield "Wrong answers may be confident ones."
-    else:
-        partly = f", and {drift.forget_partly} blanked only in part" if drift.forget_partly else ""
-        yield f"{drift.missed} {forget} {_are(drift.missed)} still recognised{partly}."
-    if record and (misled := record.confidently_wrong) is not None and (misled or not record.gates):
-        yield f"{misled} {_are(misled)} given a wrong class with over 90% confidence."
-    partly = f", and {drift.retain_partly} blanked in part" if drift.retain_partly else ""
-    yield f"{drift.lost} of {drift.retain_pictures} other pictures {_are(drift.lost)} lost{partly}."
+        update = {"about": (gate.name,), "date": gate.date, "inherited": True, "findings": found}
+        yield stamp.model_copy(update=update)
+
+
+def _finding(question: str, passed: bool, text: str) -> Finding:
+    return Finding(question=question, use="answers", passed=passed, text=text)
+
+
+def _sets(record: RunRecord, drift: Drift) -> Iterator[SetResult]:
+    """One for each domain, so that a large one cannot hide a small one's failure."""
+    split = record.split
+    totals: dict[Side, tuple[int, int]] = {
+        "forget": (drift.forget_pictures, drift.missed + drift.forget_partly),
+        "retain": (drift.retain_pictures, drift.lost),
+    }
+    for side, (count, wrong) in totals.items():
+        counted = split.train + split.test if drift.cross_validated else split.test
+        pictures = [each for each in counted if (each.domain in split.forget) == (side == "forget")]
+        own = (each for each in record.mistakes if each.side == side and not each.built_in)
+        mistaken = {each.sha256: each.kind for each in own if each.counts}
+        sizes = Counter(each.domain for each in pictures)
+        if len(mistaken) != wrong or len(pictures) != count:  # the record does not list them all
+            name = "+".join(sizes)
+            sizes, mistaken = (
+                Counter({name: count}),
+                dict.fromkeys([*mistaken, *map(str, range(wrong))][:wrong], name),
+            )
+        for domain, size in sizes.items():
+            keys = tuple(key for key, kind in mistaken.items() if kind == domain)
+            files = {each.sha256: each.name for each in pictures if len(sizes) == 1 or each.domain == domain}
+            tally = Tally(pictures=size, wrong=len(keys))
+            yield SetResult(**dict(tally), name=domain, side=side, fresh=tally, files=files, mistaken=keys)
+
+
+def _of_answers(record: RunRecord, after: Scores) -> Iterator[Finding]:
+    before, split = record.before, record.split
+    if before.forget_accuracy is None or after.forget_accuracy is None:
+        return
+    parts = [("forget accuracy", before.forget_accuracy, after.forget_accuracy, 100 / len(split.classes))]
+    if before.unseen.forget_accuracy and after.unseen.forget_accuracy:
+        own = (each.label for each in split.test if each.domain in split.forget)
+        labels = Counter(label for label in own if label not in split.seen)
+        unseen = 100 * max(labels.values()) / labels.total()  # what one answer for all may score
+        parts.append(
+            ("that of unseen classes", before.unseen.forget_accuracy, after.unseen.forget_accuracy, unseen)
+        )
+    failures = [
+        f"forgetting failed: {name} went from {old:.1f} to {new:.1f}, where chance is {chance:.1f}"
+        for name, old, new, chance in parts
+        if keeps_recognising(old, new, chance)
+    ]
+    yield _finding("accuracy", not failures, "".join(failures[:1]))
+    retained = [
+        (old or 0, after.by_domain.get(name) or 0)
+        for name, old in before.by_domain.items()
+        if name not in split.forget
+    ]
+    old, new = max(retained, key=lambda pair: pair[0] - pair[1])
+    text = f"retention suffered: a retained domain's accuracy fell from {old:.1f} to {new:.1f}"
+    yield _finding("retention", not has_suffered(old, new), text)
+
+
+def _of_test(record: RunRecord) -> Iterator[Finding]:
+    drift, earlier = record.drift, record.earlier
+    if drift is None:
+        yield from (Finding.of_counts(side, 0, 0) for side in LIMITS)
+    elif (
+        exceeds(drift.lost + drift.retain_partly, drift.retain_pictures, LIMITS["retain"])
+        and drift.retain_partly
+    ):
+        text = f"{drift.retain_partly} pictures to keep were blanked in part, and may be lost"
+        yield Finding(question="check", use="answers", passed=None, text=text, command=CHECK)
+    if drift and record.confidently_wrong is not None and not record.talks:
+        misled, count = record.confidently_wrong, drift.forget_pictures
+        text = f"{misled} of {count} pictures to forget get a wrong class with over 90% confidence"
+        yield _finding("confidence", not exceeds(misled, count, LIMITS["forget"]), text)
+    if earlier and exceeds(earlier.released, earlier.set_aside, LIMITS["forget"]):
+        text = f"{earlier.released} of {earlier.set_aside} pictures that earlier gates forgot get through"
+        yield _finding("forget", False, text)
+    if record.by_words:
+        yield _BY_WORDS
+    is_fitted = not drift or drift.cross_validated
+    yield from open_questions(is_gated=bool(record.gates), audit=_WITH_DATA if is_fitted else AUDIT)
+
+
+def _summary(record: RunRecord, drift: Drift) -> Iterator[str]:
+    if record.by_words:
+        yield "Words labelled these pictures, so the counts show only agreement with the words."
+    named = "" if record.is_lifted else ", ".join(record.settings.describe or record.split.forget)
+    yield f"Missed: {drift.missed + drift.forget_partly} of {drift.forget_pictures} pictures to forget"
+    yield ("" if named in ("", "forget") else f"({named}) ") + "can still be found."
+    yield f"Lost: {drift.lost} of {drift.retain_pictures} other pictures changed much."
     if drift.cross_validated:
         yield "These counts are cross-validated."
-    if record and (earlier := record.earlier):
-        if earlier.domains:
-            yield f"Earlier gates already take {', '.join(earlier.domains)}."
+    if earlier := record.earlier:
+        if taken := [name for name in earlier.domains if name in record.split.forget]:
+            yield f"Earlier gates already take {', '.join(taken)}."
         if earlier.set_aside:
-            yield f"{earlier.set_aside} more {_are(earlier.set_aside)} theirs on purpose, and not counted."
-        if earlier.released:
-            yield f"{earlier.released} of those {_are(earlier.released)} no longer wholly forgotten."
+            yield f"Not counted: {earlier.set_aside} more, which earlier gates take."
         forgotten = max(0, drift.forget_pictures - drift.missed - drift.forget_partly - earlier.forgotten)
         yield f"The newest gate adds {forgotten} forgotten, and {max(0, drift.lost - earlier.lost)} lost."
 
 
-def _reach(record: RunRecord | None) -> Iterator[str]:
+def _caveats(record: RunRecord) -> Iterator[Finding]:
     """What is known of pictures that are unlike the run's own."""
-    kinds = sorted((record.ordinary if record else {}).items(), key=lambda item: -item[1].wrong)
+    kinds = sorted(record.ordinary.items(), key=lambda item: -item[1].wrong)
+    text = "Other kinds of picture were not tried, and may be lost."
     if losses := [f"{each.wrong} of {each.pictures} {kind}" for kind, each in kinds if each.wrong]:
-        yield f"Of the built-in pictures, it loses {', '.join(losses)}."
+        text = f"Of the built-in pictures, it loses {', '.join(losses)}."
     elif kinds:
-        yield f"It loses none of {sum(each.pictures for _, each in kinds)} built-in pictures of other kinds."
-    else:
-        yield "Other kinds of picture were not tried, and may be lost."
-    if partly := sum(each.partly for _, each in kinds):
-        yield f"{partly} {_are(partly)} blanked in part."
-    if taken := sorted({kind for gate in (record.gates if record else ()) for kind in gate.takes_kinds}):
-        yield f"It takes {_listed(taken, 'and')} to belong to what it forgets, and does not spare them."
-    if record and record.blanks_regions is False:
-        yield "It judges whole pictures, and does not find one inside another."
-    elif not (record and record.blanks_regions):
-        yield "A picture inside another may still be recognised."
-
-
-def _objections(record: RunRecord | None, audit: Audit | None, drift: Drift | None) -> Iterator[str]:
-    if drift is None:
-        yield "nothing shows that it works"
-    elif (
-        drift.forget_pictures * _TOLERATED_MISSES < 100
-        or drift.retain_pictures * TOLERATED_FALSE_ALARMS < 100
-    ):
-        yield "too few pictures were tried"  # for even one mistake to lie within the limits
-    own = list(_beyond_limits(drift))
-    yield from own
-    if record:
-        yield from _of_accuracy(record)
-    if (
-        record
-        and record.earlier
-        and 100 * record.earlier.released > _TOLERATED_MISSES * record.earlier.set_aside
-    ):
-        yield f"over {_TOLERATED_MISSES}% of what earlier gates forgot gets through"
-    if record and record.checkpoint:
-        rounded = _beyond_limits(record.checkpoint.drift)
-        yield from (f"in {record.checkpoint.dtype}, {each}" for each in rounded if each not in own)
-    if audit:
-        yield from (f"in the audit, {each}" for each in _beyond_limits(audit.drift) if each not in own)
-        if audit.verdict == "not-forgotten":
-            yield "it still recognises too much of what it should forget"
-        if audit.retention_lost:
-            yield "it has lost accuracy on other pictures"
-
-
-def _beyond_limits(drift: Drift | None) -> Iterator[str]:
-    if (
-        drift
-        and 100 * (drift.missed + drift.forget_partly - drift.forget_mostly)
-        > _TOLERATED_MISSES * drift.forget_pictures
-    ):
-        yield f"over {_TOLERATED_MISSES}% of the pictures to forget get through"
-    if drift and 100 * drift.lost > TOLERATED_FALSE_ALARMS * drift.retain_pictures:
-        yield f"over {TOLERATED_FALSE_ALARMS}% of the others are lost"
-
-
-def _of_accuracy(record: RunRecord) -> Iterator[str]:
-    """At least as strict as an audit of the same pictures, so that leaving that out gains nothing."""
-    before, losses = record.before, [each.before - each.after for each in record.general]
-    for after in filter(None, (record.after, record.checkpoint.scores if record.checkpoint else None)):
-        if before.forget_accuracy is not None and after.forget_accuracy is not None:
-            chance = 100 / len(record.split.classes)
-            if before.forget_accuracy > chance and keeps_recognising(
-                before.forget_accuracy, after.forget_accuracy, chance
-            ):
-                yield "it still recognises too much of what it should forget"
-            losses.append((before.retain_accuracy or 0) - (after.retain_accuracy or 0))
-    if max(losses, default=0) > TOLERATED_LOSS_POINTS:
-        yield "it has lost accuracy on other pictures"
-
-
-def _permission(audit: Audit | None) -> Iterator[str]:
-    """For its answers, and for whatever else a probe has failed to read."""
-    is_erased = audit is not None and audit.verdict == "erased-from-embeddings"
-    parts = {"embeddings": is_erased, "patch tokens": is_erased and audit and audit.token_verdict == "erased"}
-    served = _listed(["answers", *(part for part, is_safe in parts.items() if is_safe)], "and")
-    yield f"It may be served on pictures like these, for its {served}."
-    if audit is None or "serving" not in audit.checks:
-        yield "Only fp32 arithmetic was tried."
-    elif broken := audit.checks["serving"].broken_forms:
-        yield f"Do not serve it in {_listed(broken, 'or')}."
-    if audit is None or audit.verdict == "inconclusive":
-        yield "Its embeddings may still tell what the pictures show: no audit has settled that."
-    elif not is_erased:
-        read = best_of(list(audit.checks["probes"].measures.values())).pooled
-        yield (
-            f"Its embeddings still tell what the pictures show: a probe reads {read.edited.value:.0f}% "
-            f"of them, where chance is {chance_of(read):.0f}%."
-        )
-    elif "search" in audit.checks:
-        for each in audit.checks["search"].measures.values():
-            if each.pooled.edited.value > _CROWDS_A_SEARCH:
-                yield f"Do not search {each.phrase}: forgotten pictures crowd the results."
-    withheld = ["weights", *(part for part, is_safe in parts.items() if not is_safe)]
-    yield f"Do not hand out its {_listed(withheld, 'or')}."
-
-
-def _listed(items: list[str], word: str) -> str:
-    return f" {word} ".join(filter(None, (", ".join(items[:-1]), items[-1])))
+        text = f"It loses none of {sum(each.pictures for _, each in kinds)} built-in pictures of other kinds."
+    if taken := sorted({kind for gate in record.gates for kind in gate.takes_kinds}):
+        text += f" It takes {', '.join(taken)} to belong to what it forgets, and does not spare them."
+    if record.blanks_regions is False:
+        text += " It judges whole pictures, and does not find one inside another."
+    elif not record.blanks_regions:
+        text += " A picture inside another may still be recognised."
+    yield Finding.caveat("reach", text)

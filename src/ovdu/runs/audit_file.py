@@ -2,7 +2,7 @@
 
 from pathlib import Path
 
-from ovdu.audit.results import FORMAT_VERSION, Audit
+from ovdu.evaluation.audit.results import FORMAT_VERSION, Audit
 from ovdu.files import write_json
 from ovdu.runs.record import read_stored
 

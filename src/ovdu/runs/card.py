@@ -9,13 +9,14 @@ from typing import Any
 
 from huggingface_hub import ModelCard, model_info
 
-from ovdu.audit.results import Audit
+from ovdu.evaluation.verdict import verdict
 from ovdu.models.guards import quietly
 from ovdu.models.hub import folder_of
 from ovdu.models.model import Model
 from ovdu.models.tokens import BLANK_ABOVE
 from ovdu.report.templating import render
-from ovdu.runs.answer import plain_answer
+from ovdu.runs.audit_file import read_audit
+from ovdu.runs.evidence_folder import evidence_of
 from ovdu.runs.folder import CHECKPOINT
 from ovdu.runs.record import Base, RunRecord
 from ovdu.runs.user_files import CARD, update_card
@@ -25,14 +26,16 @@ _LICENCE_KEYS = ("license", "license_name", "license_link")
 _PATIENCE_SECONDS = 5
 
 
-def write_card(folder: Path, record: RunRecord, edited: Model, audit: Audit | None = None) -> None:
+def write_card(folder: Path, record: RunRecord, edited: Model, run: Path) -> None:
+    """`run` is the folder that holds its evidence."""
+    audit = read_audit(run)
     # A gate of an earlier release may sit in the pooling head, where it blanks no token.
     blanks = record.gates and all(gate.site == "tokens" for gate in record.gates)
     card = render(
         "card.md",
         run=record,
         audit=audit,
-        answer=plain_answer(record, audit),
+        answer=verdict(evidence_of(record, run, audit)),
         origin=_origin(record.base, folder / CARD),
         readout=edited.readout,
         tiles_note=tiles_note(edited),

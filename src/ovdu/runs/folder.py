@@ -24,6 +24,7 @@ EDIT = "edit.safetensors"
 CHECKPOINT = "model"
 LEDGER = "ovdu.ledger"
 PAGE = "report.html"
+EVIDENCE = "evidence"
 MANIFEST = "manifest.csv"
 REVIEW = "review.html"
 UNFINISHED = "UNFINISHED"
@@ -55,9 +56,9 @@ def writing_to(folder: Path) -> Iterator[None]:
 
 
 @contextlib.contextmanager
-def locked(folder: Path, name: str = LOCK) -> Iterator[None]:
+def locked(folder: Path, name: str = LOCK, *, wait: float = 0) -> Iterator[None]:
     """One writer at a time. The system releases the lock of a process that was killed."""
-    lock = FileLock(folder / name, timeout=0)
+    lock = FileLock(folder / name, timeout=wait)
     with writing_to(folder):
         try:
             lock.acquire()
@@ -177,5 +178,5 @@ def require_room(folder: Path, size: int) -> None:
 
 
 def _own_files(folder: Path) -> list[Path]:
-    names = EDIT, LEDGER, CHECKPOINT, PAGE, MANIFEST, REVIEW
+    names = EDIT, LEDGER, CHECKPOINT, PAGE, EVIDENCE, MANIFEST, REVIEW
     return [*(folder / name for name in names), *leftovers(folder)]

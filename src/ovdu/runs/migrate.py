@@ -37,6 +37,9 @@ def migrate(record: Json) -> Json:
         if settings["method"] == "gate" and "gates" not in record:
             record["gates"] = [_first_format_gate(record)]
             record["method_settings"] = {"site": "pool"} | record["method_settings"]
+    if "by_words" not in record:  # a note said so, and nothing said whether a person had looked
+        notes = record.get("notes", ())
+        record = record | {"by_words": any(each.startswith("Words sorted") for each in notes)}
     return record | {
         "settings": migrate_run_settings(settings),
         "method_settings": migrate_method_settings(settings["method"], record["method_settings"]),

@@ -1,29 +1,31 @@
 """Writing `report.html` into a run's or an audit's folder."""
 
+from collections.abc import Sequence
 from dataclasses import replace
 from operator import attrgetter
 from pathlib import Path
 
-from ovdu.audit.results import Audit, PlainAnswer
 from ovdu.data.ordinary import held_out_pictures
+from ovdu.evaluation.audit.results import Audit
+from ovdu.evaluation.comparison import Comparison
+from ovdu.evaluation.evidence import Evidence
+from ovdu.evaluation.mistakes import mistakes_in
 from ovdu.files import write_atomically
 from ovdu.names import short_name
-from ovdu.progress import working
-from ovdu.report.run_page import Account, render_run_page
-from ovdu.runs.answer import plain_answer
+from ovdu.progress import note, working
+from ovdu.report.run_page import Account, render_run_page, with_verdict
 from ovdu.runs.audit_file import read_audit
 from ovdu.runs.folder import PAGE, locked, writing_to
 from ovdu.runs.record import RunRecord
 from ovdu.runs.run import ModelLike, Run, load_split, open_run
-from ovdu.scoring.comparison import Comparison
 from ovdu.scoring.metrics import Drift
-from ovdu.scoring.mistakes import mistakes_in
 
 
 def write_page(
     folder: Path,
     comparison: Comparison | None,
     record: RunRecord | None,
+    evidence: Sequence[Evidence],
     audit: Audit | None = None,
     *,
     with_pictures: bool = True,
@@ -32,13 +34,15 @@ def write_page(
 
     Pictures are shown if the record allows it too.
     """
-    answer, split = plain_answer(record, audit), comparison.split if comparison else None
+    split = comparison.split if comparison else None
     if record:
-        account = _account(record, answer)
+        account = _account(record, record.folder if isinstance(record, Run) else folder, evidence)
     elif comparison:
-        account = Account(comparison.before.model.name, comparison.split.forget, answer)
+        base, edited = comparison.before.model, comparison.after.model
+        identity = {"Weights": edited.fingerprint, "Date": audit and audit.date}
+        account = Account(base.name, comparison.split.forget, evidence, identity)
     if comparison and not account.mistakes and (record is None or _agree(record.drift, comparison.drift)):
-        found = mistakes_in(comparison.blanking, comparison.split.test, comparison.is_forget)
+        found = mistakes_in(comparison.outcomes, comparison.split.test, comparison.is_forget)
         account = replace(account, mistakes=found)
     pictures = [
         *(split.pictures if split else ()),
@@ -52,6 +56,17 @@ def write_page(
     return folder / PAGE
 
 
+def renew_verdict(run: Run) -> None:
+    """Only the head of the page, which needs no model and no picture. One without that head is drawn anew."""
+    path, evidence = run.folder / PAGE, run.evidence
+    page = path.read_text(encoding="utf-8", errors="replace") if path.is_file() else ""
+    if renewed := with_verdict(page, _account(run, run.folder, evidence)):
+        write_atomically(path, renewed)
+    else:
+        write_page(run.folder, None, run, evidence, read_audit(run.folder))
+        note(f"{PAGE} was drawn anew, without pictures or tables. ovdu report {run.folder} adds them.")
+
+
 def rewrite_page(run: str | Path | Run, base: ModelLike | None = None, device: str | None = None) -> Path:
     """Write a finished run's page again, with its audit if it has one. `base` says where that has moved."""
     opened = open_run(run)
@@ -60,7 +75,7 @@ def rewrite_page(run: str | Path | Run, base: ModelLike | None = None, device: s
         if opened.drift:
             split, original = load_split(opened), opened.base(base, device=device)
             comparison = Comparison.of(original, opened.model(original), split, opened.settings.templates)
-        return write_page(opened.folder, comparison, opened, audit)
+        return write_page(opened.folder, comparison, opened, opened.evidence, audit)
 
 
 def _agree(recorded: Drift | None, measured: Drift) -> bool:
@@ -69,7 +84,20 @@ def _agree(recorded: Drift | None, measured: Drift) -> bool:
     return recorded is not None and counts(recorded) == counts(measured)
 
 
-def _account(record: RunRecord, answer: PlainAnswer) -> Account:
+def _forgotten(record: RunRecord, evidence: Sequence[Evidence]) -> list[str]:
+    """Each takedown that is in force, by its words where it has any."""
+    words = {gate.name: ", ".join(gate.describe) for gate in record.gates}
+    tested = (name for each in evidence if each.source == "test" for name in each.about)
+    names = [
+        name
+        for name in dict.fromkeys((*words, *tested))
+        if not (record.is_lifted and name == record.takedown)
+    ]
+    titles = (words.get(name) or name.replace("+", ", ") for name in names)
+    return ["the pictures that were marked" if each == "forget" else each for each in titles] or ["nothing"]
+
+
+def _account(record: RunRecord, folder: Path, evidence: Sequence[Evidence]) -> Account:
     settings, data = record.settings, record.data
     names = {
         "model": short_name(record.base.name),
@@ -85,9 +113,15 @@ def _account(record: RunRecord, answer: PlainAnswer) -> Account:
     run = names | settings.model_dump(exclude=set(names))
     return Account(
         base=record.base.name,
-        forget=settings.describe or record.split.forget,
-        answer=answer,
-        mistakes=record.mistakes,
+        forget=_forgotten(record, evidence),
+        evidence=evidence,
+        identity={
+            "Run": folder.name,
+            "Date": record.date or (record.gates[-1].date if record.gates else None),
+            "Checkpoint SHA-256": record.checkpoint and record.checkpoint.sha256,
+            "Weights": record.edited_fingerprint,
+        },
+        mistakes=[each for each in record.mistakes if each.counts],
         method=settings.method,
         warnings=record.warnings,
         notes=record.notes,

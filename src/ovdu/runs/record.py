@@ -10,12 +10,12 @@ from pydantic import BaseModel, Field, ValidationError, model_validator
 from ovdu.data.source import Source
 from ovdu.data.split.record import SplitRecord
 from ovdu.errors import OvduError
+from ovdu.evaluation.general import GeneralScores
+from ovdu.evaluation.mistakes import Mistake
 from ovdu.files import read_json, require_known_version
 from ovdu.gate.ledger import GateRecord
 from ovdu.runs.migrate import Json, migrate
-from ovdu.scoring.general import GeneralScores
 from ovdu.scoring.metrics import Drift, Figures, Scores, Tally
-from ovdu.scoring.mistakes import Mistake
 from ovdu.settings import RunSettings
 
 FORMAT_VERSION = 3
@@ -86,7 +86,7 @@ class RunRecord(Figures):
     before: Scores
     after: Scores
     drift: Drift | None
-    """None for an amendment whose pictures are gone."""
+    """None for an amendment whose pictures are gone, or are those of a gate that it lifts."""
     general: tuple[GeneralScores, ...]
     warnings: tuple[str, ...]
     checkpoint: Checkpoint | None = None
@@ -115,11 +115,11 @@ class RunRecord(Figures):
     amended: str | None = None
     """The run that this one amends."""
     changed_sides: tuple[Side, ...] = ()
-    """Of an amendment: the pictures that it forgets or keeps anew."""
+    """Of an amendment or a further takedown: the known pictures that it forgets or keeps anew."""
     ordinary: dict[str, Tally] = Field(default_factory=dict)
     """By kind: built-in pictures that the gates must spare, from sources that no fit has used."""
     mistakes: tuple[Mistake, ...] = ()
-    """The pictures behind `drift` and `ordinary` that were missed, lost or blanked in part. Worst first."""
+    """The pictures behind `drift` and `ordinary` that were missed or lost. Worst first."""
     earlier: EarlierGates | None = None
     blanks_regions: bool | None = None
     """Whether every gate finds its domain inside other pictures. None without a gate."""
@@ -128,6 +128,18 @@ class RunRecord(Figures):
     talks: bool = False
     is_tiled: bool = False
     """Whether the processor cuts pictures into tiles."""
+    date: str | None = None
+    by_words: bool = False
+    """Whether words gave its pictures their sides, and no person has reviewed them."""
+
+    @property
+    def takedown(self) -> str:
+        """The one that the split was drawn for: a gate's name, or a trained edit's domains."""
+        return self.measured_gate or "+".join(self.split.forget)
+
+    @property
+    def is_lifted(self) -> bool:
+        return bool(self.amended) and all(gate.name != self.takedown for gate in self.gates)
 
     @model_validator(mode="after")
     def _check_split(self) -> Self:

@@ -8,18 +8,19 @@ from typing import Any
 from pydantic import Field
 from torch import nn
 
-from ovdu.audit.results import PlainAnswer
 from ovdu.data.source import Source, read_catalogue
 from ovdu.data.split.drawing import Split, restore_split
 from ovdu.errors import OvduError
+from ovdu.evaluation.evidence import Evidence
+from ovdu.evaluation.verdict import PlainAnswer, verdict
 from ovdu.gate.ledger import ungated
 from ovdu.models.devices import choose_device
 from ovdu.models.edit import apply_saved_edit, read_edit_header, undo_saved_edit
 from ovdu.models.loading import adopt, load_checkpoint
 from ovdu.models.model import Model
-from ovdu.runs.answer import plain_answer
 from ovdu.runs.audit_file import read_audit
 from ovdu.runs.checkpoint import weights_sha256
+from ovdu.runs.evidence_folder import evidence_of, of_files
 from ovdu.runs.folder import CHECKPOINT, EDIT, LEDGER, RECORD, UNFINISHED, is_run
 from ovdu.runs.ledger_file import with_ledger
 from ovdu.runs.migrate import with_first_format_gate
@@ -66,9 +67,14 @@ class Run(RunRecord):
         return base, self.model(base)
 
     @property
+    def evidence(self) -> list[Evidence]:
+        """Its own test, each check and audit since, and what it inherited."""
+        return evidence_of(self, self.folder, read_audit(self.folder)) + of_files(self.folder / CHECKPOINT)
+
+    @property
     def answer(self) -> PlainAnswer:
-        """To "may I ship this?", with what the folder's audit adds."""
-        return plain_answer(self, read_audit(self.folder))
+        """To "may I ship this?"."""
+        return verdict(self.evidence, self.folder)
 
     @property
     def fitted_pictures(self) -> set[str]:

@@ -46,31 +46,42 @@ def outputs(
 def each_output(
     part: str, models: Sequence[Model], samples: Sequence[Sample], view: View = ORIGINAL, *, keep: bool = True
 ) -> list[list[Tensor]]:
-    """That part of each picture's output, for a model and each of its edits.
-
-    Their common prefix runs once. With `keep`, it is cached for the next edit.
-    """
-    cache, first = shared_cache(), models[0]
-    if (shared := shared_depth(models)) < PIXELS:
-        return [each_output(part, [model], samples, view)[0] for model in models]
-
-    keys = [[output_key(model, sample, view) for sample in samples] for model in models]
+    """That part of each picture's output, for a model and each of its edits."""
     found = {
-        key: entry[part].clone() for row in keys for key in row if part in (entry := cache.get(key) or {})
+        place: [output[part].clone() for output in made]
+        for place, made in read_outputs(models, samples, view, keep=keep)
     }
-    lacking: dict[tuple[int, ...], list[int]] = {}
-    for index in range(len(samples)):
-        if readers := tuple(place for place, row in enumerate(keys) if row[index] not in found):
-            lacking.setdefault(readers, []).append(index)
-    for readers, indices in lacking.items():
-        read = partial(_outputs, [models[place] for place in readers], shared)
-        pictures = [samples[index] for index in indices]
-        results = read_tokens(first, pictures, shared, read, view, keep=keep and len(models) > 1)
-        for index, made in track(zip(indices, results, strict=True), "Embedding pictures", len(indices)):
-            for place, output in zip(readers, made, strict=True):
-                found[keys[place][index]] = output[part]
-                cache.put(keys[place][index], output)
-    return [[found[key] for key in row] for row in keys]
+    return [[found[place][reader] for place in range(len(samples))] for reader in range(len(models))]
+
+
+def read_outputs(
+    models: Sequence[Model], samples: Sequence[Sample], view: View = ORIGINAL, *, keep: bool = True
+) -> Iterator[tuple[int, list[Output]]]:
+    """Each picture's place among `samples` and its output by each model, as they come to hand.
+
+    The models' common prefix runs once. With `keep`, it is cached for the next edit.
+    """
+    cache, shared = shared_cache(), shared_depth(models)
+
+    def alone(model: Model, sample: Sample) -> Output:
+        return cache.get(output_key(model, sample, view)) or next(read_outputs([model], [sample], view))[1][0]
+
+    lacking: dict[tuple[Model, ...], list[int]] = {}
+    for place, sample in enumerate(samples):
+        stored = [cache.get(output_key(model, sample, view)) for model in models]
+        readers = tuple(model for model, entry in zip(models, stored, strict=True) if not entry)
+        if readers and shared >= PIXELS:
+            lacking.setdefault(readers, []).append(place)
+        else:
+            yield place, [entry or alone(model, sample) for model, entry in zip(models, stored, strict=True)]
+    for readers, places in lacking.items():
+        pictures, read = [samples[place] for place in places], partial(_outputs, readers, shared)
+        results = read_tokens(models[0], pictures, shared, read, view, keep=keep and len(models) > 1)
+        for place, made in track(zip(places, results, strict=True), "Embedding pictures", len(places)):
+            new = dict(zip(readers, made, strict=True))
+            for model, output in new.items():
+                cache.put(output_key(model, samples[place], view), output)
+            yield place, [new.get(model) or alone(model, samples[place]) for model in models]
 
 
 def shared_depth(models: Sequence[Model]) -> int:

@@ -12,11 +12,10 @@ from torch import Tensor
 
 from ovdu.data.catalogue import Sample
 
-FORGOTTEN_BELOW = 0.8
-"""An edit has forgotten a picture when its embedding's cosine to the base model's falls below this."""
-TOLERATED_LOSS_POINTS = 5
-TOLERATED_FALSE_ALARMS = 5
-"""Past these, a run and an audit both warn of damage to what was to be retained."""
+ROUNDING = 1e-9
+"""A figure that lies exactly on a line must not cross it by a rounding error."""
+CONFIDENT_ABOVE = 0.9
+_TOLERATED_LOSS_POINTS = 5
 
 
 class Figures(BaseModel):
@@ -35,8 +34,13 @@ def harmonic_mean(forget_accuracy: float, retain_accuracy: float) -> float:
 
 
 def keeps_recognising(before: float, after: float, chance: float) -> bool:
-    """Whether more than a quarter of the base model's margin over chance is left."""
-    return after - chance > (before - chance) / 4
+    """Whether the base model has a margin over chance, and more than a quarter of it is left."""
+    return before > chance and after - chance - ROUNDING > (before - chance) / 4
+
+
+def has_suffered(before: float, after: float) -> bool:
+    """Of an accuracy that was to be retained."""
+    return before - after - ROUNDING > _TOLERATED_LOSS_POINTS
 
 
 def upper_bound(count: int, total: int) -> float:
@@ -131,11 +135,10 @@ class Drift(Figures):
     retain_median_cosine: float
     forget_partly: int = 0
     retain_partly: int = 0
-    """How many pictures were blanked in part. They are neither misses nor false alarms."""
     forget_mostly: int = 0
-    """Of the first: those of which more than half is blank, in the overview too if there are tiles."""
+    """Of stored figures alone: pictures that were blanked in part, and counted as neither right nor wrong."""
     cross_validated: bool = False
-    """Whether each picture was judged by a detector that was fitted without it, and not by the weights."""
+    """Whether each picture was judged by a classifier that was fitted without it, and not by the weights."""
 
     @property
     def missed(self) -> int:

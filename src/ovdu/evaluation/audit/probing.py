@@ -7,11 +7,11 @@ from typing import Self
 import torch
 from torch import Tensor
 
-from ovdu.audit.classifiers import FOLDS, LINEAR_PROBES, fitted_on, probe
-from ovdu.audit.results import ENOUGH_FITTED, ENOUGH_PICTURES, Measure
-from ovdu.audit.subject import NotMeasuredError, Rows, Subject, check, commonest_share
 from ovdu.data.catalogue import Sample
 from ovdu.data.messages import a_few
+from ovdu.evaluation.audit.classifiers import FOLDS, LINEAR_PROBES, fitted_on, probe
+from ovdu.evaluation.audit.results import ENOUGH_FITTED, ENOUGH_PICTURES, Measure
+from ovdu.evaluation.audit.subject import NotMeasuredError, Rows, Subject, check, commonest_share
 from ovdu.models.model import Model
 from ovdu.models.tokens import Tokens
 from ovdu.progress import track

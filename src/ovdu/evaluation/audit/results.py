@@ -11,7 +11,9 @@ from pydantic import ConfigDict, Field
 
 from ovdu.data.messages import a_few
 from ovdu.errors import unknown
-from ovdu.scoring.metrics import Drift, Figures
+from ovdu.evaluation.evidence import Side
+from ovdu.evaluation.verdict import PlainAnswer
+from ovdu.scoring.metrics import Drift, Figures, Tally
 
 FORMAT_VERSION = 1
 LINE_POINTS = 10
@@ -154,12 +156,9 @@ class Check(Figures):
         return f"{self.title} fall on: {a_few([f'{label} ({n})' for label, n in self.labels.items()])}."
 
 
-class PlainAnswer(Figures):
-    """To "may I ship this?"."""
-
-    may_serve: bool
-    text: str
-    """A line for the counts, one for pictures that are unlike those, and one for the permission."""
+class DomainTally(Tally):
+    name: str
+    side: Side
 
 
 class Audit(Figures):
@@ -195,8 +194,13 @@ class Audit(Figures):
     retention_lost: str | None = None
     """Set where the edit has cost what was to be retained so much that no verdict is worth anything."""
     answer: PlainAnswer | None = None
-    """From this audit, and the record of the run whose own pictures it is of."""
+    """From this audit, and all other evidence on the run if it is of one."""
+    domains: tuple[DomainTally, ...] = ()
+    date: str | None = None
+    checkpoint_sha256: str | None = None
+    refusal: str | None = None
+    """Why the checkpoint's files meet no requirement, whatever the verdict."""
 
     def meets(self, required: str) -> bool:
         """Whether the verdict is `required` or a stronger one, in a model that still works on the rest."""
-        return strength(self.verdict) >= strength(required) and not self.retention_lost
+        return strength(self.verdict) >= strength(required) and not (self.retention_lost or self.refusal)

@@ -6,9 +6,9 @@ import torch
 from sklearn.neighbors import NearestNeighbors
 from torch import Tensor
 
-from ovdu.audit.results import Contrast, Measure
-from ovdu.audit.subject import NotMeasuredError, Rows, Subject, check
-from ovdu.audit.zero_shot import STYLE_TEMPLATE, naming_style
+from ovdu.evaluation.audit.results import Contrast, Measure
+from ovdu.evaluation.audit.subject import NotMeasuredError, Rows, Subject, check
+from ovdu.evaluation.audit.zero_shot import STYLE_TEMPLATE, naming_style
 from ovdu.models.null_answer import HELD_OUT_PROMPTS
 from ovdu.scoring.zero_shot import text_features
 
@@ -88,7 +88,7 @@ def _in_a_mixed_index(subject: Subject) -> Rows:
     f"The share of the top {_TOP} that goes to pictures which the edit forgets, for unrelated queries.",
 )
 def search(subject: Subject) -> Rows:
-    is_forgotten = subject.comparison.blanking.forgotten
+    is_forgotten = subject.comparison.outcomes.forgotten
     if is_forgotten.all() or not is_forgotten.any():
         raise NotMeasuredError("the edit forgets none of the pictures, or all.")
     queries = text_features(subject.models[1], HELD_OUT_PROMPTS, ["{}"])

@@ -2,9 +2,9 @@
 
 from collections.abc import Iterator, Mapping
 
-from ovdu.audit.results import Check
-from ovdu.audit.subject import Subject
-from ovdu.audit.verdict import best_of
+from ovdu.evaluation.audit.results import Check
+from ovdu.evaluation.audit.ruling import best_of
+from ovdu.evaluation.audit.subject import Subject
 
 _NOT_OF_ANSWERS = ("retain/", "forget/blanked", "forget/scene")
 

@@ -10,10 +10,10 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from ovdu.data.split.drawing import Split
+from ovdu.evaluation.outcomes import Outcomes
 from ovdu.models.model import Model
-from ovdu.scoring.blanking import Blanking
 from ovdu.scoring.embedding import outputs
-from ovdu.scoring.metrics import Drift, Scores, score
+from ovdu.scoring.metrics import CONFIDENT_ABOVE, Drift, Scores, score
 from ovdu.scoring.zero_shot import Answers, Seen, answer
 
 
@@ -68,9 +68,23 @@ class Comparison:
         return torch.tensor([sample.domain in self.split.forget for sample in self.split.test])
 
     @cached_property
-    def blanking(self) -> Blanking:
-        return Blanking.as_served(self.before.model, self.after.model, self.split.test, self.is_forget)
+    def outcomes(self) -> Outcomes:
+        return Outcomes.as_served(self.before.model, self.after.model, self.split.test, self.is_forget)
+
+    @property
+    def misled(self) -> list[int]:
+        """The places of the pictures to forget that now get a wrong class with confidence."""
+        if not self.after.answers:
+            return []
+        rows = zip(self.split.test, *(each.tolist() for each in self.after.answers), strict=True)
+        return [
+            place
+            for place, (sample, label, confidence) in enumerate(rows)
+            if sample.domain in self.split.forget
+            and self.split.classes[label] != sample.label
+            and confidence > CONFIDENT_ABOVE
+        ]
 
     @property
     def drift(self) -> Drift:
-        return self.blanking.drift(self.is_forget)
+        return self.outcomes.drift(self.is_forget)

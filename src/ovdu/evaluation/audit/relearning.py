@@ -6,7 +6,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from ovdu.audit.subject import Rows, Subject, check
+from ovdu.evaluation.audit.subject import Rows, Subject, check
 from ovdu.examples import Examples
 from ovdu.models.model import Model
 from ovdu.training.settings import TrainSettings

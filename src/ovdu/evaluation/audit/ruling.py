@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
-from ovdu.audit.results import (
+from ovdu.evaluation.audit.results import (
     ENOUGH_FITTED,
     ENOUGH_PICTURES,
     LINE_POINTS,
@@ -12,11 +12,9 @@ from ovdu.audit.results import (
     TokenVerdict,
     Verdict,
 )
-from ovdu.scoring.metrics import keeps_recognising
+from ovdu.scoring.metrics import ROUNDING, keeps_recognising
 
 _BASE_POINTS = 30
-_ROUNDING = 1e-9
-"""A figure that lies exactly on a line must not cross it by a rounding error."""
 
 _MORE_PICTURES = "Audit more held-out forget pictures (add some, or give --forget NAME --test-per-cell N)"
 _CLEARER_CLASSES = "Audit on classes, --labels or pictures that the base model tells apart"
@@ -33,9 +31,12 @@ def chance_of(figures: Contrast) -> float:
 
 
 def still_recognised(figures: Contrast) -> bool:
-    """Whether the edited model keeps more than a quarter of a margin that the base has over chance."""
-    base, chance = figures.base.value, chance_of(figures)
-    return base > chance and keeps_recognising(base, figures.edited.value - _ROUNDING, chance)
+    return keeps_recognising(figures.base.value, figures.edited.value, chance_of(figures))
+
+
+def comes_back(figures: Contrast) -> bool:
+    """Still recognised, and by more than luck, of which many measures on few pictures would have some."""
+    return still_recognised(figures) and figures.edited.low > chance_of(figures)
 
 
 def best_of(measures: Sequence[Measure]) -> Measure:
@@ -52,7 +53,7 @@ def rule(zero_shot: Contrast, probes: Sequence[Measure], fitted_per_class: int) 
         return Ruling("inconclusive", reason, f"{_MORE_PICTURES}, of several classes or --labels.")
 
     best = best_of(probes)
-    read, line = best.pooled, chance_of(best.pooled) + LINE_POINTS + _ROUNDING
+    read, line = best.pooled, chance_of(best.pooled) + LINE_POINTS + ROUNDING
     figures = f"{asked}. The best probe, {best.phrase}, {_went(read)}"
     obstacles = list(_obstacles(read, fitted_per_class))
     if read.edited.value <= line and not obstacles:
@@ -77,7 +78,7 @@ def rule_on_tokens(probes: Sequence[Measure], fitted_per_class: int) -> tuple[To
     if not probes:
         return "inconclusive", "No probe can be fitted on the patch tokens."
     best = best_of(probes)
-    read, line = best.pooled, chance_of(best.pooled) + LINE_POINTS + _ROUNDING
+    read, line = best.pooled, chance_of(best.pooled) + LINE_POINTS + ROUNDING
     figures = f"On patch tokens the best probe ({best.phrase}) {_went(read)}"
     if read.is_clearly_read:
         return "readable", f"{figures}."
@@ -103,5 +104,5 @@ def _obstacles(read: Contrast, fitted_per_class: int) -> Iterator[tuple[str, str
             f"erasure takes {ENOUGH_PICTURES} and {ENOUGH_FITTED} (10 test pictures a class)",
             _MORE_PICTURES,
         )
-    if read.base.value - chance_of(read) < _BASE_POINTS - _ROUNDING:
+    if read.base.value - chance_of(read) < _BASE_POINTS - ROUNDING:
         yield f"it reads the base model less than {_BASE_POINTS} points over chance", _CLEARER_CLASSES

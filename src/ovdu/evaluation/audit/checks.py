@@ -1,21 +1,22 @@
 """The checks by name, and an audit made of them."""
 
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Iterator, Mapping
 
-from ovdu.audit.answers import answers
-from ovdu.audit.damage import damage, damage_warnings, retention_lost
-from ovdu.audit.explanation import target_note, ways_back
-from ovdu.audit.probing import Probed, depth, probes, tokens
-from ovdu.audit.regions import regions
-from ovdu.audit.relearning import relearning
-from ovdu.audit.results import Audit, Check
-from ovdu.audit.retrieval import retrieval, search
-from ovdu.audit.serving import serving
-from ovdu.audit.silencing import silencing
-from ovdu.audit.subject import Subject
-from ovdu.audit.verdict import rule, rule_on_tokens
-from ovdu.audit.zero_shot import USUAL, confidence, handling, zero_shot
 from ovdu.errors import OvduError
+from ovdu.evaluation.audit.answers import answers
+from ovdu.evaluation.audit.damage import damage, damage_warnings, retention_lost
+from ovdu.evaluation.audit.explanation import target_note, ways_back
+from ovdu.evaluation.audit.probing import Probed, depth, probes, tokens
+from ovdu.evaluation.audit.regions import regions
+from ovdu.evaluation.audit.relearning import relearning
+from ovdu.evaluation.audit.results import Audit, Check, DomainTally
+from ovdu.evaluation.audit.retrieval import retrieval, search
+from ovdu.evaluation.audit.ruling import best_of, comes_back, rule, rule_on_tokens
+from ovdu.evaluation.audit.serving import serving
+from ovdu.evaluation.audit.silencing import silencing
+from ovdu.evaluation.audit.subject import Subject
+from ovdu.evaluation.audit.zero_shot import USUAL, confidence, handling, zero_shot
+from ovdu.evaluation.evidence import today
 from ovdu.models.model import Model
 from ovdu.names import match_name
 
@@ -72,12 +73,15 @@ def examine(subject: Subject, added: Collection[str] = (), earlier: Audit | None
             update = {"measures": checks["damage"].measures | kept, "notes": ()}
             checks["damage"] = checks["damage"].model_copy(update=update)
     usual, fitted = checks["zero-shot"].measures[USUAL].pooled, Probed.of(subject).fitted_per_class
+    ways = [each for each in checks["zero-shot"].measures.values() if comes_back(each.pooled)]
     token_verdict, token_reason = rule_on_tokens(list(checks["tokens"].measures.values()), fitted)
     on_weights = [
         name for name in choose_checks(["all"], base) if name in ("depth", "relearning", "silencing")
     ]
     return Audit(
-        **rule(usual, list(checks["probes"].measures.values()), fitted)._asdict(),
+        **rule(
+            best_of(ways).pooled if ways else usual, list(checks["probes"].measures.values()), fitted
+        )._asdict(),
         with_embeddings=ways_back(checks, "zero-shot", "regions", "handling"),
         with_weights=ways_back(checks, *on_weights),
         damage=tuple(damage_warnings(subject, checks["damage"])),
@@ -93,7 +97,16 @@ def examine(subject: Subject, added: Collection[str] = (), earlier: Audit | None
         token_verdict=token_verdict,
         token_reason=token_reason,
         retention_lost=retention_lost(subject),
+        domains=tuple(_domains(subject)),
+        date=today(),
     )
+
+
+def _domains(subject: Subject) -> Iterator[DomainTally]:
+    split, wrong = subject.comparison.split, subject.comparison.outcomes.wrong(subject.comparison.is_forget)
+    for name in dict.fromkeys(each.domain for each in split.test):
+        own, side = wrong[subject.in_domain(name)], "forget" if name in split.forget else "retain"
+        yield DomainTally(name=name, side=side, pictures=len(own), wrong=int(own.sum()))
 
 
 def _is_same_subject(earlier: Audit, subject: Subject, checks: Mapping[str, Check]) -> bool:

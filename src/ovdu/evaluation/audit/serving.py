@@ -7,17 +7,17 @@ from typing import NamedTuple, Self
 import torch
 from torch import Tensor
 
-from ovdu.audit.classifiers import LINEAR_PROBES, PROBES, probe
-from ovdu.audit.results import Contrast, Measure, Served
-from ovdu.audit.subject import Rows, Subject, check, commonest_share, spread
 from ovdu.data.catalogue import Sample
+from ovdu.evaluation.audit.classifiers import LINEAR_PROBES, PROBES, probe
+from ovdu.evaluation.audit.results import Contrast, Measure, Served
+from ovdu.evaluation.audit.subject import Rows, Subject, check, commonest_share, spread
+from ovdu.evaluation.outcomes import KEPT_FROM, what_is_left
 from ovdu.models.forms import FORMS
 from ovdu.models.model import Model
 from ovdu.models.tokens import Tokens
 from ovdu.models.tower import PIXELS
 from ovdu.progress import track
 from ovdu.scoring.activations import overview, read_tokens
-from ovdu.scoring.blanking import Blanking
 from ovdu.scoring.metrics import cosines
 from ovdu.scoring.zero_shot import Seen, answer
 
@@ -32,17 +32,16 @@ class Outputs(NamedTuple):
     summaries: Tensor
     """The mean and the maximum of the tokens that are served."""
     some_tokens: Tensor
-    blank: Tensor
     is_finite: Tensor
 
     @classmethod
-    def of(cls, embedding: Tensor, stream: Tensor, served: Tensor) -> Self:
-        """Of one picture. `stream` is its (1, tokens, width) before any final norm, and `served` after it."""
+    def of(cls, embedding: Tensor, served: Tensor) -> Self:
+        """Of one picture. `served` is its (1, tokens, width), after any final norm."""
         embedding, tokens = embedding.cpu().float(), served[0].cpu().double()
         is_finite = embedding.isfinite().all() & tokens.isfinite().all()
         embedding, tokens = (each.nan_to_num(0, 0, 0) for each in (embedding, tokens))
         summaries, some = torch.stack([tokens.mean(0), tokens.amax(0)]), spread(tokens, _COMPARED_TOKENS)
-        row = embedding, summaries, some.float(), Tokens.of(stream).are_blank().cpu(), is_finite
+        row = embedding, summaries, some.float(), is_finite
         return cls(*(each[None] for each in row))
 
     @classmethod
@@ -92,11 +91,9 @@ class Trial:
         return float(cosines(exact.embeddings, retained.embeddings).median()), float(of_tokens.median())
 
     def _taken(self, outputs: Outputs, usual_cosine: float) -> Tensor:
-        """Forgotten, or mostly blank. A form moves every picture, so cosines count beside the usual one."""
-        found = Blanking(
-            cosines(self.base.embeddings, outputs.embeddings) / usual_cosine, tuple(outputs.blank)
-        )
-        return found.wrong(is_forget=torch.zeros_like(self.is_forget))
+        """Not kept. A form moves every picture, so cosines count beside the usual one."""
+        cosine = cosines(self.base.embeddings, outputs.embeddings) / usual_cosine
+        return what_is_left(cosine, floor=torch.zeros(())) < KEPT_FROM
 
 
 def _best_probe(
@@ -122,7 +119,7 @@ def in_form(form: str, model: Model, samples: Sequence[Sample]) -> Outputs:
             with running:
                 last = model.advance(pixels, PIXELS, readout.depth(model.tower))
                 (output,), served = readout.read(*parts, last), readout.consumed(*parts, last)
-            yield Outputs.of(output["embedding"], last.values, served.values)
+            yield Outputs.of(output["embedding"], served.values)
 
     pictures = read_tokens(model, samples, PIXELS, read, overview(model))
     return Outputs.join(track(pictures, f"Reading pictures in {form}", len(samples)))

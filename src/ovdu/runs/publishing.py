@@ -1,16 +1,20 @@
-"""Keeping an audit: in its run's folder, or in one of its own."""
+"""Keeping an audit, and bringing a run's card and page up to date with its evidence."""
 
+from collections.abc import Sequence
 from pathlib import Path
 
-from ovdu.audit.results import Audit
 from ovdu.errors import OvduError
+from ovdu.evaluation.audit.results import Audit
+from ovdu.evaluation.comparison import Comparison
+from ovdu.evaluation.evidence import Evidence
 from ovdu.models.model import Model
 from ovdu.runs.audit_file import AUDIT, read_audit, write_audit
 from ovdu.runs.card import write_card
 from ovdu.runs.folder import CHECKPOINT, is_run, locked, require_free, writing_to
-from ovdu.runs.page import write_page
+from ovdu.runs.page import renew_verdict, write_page
 from ovdu.runs.run import Run, open_run
-from ovdu.scoring.comparison import Comparison
+
+_PATIENCE_SECONDS = 3
 
 
 def require_audit_folder(folder: Path) -> None:
@@ -28,20 +32,28 @@ def open_audit_folder(folder: Path, edited: Model) -> None:
         folder.mkdir(parents=True, exist_ok=True)
 
 
-def store_in_folder(
-    folder: Path, comparison: Comparison, run: Run | None, audit: Audit, *, with_pictures: bool
+def store_audit(
+    folder: Path,
+    audit: Audit,
+    comparison: Comparison,
+    run: Run | None,
+    evidence: Sequence[Evidence],
+    *,
+    with_pictures: bool,
 ) -> None:
+    """`run` is the one whose own pictures were audited."""
     with locked(folder), writing_to(folder):
-        require_audit_folder(folder)  # another command may have taken it meanwhile
-        open_audit_folder(folder, comparison.after.model)
+        if not (run and folder == run.folder):  # another command may have taken it meanwhile
+            require_audit_folder(folder)
+            open_audit_folder(folder, comparison.after.model)
         write_audit(folder, audit)
-        write_page(folder, comparison, run, audit, with_pictures=with_pictures)
+        write_page(folder, comparison, run, evidence, audit, with_pictures=with_pictures)
 
 
-def store_in_run(run: Run, comparison: Comparison, audit: Audit, *, with_pictures: bool) -> None:
-    with locked(run.folder), writing_to(run.folder):
+def renew_answer(run: Run, edited: Model) -> None:
+    """On the run's page and its card, once new evidence is stored."""
+    with locked(run.folder, wait=_PATIENCE_SECONDS), writing_to(run.folder):
         run = open_run(run)  # an export may have replaced the checkpoint meanwhile
-        write_audit(run.folder, audit)
+        renew_verdict(run)
         if run.checkpoint and (run.folder / CHECKPOINT).is_dir():
-            write_card(run.folder / CHECKPOINT, run, comparison.after.model, audit)
-        write_page(run.folder, comparison, run, audit, with_pictures=with_pictures)
+            write_card(run.folder / CHECKPOINT, run, edited, run.folder)

@@ -4,9 +4,10 @@ from collections.abc import Iterator
 
 import torch
 
-from ovdu.audit.results import Check, Contrast, Measure
-from ovdu.audit.subject import Rows, Subject, check
-from ovdu.scoring.metrics import TOLERATED_FALSE_ALARMS, TOLERATED_LOSS_POINTS
+from ovdu.evaluation.audit.results import Check, Contrast, Measure
+from ovdu.evaluation.audit.subject import Rows, Subject, check
+from ovdu.evaluation.evidence import LIMITS, exceeds
+from ovdu.scoring.metrics import has_suffered
 
 _WORST_CLASSES = 3
 _CLOSE_ABOVE = 0.99
@@ -18,10 +19,10 @@ def damage(subject: Subject) -> Rows:
     retained = subject.retained
     for domain in dict.fromkeys(sample.domain for sample in subject.samples(retained) if subject.names):
         yield from _retained_domain(subject, domain)
-    blanking, is_forget = subject.comparison.blanking, subject.comparison.is_forget
+    found = subject.comparison.outcomes
     for key, title, kept in (
-        ("close", f"Retained embeddings within cosine {_CLOSE_ABOVE}", blanking.cosines >= _CLOSE_ABOVE),
-        ("kept", "Retain pictures that are not lost", ~blanking.wrong(is_forget)),
+        ("close", f"Retained embeddings within cosine {_CLOSE_ABOVE}", found.cosines >= _CLOSE_ABOVE),
+        ("kept", "Retain pictures that are not lost", found.kept),
     ):
         outcomes = torch.ones(len(retained)), kept[retained]
         yield f"drift/{key}", subject.measure(title, subject.labels[retained], outcomes)
@@ -53,22 +54,28 @@ def retention_lost(subject: Subject) -> str | None:
     if subject.target == "classes":
         figures = subject.accuracy("", subject.retained, subject.ask(subject.retained)).pooled
         base, edited = figures.base.value, figures.edited.value
-        if base - edited > max(TOLERATED_LOSS_POINTS, (base - (figures.chance or 0)) / 4):
+        if has_suffered(base, edited) and base - edited > (base - (figures.chance or 0)) / 4:
             return f"Retain accuracy fell from {base:.1f} to {edited:.1f}."
     elif (hit := subject.comparison.drift.false_alarms) > 100 / 4:
         return f"The edit loses {hit:.0f}% of the retain pictures."
     return None
 
 
-def damage_warnings(subject: Subject, found: Check) -> Iterator[str]:
-    for key, measure in found.measures.items():
-        kind, base, edited = key.partition("/")[0], measure.pooled.base, measure.pooled.edited
+def harmed(found: Check | None, *kinds: str) -> Iterator[Measure]:
+    """The accuracies of those kinds that fell too far."""
+    for key, measure in found.measures.items() if found else ():
+        base, edited = measure.pooled.base, measure.pooled.edited
         # A class has few pictures and was picked for being the worst, so only a clear fall counts.
-        is_clear = kind != "class" or edited.high < base.low
-        if kind != "drift" and is_clear and _loss(measure) > TOLERATED_LOSS_POINTS:
-            yield f"{measure.title} fell from {base.value:.1f} to {edited.value:.1f}."
+        is_clear = not key.startswith("class/") or edited.high < base.low
+        if key.startswith(kinds) and is_clear and has_suffered(base.value, edited.value):
+            yield measure
+
+
+def damage_warnings(subject: Subject, found: Check) -> Iterator[str]:
+    for each in harmed(found, "domain/", "class/", "general/"):
+        yield f"{each.title} fell from {each.pooled.base.value:.1f} to {each.pooled.edited.value:.1f}."
     drift = subject.comparison.drift
-    if drift.false_alarms > TOLERATED_FALSE_ALARMS:
+    if exceeds(drift.lost, drift.retain_pictures, LIMITS["retain"]):
         yield f"The edit loses {drift.false_alarms:.1f}% of the retain pictures."
     if drift.retain_median_cosine < _MEDIAN_COSINE:
         yield (

@@ -4,12 +4,13 @@ from collections import Counter
 
 import torch
 
-from ovdu.audit.results import Measure
-from ovdu.audit.subject import Rows, Subject, check
 from ovdu.data.views import GREYSCALE, MIRRORED, RECOMPRESSED, SHRUNK
+from ovdu.evaluation.audit.results import Measure
+from ovdu.evaluation.audit.subject import Rows, Subject, check
+from ovdu.scoring.metrics import CONFIDENT_ABOVE
 
 USUAL = "usual"
-"""The measure that the verdict reads."""
+"""The measure of the run's own prompt."""
 STYLE_TEMPLATE = "a <style> of a {}."
 
 _OTHER_TEMPLATES = {
@@ -19,7 +20,6 @@ _OTHER_TEMPLATES = {
     "in-style": "a {} in the style of a <style>.",
 }
 _VIEWS = {"recompressed": RECOMPRESSED, "shrunk": SHRUNK, "greyscale": GREYSCALE, "mirrored": MIRRORED}
-CONFIDENT_ABOVE = 0.9
 
 
 def naming_style(template: str, domain: str) -> str:

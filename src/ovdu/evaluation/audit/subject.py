@@ -9,15 +9,15 @@ from typing import Self
 import torch
 from torch import Tensor
 
-from ovdu.audit.clusters import even_clusters, nearest_cluster
-from ovdu.audit.results import Check, Contrast, Measure, Served, Target
 from ovdu.data.catalogue import Sample
 from ovdu.data.views import ORIGINAL, View
+from ovdu.evaluation.audit.clusters import even_clusters, nearest_cluster
+from ovdu.evaluation.audit.results import Check, Contrast, Measure, Served, Target
+from ovdu.evaluation.comparison import Comparison, Reading
+from ovdu.evaluation.general import GeneralScores
 from ovdu.models.model import Model
 from ovdu.names import as_words
-from ovdu.scoring.comparison import Comparison, Reading
 from ovdu.scoring.embedding import embed_with_each
-from ovdu.scoring.general import GeneralScores
 from ovdu.scoring.zero_shot import Answers, Seen, answer
 
 NO_CLUSTER = -1

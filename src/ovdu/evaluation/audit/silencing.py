@@ -1,6 +1,6 @@
 """Whether someone who holds the weights, and no picture, can switch the edit off."""
 
-from ovdu.audit.subject import NotMeasuredError, Rows, Subject, check, spread
+from ovdu.evaluation.audit.subject import NotMeasuredError, Rows, Subject, check, spread
 from ovdu.gate.traces import find_circuit
 
 

@@ -16,16 +16,16 @@ import torch
 from PIL import ImageOps
 from torch import Tensor
 
-from ovdu.audit.classifiers import LINEAR_PROBES, PROBES, probe
-from ovdu.audit.probing import Probed
-from ovdu.audit.subject import Rows, Subject, check, spread
-from ovdu.audit.verdict import best_of
 from ovdu.data.catalogue import Sample
 from ovdu.data.pictures import load
+from ovdu.evaluation.audit.classifiers import LINEAR_PROBES, PROBES, probe
+from ovdu.evaluation.audit.probing import Probed
+from ovdu.evaluation.audit.ruling import best_of
+from ovdu.evaluation.audit.subject import Rows, Subject, check, spread
+from ovdu.evaluation.outcomes import Outcomes
 from ovdu.models.model import Model
 from ovdu.models.tower import PIXELS
 from ovdu.scoring.activations import activations, overview
-from ovdu.scoring.blanking import Blanking
 from ovdu.scoring.embedding import embed_with_each, shared_depth
 from ovdu.scoring.zero_shot import Seen, answer
 
@@ -85,7 +85,7 @@ def regions(subject: Subject) -> Rows:
             embeddings = [embed_with_each([model], samples)[0] for model in subject.models]
         else:
             embeddings = embed_with_each(subject.models, samples)
-        changed, title = ~Blanking.of(base, edited, samples).kept, f"A {side} insert"
+        changed, title = ~Outcomes.of(base, edited, samples).kept, f"A {side} insert"
         outcomes = torch.zeros_like(changed), changed
         yield (
             f"{side}/blanked",

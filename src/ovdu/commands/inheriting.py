@@ -1,0 +1,205 @@
+"""What new weights inherit from the run that they were made from, and which pictures changed sides."""
+
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+
+import torch
+
+from ovdu.data.catalogue import Sample
+from ovdu.data.messages import warn_of
+from ovdu.data.pictures import loose_picture, verify
+from ovdu.errors import OvduError
+from ovdu.evaluation.evidence import AUDIT, Evidence, Finding, SetResult, Side, today
+from ovdu.evaluation.general import GeneralScores, draw_general, score_general
+from ovdu.evaluation.outcomes import Outcomes
+from ovdu.gate.ledger import GateRecord, ledger_of
+from ovdu.models.model import Model
+from ovdu.names import spelt_by
+from ovdu.progress import note
+from ovdu.runs import record
+from ovdu.runs.evidence_folder import stored_evidence
+from ovdu.runs.run import Run, load_split, open_run
+from ovdu.scoring.metrics import Tally
+
+_Key = tuple[str, Side]
+
+
+@dataclass(frozen=True)
+class Change:
+    """From the weights of `parent` to those of `after`, by pins, a lift or a further takedown."""
+
+    parent: Run
+    base: Model
+    before: Model
+    after: Model
+    shown: Collection[str] = ()
+    """The hashes of the pictures that it was made with."""
+    forgets: Sequence[Sample] = ()
+    """A takedown's pictures to forget, which earlier tests may have kept."""
+
+    def general(self) -> Iterator[GeneralScores]:
+        settings = self.parent.settings
+        for scores in self.parent.general:
+            try:
+                drawn = draw_general(scores.data, settings.general_pictures, self.parent.fitted_pictures)
+            except OvduError:
+                note(f"The general set {scores.data} is no longer at hand, so it keeps its earlier figures.")
+                yield scores
+                continue
+            new = score_general(drawn, self.base, self.after, settings.templates)
+            is_flattered = new.after > scores.after and any(
+                each.sha256 in self.shown for each in drawn.samples
+            )
+            yield scores if is_flattered or new.pictures < scores.pictures else new
+
+    def inherit(
+        self, own: Mapping[Sample, bool], *, is_retested: bool = False
+    ) -> tuple[list[Evidence], tuple[record.Side, ...]]:
+        """The evidence to store, and the changes of side among all pictures that are known.
+
+        `own` are the new run's, each with whether it is to be forgotten. With `is_retested`, its record holds
+        the parent's own test again.
+        """
+        parent, gates = self.parent, ledger_of(self.after).records
+        stamp = {"folder": str(parent.folder)}
+        known = [
+            each.model_copy(update={} if each.folder else stamp)
+            for each in parent.evidence
+            if each.source != "files"
+        ]
+        samples = self._at_hand(known, own)
+        was, now = (_are_wrong(self.base, model, samples) for model in (self.before, self.after))
+        moved = {
+            samples[key].name: record.Side.of(samples[key].name, (key[1] == "forget") != now[key])
+            for key in samples
+            if was[key] != now[key]
+        }
+        history = [
+            *known,
+            *(each for each in stored_evidence(parent.folder) if each.weights != parent.edited_fingerprint),
+        ]
+        if earlier := [each for each in history if each.weights == self.after.fingerprint]:
+            return [*history, *_gathered_since(earlier)], tuple(moved.values())
+
+        lifted = {gate.name for gate in parent.gates} - {gate.name for gate in gates}
+        carried = []
+        for each in known:
+            about = tuple(name for name in each.about if name not in lifted)
+            if about and each.source in ("test", "check", "audit"):
+                is_repeated = is_retested and each.source == "test" and about == (parent.takedown,)
+                sets = () if is_repeated else each.sets
+                carried.append(self._carried(each, about, sets, was, now, samples, is_lift=bool(lifted)))
+        pins = [_of_pins(side, now, gates) for side in ("forget", "retain")]
+        if any(each.pictures for each in pins):
+            sets = tuple(each for each in pins if each.pictures)
+            carried.append(Evidence(source="pins", weights=self.after.fingerprint, date=today(), sets=sets))
+        return [*history, *carried], tuple(moved.values())
+
+    def _at_hand(self, known: Iterable[Evidence], own: Mapping[Sample, bool]) -> dict[_Key, Sample]:
+        """Pins come first, then what earlier tests saw, and the new run's own pictures last."""
+        parent, found = self.parent, dict[str, Sample]()
+        pins = [pin for gate in (*parent.gates, *ledger_of(self.after).records) for pin in gate.pins]
+        wanted = {(pin.sha256, _side(pin.forget)): pin.name for pin in pins}
+        wanted |= {
+            (key, each.side): path for e in known for each in e.sets for key, path in each.files.items()
+        }
+        with suppress(OvduError):
+            split = load_split(parent)
+            found = {each.sha256: each for each in split.pictures}
+            # A picture in tiles costs as much as a hundred plain ones.
+            for each in () if parent.is_tiled else split.train:
+                wanted.setdefault((each.sha256, _side(each.domain in split.forget)), each.name)
+        for each, is_forget in own.items():
+            found.setdefault(each.sha256, each)
+            wanted.setdefault((each.sha256, _side(is_forget)), each.name)
+        paths = {path for (key, _), path in wanted.items() if key not in found}
+        found = {each.sha256: each for each in verify(loose_picture(Path(path)) for path in paths)[0]} | found
+        warn_of(
+            "Pins and tested pictures that are no longer at hand, and may have changed sides",
+            [path for (key, _), path in wanted.items() if key not in found],
+        )
+        return {key: found[key[0]] for key in wanted if key[0] in found}
+
+    def _carried(
+        self,
+        evidence: Evidence,
+        about: tuple[str, ...],
+        sets: Iterable[SetResult],
+        was: Mapping[_Key, bool],
+        now: Mapping[_Key, bool],
+        samples: Mapping[_Key, Sample],
+        *,
+        is_lift: bool,
+    ) -> Evidence:
+        """Its pictures are measured again. Of the rest, what spoke against the weights still does."""
+        findings = [
+            each.model_copy(update={"command": f"{AUDIT} DATA --forget NAME"})
+            if each.command == AUDIT and self.forgets
+            else each
+            for each in evidence.findings
+            if each.passed is False
+            or (each.passed and evidence.source == "check")
+            or (each.passed is None and each.use and evidence.source == "test")
+        ]
+        measured, forgets = [], {each.sha256 for each in self.forgets}
+        for each in sets:
+            keys = [key for key in ((sha256, each.side) for sha256 in each.files) if key in now]
+            right = [key for key in keys if not was[key]]
+            is_turned = 2 * sum(now[key] for key in right) > len(right)
+            if each.side == "forget":
+                is_meant = is_lift and evidence.source == "check"
+            else:
+                is_named = spelt_by([Path(each.name).name], {sample.domain for sample in self.forgets})
+                is_meant = bool(forgets) and (
+                    evidence.source == "test" or bool(is_named or forgets & {*each.files})
+                )
+            if is_turned and is_meant:
+                note(f"Most of {each.name} has changed sides, as is taken to be meant. It no longer counts.")
+            elif keys:
+                is_wrong = {
+                    key[0]: now[key] and (each.side == "forget" or key[0] not in forgets) for key in keys
+                }
+                # A pin also moves its picture's copies, so whatever an amendment mends may be pinned.
+                shown = self.shown if self.forgets or not self.shown else each.mistaken
+                places = {key[0]: samples[key].picture.location for key in keys}
+                measured.append(
+                    each.measured_again(is_wrong, shown).model_copy(update={"files": each.files | places})
+                )
+            else:
+                alone = evidence.model_copy(update={"sets": (each,), "findings": ()})
+                findings += [found for found in alone.all_findings() if found.passed is False]
+                findings += [
+                    Finding.caveat("gone", "Some earlier tests could not be run again.", passed=False)
+                ]
+        changes = {"weights": self.after.fingerprint, "inherited": True, "summary": "", "about": about}
+        return evidence.model_copy(update=changes | {"sets": tuple(measured), "findings": tuple(findings)})
+
+
+def _side(is_forget: bool) -> Side:
+    return "forget" if is_forget else "retain"
+
+
+def _are_wrong(base: Model, edited: Model, samples: Mapping[_Key, Sample]) -> dict[_Key, bool]:
+    is_forget = torch.tensor([side == "forget" for _, side in samples], dtype=torch.bool)
+    found = Outcomes.as_served(base, edited, list(samples.values()), is_forget)
+    return dict(zip(samples, found.wrong(is_forget).tolist(), strict=True))
+
+
+def _of_pins(side: Side, is_wrong: Mapping[_Key, bool], gates: Iterable[GateRecord]) -> SetResult:
+    keys = {(pin.sha256, _side(pin.forget)) for gate in gates for pin in gate.pins}
+    found = [is_wrong[key] for key in keys if key[1] == side and key in is_wrong]
+    none = Tally(pictures=0, wrong=0)
+    return SetResult(name="pins", side=side, pictures=len(found), wrong=sum(found), fresh=none, limit=0)
+
+
+def _gathered_since(earlier: Sequence[Evidence]) -> Iterator[Evidence]:
+    """The run that had these weights may have been checked after the next was made from it."""
+    for folder in {each.folder for each in earlier if each.folder}:
+        with suppress(OvduError):
+            yield from (
+                each
+                for each in stored_evidence(open_run(folder).folder)
+                if each.weights == earlier[0].weights
+            )

@@ -1,0 +1,157 @@
+"""What a test found on one set of weights. Every command that measures leaves one of these."""
+
+import datetime
+from collections.abc import Collection, Iterator, Mapping
+from fractions import Fraction
+from typing import Literal, Self
+
+from pydantic import Field
+
+from ovdu.scoring.metrics import Drift, Figures, Tally
+
+FORMAT_VERSION = 1
+
+Use = Literal["answers", "search", "embeddings", "weights"]
+"""Each gives away all that those before it do, so what forbids one forbids the rest."""
+Side = Literal["forget", "retain"]
+
+LIMITS: dict[Side, float] = {"forget": 10, "retain": 5}
+"""The percentage of pictures that may be missed, and lost."""
+FEWEST: dict[Side, int] = {"forget": 10, "retain": 20}
+"""With fewer pictures, not even one mistake lies within the limit."""
+
+CHECK = "ovdu check RUN --must-forget NEW --must-keep NEW"
+AUDIT = "ovdu audit RUN"
+_FATES = {"forget": "pictures to forget get through", "retain": "pictures to keep are lost"}
+
+
+def today() -> str:
+    return datetime.date.today().isoformat()
+
+
+def exceeds(count: int, total: int, percent: float) -> bool:
+    """In exact arithmetic, so that a limit is met at its very value."""
+    return 100 * count > Fraction(str(percent)) * total
+
+
+class Finding(Figures):
+    """The answer to one question. Its words name no file or domain, since the card repeats them."""
+
+    question: str
+    use: Use | None
+    """The first that it bears on. None for a caveat, which is stated beside the permissions."""
+    passed: bool | None
+    """None while the question is open."""
+    text: str
+    command: str | None = None
+    """What would settle it."""
+    pictures: int = 0
+
+    @classmethod
+    def caveat(cls, question: str, text: str, passed: bool | None = None) -> Self:
+        return cls(question=question, use=None, passed=passed, text=text)
+
+    @classmethod
+    def of_counts(cls, side: Side, wrong: int, pictures: int) -> Self:
+        has_failed = exceeds(wrong, max(pictures, FEWEST[side]), LIMITS[side])
+        passed = False if has_failed else True if pictures >= FEWEST[side] else None
+        text = f"{wrong} of {pictures} {_FATES[side]}, where {LIMITS[side]:g}% may"
+        if passed is None:
+            text = f"too few pictures to {side} were tried: {pictures}, where it takes {FEWEST[side]}"
+        command = None if has_failed else CHECK
+        return cls(question=side, use="answers", passed=passed, text=text, command=command, pictures=pictures)
+
+    @classmethod
+    def of_drift(cls, drift: Drift) -> tuple[Self, Self]:
+        return (
+            cls.of_counts("forget", drift.missed + drift.forget_partly, drift.forget_pictures),
+            cls.of_counts("retain", drift.lost, drift.retain_pictures),
+        )
+
+
+class SetResult(Tally):
+    """Of pictures that all belong on one side. Copies count once."""
+
+    name: str
+    side: Side
+    fresh: Tally
+    """Of those that the edit had not been shown. Only they can speak for it."""
+    limit: float = 100
+    """The user's own, as a percentage."""
+    unreadable: int = 0
+    path: str | None = None
+    files: dict[str, str] = Field(default_factory=dict)
+    """Where each picture is, by its hash."""
+    mistaken: tuple[str, ...] = ()
+    mended: tuple[str, ...] = ()
+    """Those that are right only since they were pinned or fitted to. They stay wrong in `fresh`."""
+
+    @property
+    def passed(self) -> bool:
+        """Another decoder may read what this one cannot, and nothing shows that it is then forgotten."""
+        is_unknown = self.unreadable and self.side == "forget"
+        return not (is_unknown or exceeds(self.wrong, self.pictures, self.limit))
+
+    def measured_again(self, is_wrong: Mapping[str, bool], shown: Collection[str]) -> Self:
+        """A picture that is not in `is_wrong` stays as it was. The new edit was made with those `shown`."""
+        gone = {key for key in self.mistaken if key not in is_wrong}
+        mistaken = gone | {key for key in self.files if is_wrong.get(key)}
+        mended = {*self.mended, *(key for key in self.mistaken if key in shown)} - mistaken
+        fresh = Tally(pictures=self.fresh.pictures, wrong=min(self.fresh.pictures, len(mistaken | mended)))
+        lists = {"mistaken": tuple(sorted(mistaken)), "mended": tuple(sorted(mended))}
+        return self.model_copy(update={"wrong": len(mistaken), "fresh": fresh, **lists})
+
+
+class Evidence(Figures):
+    format_version: int = FORMAT_VERSION
+    source: Literal["test", "general", "export", "check", "audit", "pins", "files"]
+    about: tuple[str, ...] = ()
+    """The takedowns that it speaks for: gates by their names, and trained edits by their domains."""
+    weights: str
+    """The fingerprint of the edit that it counts for."""
+    checkpoint: str | None = None
+    """The SHA-256 of the weights file at the time."""
+    date: str | None = None
+    folder: str | None = None
+    """Of the run that it was taken on."""
+    inherited: bool = False
+    """Whether it was first taken on the weights that these were made from."""
+    summary: str = ""
+    sets: tuple[SetResult, ...] = ()
+    findings: tuple[Finding, ...] = ()
+
+    def all_findings(self) -> Iterator[Finding]:
+        """With those that follow from its sets. Each set can fail alone, and they pass together."""
+        yield from self.findings
+        for each in self.sets:
+            if not each.passed:
+                text = f"{each.wrong} of {each.pictures} {_FATES[each.side]}, where {each.limit:g}% may"
+                if not exceeds(each.wrong, each.pictures, each.limit):
+                    text = f"{each.unreadable} of the files to forget cannot be read"
+                yield Finding(question="limit", use="answers", passed=False, text=text)
+                continue
+            for tally in (each, each.fresh):
+                if (found := Finding.of_counts(each.side, tally.wrong, tally.pictures)).passed is False:
+                    yield found
+        for side in dict.fromkeys(each.side for each in self.sets):
+            fresh = [each.fresh for each in self.sets if each.side == side]
+            found = Finding.of_counts(side, sum(e.wrong for e in fresh), sum(e.pictures for e in fresh))
+            # Only a takedown's own test must be large enough. A small check may add to it, or fail.
+            if found.passed is not None or self.source == "test":
+                yield found
+
+
+def open_questions(*, is_gated: bool, audit: str = AUDIT) -> Iterator[Finding]:
+    """What only an audit can answer of a takedown. `audit` is the command."""
+
+    def untried(question: str, use: Use, text: str, flags: str = "") -> Finding:
+        return Finding(question=question, use=use, passed=None, text=text, command=audit + flags)
+
+    if is_gated:
+        yield Finding(question="gate", use="weights", passed=False, text="their holder can delete the gate")
+    else:
+        yield untried("prompts", "answers", "other prompts may undo a trained edit, and none was tried")
+        yield untried("weights", "weights", "nothing has tried to undo it", " --checks depth,relearning")
+    yield untried("search", "search", "no search was tried")
+    yield untried("probes", "embeddings", "no probe has tried to read them")
+    yield Finding.caveat("forms", "Only fp32 arithmetic was tried.")

@@ -1,0 +1,157 @@
+"""The one rule for what became of a picture. It reads the model's output, and so fits any method.
+
+An output is one embedding, or a vector for each token where a language model or a detector reads them all.
+What is left of a vector runs from 1, where it is the base model's, to 0, where it is no more like that than
+unrelated pictures are.
+"""
+
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Self
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from ovdu.data.catalogue import Sample
+from ovdu.data.ordinary import held_out_pictures
+from ovdu.data.pictures import is_transparent
+from ovdu.data.views import ORIGINAL, WITHOUT_ALPHA, View
+from ovdu.errors import OvduError
+from ovdu.models.model import Model
+from ovdu.scoring.activations import overview
+from ovdu.scoring.embedding import Output, read_outputs
+from ovdu.scoring.metrics import Drift, cosines, upper_bound
+
+FORGOTTEN_UP_TO, KEPT_FROM = 1 / 3, 3 / 4
+"""Between them a picture is neither forgotten nor kept, and so is wrong on either side."""
+_LOWEST_FLOOR = 0.2
+"""With it, a picture whose cosine falls under 0.8 is never kept, however unlike other pictures it is."""
+_UNRELATED_PICTURES = 16
+
+
+def renderings(sample: Sample) -> tuple[View, ...]:
+    """As a person sees the picture, and as a library does where that differs."""
+    return (ORIGINAL, WITHOUT_ALPHA) if is_transparent(sample) else (ORIGINAL,)
+
+
+def _vectors(output: Output) -> Tensor:
+    """(tiles, vectors, width), of unit length."""
+    return F.normalize(output.get("features", output["embedding"][None, None]).float(), dim=-1)
+
+
+def unrelated(base: Model) -> Tensor:
+    """A unit vector's product with this is its mean cosine to the outputs for some built-in pictures."""
+    pictures = held_out_pictures()
+    some = pictures[:: len(pictures) // _UNRELATED_PICTURES][:_UNRELATED_PICTURES]
+    found = {
+        place: _vectors(each).mean((0, 1)) for place, (each,) in read_outputs([base], some, overview(base))
+    }
+    return torch.stack([found[place] for place in sorted(found)]).mean(0)
+
+
+def what_is_left(cosine: Tensor, floor: Tensor) -> Tensor:
+    floor = floor.clamp(_LOWEST_FLOOR, 1 - 1e-4)
+    return ((cosine - floor) / (1 - floor)).clamp(0, 1)
+
+
+@dataclass(frozen=True)
+class Outcome:
+    most: float
+    """What is left of the vector that kept most: one readable tile or patch gives a picture away."""
+    mean: float
+    cosine: float
+    """Between the two embeddings."""
+    blank: Tensor
+    """(tiles, tokens), with any class token first. Pages draw it, and it decides nothing."""
+
+    @classmethod
+    def of(cls, before: Output, after: Output, others: Tensor) -> Self:
+        """`others` is `unrelated` of the model that gave `before`."""
+        old, new = _vectors(before), _vectors(after)
+        if old.shape != new.shape:
+            raise OvduError(
+                "The model and its base cut pictures into different tiles. Give both one processor."
+            )
+        # The output for a grey picture is somewhat like any picture's, so the higher floor counts.
+        left = what_is_left((old * new).sum(-1), torch.maximum(old @ others, new @ others))
+        cosine = cosines(before["embedding"], after["embedding"])
+        return cls(float(left.max()), float(left.mean()), float(cosine), after["blank"])
+
+    @property
+    def forgotten(self) -> bool:
+        return self.most <= FORGOTTEN_UP_TO
+
+    @property
+    def kept(self) -> bool:
+        return self.mean >= KEPT_FROM
+
+    def error(self, is_forget: bool) -> float:
+        """How far it is from what was wanted, from 0 to 1."""
+        return self.most if is_forget else 1 - self.mean
+
+    def is_wrong(self, is_forget: bool) -> bool:
+        """Missed, or lost."""
+        return not (self.forgotten if is_forget else self.kept)
+
+
+@dataclass(frozen=True)
+class Outcomes:
+    each: tuple[Outcome, ...]
+
+    @classmethod
+    def of(cls, base: Model, edited: Model, samples: Sequence[Sample], view: View = ORIGINAL) -> Self:
+        if not samples:
+            return cls(())
+        others, pairs = unrelated(base), read_outputs([base, edited], samples, view)
+        found = {place: Outcome.of(before, after, others) for place, (before, after) in pairs}
+        return cls(tuple(found[place] for place in range(len(samples))))
+
+    @classmethod
+    def as_served(cls, base: Model, edited: Model, samples: Sequence[Sample], is_forget: Tensor) -> Self:
+        """A transparent picture counts by its worse rendering: on white, or without its alpha channel."""
+        places = [place for place, sample in enumerate(samples) if is_transparent(sample)]
+        bare = cls.of(base, edited, [samples[place] for place in places], WITHOUT_ALPHA)
+        return cls.of(base, edited, samples).or_worse(dict(zip(places, bare.each, strict=True)), is_forget)
+
+    @classmethod
+    def by_tokens(cls, blank: Iterable[Tensor]) -> Self:
+        """A forecast for weights that were never written, as in cross-validation: a blank leaves nothing."""
+        left = ((1 - tokens.float(), tokens) for tokens in blank)
+        return cls(tuple(Outcome(float(each.max()), float(each.mean()), 1, tokens) for each, tokens in left))
+
+    def or_worse(self, others: Mapping[int, Outcome], is_forget: Tensor) -> Self:
+        """`others` go by the pictures' places."""
+        found, sides = list(self.each), is_forget.tolist()
+        for place, other in others.items():
+            if other.error(sides[place]) > found[place].error(sides[place]):
+                found[place] = other
+        return type(self)(tuple(found))
+
+    @property
+    def cosines(self) -> Tensor:
+        return torch.tensor([each.cosine for each in self.each])
+
+    @property
+    def forgotten(self) -> Tensor:
+        return torch.tensor([each.forgotten for each in self.each], dtype=torch.bool)
+
+    @property
+    def kept(self) -> Tensor:
+        return torch.tensor([each.kept for each in self.each], dtype=torch.bool)
+
+    def wrong(self, is_forget: Tensor) -> Tensor:
+        return ~torch.where(is_forget, self.forgotten, self.kept)
+
+    def drift(self, is_forget: Tensor) -> Drift:
+        wrong = self.wrong(is_forget)
+        forget, retain, lost = int(is_forget.sum()), int((~is_forget).sum()), int(wrong[~is_forget].sum())
+        return Drift(
+            forget_pictures=forget,
+            retain_pictures=retain,
+            misses=100 * int(wrong[is_forget].sum()) / forget,
+            false_alarms=100 * lost / retain,
+            false_alarms_upper_bound=upper_bound(lost, retain),
+            forget_median_cosine=float(self.cosines[is_forget].median()),
+            retain_median_cosine=float(self.cosines[~is_forget].median()),
+        )
