@@ -70,8 +70,7 @@ def statuses(answer):
 def test_it_gives_the_verdict_the_counts_and_each_permission(answer):
     assert answer().text.splitlines() == [
         "It may be served on pictures like these.",
-        "Missed: 4 of 112 pictures to forget (ink) can still be found. "
-        "Lost: 11 of 336 other pictures changed much.",
+        "Its own test missed 4 of 112 pictures to forget (ink), and lost 11 of 336 others.",
         "Only fp32 arithmetic was tried. Of the built-in pictures, it loses 9 of 30 charts.",
         "Serving answers: yes.",
         "An internal search index: not tested. No search was tried. To settle it: ovdu audit RUN",
@@ -83,7 +82,7 @@ def test_it_gives_the_verdict_the_counts_and_each_permission(answer):
 @pytest.mark.parametrize(
     ("changes", "status", "words"),
     [
-        ({"drift": drift(10, 5, 100, 100)}, "yes", "5 of 100 other pictures"),
+        ({"drift": drift(10, 5, 100, 100)}, "yes", "lost 5 of 100 others"),
         ({"drift": drift(10, 5, 100, 100, forget_partly=1, forget_mostly=1)}, "no", "11 of 100 pictures to"),
         ({"drift": drift(10, 5, 100, 100, retain_partly=1)}, "not tested", "blanked in part"),
         ({"drift": drift(10, 6, 100, 100)}, "no", "6 of 100 pictures to keep are lost, where 5% may"),
@@ -188,6 +187,9 @@ def test_the_audits_worst_finding_decides_and_a_better_audit_does_not_undo_it(an
 def test_only_an_attack_that_was_made_and_failed_gives_a_permission(answer):
     assert statuses(answer(audited("inconclusive")))[2] == "not tested"
     assert statuses(answer(audited(), gates=()))[3] == "not tested"
+    few = audited(drift=drift(0, 0, 4, 4))
+    assert statuses(answer(few))[:2] == ["yes", "not tested"]
+    assert statuses(answer(few, gates=()))[0] == "not tested"
     tried = {"depth/block-1": 14, "relearning/retain": 14}
     assert statuses(answer(audited(shares=tried), gates=()))[3] == "yes"
     for way in ("depth/block-0", "relearning/forget", "tokens/maximum"):

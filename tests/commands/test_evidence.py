@@ -66,6 +66,7 @@ def test_a_failed_check_stays_with_the_run_and_reaches_its_page_and_card(first, 
     result = ovdu.check(first, must_forget=more / "neon", must_keep=more / "sand", out=tmp_path / "elsewhere")
     assert ovdu.check(first, must_forget=more / "ink", must_keep=more / "sand").passed
     assert (result.passed, result.answer.may_serve, status(first)) == (False, False, "no")
+    assert first.answer.permissions["answers"].command == f"ovdu amend {first.folder} --failed --out RUN2"
     assert "Yes, within limits" not in page.read_text()
     assert text_of(page.read_text(), "accuracy") == accuracy
     assert first.answer.text.splitlines()[0] in card.read_text()
@@ -86,6 +87,19 @@ def test_a_check_counts_though_another_command_holds_the_run(first, more, warned
     with locked(first.folder):
         ovdu.check(first, must_forget=more / "neon/bars", must_keep=more / "sand/bars")
     assert (status(first), "earlier answer" in warned[-1]) == ("no", True)
+
+
+def test_an_unreadable_file_holds_the_permission_back_until_its_folder_is_checked_again(
+    first, more, tmp_path
+):
+    reported = shutil.copytree(more / "ink/bars", tmp_path / "reported")
+    assert ovdu.check(first, must_forget=reported, must_keep=more / "sand/bars").passed
+    (reported / "torn.png").write_bytes(b"no picture")
+    assert not ovdu.check(first, again=True).passed
+    ovdu.check(first, must_forget=more / "ink/dots", must_keep=more / "sand/bars")
+    assert status(first) == "not tested"
+    (reported / "torn.png").unlink()
+    assert ovdu.check(first, again=True).answer.may_serve
 
 
 def test_evidence_counts_only_for_its_own_weights_and_must_be_whole(first, pair, more, tmp_path):
@@ -126,6 +140,11 @@ def test_pins_mend_many_reported_pictures_and_only_new_ones_earn_a_pass(first, t
     amended = ovdu.amend(first, failed=True, out=tmp_path / "amended")
     assert ovdu.check(amended, again=True).passed
     assert (status(amended), amended.answer.permissions["answers"].command[:10]) == ("no", "ovdu check")
+    again = drawn(tmp_path / "saved again", {"ink": 12}, 3)
+    for path in reported.glob("blend*"):
+        Image.open(path).save(again / f"{path.stem}.bmp")
+    result = ovdu.check(amended, must_forget=again, **sides)
+    assert (result.passed, result.sets[0].pictures, status(amended)) == (True, 16, "no")
     assert ovdu.check(amended, must_forget=drawn(tmp_path / "new", {"ink": 16}, 3), **sides).answer.may_serve
 
 

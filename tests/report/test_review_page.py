@@ -2,14 +2,12 @@
 
 import base64
 import csv
-import os
 import re
 import shutil
 from dataclasses import replace
 from pathlib import Path
 
 import pytest
-from selenium import webdriver
 from selenium.webdriver import ActionChains, Keys
 
 import ovdu
@@ -22,7 +20,6 @@ from tests.report.reviewer import Reviewer
 
 WORDS = Words(describe=("ink",))
 AWKWARD_STYLE = "=<b>pen</b>, with a name that is far too long for any button on a phone"
-FLAGS = "--headless --disable-gpu --disable-quic --disable-background-networking --disable-component-update"
 
 
 @pytest.fixture(scope="module")
@@ -34,26 +31,6 @@ def heap(data, tmp_path_factory):
     styles = [file.parts[-3] if place else AWKWARD_STYLE for place, file in enumerate(files)]
     places = (Place(pile_of(score), score, style=style) for score, style in zip(scores, styles, strict=True))
     return Heap(dict(zip(verify(map(loose_picture, files))[0], places, strict=True)), WORDS)
-
-
-@pytest.fixture(scope="module")
-def browser():
-    program, driver = (
-        shutil.which("chromium") or shutil.which("chromium-browser"),
-        shutil.which("chromedriver"),
-    )
-    if not (program and driver):
-        (pytest.fail if os.environ.get("CI") else pytest.skip)(
-            "There is no Chromium with its driver on PATH."
-        )
-    options = webdriver.ChromeOptions()
-    options.binary_location = program
-    options.set_capability("goog:loggingPrefs", {"performance": "ALL"})
-    options.add_experimental_option("perfLoggingPrefs", {"enableNetwork": False})
-    for flag in FLAGS.split() + ["--no-sandbox"] * (hasattr(os, "geteuid") and os.geteuid() == 0):
-        options.add_argument(flag)
-    with webdriver.Chrome(options, webdriver.ChromeService(driver)) as opened:
-        yield opened
 
 
 @pytest.fixture

@@ -11,7 +11,7 @@ from ovdu.cli.console import print_json, reporting, say
 from ovdu.config import MAX_LOST, MAX_MISSED
 
 if TYPE_CHECKING:
-    from ovdu.commands.check import CheckedSet
+    from ovdu.commands.checked_sets import CheckedSet
 
 _FAILED = 1
 

@@ -19,7 +19,7 @@ from ovdu.evaluation.audit.findings import evidence_of_audit
 from ovdu.evaluation.audit.results import Audit
 from ovdu.evaluation.audit.subject import Subject
 from ovdu.evaluation.comparison import Comparison
-from ovdu.evaluation.evidence import Evidence, Finding, open_questions
+from ovdu.evaluation.evidence import Evidence, Finding, open_questions, takedowns
 from ovdu.evaluation.general import draw_general, score_general
 from ovdu.evaluation.verdict import verdict
 from ovdu.gate.traces import holds_gate
@@ -158,9 +158,8 @@ def _with_audit(run: Run | None, audit: Audit, edited: Model, *, is_fresh: bool)
         known = [Evidence(source="test", weights=audit.edited_fingerprint, findings=untried)]
         return [*known, evidence_of_audit(audit, (), audit.edited_fingerprint, is_fresh=True)]
     known = evidence_of(run, run.folder, _earlier(run.folder))
-    takedowns = list(dict.fromkeys(name for each in known if each.source == "test" for name in each.about))
-    named = [name for name in takedowns if is_fresh and spelt_by(name.split("+"), audit.forget)]
-    about = tuple(named or takedowns[:1])
+    named = tuple(name for name in takedowns(known) if is_fresh and spelt_by(name.split("+"), audit.forget))
+    about = named or takedowns(known)[:1]
     return [*known, evidence_of_audit(audit, about, run.edited_fingerprint or "", is_fresh=is_fresh)]
 
 

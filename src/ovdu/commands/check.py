@@ -1,26 +1,28 @@
 """`check`: the checkpoint that ships, on the user's own pictures and limits."""
 
 import shlex
-from collections import defaultdict
-from collections.abc import Collection, Sequence
+from collections.abc import Iterator, Sequence
 from itertools import chain, count
 from pathlib import Path
-from typing import NamedTuple
 
-import torch
 from pydantic import Field
 
+from ovdu.commands.checked_sets import FLAGS, CheckedSet, Given, judge, read_sets, require_one_side_each
 from ovdu.commands.held_out import load_beside_base
 from ovdu.config import MAX_LOST, MAX_MISSED, Settings
-from ovdu.data.catalogue import Sample, Skipped
-from ovdu.data.copies import copy_groups
-from ovdu.data.messages import a_few, describe_skipped
-from ovdu.data.pictures import is_transparent, loose_picture, verify
-from ovdu.data.readers.walk import picture_files
+from ovdu.data.pictures import loose_picture, verify
 from ovdu.errors import OvduError
-from ovdu.evaluation.evidence import FEWEST, Evidence, Finding, SetResult, Side, today
-from ovdu.evaluation.mistakes import Mistake, mistakes_in
-from ovdu.evaluation.outcomes import Outcomes
+from ovdu.evaluation.evidence import (
+    FEWEST,
+    REFIT,
+    Evidence,
+    Finding,
+    SetResult,
+    Side,
+    exceeds,
+    takedowns,
+    today,
+)
 from ovdu.evaluation.verdict import PlainAnswer
 from ovdu.gate.amending import MOST_PINS
 from ovdu.gate.traces import find_circuit
@@ -34,41 +36,20 @@ from ovdu.runs.evidence_folder import HOLDS_LEDGER, add_evidence, of_files
 from ovdu.runs.folder import CHECKPOINT, require_writable, writing_to
 from ovdu.runs.publishing import renew_answer
 from ovdu.runs.run import ModelLike, Run, as_run, load_model, run_around
-from ovdu.scoring.metrics import Figures, Tally
+from ovdu.scoring.metrics import Figures
 
 Paths = str | Path | Sequence[str | Path]
 
 _PAGE = "check.html"
-_FLAGS: dict[Side, str] = {"forget": "--must-forget", "retain": "--must-keep"}
+_AGAIN = "ovdu check RUN --again"
 
 _PIN = "ovdu amend {0} --failed --out {1}", "ovdu check {1} --again"
-_REFIT = (
-    "ovdu unlearn DATA_WITH_THE_MISSED --forget NAME --keep FOLDER_OF_THE_LOST --out RUN2",
-    "ovdu check RUN2 --must-forget NEW --must-keep NEW",
-)
+_REFIT = REFIT, "ovdu check RUN2 --must-forget NEW --must-keep NEW"
 
 
 class _Limits(Settings):
     max_missed: float = Field(ge=0, le=100)
     max_lost: float = Field(ge=0, le=100)
-
-
-class _Given(NamedTuple):
-    path: str
-    side: Side
-    limit: float
-    samples: list[Sample]
-    unreadable: list[Skipped]
-
-
-class CheckedSet(Tally):
-    path: str
-    side: Side
-    passed: bool
-    copies: int
-    """How many more files show one of its `pictures`."""
-    mistakes: tuple[Mistake, ...]
-    unreadable: tuple[Skipped, ...]
 
 
 class CheckResult(Figures):
@@ -108,75 +89,44 @@ def check(
     known = run.evidence if run else []
     earlier = [each for found in known if again and found.source == "check" for each in found.sets]
     given = [
-        *_read(must_forget, "forget", limits.max_missed, earlier),
-        *_read(must_keep, "retain", limits.max_lost, earlier),
+        *read_sets(_limits(must_forget, limits.max_missed, earlier, "forget"), "forget"),
+        *read_sets(_limits(must_keep, limits.max_lost, earlier, "retain"), "retain"),
     ]
-    _require_one_side_each(given)
-    original, shipped = _models(model, run, base, device)
+    require_one_side_each(given)
+    models = _models(model, run, base, device)
     with_pictures = page_pictures and (run is None or run.settings.page_pictures)
-    names = distinct_endings([each.path for each in given])
-    names = names if with_pictures else [f"Set {number + 1}" for number in range(len(given))]
-    # The pictures of a set that pins have mended are known to come out right.
-    mended = [key for found in known for each in found.sets if each.mended for key in each.files]
-    seen = {*mended, *(run.fitted_pictures if run else ())}
-    results, sets = zip(
-        *(_judge(*each, original, shipped, seen) for each in zip(given, names, strict=True)), strict=True
-    )
+    paths = [each.path for each in given]
+    names = distinct_endings(paths) if with_pictures else [f"Set {n + 1}" for n in range(len(paths))]
+    # The other pictures of a set that pins have mended are known to come out right.
+    seen = {key for found in known for each in found.sets if each.mended for key in each.files}
+    pins = [loose_picture(Path(pin.name)) for gate in (run.gates if run else ()) for pin in gate.pins]
+    seen |= run.fitted_pictures if run else set()
+    results, sets = zip(*judge(given, names, models, seen, verify(pins)[0]), strict=True)
 
-    failed = sum(not each.passed for each in sets)
-    summary = f"{failed or 'None'} of {len(sets)} sets failed."
-    if copies := sum(each.copies for each in sets):
-        summary += f" {copies} files are copies of others, and each picture counts once."
-    if unreadable := sum(len(each.unreadable) for each in sets if each.side == "forget"):
-        summary += f" {unreadable} of the files to forget cannot be read, which fails their set."
-    if leaks := of_files(run.folder / CHECKPOINT if run else model):
-        summary += f" The checkpoint fails, since {HOLDS_LEDGER}. Remove that file."
-    result = CheckResult(passed=not (failed or leaks), summary=summary, sets=sets)
-    is_kept = run is not None and _keep(run, known, results, shipped)
-    update = {
-        "commands": _cure(run if is_kept else None, sets),
-        "answer": run.answer if run and is_kept else None,
-    }
-    result = result.model_copy(update=update)
+    has_ledger = bool(of_files(run.folder / CHECKPOINT if run else model))
+    keeper = run if run and _keep(run, _as_evidence(run, known, results, sets), models[1]) else None
+    result = CheckResult(
+        passed=all(each.passed for each in sets) and not has_ledger,
+        summary=" ".join(_summary(sets, has_ledger=has_ledger)),
+        sets=sets,
+        commands=_cure(keeper, sets),
+        answer=keeper.answer if keeper else None,
+    )
     if folder := folder or (run.folder if run else None):
         try:
             with writing_to(folder):
-                _write_page(folder / _PAGE, result, results, given, shipped, with_pictures=with_pictures)
+                _write_page(folder / _PAGE, result, results, given, models[1], with_pictures=with_pictures)
             return result.model_copy(update={"page": folder / _PAGE})
         except OvduError as error:  # a run that is checked before it ships may well be read-only
             warn(f"The page was not written. {error}")
     return result
 
 
-def _read(paths: Paths, side: Side, limit: float, earlier: Sequence[SetResult]) -> list[_Given]:
-    found, limits = [], dict[str, float]()
-    for each in sorted(earlier, key=lambda each: -each.limit):
-        limits |= {str(each.path): each.limit} if each.side == side else {}
-    limits |= dict.fromkeys(map(str, [paths] if isinstance(paths, str | Path) else paths), limit)
-    for name in limits:
-        path, unlisted = Path(name).expanduser().absolute(), list[Skipped]()
-        if not (name and path.exists()):  # an unset variable must not stand for the working directory
-            raise OvduError(f"There is no picture or folder at '{name}'. Check the path of {_FLAGS[side]}.")
-        samples, damaged = verify(
-            map(loose_picture, picture_files(path, unlisted) if path.is_dir() else [path])
-        )
-        unreadable = unlisted + damaged
-        if not samples and not (unreadable and side == "forget"):
-            cause = f" that can be read ({describe_skipped(unreadable)})" if unreadable else ""
-            raise OvduError(f"{name} holds no pictures{cause}. An empty set would pass any check.")
-        found.append(_Given(name, side, limits[name], samples, unreadable))
-    if not found:
-        raise OvduError(f"A check needs both sides. Give {_FLAGS[side]} PATH.")
-    return found
-
-
-def _require_one_side_each(given: Sequence[_Given]) -> None:
-    forget, keep = (
-        {sample.sha256: sample.name for each in given if each.side == side for sample in each.samples}
-        for side in _FLAGS
-    )
-    if both := [" = ".join(dict.fromkeys((forget[key], keep[key]))) for key in forget if key in keep]:
-        raise OvduError(f"Given both to forget and to keep: {a_few(both)}. Give each picture one side.")
+def _limits(paths: Paths, limit: float, earlier: Sequence[SetResult], side: Side) -> dict[str, float]:
+    """By path. One that was checked several times keeps its strictest."""
+    own = sorted((each for each in earlier if each.side == side), key=lambda each: -each.limit)
+    typed = map(str, [paths] if isinstance(paths, str | Path) else paths)
+    return {str(each.path): each.limit for each in own} | dict.fromkeys(typed, limit)
 
 
 def _models(
@@ -197,62 +147,52 @@ def _models(
     return loaded.without_blocks(find_circuit(loaded) or range(0)), loaded
 
 
-def _judge(
-    given: _Given, name: str, base: Model, shipped: Model, seen: set[str]
-) -> tuple[SetResult, CheckedSet]:
-    """A picture counts by the worst of its copies. Those that are judged here are added to `seen`."""
-    path, side, limit, files, unreadable = given
-    samples = list({each.sha256: each for each in reversed(files)}.values())[::-1]
-    is_forget = torch.full((len(samples),), side == "forget")
-    outcomes, groups = Outcomes.as_served(base, shipped, samples, is_forget).each, defaultdict(list)
-    for place, first in enumerate(copy_groups(samples)):
-        # Transparent pictures that look alike on white may differ once a library drops their alpha channel.
-        groups[-1 - place if is_transparent(samples[place]) else first].append(place)
-    places = [
-        max(group, key=lambda place: outcomes[place].error(side == "forget")) for group in groups.values()
-    ]
-    counted = [samples[place] for place in places]
-    mistakes = mistakes_in(Outcomes(tuple(outcomes[place] for place in places)), counted, is_forget[places])
-    fresh = {
-        each.sha256
-        for each, group in zip(counted, groups.values(), strict=True)
-        if not any(samples[place].sha256 in seen for place in group)
-    }
-    seen.update(each.sha256 for each in samples)
-    counts = {"side": side, "pictures": len(counted), "wrong": len(mistakes)}
-    result = SetResult(
-        **counts,
-        name=name,
-        path=str(Path(path).expanduser().absolute()),
-        limit=limit,
-        unreadable=len(unreadable),
-        fresh=Tally(pictures=len(fresh), wrong=sum(each.sha256 in fresh for each in mistakes)),
-        files={each.sha256: each.name for each in counted},
-        mistaken=tuple(each.sha256 for each in mistakes),
-    )
-    lists = {"mistakes": mistakes, "unreadable": unreadable}
-    return result, CheckedSet(
-        **counts, **lists, path=path, passed=result.passed, copies=len(files) - len(counted)
+def _summary(sets: Sequence[CheckedSet], *, has_ledger: bool) -> Iterator[str]:
+    yield f"{sum(not each.passed for each in sets) or 'None'} of {len(sets)} sets failed."
+    if copies := sum(each.copies for each in sets):
+        yield f"{copies} files are copies of others, and each picture counts once."
+    if unreadable := sum(len(each.unreadable) for each in sets if each.side == "forget"):
+        yield f"{unreadable} of the files to forget cannot be read, which fails their set."
+    if has_ledger:
+        yield f"The checkpoint fails, since {HOLDS_LEDGER}. Remove that file."
+
+
+def _as_evidence(
+    run: Run, known: Sequence[Evidence], results: Sequence[SetResult], sets: Sequence[CheckedSet]
+) -> Evidence:
+    def finding(question: str, passed: bool | None, text: str = "") -> Finding:
+        return Finding(question=question, use="answers", passed=passed, text=text, command=_AGAIN)
+
+    findings, asked = [], {each.question for found in known for each in found.findings}
+    for result, checked in zip(results, sets, strict=True):
+        # An unreadable file says nothing of the weights. Only a later check of the same path settles it.
+        question = f"unreadable in {result.path}:"
+        if checked.unreadable and checked.side == "forget":
+            text = "a check could not read every file to forget"
+            findings.append(finding(f"{question}{len(known)}", None, text))
+        else:
+            findings += [finding(each, True) for each in sorted(asked) if each.startswith(question)]
+    pins = {pin.sha256 for gate in run.gates for pin in gate.pins}
+    tried = [{key for each in results if each.side == side for key in each.files} - pins for side in FLAGS]
+    if all(each.passed for each in sets) and min(map(len, tried)) >= FEWEST["forget"]:
+        findings.append(finding("check", True))
+    return Evidence(
+        source="check",
+        about=takedowns(known),
+        weights=run.edited_fingerprint,
+        checkpoint=weights_sha256(run.folder / CHECKPOINT),
+        date=today(),
+        sets=results,
+        findings=findings,
+        remedy=_PIN[0].format("RUN", "RUN2") if _takes_pins(run, sets) else REFIT,
     )
 
 
-def _keep(run: Run, known: Collection[Evidence], sets: Sequence[SetResult], shipped: Model) -> bool:
+def _keep(run: Run, evidence: Evidence, shipped: Model) -> bool:
     """Whether the check could be left with the run."""
-    if not run.checkpoint or weights_sha256(run.folder / CHECKPOINT) != run.checkpoint.sha256:
+    if not run.checkpoint or evidence.checkpoint != run.checkpoint.sha256:
         warn(f"{CHECKPOINT}/ does not hold the run's weights, so the run's answer does not count this check.")
         return False
-    pins = {pin.sha256 for gate in run.gates for pin in gate.pins}
-    tried = [{key for each in sets if each.side == side for key in each.files} - pins for side in _FLAGS]
-    is_telling = all(each.passed for each in sets) and min(map(len, tried)) >= FEWEST["forget"]
-    evidence = Evidence(
-        source="check",
-        about=tuple(dict.fromkeys(name for each in known if each.source == "test" for name in each.about)),
-        weights=run.edited_fingerprint,
-        checkpoint=run.checkpoint.sha256,
-        date=today(),
-        sets=sets,
-        findings=[Finding(question="check", use="answers", passed=True, text="")] * is_telling,
-    )
     try:
         add_evidence(run.folder, [evidence])
     except OvduError as error:
@@ -265,12 +205,18 @@ def _keep(run: Run, known: Collection[Evidence], sets: Sequence[SetResult], ship
     return True
 
 
-def _cure(run: Run | None, sets: Sequence[CheckedSet]) -> tuple[str, ...]:
+def _takes_pins(run: Run, sets: Sequence[CheckedSet]) -> bool:
     """Pins mend a few pictures. More than that, a wrong tile or a trained edit needs a new fit."""
-    if not (wrong := sum(each.wrong for each in sets if not each.passed)):
-        return ()
-    if not (run and run.gates and not run.is_tiled and wrong <= MOST_PINS):
-        return _REFIT
+    return bool(run.gates) and not run.is_tiled and 0 < _to_mend(sets) <= MOST_PINS
+
+
+def _to_mend(sets: Sequence[CheckedSet]) -> int:
+    return sum(each.wrong for each in sets if exceeds(each.wrong, each.pictures, each.limit))
+
+
+def _cure(run: Run | None, sets: Sequence[CheckedSet]) -> tuple[str, ...]:
+    if not (run and _takes_pins(run, sets)):
+        return _REFIT if _to_mend(sets) else ()
     first = f"{run.folder}-amended"
     new = next(each for each in chain([first], (f"{first}-{n}" for n in count(2))) if not Path(each).exists())
     return tuple(each.format(*map(shlex.quote, (str(run.folder), new))) for each in _PIN)
@@ -280,21 +226,14 @@ def _write_page(
     path: Path,
     result: CheckResult,
     sets: Sequence[SetResult],
-    given: Sequence[_Given],
+    given: Sequence[Given],
     shipped: Model,
     *,
     with_pictures: bool,
 ) -> None:
     shown = [
         PictureSet(
-            own.name,
-            each.side,
-            each.mistakes,
-            each.pictures,
-            each.unreadable,
-            each.passed,
-            own.limit,
-            own.path,
+            own.name, own.side, each.mistakes, own.pictures, each.unreadable, each.passed, own.limit, own.path
         )
         for own, each in zip(sets, result.sets, strict=True)
     ]

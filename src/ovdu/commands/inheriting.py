@@ -11,7 +11,7 @@ from ovdu.data.catalogue import Sample
 from ovdu.data.messages import warn_of
 from ovdu.data.pictures import loose_picture, verify
 from ovdu.errors import OvduError
-from ovdu.evaluation.evidence import AUDIT, Evidence, Finding, SetResult, Side, today
+from ovdu.evaluation.evidence import AUDIT, AUDIT_WITH_DATA, Evidence, Finding, SetResult, Side, today
 from ovdu.evaluation.general import GeneralScores, draw_general, score_general
 from ovdu.evaluation.outcomes import Outcomes
 from ovdu.gate.ledger import GateRecord, ledger_of
@@ -20,10 +20,11 @@ from ovdu.names import spelt_by
 from ovdu.progress import note
 from ovdu.runs import record
 from ovdu.runs.evidence_folder import stored_evidence
-from ovdu.runs.run import Run, load_split, open_run
+from ovdu.runs.run import Run, load_split
 from ovdu.scoring.metrics import Tally
 
 _Key = tuple[str, Side]
+_GONE = Finding.caveat("gone", "Some earlier tests could not be run again.", passed=False)
 
 
 @dataclass(frozen=True)
@@ -38,6 +39,12 @@ class Change:
     """The hashes of the pictures that it was made with."""
     forgets: Sequence[Sample] = ()
     """A takedown's pictures to forget, which earlier tests may have kept."""
+
+    @property
+    def lifted(self) -> set[str]:
+        return {gate.name for gate in self.parent.gates} - {
+            gate.name for gate in ledger_of(self.after).records
+        }
 
     def general(self) -> Iterator[GeneralScores]:
         settings = self.parent.settings
@@ -62,40 +69,35 @@ class Change:
         `own` are the new run's, each with whether it is to be forgotten. With `is_retested`, its record holds
         the parent's own test again.
         """
-        parent, gates = self.parent, ledger_of(self.after).records
-        stamp = {"folder": str(parent.folder)}
+        parent, weights = self.parent, self.after.fingerprint
         known = [
-            each.model_copy(update={} if each.folder else stamp)
+            each.model_copy(update={"folder": each.folder or str(parent.folder)})
             for each in parent.evidence
             if each.source != "files"
         ]
         samples = self._at_hand(known, own)
         was, now = (_are_wrong(self.base, model, samples) for model in (self.before, self.after))
-        moved = {
-            samples[key].name: record.Side.of(samples[key].name, (key[1] == "forget") != now[key])
-            for key in samples
-            if was[key] != now[key]
+        sides = {
+            samples[key].name: (key[1] == "forget") != now[key] for key in samples if was[key] != now[key]
         }
-        history = [
-            *known,
-            *(each for each in stored_evidence(parent.folder) if each.weights != parent.edited_fingerprint),
+        moved = tuple(record.Side.of(*each) for each in sides.items())
+        history = known + [
+            each for each in stored_evidence(parent.folder) if each.weights != parent.edited_fingerprint
         ]
-        if earlier := [each for each in history if each.weights == self.after.fingerprint]:
-            return [*history, *_gathered_since(earlier)], tuple(moved.values())
+        if folders := {each.folder for each in history if each.weights == weights}:
+            return [*history, *_gathered_since(folders, weights)], moved
 
-        lifted = {gate.name for gate in parent.gates} - {gate.name for gate in gates}
-        carried = []
         for each in known:
-            about = tuple(name for name in each.about if name not in lifted)
+            about = tuple(name for name in each.about if name not in self.lifted)
             if about and each.source in ("test", "check", "audit"):
                 is_repeated = is_retested and each.source == "test" and about == (parent.takedown,)
-                sets = () if is_repeated else each.sets
-                carried.append(self._carried(each, about, sets, was, now, samples, is_lift=bool(lifted)))
-        pins = [_of_pins(side, now, gates) for side in ("forget", "retain")]
-        if any(each.pictures for each in pins):
-            sets = tuple(each for each in pins if each.pictures)
-            carried.append(Evidence(source="pins", weights=self.after.fingerprint, date=today(), sets=sets))
-        return [*history, *carried], tuple(moved.values())
+                changes = {"weights": weights, "inherited": True, "summary": "", "about": about}
+                carried = each.model_copy(update=changes | ({"sets": ()} if is_repeated else {}))
+                history.append(self._measured_again(carried, was, now, samples))
+        gates = ledger_of(self.after).records
+        if pins := [held for side in ("forget", "retain") if (held := _of_pins(side, now, gates)).pictures]:
+            history.append(Evidence(source="pins", weights=weights, date=today(), sets=pins))
+        return history, moved
 
     def _at_hand(self, known: Iterable[Evidence], own: Mapping[Sample, bool]) -> dict[_Key, Sample]:
         """Pins come first, then what earlier tests saw, and the new run's own pictures last."""
@@ -122,59 +124,48 @@ class Change:
         )
         return {key: found[key[0]] for key in wanted if key[0] in found}
 
-    def _carried(
+    def _measured_again(
         self,
         evidence: Evidence,
-        about: tuple[str, ...],
-        sets: Iterable[SetResult],
         was: Mapping[_Key, bool],
         now: Mapping[_Key, bool],
         samples: Mapping[_Key, Sample],
-        *,
-        is_lift: bool,
     ) -> Evidence:
-        """Its pictures are measured again. Of the rest, what spoke against the weights still does."""
-        findings = [
-            each.model_copy(update={"command": f"{AUDIT} DATA --forget NAME"})
-            if each.command == AUDIT and self.forgets
-            else each
-            for each in evidence.findings
-            if each.passed is False
-            or (each.passed and evidence.source == "check")
-            or (each.passed is None and each.use and evidence.source == "test")
-        ]
-        measured, forgets = [], {each.sha256 for each in self.forgets}
-        for each in sets:
-            keys = [key for key in ((sha256, each.side) for sha256 in each.files) if key in now]
-            right = [key for key in keys if not was[key]]
-            is_turned = 2 * sum(now[key] for key in right) > len(right)
-            if each.side == "forget":
-                is_meant = is_lift and evidence.source == "check"
-            else:
-                is_named = spelt_by([Path(each.name).name], {sample.domain for sample in self.forgets})
-                is_meant = bool(forgets) and (
-                    evidence.source == "test" or bool(is_named or forgets & {*each.files})
-                )
-            if is_turned and is_meant:
-                note(f"Most of {each.name} has changed sides, as is taken to be meant. It no longer counts.")
+        findings, sets = list(self._lasting(evidence)), []
+        forgets = {each.sha256 for each in self.forgets}
+        for each in evidence.sets:
+            keys = [key for key in each.files if (key, each.side) in now]
+            turned = [now[key, each.side] for key in keys if not was[key, each.side]]
+            if 2 * sum(turned) > len(turned) and self._may_turn(evidence, each):
+                note(f"Most of {each.name} has changed sides, which is taken to be meant.")
             elif keys:
-                is_wrong = {
-                    key[0]: now[key] and (each.side == "forget" or key[0] not in forgets) for key in keys
-                }
+                meant = forgets if each.side == "retain" else ()
+                is_wrong = {key: now[key, each.side] and key not in meant for key in keys}
                 # A pin also moves its picture's copies, so whatever an amendment mends may be pinned.
-                shown = self.shown if self.forgets or not self.shown else each.mistaken
-                places = {key[0]: samples[key].picture.location for key in keys}
-                measured.append(
-                    each.measured_again(is_wrong, shown).model_copy(update={"files": each.files | places})
-                )
+                shown = set(each.mistaken) if self.shown and not forgets else self.shown
+                files = each.files | {key: samples[key, each.side].picture.location for key in keys}
+                sets.append(each.measured_again(is_wrong, shown).model_copy(update={"files": files}))
             else:
                 alone = evidence.model_copy(update={"sets": (each,), "findings": ()})
-                findings += [found for found in alone.all_findings() if found.passed is False]
-                findings += [
-                    Finding.caveat("gone", "Some earlier tests could not be run again.", passed=False)
-                ]
-        changes = {"weights": self.after.fingerprint, "inherited": True, "summary": "", "about": about}
-        return evidence.model_copy(update=changes | {"sets": tuple(measured), "findings": tuple(findings)})
+                findings += [found for found in alone.all_findings() if not found.passed]
+                findings.append(_GONE)
+        return evidence.model_copy(update={"sets": tuple(sets), "findings": tuple(findings)})
+
+    def _lasting(self, evidence: Evidence) -> Iterator[Finding]:
+        """Failures, open questions and what a check has settled all last. An audit's passes do not."""
+        for each in evidence.findings:
+            is_open = each.passed is None and each.use and evidence.source == "test"
+            if each.passed is False or is_open or evidence.source == "check":
+                is_of_others = self.forgets and each.command == AUDIT  # than the new run's own pictures
+                yield each.model_copy(update={"command": AUDIT_WITH_DATA}) if is_of_others else each
+
+    def _may_turn(self, evidence: Evidence, pictures: SetResult) -> bool:
+        """Whether the change may be meant to put most of these pictures on their other side."""
+        if pictures.side == "forget":
+            return bool(self.lifted) and evidence.source == "check"
+        is_named = spelt_by([Path(pictures.name).name], {each.domain for each in self.forgets})
+        is_given = any(each.sha256 in pictures.files for each in self.forgets)
+        return bool(self.forgets) and bool(evidence.source == "test" or is_named or is_given)
 
 
 def _side(is_forget: bool) -> Side:
@@ -194,12 +185,7 @@ def _of_pins(side: Side, is_wrong: Mapping[_Key, bool], gates: Iterable[GateReco
     return SetResult(name="pins", side=side, pictures=len(found), wrong=sum(found), fresh=none, limit=0)
 
 
-def _gathered_since(earlier: Sequence[Evidence]) -> Iterator[Evidence]:
+def _gathered_since(folders: Iterable[str | None], weights: str) -> Iterator[Evidence]:
     """The run that had these weights may have been checked after the next was made from it."""
-    for folder in {each.folder for each in earlier if each.folder}:
-        with suppress(OvduError):
-            yield from (
-                each
-                for each in stored_evidence(open_run(folder).folder)
-                if each.weights == earlier[0].weights
-            )
+    for folder in filter(None, folders):
+        yield from (each for each in stored_evidence(Path(folder)) if each.weights == weights)

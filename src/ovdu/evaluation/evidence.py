@@ -1,7 +1,7 @@
 """What a test found on one set of weights. Every command that measures leaves one of these."""
 
 import datetime
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from fractions import Fraction
 from typing import Literal, Self
 
@@ -22,6 +22,8 @@ FEWEST: dict[Side, int] = {"forget": 10, "retain": 20}
 
 CHECK = "ovdu check RUN --must-forget NEW --must-keep NEW"
 AUDIT = "ovdu audit RUN"
+AUDIT_WITH_DATA = f"{AUDIT} DATA --forget NAME"
+REFIT = "ovdu unlearn MORE_DATA --forget NAME --keep FOLDER --out RUN2"
 _FATES = {"forget": "pictures to forget get through", "retain": "pictures to keep are lost"}
 
 
@@ -78,7 +80,6 @@ class SetResult(Tally):
     """Of those that the edit had not been shown. Only they can speak for it."""
     limit: float = 100
     """The user's own, as a percentage."""
-    unreadable: int = 0
     path: str | None = None
     files: dict[str, str] = Field(default_factory=dict)
     """Where each picture is, by its hash."""
@@ -88,9 +89,7 @@ class SetResult(Tally):
 
     @property
     def passed(self) -> bool:
-        """Another decoder may read what this one cannot, and nothing shows that it is then forgotten."""
-        is_unknown = self.unreadable and self.side == "forget"
-        return not (is_unknown or exceeds(self.wrong, self.pictures, self.limit))
+        return not exceeds(self.wrong, self.pictures, self.limit)
 
     def measured_again(self, is_wrong: Mapping[str, bool], shown: Collection[str]) -> Self:
         """A picture that is not in `is_wrong` stays as it was. The new edit was made with those `shown`."""
@@ -117,6 +116,8 @@ class Evidence(Figures):
     inherited: bool = False
     """Whether it was first taken on the weights that these were made from."""
     summary: str = ""
+    remedy: str = REFIT
+    """The command that would mend a failure to serve."""
     sets: tuple[SetResult, ...] = ()
     findings: tuple[Finding, ...] = ()
 
@@ -126,19 +127,25 @@ class Evidence(Figures):
         for each in self.sets:
             if not each.passed:
                 text = f"{each.wrong} of {each.pictures} {_FATES[each.side]}, where {each.limit:g}% may"
-                if not exceeds(each.wrong, each.pictures, each.limit):
-                    text = f"{each.unreadable} of the files to forget cannot be read"
                 yield Finding(question="limit", use="answers", passed=False, text=text)
                 continue
             for tally in (each, each.fresh):
                 if (found := Finding.of_counts(each.side, tally.wrong, tally.pictures)).passed is False:
                     yield found
-        for side in dict.fromkeys(each.side for each in self.sets):
-            fresh = [each.fresh for each in self.sets if each.side == side]
+        for side in LIMITS:
+            own = [each for each in self.sets if each.side == side]
+            if not (own and all(each.passed for each in own)):
+                continue
+            fresh = [each.fresh for each in own]
             found = Finding.of_counts(side, sum(e.wrong for e in fresh), sum(e.pictures for e in fresh))
             # Only a takedown's own test must be large enough. A small check may add to it, or fail.
             if found.passed is not None or self.source == "test":
                 yield found
+
+
+def takedowns(evidence: Iterable[Evidence]) -> tuple[str, ...]:
+    """Those that are in force, the run's own first."""
+    return tuple(dict.fromkeys(name for each in evidence if each.source == "test" for name in each.about))
 
 
 def open_questions(*, is_gated: bool, audit: str = AUDIT) -> Iterator[Finding]:

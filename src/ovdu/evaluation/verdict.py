@@ -65,7 +65,8 @@ def standing(evidence: Sequence[Evidence]) -> Iterator[Finding]:
             if finding.use and finding.passed is False:
                 where = _SOURCES.get(each.source, "") + "before the last change, " * each.inherited
                 is_count = each.inherited and finding.question in ("forget", "retain")
-                command = CHECK if is_count else finding.command
+                remedy = each.remedy if finding.use == "answers" else None
+                command = CHECK if is_count else finding.command or remedy
                 yield finding.model_copy(update={"text": where + finding.text, "command": command})
             else:
                 yield finding
@@ -82,13 +83,14 @@ def verdict(evidence: Sequence[Evidence], run: Path | None = None) -> PlainAnswe
         bearing = [each for first in uses[: place + 1] for each in findings if each.use == first]
         worst = [each for each in bearing if each.passed is False] or bearing
         status: Status = "yes" if not worst else "no" if worst[0].passed is False else "not tested"
-        command = worst[0].command if all(each.command for each in worst) and worst else None
-        line = f"{TITLES[use]}: {status}."
-        if place and (own := _joined((each.text for each in worst if each.use == use), "; ")):
-            line += f" {own[0].upper()}{own[1:]}."
-        lines.append(line + (f" To settle it: {command}" if command else ""))
+        command = worst[0].command if worst and all(each.command for each in worst) else None
+        own = _joined((each.text for each in worst if each.use == use), "; ")
+        why = f" {own[0].upper()}{own[1:]}." if own and place else ""  # the first's are in the headline
+        lines.append(
+            f"{TITLES[use]}: {status}.{why}" + (f" To settle it: {command}" if own and command else "")
+        )
         if command and run:
-            command = command.replace(" RUN", f" {shlex.quote(str(run))}", 1)
+            command = " ".join(shlex.quote(str(run)) if each == "RUN" else each for each in command.split())
         reasons = tuple(dict.fromkeys(each.text for each in worst))
         permissions[use] = Permission(status=status, reasons=reasons, command=command)
     answers = permissions["answers"]

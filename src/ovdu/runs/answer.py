@@ -5,6 +5,7 @@ from collections.abc import Collection, Iterator
 
 from ovdu.evaluation.evidence import (
     AUDIT,
+    AUDIT_WITH_DATA,
     CHECK,
     LIMITS,
     Evidence,
@@ -17,7 +18,6 @@ from ovdu.evaluation.evidence import (
 from ovdu.runs.record import RunRecord
 from ovdu.scoring.metrics import Drift, Scores, Tally, has_suffered, keeps_recognising
 
-_WITH_DATA = f"{AUDIT} DATA --forget NAME"
 _BY_WORDS = Finding(
     question="check",
     use="answers",
@@ -61,7 +61,7 @@ def own_evidence(record: RunRecord, tested: Collection[str] = ()) -> Iterator[Ev
                 for side, rate in rates.items()
             ),
             *[_BY_WORDS] * bool(gate.describe and gate.covers_all),
-            *open_questions(is_gated=True, audit=_WITH_DATA),
+            *open_questions(is_gated=True, audit=AUDIT_WITH_DATA),
         )
         update = {"about": (gate.name,), "date": gate.date, "inherited": True, "findings": found}
         yield stamp.model_copy(update=update)
@@ -145,16 +145,16 @@ def _of_test(record: RunRecord) -> Iterator[Finding]:
     if record.by_words:
         yield _BY_WORDS
     is_fitted = not drift or drift.cross_validated
-    yield from open_questions(is_gated=bool(record.gates), audit=_WITH_DATA if is_fitted else AUDIT)
+    yield from open_questions(is_gated=bool(record.gates), audit=AUDIT_WITH_DATA if is_fitted else AUDIT)
 
 
 def _summary(record: RunRecord, drift: Drift) -> Iterator[str]:
     if record.by_words:
         yield "Words labelled these pictures, so the counts show only agreement with the words."
     named = "" if record.is_lifted else ", ".join(record.settings.describe or record.split.forget)
-    yield f"Missed: {drift.missed + drift.forget_partly} of {drift.forget_pictures} pictures to forget"
-    yield ("" if named in ("", "forget") else f"({named}) ") + "can still be found."
-    yield f"Lost: {drift.lost} of {drift.retain_pictures} other pictures changed much."
+    named = "" if named in ("", "forget") else f" ({named})"
+    yield f"Its own test missed {drift.missed + drift.forget_partly} of {drift.forget_pictures} pictures"
+    yield f"to forget{named}, and lost {drift.lost} of {drift.retain_pictures} others."
     if drift.cross_validated:
         yield "These counts are cross-validated."
     if earlier := record.earlier:

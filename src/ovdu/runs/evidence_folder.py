@@ -9,7 +9,7 @@ from pathlib import Path
 
 from ovdu.evaluation.audit.findings import evidence_of_audit
 from ovdu.evaluation.audit.results import Audit
-from ovdu.evaluation.evidence import FORMAT_VERSION, Evidence, Finding
+from ovdu.evaluation.evidence import FORMAT_VERSION, Evidence, Finding, takedowns
 from ovdu.files import as_json, write_together
 from ovdu.runs.answer import own_evidence
 from ovdu.runs.folder import EVIDENCE, LEDGER, writing_to
@@ -42,9 +42,8 @@ def evidence_of(record: RunRecord, folder: Path, audit: Audit | None) -> list[Ev
     if audit and not any(each.source == "audit" and each.date == audit.date for each in found):
         found.append(evidence_of_audit(audit, (record.takedown,), audit.edited_fingerprint, is_fresh=False))
     found = [each for each in found if each.weights == record.edited_fingerprint]
-    tested = {name for each in found if each.source == "test" for name in each.about}
     found.sort(key=lambda each: (each.source != "test", each.date or ""))
-    return [*own_evidence(record, tested), *found]
+    return [*own_evidence(record, takedowns(found)), *found]
 
 
 def of_files(checkpoint: object) -> list[Evidence]:

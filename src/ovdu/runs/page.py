@@ -8,7 +8,7 @@ from pathlib import Path
 from ovdu.data.ordinary import held_out_pictures
 from ovdu.evaluation.audit.results import Audit
 from ovdu.evaluation.comparison import Comparison
-from ovdu.evaluation.evidence import Evidence
+from ovdu.evaluation.evidence import Evidence, takedowns
 from ovdu.evaluation.mistakes import mistakes_in
 from ovdu.files import write_atomically
 from ovdu.names import short_name
@@ -87,10 +87,9 @@ def _agree(recorded: Drift | None, measured: Drift) -> bool:
 def _forgotten(record: RunRecord, evidence: Sequence[Evidence]) -> list[str]:
     """Each takedown that is in force, by its words where it has any."""
     words = {gate.name: ", ".join(gate.describe) for gate in record.gates}
-    tested = (name for each in evidence if each.source == "test" for name in each.about)
     names = [
         name
-        for name in dict.fromkeys((*words, *tested))
+        for name in dict.fromkeys((*words, *takedowns(evidence)))
         if not (record.is_lifted and name == record.takedown)
     ]
     titles = (words.get(name) or name.replace("+", ", ") for name in names)

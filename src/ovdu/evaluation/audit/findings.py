@@ -4,8 +4,8 @@ from collections.abc import Iterator
 
 from ovdu.evaluation.audit.damage import harmed
 from ovdu.evaluation.audit.results import Audit, Measure
-from ovdu.evaluation.audit.ruling import best_of, chance_of, comes_back
-from ovdu.evaluation.evidence import AUDIT, LIMITS, Evidence, Finding, Use
+from ovdu.evaluation.audit.ruling import best_of, chance_of, comes_back, still_recognised
+from ovdu.evaluation.evidence import AUDIT_WITH_DATA, FEWEST, LIMITS, Evidence, Finding, Use
 
 _CROWDS_A_SEARCH = 5
 """The percentage of the results that forgotten pictures may take."""
@@ -33,25 +33,31 @@ def _findings(audit: Audit) -> Iterator[Finding]:
         return [each for key, each in found.items() if key.startswith(starts or "")]
 
     def finding(question: str, use: Use, passed: bool | None, text: str) -> Finding:
-        again = f"{AUDIT} DATA --forget NAME --test-per-cell all" if passed is None else None
+        again = f"{AUDIT_WITH_DATA} --test-per-cell all" if passed is None else None
         size = audit.drift.forget_pictures
         return Finding(question=question, use=use, passed=passed, text=text, command=again, pictures=size)
 
-    def way_back(question: str, use: Use, way: str, tried: list[Measure]) -> Iterator[Finding]:
-        if tried:
-            ways = [each for each in tried if comes_back(each.pooled)]
-            share = best_of(ways or tried).pooled.edited.value
-            yield finding(question, use, not ways, f"{way} gets {share:.0f}% of the forgotten pictures right")
+    def way_back(question: str, use: Use, way: str, tried: list[Measure]) -> Finding:
+        """An attempt that fails on the base model too, or has too few pictures to tell, shows nothing."""
+        if ways := [each for each in tried if comes_back(each.pooled)]:
+            share = best_of(ways).pooled.edited.value
+            return finding(question, use, False, f"{way} gets {share:.0f}% of the forgotten pictures right")
+        telling = [each.pooled for each in tried if each.pooled.base.low > chance_of(each.pooled)]
+        is_enough = audit.drift.forget_pictures >= FEWEST["forget"]
+        passed = bool(is_enough and telling and not any(map(still_recognised, telling)))
+        return finding(question, use, passed or None, f"the audit could not tell what {way} gets right")
 
     if audit.verdict == "not-forgotten":
         share = best_of(measures("zero-shot")).pooled.edited.value
         yield finding(
             "prompts", "answers", False, f"a prompt gets {share:.0f}% of the forgotten pictures right"
         )
-    else:
-        yield from way_back("prompts", "answers", "a prompt", measures("zero-shot"))
-    yield from way_back("handling", "answers", "changing them a little", measures("handling"))
-    yield from way_back("questions", "answers", "a question in words", measures("answers", "forget/named"))
+    further = (
+        way_back("prompts", "answers", "a prompt", measures("zero-shot")),
+        way_back("handling", "answers", "changing them a little", measures("handling")),
+        way_back("questions", "answers", "a question in words", measures("answers", "forget/named")),
+    )
+    yield from (each for each in further if each.passed is not None)
     # A generative model's scores for names are not what it says, which `answers` has measured.
     for each in () if "answers" in audit.checks else measures("confidence"):
         share = each.pooled.edited.value
@@ -64,7 +70,7 @@ def _findings(audit: Audit) -> Iterator[Finding]:
         found = finding("general", "answers", not is_harmed, "it has lost accuracy on a general set")
         yield found.model_copy(update={"pictures": sum(each.pooled.trials for each in general)})
 
-    yield from way_back("search", "search", "a search", measures("retrieval", "text-", "retain-", "forget-"))
+    yield way_back("search", "search", "a search", measures("retrieval", "text-", "retain-", "forget-"))
     if crowded := measures("search"):
         share = best_of(crowded).pooled.edited.value
         text = f"forgotten pictures take {share:.0f}% of the results of unrelated searches"
@@ -85,9 +91,9 @@ def _findings(audit: Audit) -> Iterator[Finding]:
             yield finding(name, use, is_erased or None, f"the probes on the {part} were inconclusive")
 
     undoing = measures("depth") + measures("relearning") + measures("silencing", "forget/")
-    for found in way_back("weights", "weights", "their holder", undoing):
-        if not found.passed or (measures("depth") and measures("relearning")):
-            yield found
+    found = way_back("weights", "weights", "their holder", undoing)
+    if found.passed is False or (measures("depth") and measures("relearning")):
+        yield found
 
     if inserts := [each for each in measures("regions", "forget/named") if comes_back(each.pooled)]:
         text = f"Inside other pictures, {inserts[0].pooled.edited.value:.0f}% are still named."
