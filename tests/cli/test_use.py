@@ -3,6 +3,8 @@ import shutil
 
 import pytest
 
+from ovdu.data.pictures import require_readable
+from ovdu.evaluation.outcomes import Outcomes
 from tests.plain import load_plain
 from tests.tiny import CLASSES, DOMAINS, write_data
 
@@ -67,12 +69,15 @@ def test_predict_gives_the_softmax_at_the_models_scale(printed, checkpoint, job,
         assert item["scores"] == pytest.approx(dict(zip(CLASSES, row, strict=True)), abs=1e-5)
 
 
-def test_scan_lists_each_pictures_drift(printed, run, other):
+def test_scan_lists_each_pictures_drift(printed, run, model, other):
     pictures = printed("scan", run.folder, other)["pictures"]
     ink, rest = ([p["drift"] for p in pictures if ("/ink/" in p["path"]) == side] for side in (True, False))
     assert (len(ink), len(rest)) == (8, 16)
     assert min(ink) > max(rest)
-    assert all(picture["forgotten"] == (picture["drift"] > 0.2) for picture in pictures)
+    samples = list(require_readable([picture["path"] for picture in pictures]))
+    expected = Outcomes.of(*run.base_and_model(model, None), samples).forgotten.tolist()
+    assert [picture["forgotten"] for picture in pictures] == expected
+    assert {"/ink/" in picture["path"] for picture in pictures if picture["forgotten"]} == {True}
 
 
 def test_inspect_counts_the_usable_pictures(printed, other, tmp_path):
