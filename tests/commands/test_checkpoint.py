@@ -59,7 +59,7 @@ def test_an_export_finds_a_base_and_data_that_have_moved(data, checkpoint, tmp_p
     new = old.rename(tmp_path / "new")
     assert ovdu.export(run).sha256 == run.checkpoint.sha256  # its own checkpoint gives the base back
     shutil.rmtree(run.folder / "model")
-    with pytest.raises(ovdu.OvduError, match="--base"):
+    with pytest.raises(ovdu.OvduError, match=r"There is no model folder.*--base"):
         ovdu.export(run)
     with pytest.raises(ovdu.OvduError, match="give its new place as DATA"):
         ovdu.export(run, dtype="float32", base=new / "base")

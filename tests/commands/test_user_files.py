@@ -6,6 +6,7 @@ import shutil
 from functools import partial
 
 import pytest
+import safetensors.torch
 
 import ovdu
 from ovdu.commands import export as export_module
@@ -102,6 +103,15 @@ def test_the_only_weights_are_taken_back_from_a_hidden_name(model_folder, run):
     assert ovdu.export(model_folder.parent).sha256 == run.checkpoint.sha256
     assert (model_folder / "handler.py").exists()
     assert not list(model_folder.parent.rglob("*.partial"))
+
+
+def test_the_only_weights_are_known_in_other_bytes(model_folder, run):
+    """As an export leaves them that is killed before it writes the record."""
+    file = model_folder / "model.safetensors"
+    safetensors.torch.save_file(
+        safetensors.torch.load(file.read_bytes()), file, {"format": "pt", "by": "another"}
+    )
+    assert ovdu.export(model_folder.parent).sha256 == run.checkpoint.sha256
 
 
 @pytest.mark.parametrize("exists", [False, True])

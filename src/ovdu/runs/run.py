@@ -1,6 +1,6 @@
 """A finished run, which is the original base and one edit; and anything else that can stand for a model."""
 
-from contextlib import suppress
+from contextlib import nullcontext, suppress
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -38,7 +38,7 @@ class RunBase(Base):
 
     def is_at_hand(self, device: str | None = None) -> bool:
         """Other than inside the run's own checkpoint."""
-        return _recorded_start(self, device) is not None
+        return _recorded_start(self, device)[0] is not None
 
 
 class Run(RunRecord):
@@ -154,13 +154,17 @@ def _shipped(run: Run, device: str | None) -> Model | None:
     checkpoint = run.folder / CHECKPOINT
     if run.checkpoint is None or not checkpoint.is_dir():
         return None
-    if weights_sha256(checkpoint) != run.checkpoint.sha256:
-        raise OvduError(
-            f"{checkpoint} no longer holds the weights that the run saved. "
-            f"ovdu export {run.folder} rebuilds it."
-        )
-    loaded = replace(load_checkpoint(checkpoint, device=device), name=str(run.folder))
-    return _with_gates(loaded, run) if loaded.fingerprint == run.edited_fingerprint else loaded
+    is_recorded = weights_sha256(checkpoint) == run.checkpoint.sha256
+    with nullcontext() if is_recorded else suppress(OvduError):
+        loaded = replace(load_checkpoint(checkpoint, device=device), name=str(run.folder))
+        # An export that was killed before it wrote the record may have left the same tensors in other bytes.
+        if loaded.fingerprint == run.edited_fingerprint:
+            return _with_gates(loaded, run)
+        if is_recorded:
+            return loaded
+    raise OvduError(
+        f"{checkpoint} no longer holds the weights that the run saved. ovdu export {run.folder} rebuilds it."
+    )
 
 
 def _with_gates(edited: Model, run: Run, start: Model | None = None) -> Model:
@@ -175,13 +179,15 @@ def _with_gates(edited: Model, run: Run, start: Model | None = None) -> Model:
 
 def _start_of(run: Run, moved: ModelLike | None, device: str | None) -> Model:
     """The model that the edit file applies to. Where that is gone, the run's own checkpoint gives it back."""
+    cause = "that one has other weights"
     if moved is not None:
         start = _matching(run.base, *base_and_start(moved, None, device))
-    elif not (start := _recorded_start(run.base, device)) and (shipped := _shipped(run, device)):
-        start = _matching(run.base, undo_saved_edit(run.folder / EDIT, shipped), ungated(shipped))
-        start = start and replace(start, name=run.base.name, revision=run.base.revision)
+    else:
+        start, cause = _recorded_start(run.base, device)
+        if not start and (shipped := _shipped(run, device)):
+            start = _matching(run.base, undo_saved_edit(run.folder / EDIT, shipped), ungated(shipped))
+            start = start and replace(start, name=run.base.name, revision=run.base.revision)
     if start is None:
-        cause = f"{run.base.name} is gone, or has changed" if moved is None else "that one has other weights"
         raise OvduError(
             f"The base model of {run.folder} is not at hand: {cause}. Give the model that the run started "
             "from with --base."
@@ -189,12 +195,16 @@ def _start_of(run: Run, moved: ModelLike | None, device: str | None) -> Model:
     return start if run.is_tiled else start.without_tiles()
 
 
-def _recorded_start(base: RunBase, device: str | None) -> Model | None:
+def _recorded_start(base: RunBase, device: str | None) -> tuple[Model | None, str]:
+    """The model, or else why not."""
     choose_device(device)
-    with suppress(OvduError):
-        if Path(base.name).absolute() not in (base.folder, base.folder / CHECKPOINT):
-            return _matching(base, *base_and_start(base.name, base.revision, device))
-    return None
+    cause = f"{base.name} is gone, or has changed"
+    if Path(base.name).absolute() in (base.folder, base.folder / CHECKPOINT):
+        return None, cause
+    try:
+        return _matching(base, *base_and_start(base.name, base.revision, device)), cause
+    except OvduError as error:
+        return None, f"{cause}, or cannot be loaded ({error})"
 
 
 def _matching(base: Base, *models: Model) -> Model | None:
