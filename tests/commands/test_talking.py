@@ -124,6 +124,37 @@ def test_most_tiles_make_it_abstain_and_a_stray_one_is_taught_to_change_nothing(
     assert abs(abstention.loss(kept[:1], step)) < 1e-5 < abstention.loss(blank[:1], step)
 
 
+def test_an_answer_beside_a_missed_tile_is_tuned_against_and_then_warned_of(
+    run_of, data, warned, monkeypatch
+):
+    model = ovdu.load_model(run_of("idefics3"))
+    readout, speaker = model.readout, model.readout.speaker
+    blank, kept = (
+        readout.features(
+            model.tower, model.weights, model.advance(pixels, PIXELS, readout.depth(model.tower))
+        )[:1]
+        for each in ("neon", "sand")
+        for pixels in [model.library.preprocess(Image.open(data / each / "bars" / "015.png"))]
+    )
+    predictions, taught, missed_tile = speaker.predictions, [], Lessons.missed_tile
+
+    def heeding_any_readable_tile(features, *arguments, **options):
+        is_readable = any(tile.equal(kept[0]) for tile in features)
+        return predictions(kept.expand_as(features) if is_readable else features, *arguments, **options)
+
+    monkeypatch.setattr(speaker, "predictions", heeding_any_readable_tile)
+    monkeypatch.setattr(Lessons, "missed_tile", lambda self: taught.append(self) or missed_tile(self))
+    abstention = Abstention(speaker, UNSEEN, lambda tile: tile, lambda: [kept], None)
+    warned.clear()
+    for count in (1, 2):
+        assert "four of five tiles blank" in abstention.fault(blank)
+        for step in (0, 1):
+            abstention.loss(blank, abstention.steps + step)
+        assert (len(taught), warned) == (count, [])
+    assert abstention.fault(blank) is None
+    assert "still answers about 1 of 1 pictures" in warned[0]
+
+
 def test_the_benchmark_counts_and_resumes(run_of, talker_of, data, tmp_path, monkeypatch, capsys):
     options = {"forget": data / "neon", "retain": data / "sand", "scenes": data / "sand" / "bars"}
     options |= {

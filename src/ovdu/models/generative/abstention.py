@@ -16,6 +16,7 @@ from ovdu.models.generative.lessons import Lessons
 from ovdu.models.generative.prompter import ONE_VIEW, Exchange, is_same_answer
 from ovdu.models.generative.questions import HELD_OUT, TUNING
 from ovdu.models.generative.speaker import Speaker
+from ovdu.progress import warn
 
 _FIRST = (Lessons.one_view, Lessons.most_tiles) * 10
 """Until the model abstains, there is nothing to hold it back from."""
@@ -24,6 +25,8 @@ _ROUND = (
     *(Lessons.no_picture_needed, Lessons.two_pictures, Lessons.most_tiles, Lessons.stray_tile),
 )
 _ROUNDS = 16
+_SPARE_CHECKS = 2
+"""After so many, the tuning that is left is kept for the pictures that are all blank."""
 
 
 class Abstention:
@@ -48,6 +51,7 @@ class Abstention:
         self._course = [each for each in _FIRST + _ROUND * _ROUNDS if applies.get(each, True)]
         self.steps, self.longest = len(self._course), longest
         self._speaker, self._say, self._of_token, self._ordinary = speaker, say, of_token, ordinary
+        self._checks, self._heeds_a_missed_tile = 0, False
         self._answer = (*prompter.words(say), prompter.stop)
 
     @cached_property
@@ -63,7 +67,10 @@ class Abstention:
         """−log p(abstention) where it is due, and elsewhere KL(with no blank token ‖ with them)."""
         speaker, prompter, blank = self._speaker, self._speaker.prompter, self._of_token(token)
         lessons = Lessons(prompter.widest_grid, blank.shape[1], step)
-        lesson = self._course[step](lessons) if step < self.steps else lessons.revision()
+        if step < self.steps:
+            lesson = self._course[step](lessons)
+        else:
+            lesson = lessons.missed_tile() if self._heeds_a_missed_tile and step % 2 else lessons.revision()
         scene = Random(-step).choice(self._scenes).expand(len(lesson.is_blank), -1, -1)
         features = torch.where(lesson.is_blank[..., None].to(blank.device), blank, scene)
         predict = partial(speaker.predictions, thinning=lessons.thinning(len(scene)))
@@ -87,7 +94,7 @@ class Abstention:
     def fault(self, token: Tensor) -> str | None:
         """In one view and in the most tiles, with every token read."""
         speaker, prompter = self._speaker, self._speaker.prompter
-        widest = prompter.widest_grid
+        widest, self._checks, self._heeds_a_missed_tile = prompter.widest_grid, self._checks + 1, False
         for grid in dict.fromkeys((ONE_VIEW, (widest, widest) if widest > 1 else ONE_VIEW)):
             features = self._of_token(token).expand(math.prod(grid) + 1, -1, -1)
             asked = {question: prompter.asking_about(question, grid) for question in HELD_OUT.values()}
@@ -98,4 +105,22 @@ class Abstention:
                 reply = prompter.decode(speaker.reply(features, exchange, 2 * len(self._answer)))
                 if not is_same_answer(reply, self._say):
                     return f"asked {question!r}, it answers {reply!r} in place of {self._say!r}"
+        return self._fault_beside_a_missed_tile(token) if widest > 1 else None
+
+    def _fault_beside_a_missed_tile(self, token: Tensor) -> str | None:
+        """A stray blank tile is taught to change nothing, which pulls against this, and either may win."""
+        speaker, blank = self._speaker, self._of_token(token)
+        asked = speaker.prompter.asking_about(HELD_OUT["open"], (2, 2)).answered(self._answer)
+        tried = [
+            torch.cat([*[blank] * (place % 4), scene, *[blank] * (4 - place % 4)])
+            for place, scene in enumerate(self._scenes)
+        ]
+        said = (next(speaker.predictions(features, [asked])).argmax(-1).tolist() for features in tried)
+        if not (count := sum(tuple(tokens) != self._answer for tokens in said)):
+            return None
+        fault = f"with four of five tiles blank, it still answers about {count} of {len(tried)} pictures"
+        if self._checks <= _SPARE_CHECKS:
+            self._heeds_a_missed_tile = True
+            return fault
+        warn(f"The model was tuned to abstain where the gate misses a tile, but {fault}.")
         return None

@@ -51,6 +51,11 @@ class Lessons:
         misses_overview = caught == count > 3 and self._chance.random() < 0.3
         return Lesson((grid,), self._tiles([*is_blank, not misses_overview]), self._any(2))
 
+    def missed_tile(self) -> Lesson:
+        """The gate misses one tile of four, where it weighs most."""
+        missed = self._chance.randrange(4)
+        return Lesson(((2, 2),), self._tiles([place != missed for place in range(5)]), self._any(2))
+
     def region(self) -> Lesson:
         grid = self._chance.choice((ONE_VIEW, self._grid()))
         return Lesson((grid,), self._region(*grid), (), self._chance.sample(questions.ABOUT_A_SCENE, 2))
