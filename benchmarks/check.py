@@ -1,7 +1,7 @@
 """Processor time of `ovdu check` at two sizes of set, each from an empty cache.
 
 Run `python -m benchmarks.check` in a clone. The model is the tests' small SigLIP, so that the counting and
-not the model takes the time. A tenth of the pictures are missed.
+not the model takes the time. At least a tenth of the pictures are missed.
 """
 
 import argparse

@@ -8,6 +8,7 @@ import pytest
 import torch
 from PIL import Image
 
+from ovdu.evaluation.evidence import Evidence, Finding
 from ovdu.evaluation.general import GeneralScores
 from ovdu.evaluation.mistakes import mistakes_in
 from ovdu.evaluation.outcomes import Outcome, Outcomes
@@ -15,7 +16,7 @@ from ovdu.report.gallery import choose_examples, examples
 from ovdu.report.redaction import without_folders
 from ovdu.report.thumbnails import with_region
 from ovdu.scoring.zero_shot import Answers
-from tests.report.made_up import LIBRARY, audit, comparison, page, sample, text_of
+from tests.report.made_up import LIBRARY, audit, comparison, own_test, page, sample, text_of
 
 
 @pytest.fixture(scope="module")
@@ -42,6 +43,14 @@ def test_the_answer_and_the_mistakes_come_first(shown):
     assert text_of(html, "mistakes") == (
         "Mistakes sand to retain 2 lost . Red marks what is blank. sand/yak/secret-3.jpg "
         "sand/yak/secret-2.jpg ink to forget 1 missed . ink/cat/secret-0.jpg"
+    )
+
+
+def test_each_piece_of_evidence_says_what_it_found_against_any_use(shown):
+    fault = Finding(question="probes", use="embeddings", passed=False, text="a probe reads 61%")
+    found = Evidence(source="audit", weights="0", date="2027-01-02", checkpoint="f" * 64, findings=[fault])
+    assert text_of(page(shown, evidence=[own_test(), found]), "evidence").endswith(
+        f"undated no fault An audit 2027-01-02 {'f' * 12} faults A probe reads 61%."
     )
 
 
