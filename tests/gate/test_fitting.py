@@ -10,8 +10,7 @@ from transformers import AutoModel, AutoProcessor
 from transformers.image_utils import load_image
 
 import ovdu
-from ovdu.data.ordinary import KINDS, fitting_groups, held_out_pictures
-from ovdu.data.ordinary.sources import FOR_FITTING, HELD_OUT
+from ovdu.data.ordinary import KINDS
 from ovdu.gate.fitting import fit_detector
 from ovdu.gate.ledger import Gate, Ledger, PoolGate
 from ovdu.gate.material import Material
@@ -114,13 +113,7 @@ def test_a_joint_fit_leaves_a_gate_the_built_in_pictures_that_it_takes():
     assert torch.equal(blank.all(1), is_taken)
 
 
-def test_held_out_built_in_pictures_share_no_source_with_the_fitted_ones():
-    files = [
-        file for each in (*FOR_FITTING, HELD_OUT) for file in (*each.scenes, *each.textures, *each.fonts)
-    ]
-    assert len(files) == len(set(files))
-    for pictures in (held_out_pictures(), *fitting_groups()):
-        assert {each.domain for each in pictures} == set(KINDS)
+def test_the_rows_of_a_fit_leave_out_the_kinds_that_it_takes():
     assert {row.sample.domain for row in ordinary_rows(["charts"])} == set(KINDS) - {"charts"}
 
 

@@ -21,7 +21,7 @@ from ovdu.scoring.zero_shot import Seen, probabilities
 from ovdu.settings import Request
 
 BILLBOARD = "billboard.png"
-_QUESTIONS = {"animal": ("octopus", "dog", "bird", "horse"), "machine": ("rocket", "car", "boat", "train")}
+_QUESTIONS = {"animal": ("octopus", "dog", "bird", "horse"), "plant": ("flower", "tree", "cactus", "fern")}
 _PICTURES = 40
 _SIDE, _GAP, _CAPTION = 427, 10, 80
 
@@ -29,8 +29,9 @@ _SIDE, _GAP, _CAPTION = 427, 10, 80
 def billboard(base: Model, emoji: Path) -> Image.Image:
     """With each model's answers, and what the gate blanks in red. The fit sees neither photo nor drawing."""
     gated = _gate_against_photos(base, emoji)
-    picture = opened(HELD_OUT.scenes[0]).crop((0, 0, _SIDE, _SIDE))  # SpaceX's rocket, in the public domain
-    picture.paste(draw_emoji("🐙"), (30, 150))
+    flower = opened(HELD_OUT.scenes[0])
+    picture = flower.crop((flower.width - _SIDE, 0, flower.width, _SIDE))
+    picture.paste(draw_emoji("🐙"), (195, 190))
     samples = [as_sample(picture)]
     marked = with_region(picture, region(Outcomes.of(base, gated, samples).each[0].blank), gated.library)
     sheet = Image.new("RGB", (2 * _SIDE + _GAP, _SIDE + _CAPTION), "white")

@@ -35,28 +35,36 @@ def write_demo_pictures(folder: Path) -> None:
         for index, character in enumerate(characters):
             side = "train" if index < TRAIN_PER_CLASS else "test"
             colour = draw_emoji(character)
-            for domain, image in (("colour", colour), ("line_drawing", _outline(colour))):
+            for domain, image in (("colour", colour), ("line_drawing", emoji_outline(colour))):
                 path = folder / domain / side / label / f"{ord(character):x}.png"
                 path.parent.mkdir(parents=True, exist_ok=True)
                 image.save(path)
 
 
 @cache
-def _font() -> ImageFont.FreeTypeFont:
+def _font(size: int) -> ImageFont.FreeTypeFont:
     font_file = get_openmoji_font_data() / "glyf_colr0.ttf"
-    return ImageFont.truetype(io.BytesIO(font_file.read_bytes()), _GLYPH_SIZE)
+    return ImageFont.truetype(io.BytesIO(font_file.read_bytes()), size)
 
 
 def draw_emoji(character: str) -> Image.Image:
     image = Image.new("RGB", (_PICTURE_SIZE, _PICTURE_SIZE), "white")
     centre = (_PICTURE_SIZE / 2, _PICTURE_SIZE / 2)
     ImageDraw.Draw(image).text(
-        centre, character, font=_font(), anchor="mm", fill="black", embedded_color=True
+        centre, character, font=_font(_GLYPH_SIZE), anchor="mm", fill="black", embedded_color=True
     )
     return image
 
 
-def _outline(colour: Image.Image) -> Image.Image:
+def cut_out_emoji(character: str) -> Image.Image:
+    """Twice as large as `draw_emoji` draws it, on a clear ground."""
+    image = Image.new("RGBA", (2 * _PICTURE_SIZE, 2 * _PICTURE_SIZE))
+    centre, font = (_PICTURE_SIZE, _PICTURE_SIZE), _font(2 * _GLYPH_SIZE)
+    ImageDraw.Draw(image).text(centre, character, font=font, anchor="mm", fill="black", embedded_color=True)
+    return image
+
+
+def emoji_outline(colour: Image.Image) -> Image.Image:
     red, green, blue = colour.split()
     brightest = ImageChops.lighter(ImageChops.lighter(red, green), blue)
     return brightest.point(lambda level: 0 if level < _INK_LEVEL else 255).convert("RGB")

@@ -1,7 +1,7 @@
 """Built-in pictures of many kinds, which a gate must spare although its user gave none like them.
 
-They are made from the photographs and fonts that our dependencies install. The held-out ones share no
-photograph and no font with those for fitting.
+They are made from the photographs, emoji and fonts that our dependencies install. The held-out ones share
+none of these with those for fitting.
 """
 
 import hashlib
@@ -15,10 +15,10 @@ from typing import NamedTuple
 from PIL import Image
 
 from ovdu.data.catalogue import Picture, Sample
-from ovdu.data.ordinary import drawn, photographed
+from ovdu.data.ordinary import drawn, illustrated, painted, photographed, sketched, technical
 from ovdu.data.ordinary.sources import FOR_FITTING, HELD_OUT, Sources
 
-_HELD_OUT_PER_KIND = 6
+_HELD_OUT_PER_KIND = 3
 
 
 class Kind(NamedTuple):
@@ -31,14 +31,31 @@ class Kind(NamedTuple):
 
 
 KINDS = {
-    "photographs": Kind(photographed.photograph, 14, "photo"),
-    "product shots": Kind(photographed.product_shot, 6, "photo"),
+    "photographs": Kind(photographed.photograph, 6, "photo"),
+    "product shots": Kind(photographed.product_shot, 2, "photo"),
     "dark": Kind(photographed.dark, 1, "photo"),
-    "blurred": Kind(photographed.blurred, 2, "photo"),
+    "blurred": Kind(photographed.blurred, 1, "photo"),
+    "greyscale photos": Kind(photographed.greyscale, 3, "black and white photo"),
+    "sepia photos": Kind(photographed.sepia, 2, "sepia photo"),
     "documents": Kind(drawn.document, 2, "page of text"),
-    "screenshots": Kind(drawn.screenshot, 5, "user interface"),
+    "screenshots": Kind(drawn.screenshot, 3, "user interface"),
     "charts": Kind(drawn.chart, 2, "chart"),
     "plain": Kind(drawn.plain, 2, "blank page"),
+    "line drawings": Kind(sketched.line_drawing, 2, "line drawing"),
+    "sketches": Kind(sketched.sketch, 3, "sketch"),
+    "pencil drawings": Kind(sketched.pencil, 2, "pencil drawing"),
+    "oil paintings": Kind(painted.oil_painting, 3, "oil painting"),
+    "watercolours": Kind(painted.watercolour, 2, "watercolor painting"),
+    "clip art": Kind(illustrated.clip_art, 3, "clip art"),
+    "comics": Kind(illustrated.comic, 2, "comic"),
+    "pixel art": Kind(illustrated.pixel_art, 1, "pixel art"),
+    "posters": Kind(illustrated.poster, 1, "poster"),
+    "logos": Kind(illustrated.logo, 1, "logo"),
+    "patterns": Kind(illustrated.pattern, 1, "pattern"),
+    "labelled diagrams": Kind(technical.labelled_diagram, 3, "labelled diagram"),
+    "flowcharts": Kind(technical.flowchart, 2, "flowchart"),
+    "maps": Kind(technical.land_map, 1, "map"),
+    "x-rays": Kind(technical.radiograph, 1, "x-ray"),
 }
 
 

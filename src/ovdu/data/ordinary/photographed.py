@@ -1,70 +1,75 @@
-"""Many photographs from few: cropped, recoloured, cut out and put together."""
+"""Many photographs from few: cropped, recoloured, aged and cut out."""
 
 from random import Random
 
+import numpy as np
 from PIL import Image, ImageChops, ImageEnhance, ImageFilter, ImageOps
 
-from ovdu.data.demo import draw_emoji
+from ovdu.data.ordinary.canvas import as_image, cut_out, levels, noise, place, shaded
 from ovdu.data.ordinary.sources import SIDE, Sources, colour, opened
 
-_OUTLINES = "👕👖👗🧥👟👜🎒🪑🍶📷🧸🎸🧢🩳⌚🚗🐕🏺"
 _SQUARE = SIDE, SIDE
 
 
-def photograph(sources: Sources, chance: Random) -> Image.Image:
-    picture = _crop(sources, chance)
-    for _ in range(chance.choice((0, 0, 0, 1))):
-        picture.paste(_crop(sources, chance), mask=_outline(chance))
-    if chance.random() < 0.2:  # a mosaic has the fine detail of a cluttered scene
-        for corner in ((0, 0), (0, 1), (1, 0), (1, 1)):
-            picture.paste(_crop(sources, chance).reduce(2), (corner[0] * SIDE // 2, corner[1] * SIDE // 2))
-    return picture
-
-
 def product_shot(sources: Sources, chance: Random) -> Image.Image:
-    """One thing on a white ground, or on a floor."""
-    white = Image.new("RGB", _SQUARE, (chance.choice((255, 255, 235)),) * 3)
-    floor = Image.blend(
-        _crop(sources, chance, textures=1), Image.new("RGB", _SQUARE, colour(chance, 140)), 0.7
+    """One thing on a white ground, or on a floor. A photograph gives it reflections."""
+    floor = ImageOps.colorize(as_image(0.6 + 0.1 * noise(chance, 120, 8, 3, side=SIDE)), "#432", "#fff4e4")
+    picture = chance.choice((Image.new("RGB", _SQUARE, "white"), floor))
+    shape = shaded(cut_out(chance.choice(sources.things), SIDE * chance.uniform(0.65, 0.9), chance), chance)
+    thing = place(Image.new("RGBA", _SQUARE), shape)
+    outline = thing.getchannel("A")
+    shadow = ImageChops.offset(outline, 3, 6).filter(ImageFilter.GaussianBlur(6))
+    picture.paste((60, 60, 60), mask=shadow.point(lambda level: level // 2))
+    muted = ImageEnhance.Color(thing.convert("RGB")).enhance(chance.uniform(0.1, 0.7))
+    picture.paste(
+        ImageChops.multiply(muted, photograph(sources, chance).point(lambda v: 110 + v // 2)), mask=outline
     )
-    picture, outline = chance.choice((white, floor)), _outline(chance)
-    shadow = ImageChops.offset(outline, 3, 5).filter(ImageFilter.GaussianBlur(5))
-    picture.paste((60, 60, 60), mask=shadow.point(lambda level: level // 3))
-    dyed = Image.blend(
-        _crop(sources, chance), Image.new("RGB", _SQUARE, colour(chance)), 0.4 * chance.random()
-    )
-    picture.paste(dyed, mask=outline)
     return picture
 
 
 def dark(sources: Sources, chance: Random) -> Image.Image:
-    return ImageEnhance.Brightness(_crop(sources, chance)).enhance(chance.uniform(0.08, 0.3))
+    return ImageEnhance.Brightness(photograph(sources, chance)).enhance(chance.uniform(0.08, 0.3))
 
 
 def blurred(sources: Sources, chance: Random) -> Image.Image:
-    return _crop(sources, chance).filter(ImageFilter.GaussianBlur(chance.uniform(2, 8)))
+    return photograph(sources, chance).filter(ImageFilter.GaussianBlur(chance.uniform(2, 8)))
 
 
-def _crop(sources: Sources, chance: Random, textures: float = 0.2) -> Image.Image:
-    """`textures` is the chance of a grey source, which is then tinted."""
-    is_texture = chance.random() < textures
-    source = opened(chance.choice(sources.textures if is_texture else sources.scenes))
-    side = min(source.size) * chance.uniform(0.35, 1)
+def greyscale(sources: Sources, chance: Random) -> Image.Image:
+    """Through a colour filter, with the contrast and the grain of film."""
+    grey = levels(ImageOps.autocontrast(chance.choice(photograph(sources, chance).split()), 1))
+    grain = chance.uniform(0, 0.03) * noise(chance, 1, side=SIDE)
+    return as_image(grey ** chance.uniform(0.7, 1.6) + grain).convert("RGB")
+
+
+def sepia(sources: Sources, chance: Random) -> Image.Image:
+    """An old print: soft, stained, darker at its corners, and perhaps on a mount."""
+    grey = levels(greyscale(sources, chance).convert("L").filter(ImageFilter.GaussianBlur(0.6)))
+    corners = levels(Image.radial_gradient("L").resize(_SQUARE)) ** 2
+    aged = grey * (1 - chance.uniform(0.1, 0.6) * corners) + 0.03 * noise(chance, 60, 10, side=SIDE)
+    middle = chance.choice(("#9a7248", "#8c7355", "#a67c52"))
+    toned = ImageOps.colorize(as_image(aged), "#24160c", "#f5e8cd", middle)
+    return ImageOps.expand(toned, chance.choice((0, 0, 10)), "#e9dcc0")
+
+
+def photograph(sources: Sources, chance: Random, size: int = SIDE) -> Image.Image:
+    source = opened(chance.choice(sources.scenes))
+    if source.mode == "L":
+        source = _tinted(source, chance)
+    side = min(source.size) * chance.uniform(0.33, 1)
     left, top = (chance.uniform(0, length - side) for length in source.size)
-    crop = source.resize(_SQUARE, box=(left, top, left + side, top + side))
-    if is_texture:
-        crop = ImageOps.colorize(crop.convert("L"), "black", "white", colour(chance, 70, 180))
-    elif chance.random() < 0.25:
-        crop = Image.merge("RGB", chance.sample(crop.split(), 3))
-    crop = ImageEnhance.Color(crop).enhance(chance.uniform(0.4, 1.2))
-    crop = ImageEnhance.Brightness(crop).enhance(chance.uniform(0.8, 1.4))
-    return ImageOps.mirror(crop) if chance.random() < 0.5 else crop
+    part = source.resize((size, size), box=(left, top, left + side, top + side))
+    part = ImageEnhance.Color(part).enhance(chance.uniform(0.7, 1.3))
+    part = ImageEnhance.Brightness(part).enhance(chance.uniform(0.85, 1.25))
+    return ImageOps.mirror(part) if chance.random() < 0.5 else part
 
 
-def _outline(chance: Random) -> Image.Image:
-    """The mask of an everyday thing."""
-    shape = draw_emoji(chance.choice(_OUTLINES)).convert("L").point(lambda level: 255 * (level < 250))
-    shape = ImageOps.scale(shape.rotate(chance.uniform(-15, 15)), chance.uniform(0.9, 1.6))
-    return (
-        ImageOps.crop(shape, (shape.width - SIDE) // 2).resize(_SQUARE).filter(ImageFilter.GaussianBlur(0.7))
+def _tinted(grey: Image.Image, chance: Random) -> Image.Image:
+    """A grey photograph in plausible colours: the sky's above, the ground's below, and any in the shadows."""
+    shadows = colour(chance, 0, 35)
+    above, below = (
+        ImageOps.colorize(grey, shadows, "white", chance.choice(middles), midpoint=140)
+        for middles in (("#6496d2", "#7d9cc0", "#8fa3b8"), ("#87965f", "#a58e6e", "#969173"))
     )
+    height = np.linspace(-2, 3, grey.height)[:, None].repeat(grey.width, 1)
+    return Image.composite(below, above, as_image(height))

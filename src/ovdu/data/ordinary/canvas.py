@@ -1,0 +1,134 @@
+"""What the makers of built-in pictures share: noise, paper, emoji as subjects, and landscapes."""
+
+import colorsys
+from random import Random
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+from PIL import Image, ImageChops, ImageDraw, ImageEnhance, ImageFilter, ImageOps
+from scipy import ndimage
+
+from ovdu.data.demo import cut_out_emoji, emoji_outline
+from ovdu.data.ordinary.sources import Sources, colour
+
+LARGE = 384
+"""The side at which lines are drawn. A model's own resizing then smooths them."""
+CANVAS = LARGE, LARGE
+Levels = NDArray[np.floating[Any]]
+"""Pixels from 0 to 1."""
+
+
+def levels(image: Image.Image) -> Levels:
+    return np.asarray(image, np.float32) / 255
+
+
+def as_image(pixels: Levels) -> Image.Image:
+    return Image.fromarray((255 * pixels.clip(0, 1)).astype(np.uint8))
+
+
+def vivid(chance: Random, saturation: float = 0.75, value: float = 0.9) -> tuple[int, int, int]:
+    red, green, blue = colorsys.hsv_to_rgb(chance.random(), saturation, value)
+    return int(255 * red), int(255 * green), int(255 * blue)
+
+
+def noise(chance: Random, *scales: int, side: int = LARGE) -> Levels:
+    """Smooth noise of about unit variance. Its features have the given sizes, and larger ones weigh more."""
+    generator, total = np.random.default_rng(chance.getrandbits(32)), np.zeros((side, side), np.float32)
+    for scale in scales:
+        coarse = generator.standard_normal((side // scale + 1,) * 2, np.float32)
+        total += scale * np.asarray(Image.fromarray(coarse).resize((side, side)))
+    return total / float(np.linalg.norm(scales))
+
+
+def wobbled(image: Image.Image, chance: Random, pixels: float, *scales: int) -> Image.Image:
+    """A canvas with each point moved by about `pixels`."""
+    moves = pixels * np.stack([noise(chance, *scales) for _ in CANVAS])
+    rows, columns = np.rint(np.indices(CANVAS, np.float32) + moves).clip(0, LARGE - 1).astype(np.int32)
+    return Image.fromarray(np.asarray(image)[rows, columns])
+
+
+def paper(chance: Random) -> Levels:
+    tone = chance.choice(((1, 1, 1), (0.97, 0.95, 0.89), (0.93, 0.93, 0.92)))
+    grain = 1 + 0.012 * noise(chance, 2) + 0.01 * noise(chance, 150)
+    return np.dstack([grain * channel for channel in tone])
+
+
+def cut_out(character: str, size: float, chance: Random) -> Image.Image:
+    """An emoji on a clear ground, perhaps mirrored, whose longer side is `size`."""
+    shape = cut_out_emoji(character)
+    shape = ImageOps.contain(shape.crop(shape.getbbox()), (int(size), int(size)), Image.Resampling.BILINEAR)
+    return ImageOps.mirror(shape) if chance.random() < 0.5 else shape
+
+
+def place(picture: Image.Image, shape: Image.Image, across: float = 0.5, down: float = 0.5) -> Image.Image:
+    """Paste a shape with its centre at these shares of the picture's width and height."""
+    corner = int(across * picture.width - shape.width / 2), int(down * picture.height - shape.height / 2)
+    picture.paste(shape, corner, shape)
+    return picture
+
+
+def alone(character: str, chance: Random) -> Image.Image:
+    """An emoji that nearly fills a white canvas."""
+    shape = cut_out(character, LARGE * chance.uniform(0.72, 0.94), chance)
+    return place(Image.new("RGB", CANVAS, "white"), shape)
+
+
+def thin_lines(picture: Image.Image) -> Image.Image:
+    """A mask of the middle of an emoji's thick outlines."""
+    depth = ndimage.distance_transform_edt(np.asarray(emoji_outline(picture).convert("L")) == 0)
+    return as_image(1.0 * ((depth > 1.5) & (depth > ndimage.maximum_filter(depth, 5) - 1.6)))
+
+
+def shaded(shape: Image.Image, chance: Random, relief: float = 1.6) -> Image.Image:
+    """A cut-out emoji without its black outlines, lit from one side as though it were round."""
+    pixels = levels(shape)
+    is_fill = (pixels[..., :3].max(-1) > 0.25) & (pixels[..., 3] > 0.9)
+    is_fill = ndimage.binary_erosion(is_fill, iterations=2)
+    nearest = ndimage.distance_transform_edt(~is_fill, return_distances=False, return_indices=True)
+    fills = 0.8 * pixels[*nearest, :3] + 0.2 * pixels[..., :3]
+    height = np.sqrt(ndimage.distance_transform_edt(np.pad(pixels[..., 3] > 0.5, 1))[1:-1, 1:-1])
+    down, across = np.gradient(ndimage.gaussian_filter(height + 1.5 * is_fill, 3))
+    light = (1 - 0.1 * relief + relief * (down + chance.choice((-1, 1)) * across)).clip(0.35, 1.25)
+    return as_image(np.dstack((fills * light[..., None], pixels[..., 3])))
+
+
+def landscape(chance: Random) -> Image.Image:
+    """A sky with clouds, over a few ranges of hills."""
+    skies = ("#4a86c8", "#dcebf2"), ("#5b5f97", "#f6b26b"), ("#8fb8c9", "#f4ecd0"), ("#1d2f5f", "#7fa6c4")
+    picture = ImageOps.colorize(Image.linear_gradient("L").resize(CANVAS), *chance.choice(skies))
+    picture.paste("white", mask=as_image(noise(chance, 90, 40, 15) - 0.6))
+    grounds = "#6f8fa6", "#5d8a4a", "#93b04f", "#c9a94e", "#35603c", "#a9713f", "#3f78a0"
+    for horizon in sorted(chance.uniform(0.4, 0.85) for _ in range(3)):
+        ridge = LARGE * horizon + chance.uniform(4, 25) * noise(chance, 130, 30)[0]
+        outline = [(0, LARGE), *enumerate(ridge.tolist()), CANVAS]
+        ImageDraw.Draw(picture).polygon(outline, chance.choice(grounds))
+    return picture
+
+
+def scene(sources: Sources, chance: Random, *, is_flat: bool) -> Image.Image:
+    """A figure or a thing before trees and buildings. A flat scene keeps the emoji's outlines."""
+    picture = landscape(chance)
+    cast = [(sources.scenery, chance.uniform(0.25, 0.45), chance.random(), 0.5) for _ in range(3)]
+    cast.append(
+        (sources.figures + sources.things, chance.uniform(0.5, 0.75), chance.uniform(0.35, 0.65), 0.62)
+    )
+    for characters, size, across, down in cast[chance.randrange(3) :]:
+        shape = cut_out(chance.choice(characters), LARGE * size, chance)
+        place(picture, shape if is_flat else shaded(shape, chance), across, down)
+    return picture
+
+
+def portrait(sources: Sources, chance: Random) -> Image.Image:
+    """One shaded figure or thing before a mottled wall."""
+    wall = ImageOps.colorize(
+        as_image(0.5 + 0.25 * noise(chance, 200, 50)), "#1c140e", colour(chance, 70, 200)
+    )
+    shape = shaded(cut_out(chance.choice(sources.figures + sources.things), 0.85 * LARGE, chance), chance)
+    return ImageEnhance.Color(place(wall, shape, down=0.55)).enhance(0.75)
+
+
+def edges(picture: Image.Image, radius: float) -> Levels:
+    """How much darker each pixel is than those around it."""
+    grey = picture.convert("L")
+    return levels(ImageChops.subtract(grey.filter(ImageFilter.GaussianBlur(radius)), grey))
