@@ -68,7 +68,7 @@ class Checkpoint(nn.Module):
         self.read = lambda texts: (
             model.get_text_features(processor(text=texts, **padded).input_ids).pooler_output
         )
-        self.last = tower.encoder.layers[-1], tower.post_layernorm
+        self.blocks, self.final_norm = tower.encoder.layers, tower.post_layernorm
 
     def _from_open_clip(self, name: str) -> None:
         import open_clip
@@ -82,15 +82,26 @@ class Checkpoint(nn.Module):
         self.model, self.embed, tower = model, model.encode_image, model.visual
         self.read = lambda texts: model.encode_text(open_clip.get_tokenizer(source)(texts))
         if hasattr(tower, "trunk"):
-            self.last = tower.trunk.blocks[-1], tower.trunk.norm
+            self.blocks, self.final_norm = tower.trunk.blocks, tower.trunk.norm
         else:
-            self.last = tower.transformer.resblocks[-1], tower.ln_post
+            self.blocks, self.final_norm = tower.transformer.resblocks, tower.ln_post
 
     def forward(self, pixels: Tensor) -> tuple[Tensor, Tensor]:
-        (block, norm), streams = self.last, []
+        block, norm, streams = self.blocks[-1], self.final_norm, []
         with block.register_forward_hook(lambda *call: streams.append(call[-1])):
             embedding = self.embed(pixels)
         return embedding[0], norm(streams[0])
+
+    def from_depth(self, depth: int, tokens: Tensor) -> Tensor:
+        """Embeddings by the library's own forward pass, with `tokens` for the first blocks' output."""
+        skipped = self.blocks[:depth]
+        for block in skipped:
+            block.forward = lambda *inputs, **options: tokens
+        try:
+            return self.embed(self.preprocess(Image.new("RGB", (8, 8))).expand(len(tokens), -1, -1, -1))
+        finally:
+            for block in skipped:
+                del block.forward
 
     @cached_property
     def digest(self) -> str:

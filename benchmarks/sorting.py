@@ -9,9 +9,9 @@ from pathlib import Path
 import ovdu
 from ovdu.config import DEFAULT_MODEL
 from ovdu.data.pictures import loose_picture, verify
-from ovdu.sorting.piles import FORGET
-from ovdu.sorting.sorter import sort_heap
-from ovdu.sorting.words import Words
+from ovdu.domain.piles import FORGET
+from ovdu.domain.sorter import sort_heap
+from ovdu.domain.words import Words
 
 
 def main() -> None:

@@ -1,5 +1,6 @@
 import functools
 import os
+from unittest.mock import patch
 
 import pytest
 
@@ -29,6 +30,28 @@ def empty_cache(tmp_path, monkeypatch):
 def warned():
     with recorded_warnings() as messages:
         yield messages
+
+
+@pytest.fixture(scope="module")
+def style_words():
+    """The tiny text towers know no styles. Here a domain's word points along the axis that `tiny` taught for
+    it, and other words fit no picture."""
+    import torch
+
+    from ovdu.domain import vocabulary
+    from tests.tiny import DOMAINS
+
+    def embeddings(model, phrases):
+        axes = 0.1 * torch.eye(model.text.width)
+        return torch.stack(
+            [
+                axes[2 + DOMAINS.index(each)] if each in DOMAINS else axes[12 + len(each) % 4] - axes[0]
+                for each in phrases
+            ]
+        )
+
+    with patch.object(vocabulary, "phrase_embeddings", embeddings):
+        yield
 
 
 @pytest.fixture(scope="session")
@@ -90,10 +113,10 @@ def gate_run_of(data, deep_checkpoint_of, tmp_path_factory):
     import ovdu
 
     @functools.cache
-    def gated(kind):
+    def gated(kind, **settings):
         out, model = tmp_path_factory.mktemp("runs") / "gate", deep_checkpoint_of(kind)
         split = {"shots": 6, "seen_fraction": 1, "test_per_cell": 10, "validation_per_cell": 0}
-        return ovdu.unlearn(data, forget="ink", out=out, model=model, method="gate", **split)
+        return ovdu.unlearn(data, forget="ink", out=out, model=model, method="gate", **split, **settings)
 
     return gated
 

@@ -62,8 +62,8 @@ def load_plain(folder):
     )
 
 
-def blanked_by_card(folder, picture):
-    """The share that the snippet in the checkpoint's card finds blank."""
+def blanked_by_card(folder, *pictures):
+    """The share of each that the snippet in the checkpoint's card finds blank, in one call."""
     (snippet,) = re.findall(r"```python\n(.*?)```", (folder / "README.md").read_text(), re.DOTALL)
     assert "ovdu" not in snippet
     if (
@@ -72,8 +72,23 @@ def blanked_by_card(folder, picture):
         shorter = "ask.preprocess = partial(ask.preprocess, tokenizer_kwargs=short)"
         snippet = snippet.replace("ask.model", f"ask.model; {shorter}")
     names = {"partial": partial, "short": {"max_length": 32, "truncation": True}}
-    exec(snippet.replace("path/to/model", str(folder)).replace("picture.jpg", str(picture)), names)
-    return names["blanked"][-1]
+    files = ", ".join(repr(str(each)) for each in pictures)
+    exec(snippet.replace("path/to/model", str(folder)).replace('"picture.jpg"', files), names)
+    return names["blanked"][-len(pictures) :]
+
+
+def neutral_share(model, embedding):
+    """Of 1,000 random triples of words: how many give no label over 60%."""
+    from ovdu.scoring.zero_shot import text_features
+
+    words = (
+        "safe nudity violence abuse fraud blood gun terror cat invoice ocean tractor opera pasta judge snow"
+    )
+    text = text_features(model, words.split(), ["a photo of a {}."])
+    triples = torch.rand(1000, len(text), generator=torch.Generator().manual_seed(0)).argsort(1)[:, :3]
+    return float(
+        (model.text.logits(embedding[None], text)[0][triples].softmax(1).amax(1) <= 0.6).float().mean()
+    )
 
 
 def figures_alone(runs, empty_folder):

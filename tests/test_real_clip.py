@@ -10,13 +10,19 @@ from torch.testing import assert_close
 from transformers import CLIPConfig, CLIPImageProcessor, CLIPModel, CLIPProcessor, CLIPTokenizer
 
 import ovdu
+from ovdu.commands.job import prepare_job
 from ovdu.config import DEFAULT_TEMPLATE
 from ovdu.data.demo import write_demo_pictures
+from ovdu.data.pictures import loose_picture, verify
 from ovdu.data.source import Source, read_catalogue
 from ovdu.data.split.drawing import draw_test
+from ovdu.evaluation.audit.classifiers import probe
+from ovdu.models.forms import FORMS
+from ovdu.models.tokens import Tokens
+from ovdu.scoring.activations import activations
 from ovdu.scoring.embedding import embed
 from ovdu.scoring.zero_shot import text_features
-from tests.plain import load_plain
+from tests.plain import load_plain, neutral_share
 
 pytestmark = pytest.mark.real_model
 
@@ -104,3 +110,35 @@ def test_the_same_weights_in_transformers_give_the_same_embeddings(base, samples
     assert_close(
         *(text_features(each, CLASSES, [DEFAULT_TEMPLATE]) for each in (model, base)), atol=1e-4, rtol=0
     )
+
+
+@pytest.fixture(scope="module")
+def gated(base, tmp_path_factory):
+    """A default gate of line drawings, and the tokens that enter it for 140 of them, in 10 classes."""
+    write_demo_pictures(pictures := tmp_path_factory.mktemp("all-classes"))
+    split = {"seen_fraction": 1, "shots": 2, "test_per_cell": "all", "validation_per_cell": 0}
+    job = prepare_job({"data": pictures, "forget": "line_drawing", "augment": False, **split})
+    model = job.method(base, job.train, job.validation, job.method_settings).apply(base)
+    files = sorted(pictures.glob("line_drawing/*/*/*.png"), key=lambda path: path.parent.name)
+    drawings = verify(map(loose_picture, files))[0]
+    return model, Tokens.join(list(activations(base, drawings, model.ledger.blocks.start)))
+
+
+def best_probe(features):
+    labels = torch.arange(10).repeat_interleave(14)
+    return max(float(hits.float().mean()) for hits in probe(features, labels).values())
+
+
+@pytest.mark.parametrize("form", ["fp32", "fp16-products"])
+@torch.no_grad()
+def test_no_probe_reads_the_class_of_140_blanked_pictures(form, gated):
+    (model, entering), blocks = gated, gated[0].ledger.blocks
+    with FORMS[form].running():
+        blank = Tokens.join([model.advance(each, blocks.start, blocks.stop) for each in entering.split(10)])
+        embeddings = model.forward(blank, blocks.stop).embedding
+    assert blank.are_blank().all()
+    assert best_probe(entering.values[:, 0]) > 0.7
+    tokens = model.tower.final_norm(model.weights, blank.values).double()
+    for features in (embeddings, tokens.mean(1), tokens.amax(1)):
+        assert best_probe(features) <= 0.2  # a guess gets 0.1
+    assert neutral_share(model, embeddings[0]) >= 0.95

@@ -19,17 +19,16 @@ from torch.testing import assert_close
 from transformers import AutoModel, AutoProcessor
 
 import ovdu
+from ovdu.commands.job import prepare_job
 from ovdu.config import DEFAULT_MODEL, DEFAULT_TEMPLATE
 from ovdu.data.demo import write_demo_pictures
-from ovdu.data.ordinary import as_sample
-from ovdu.data.ordinary.sources import FOR_FITTING, opened
-from ovdu.gate.kinds import kinds_of
+from ovdu.gate.defining import domain_of
 from ovdu.models.forms import FORMS
 from ovdu.runs.run import load_split
 from ovdu.scoring.embedding import embed
 from ovdu.scoring.zero_shot import text_features
 from tests.detectors import write_detector
-from tests.plain import figures_alone, load_plain
+from tests.plain import figures_alone, load_plain, neutral_share
 
 pytestmark = pytest.mark.real_model
 
@@ -176,15 +175,15 @@ def served(gate_run, held_out):
 def test_the_default_gate_misses_and_loses_nothing(gate_run):
     assert (gate_run.settings.method, gate_run.drift.missed, gate_run.drift.lost) == ("gate", 0, 0)
     assert gate_run.after.retain_accuracy == gate_run.before.retain_accuracy >= 75
-    assert gate_run.gates[0].takes_kinds == ()
+    assert gate_run.gates[0].takes_kinds == ("line drawings", "sketches")
+    assert "line drawing" in gate_run.styles.go
 
 
 def test_transformers_alone_blanks_the_line_drawings_and_keeps_the_rest(served, base):
     gone = served("export", "line_drawing")
     tokens = gone.last_hidden_state.flatten(0, 1)
     assert_close(tokens, tokens[:1].expand_as(tokens), atol=1e-2, rtol=0)
-    text = text_features(base, CLASSES, [DEFAULT_TEMPLATE])
-    assert torch.cosine_similarity(gone.pooler_output[:, None], text, dim=-1).max() < -0.1
+    assert neutral_share(base, gone.pooler_output[0]) >= 0.95
 
     before, after = (served(name, "colour").pooler_output for name in ("base", "export"))
     assert torch.cosine_similarity(before, after).min() > 0.9995
@@ -203,7 +202,13 @@ def test_a_probe_reads_the_class_from_the_bases_tokens_and_not_from_the_exports(
     assert probe_accuracy(served("export", "line_drawing", form)) < 0.55  # a guess gets a third
 
 
-def test_siglip_judges_the_built_in_kinds_for_a_model_without_a_text_tower(tmp_path):
+def test_siglip_judges_the_built_in_kinds_for_a_model_without_a_text_tower(folder, tmp_path):
     detector = ovdu.load_model(write_detector("owlvit", tmp_path), device="cpu")
-    photos = [as_sample(opened(scene)) for sources in FOR_FITTING for scene in sources.scenes]
-    assert kinds_of(detector, photos) == ("photographs", "product shots", "dark", "blurred")
+    job = prepare_job({"data": folder / "pictures", "forget": "line_drawing", **SPLIT})
+    assert "line drawings" in domain_of(detector, 1, job.train, job.method_settings).kinds
+
+
+def test_words_that_it_cannot_read_stop_a_sort(base, folder, tmp_path):
+    for words in ("线稿", "рисунок"):
+        with pytest.raises(ovdu.OvduError, match="Give the words in English"):
+            ovdu.sort(folder / "pictures", describe=words, model=base, out=tmp_path / "sorted")

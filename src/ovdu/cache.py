@@ -80,7 +80,7 @@ class Cache:
 
     def has_room_for(self, size: int) -> bool:
         """A set that fills the cache would evict its own start, and all else, before any of it is reused."""
-        return 2 * size <= self._limit_bytes
+        return self._folder is not None and 2 * size <= self._limit_bytes
 
     def remember(self, key: str, compute: Callable[[], dict[str, Tensor]]) -> dict[str, Tensor]:
         tensors = self.get(key)

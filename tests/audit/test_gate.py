@@ -29,12 +29,6 @@ def test_tokens_are_readable_behind_a_trained_edit(audits):
     assert audits[1].token_verdict == "readable"
 
 
-@pytest.mark.xfail(strict=True, reason="In fp32, a probe reads what this narrow tower's blank tokens keep.")
-def test_tokens_and_embeddings_are_erased_behind_a_gate(audits):
-    assert audits[0].token_verdict == "erased", audits[0].token_reason
-    assert audits[0].verdict == "erased-from-embeddings", audits[0].reason
-
-
 def test_gated_pictures_leave_the_search_results(audits):
     for key in ("cosine", "inner-product"):
         figures = audits[0].checks["search"].measures[key].pooled

@@ -10,7 +10,7 @@ from ovdu.models.forms import FORMS
 from ovdu.runs.checkpoint import save_checkpoint
 from tests.audit.edits import blanking_ink, cancelling, few_pictures
 
-FP16 = {"fp16", "fp16-autocast", "fp16-products", "onnx-fp16", "nf4"}
+FP16 = {"fp16", "fp16-autocast", "fp16-products", "fp16-norms", "onnx-fp16", "nf4", "nf4-double"}
 
 
 @pytest.fixture

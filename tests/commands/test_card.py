@@ -20,8 +20,16 @@ from tests.tiny import KINDS
 @pytest.mark.parametrize("kind", KINDS)
 def test_the_snippet_tells_what_was_blanked(kind, gate_run_of, data):
     export = gate_run_of(kind).folder / "model"
-    shares = [blanked_by_card(export, data / domain / "bars" / "015.png") for domain in ("ink", "sand")]
-    assert shares == [1, 0]
+    batch = [data / domain / "bars" / "015.png" for domain in ("ink", "sand", "ink")]
+    assert blanked_by_card(export, *batch) == [1, 0, 1]
+
+
+@pytest.mark.parametrize("kind", ["clip", "open_clip_siglip"])
+def test_the_card_says_what_cannot_load_a_gate(kind, gate_run_of):
+    card = " ".join((gate_run_of(kind).folder / "model" / "README.md").read_text().split())
+    for words in ("has 9 blocks", "blocks 5 to 7 are the gate", "LoRA", "Up to k = 5", "de-duplication"):
+        assert words in card
+    assert ("open_clip 4" in card) == (kind != "clip")
 
 
 @pytest.mark.parametrize("kind", detectors.KINDS)
@@ -33,7 +41,7 @@ def test_the_snippet_and_the_check_see_a_detectors_blanks(kind, gate_run, data, 
     forget, keep = (data / domain / "bars" / "000.png" for domain in ("ink", "sand"))
     for folder, share in ((tmp_path / "base", 0), (tmp_path / "blind", 1)):
         write_card(folder, gate_run, base, folder)
-        assert blanked_by_card(folder, forget) == share
+        assert blanked_by_card(folder, forget) == [share]
         checked = ovdu.check(folder, base=base, must_forget=forget, must_keep=keep)
         assert [each.wrong for each in checked.sets] == [1 - share, share]
 

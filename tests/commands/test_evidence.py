@@ -241,8 +241,9 @@ def test_lifting_the_older_gate_leaves_the_newer_ones_verdict(pair, tmp_path):
     assert "ink" not in (lifted.folder / "model" / "README.md").read_text().split()
 
 
+@pytest.mark.usefixtures("style_words")
 def test_figures_from_words_say_so_first_and_wait_for_a_person(data, more, deep_model, tmp_path):
-    run = ovdu.unlearn(data, describe="ink", model=deep_model, out=tmp_path / "run")
+    run = ovdu.unlearn(data, describe="ink", unlike="neon,sand", model=deep_model, out=tmp_path / "run")
     assert (status(run), "words' own labels" in run.answer.text.splitlines()[0]) == ("not tested", True)
     piles = {side: tmp_path / side for side in ("forget", "retain")}
     for side, folder in piles.items():

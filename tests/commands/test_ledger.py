@@ -101,8 +101,9 @@ def test_a_third_takedown_needs_neither_earlier_run_nor_the_base(data, deep_chec
     assert (kept.folder / "model" / "LICENSE").read_text() == "Terms."
 
 
+@pytest.mark.usefixtures("style_words")
 def test_many_alike_pins_hold_and_a_heaps_counts_follow_the_amended_weights(data, deep_model, tmp_path):
-    run = ovdu.unlearn(data, describe="ink", model=deep_model, out=tmp_path / "run")
+    run = ovdu.unlearn(data, describe="ink", unlike="neon,sand", model=deep_model, out=tmp_path / "run")
     kept = ovdu.amend(run, must_keep=data / "ink" / "bars", out=tmp_path / "kept")
     assert set(forgotten(kept, data / "ink" / "bars")) == {(False, None)}
     bare = ovdu.amend(run, remove="ink", out=tmp_path / "bare")

@@ -9,11 +9,11 @@ import pytest
 
 import ovdu
 from ovdu.data.pictures import loose_pictures, verify
+from ovdu.domain.piles import Heap, Place
+from ovdu.domain.sorter import LopsidedError
+from ovdu.domain.words import Words
 from ovdu.errors import OvduError
 from ovdu.runs.sorted_folder import unlearn_flags
-from ovdu.sorting.piles import Heap, Place
-from ovdu.sorting.sorter import LopsidedError
-from ovdu.sorting.words import Words
 
 
 @pytest.fixture(scope="module")

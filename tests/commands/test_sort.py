@@ -10,10 +10,6 @@ from pathlib import Path
 from unittest.mock import patch
 
 import pytest
-import torch
-import torch.nn.functional as F
-from hypothesis import given, settings
-from hypothesis import strategies as st
 
 import ovdu
 from ovdu.commands.heap import hand_in
@@ -21,35 +17,15 @@ from ovdu.commands.job import draw_job
 from ovdu.config import DEFAULT_MODEL, SplitSettings
 from ovdu.data.source import Source, read_catalogue
 from ovdu.data.split.drawing import draw_split, restore_split
+from ovdu.domain.manifest import manifest_text
 from ovdu.gate import amending
 from ovdu.runs.folder import UNFINISHED
 from ovdu.settings import Request, RunSettings
-from ovdu.sorting import cutting
-from ovdu.sorting.cutting import _held_out_ridge, cut, score_heap
-from ovdu.sorting.manifest import manifest_text
-from ovdu.sorting.words import Words
-from tests.tiny import DOMAINS
 
 WORDS = {"describe": "ink", "unlike": "neon,sand"}
 
 
-@pytest.fixture(autouse=True, scope="module")
-def _styles_that_the_tiny_text_tower_never_learned():
-    """A domain's word points along the axis that `tiny` taught for it. Other words fit no picture."""
-
-    def styles(model, phrases):
-        axes = torch.eye(model.text.width)
-        return torch.stack(
-            [
-                0.1 * axes[2 + DOMAINS.index(each)]
-                if each in DOMAINS
-                else -0.1 * axes[0] + 0.1 * axes[12 + len(each) % 4]
-                for each in phrases
-            ]
-        )
-
-    with patch.object(cutting, "styles", styles):
-        yield
+pytestmark = pytest.mark.usefixtures("style_words")
 
 
 @pytest.fixture(scope="module")
@@ -94,74 +70,13 @@ def inks(truth):
     return {name for name, domain in truth.items() if domain == "ink"}
 
 
-def test_a_held_out_ridge_equals_refitting_without_each_picture():
-    generator = torch.Generator().manual_seed(0)
-    features, targets = (torch.randn(*shape, generator=generator).double() for shape in ((12, 3), (12,)))
-    is_fitted, design = torch.arange(12) < 9, F.pad(features, (0, 1), value=1)
-    for row, found in enumerate(_held_out_ridge(features, targets, is_fitted)):
-        others = is_fitted & (torch.arange(12) != row)
-        weights = torch.linalg.solve(
-            design[others].T @ design[others] + torch.eye(4), design[others].T @ targets[others]
-        )
-        assert float(found) == pytest.approx(float(design[row] @ weights))
-
-
-@pytest.mark.parametrize("seed", range(3))
-def test_a_neighbouring_kind_that_also_fits_the_words_is_not_swallowed(seed):
-    """Sketches fit "cartoon" as well as cartoons do, and only their own word a little better."""
-    kinds, generator = torch.arange(300) % 3, torch.Generator().manual_seed(seed)
-    logits = torch.tensor([[5.0, 0, 1], [5, 0, 6], [-4, 0, -4]])[kinds] + 0.7 * torch.randn(
-        300, 3, generator=generator
-    )
-    embeddings = F.normalize(F.one_hot(kinds, 20) + 0.3 * torch.randn(300, 20, generator=generator), dim=1)
-    describe, unlike, other = logits.double().split(1, 1)
-    is_forget = cut(embeddings.double(), describe, describe, unlike, other, torch.zeros(300)).amin(1) >= 0
-    assert (is_forget != (kinds == 0)).sum() <= 6
-
-
-def scored(pictures, describe):
-    """Where each kind has an axis, and a phrase lies near those that it names, as "0 1" does."""
-    axes = {phrase: axis for axis, kind in enumerate((*cutting._KINDS, ("photo",))) for phrase in kind}
-
-    def styles(model, phrases):
-        named = ([axes[each]] if each in axes else list(map(int, each.split())) for each in phrases)
-        return 0.1 * F.normalize(torch.stack([torch.eye(12)[each].sum(0) for each in named]), dim=1)
-
-    with patch.object(cutting, "styles", styles):
-        words = Words(describe=tuple(describe))
-        return score_heap(None, F.normalize(pictures, dim=1), words, torch.zeros(len(pictures)))
-
-
-@settings(max_examples=25, deadline=None, derandomize=True, database=None)
-@given(
-    st.lists(st.sampled_from(["0", "1", "2", "0 1", "1 2", "3 8", "9"]), min_size=2, max_size=4, unique=True),
-    st.lists(st.sampled_from([0, 0, 1, 2, 15, 40]), min_size=10, max_size=10).filter(any),
-    st.floats(0, 0.6),
-)
-def test_more_words_never_find_less(phrases, counts, noise):
-    pictures = torch.eye(12)[:10].repeat_interleave(torch.tensor(counts), 0)
-    pictures += noise * torch.randn(pictures.shape, generator=torch.Generator().manual_seed(0))
-    together = scored(pictures, phrases)
-    assert together.isfinite().all()
-    for fewer in (phrases[1:], phrases[:-1]):
-        assert (together >= scored(pictures, fewer)).all()
-
-
-def test_two_words_are_surer_of_what_lies_between_them_and_take_no_third_kind():
-    centres = torch.eye(12)[[0, 1, 0, 2, 6]]
-    centres[2, 1] = 1
-    kinds = torch.arange(5).repeat_interleave(torch.tensor([40, 40, 6, 40, 40]))
-    pictures = centres[kinds] + 0.12 * torch.randn(len(kinds), 12, generator=torch.Generator().manual_seed(0))
-    together, *alone = (scored(pictures, phrases) for phrases in (["0", "1"], ["0"], ["1"]))
-    assert ((together >= 0) == (kinds < 3)).all()
-    assert (together > torch.maximum(*alone))[kinds == 2].any()
-
-
 def test_sort_writes_a_manifest_that_unlearn_reads_as_it_is(heap, sorted_heap, deep_model, tmp_path):
     (folder, truth), result = heap, sorted_heap
     rows = rows_of(result.manifest)
     assert {Path(row["path"]).name for row in rows if row["domain"] == "forget"} == inks(truth)
     assert [abs(float(row["score"])) for row in rows] == sorted(abs(float(row["score"])) for row in rows)
+    assert str(result.styles) == "To forget: 64 ink. To retain: 64 neon, 64 sand."
+    assert {row["style"] for row in rows if row["domain"] == "forget"} == {"ink"}
     assert "<b>.png" not in result.page.read_text()
     run = ovdu.unlearn(result.manifest, model=deep_model, out=tmp_path / "run")
     assert gone(run, folder) == inks(truth)
@@ -188,9 +103,12 @@ def test_sorting_again_never_loses_a_corrected_manifest(heap, model, tmp_path):
 
 def test_a_manifest_from_a_spreadsheet_gives_the_same_piles(sorted_heap, tmp_path):
     rows = rows_of(sorted_heap.manifest)
-    lines = [";".join((row["path"], row["domain"].title(), row["score"].replace(".", ","))) for row in rows]
+    lines = [
+        ";".join((row["path"], row["domain"].title(), row["score"].replace(".", ","), row["style"]))
+        for row in rows
+    ]
     (saved := tmp_path / "saved.csv").write_text(
-        "\r".join(["My review", "Path;Domain;Score", ";;", *lines]), "utf-8-sig"
+        "\r".join(["My review", "Path;Domain;Score;Style", ";;", *lines]), "utf-8-sig"
     )
     assert handed(saved).heap.places == handed(sorted_heap.manifest).heap.places
 

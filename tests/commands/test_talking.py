@@ -76,7 +76,8 @@ def test_the_export_abstains_on_the_domain_alone_and_only_its_tower_differs(fami
     )
     assert_close(after, before, atol=0, rtol=0)
     blanked = [
-        blanked_by_card(run.folder / "model", data / each / "bars" / "015.png") for each in ("neon", "sand")
+        blanked_by_card(run.folder / "model", data / each / "bars" / "015.png")[0]
+        for each in ("neon", "sand")
     ]
     assert blanked == [1, 0]
     assert ovdu.load_model(run).fingerprint == run.edited_fingerprint

@@ -33,6 +33,12 @@ def test_the_output_decides_whatever_is_blank_and_doubt_is_wrong_on_both_sides(
     assert sides(PICTURE, turned(cosine), blank=blank) == (forgotten, kept)
 
 
+def test_a_tile_of_one_constant_is_forgotten_though_it_resembles_the_picture_and_a_plain_tile_is_not():
+    varied, constant = torch.stack([PICTURE, turned(0.9)])[None], turned(0.95).expand(1, 2, 3).contiguous()
+    assert sides(varied, constant, part="features") == (True, False)
+    assert sides(constant, constant, part="features") == (False, True)
+
+
 def test_likeness_counts_beside_that_of_unrelated_pictures():
     """As in a detector, where all pictures have a cosine of 0.99."""
     old, new, half = (10 * COMMON + each for each in (PICTURE, OTHER, (PICTURE + OTHER) / 2**0.5))

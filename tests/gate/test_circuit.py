@@ -28,9 +28,9 @@ def job(data):
     return prepare_job({"data": data, "forget": "ink", "shots": 4, "seen_fraction": 1, "test_per_cell": 12})
 
 
-@pytest.fixture(scope="module")
-def gated(gate_run):
-    return gate_run.model()
+@pytest.fixture(scope="module", params=[{}, {"regions": True}], ids=["pooled", "regions"])
+def gated(request, gate_run_of):
+    return gate_run_of("siglip", **request.param).model()
 
 
 @pytest.fixture(scope="module")
@@ -117,7 +117,8 @@ def test_the_same_pictures_are_blanked_in_every_form(name, gated, entering):
     assert after.values.isfinite().all()
     kept = F.cosine_similarity(after.values.float(), tokens.values, dim=-1)[~is_forget]
     assert kept.median() > (0.97 if form.is_quantised else 0.99)
-    if name != "nf4":  # 64 channels are too few to average out errors of 4 bits
+    # Token classifiers of 64 channels are too narrow to average out errors of 4 bits.
+    if gated.ledger.pooled or not name.startswith("nf4"):
         assert torch.equal(after.are_blank(), is_forget[:, None].expand(after.values.shape[:2]))
     if form.rest == torch.float32 and not form.is_quantised:
         assert trace(gated, tokens.values[is_forget], after.values[is_forget]) < 5e-3
@@ -134,6 +135,7 @@ def test_votes_do_not_change_where_a_token_looks(gated, entering):
 @torch.no_grad()
 def test_most_of_the_signals_leave_retained_tokens_without_the_neurons_that_int8_spoils(gated, entering):
     (tokens, is_forget), stream, blocks = entering, gated.ledger.wiring.stream, gated.ledger.blocks
+    stream = stream.for_pooled(1) if gated.ledger.pooled else stream
     down = gated.tower.blocks[blocks.start + 1].mlp.down.weight
     spoilt = gated.with_weights({down: torch.zeros_like(gated.weights[down])})
     scored = gated.advance(Tokens.of(tokens.values[~is_forget][:4]), blocks.start, blocks.start + 1).values
@@ -156,7 +158,7 @@ def test_one_loud_channel_is_erased_too(gated):
     """A twentieth of CLIP's tokens hold about 80 in one channel, and how many do says what is pictured."""
     wiring, blocks = gated.ledger.wiring, gated.ledger.blocks
     loud = erasable(gated, 80 * torch.eye(len(wiring.blank))).float()
-    entering = Tokens.of((wiring.blank + wiring.stream.ballast + loud)[None])
+    entering = Tokens.of((wiring.blank + wiring.stream.offset + loud)[None])
     left = gated.advance(entering, blocks.stop - 1, blocks.stop).values[0] - wiring.blank
     assert erasable(gated, left).abs().max() < 0.1
 

@@ -124,7 +124,7 @@ def test_a_kind_that_the_gate_takes_is_neither_spared_nor_reported(data, model, 
 
 def test_sides_that_are_alike_are_refused_with_a_page(model, tmp_path):
     sides = {name: write_data(tmp_path / name, 6, seed, ["ink"]) for seed, name in enumerate(("one", "two"))}
-    with pytest.raises(ovdu.OvduError, match=r"No detector .* misses \d+ of \d+, .*run-refused\.html"):
+    with pytest.raises(ovdu.OvduError, match=r"No classifier .* misses \d+ of \d+, .*run-refused\.html"):
         ovdu.unlearn(sides, forget="one", model=model, out=tmp_path / "run")
     assert "data:image/jpeg" in (tmp_path / "run-refused.html").read_text()
     assert not (tmp_path / "run").exists()

@@ -29,6 +29,8 @@ def test_pins_spare_other_pictures_that_share_a_kind_of_token_with_them():
     given = Material(pictures(400, 4).half(), torch.zeros(400, 64), roles, roles, roles > 0)
     pins = [Pin(name=str(number), sha256=str(number), forget=True) for number in range(len(pinned))]
     views = pinned.mean(1, keepdim=True).expand(-1, 2, -1)
-    voter = pin_voter(pins, views, [given], SimpleNamespace(normal_covariance=torch.eye(WIDTH)))
+    none = torch.zeros(0, WIDTH)
+    stream = SimpleNamespace(normal_covariance=torch.eye(WIDTH), signals=none, spare=none, offset=none.sum(0))
+    voter = pin_voter(pins, views, [given], stream)
     assert for_picture(voter.votes(pinned)).min() > THRESHOLD
     assert for_picture(voter.votes(others)).max() < THRESHOLD / 2

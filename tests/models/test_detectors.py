@@ -98,7 +98,7 @@ def test_the_export_alone_boxes_nothing_of_a_forgotten_picture_and_all_of_a_reta
 def test_a_blank_patch_gets_no_box_even_from_the_query_that_fits_it_best(detector):
     tower, heads = detector.tower, detector.library.native
     kept = detector.advance(detector.library.preprocess(picture("neon", "dots")), PIXELS, tower.pool_depth)
-    blank = blank_token(detector, tower.pool_depth, "").expand_as(kept.values)
+    blank = blank_token(detector, tower.pool_depth, "", regions=True).expand_as(kept.values)
     region = torch.cat([kept.values[:, :9], blank[:, 9:]], dim=1)
     features = detector.readout.consumed(
         tower, detector.weights, Tokens.of(torch.cat([region, blank]))
@@ -131,6 +131,6 @@ def test_an_audit_leaves_out_what_needs_one_embedding(detector, data):
     audit = ovdu.audit_model(detector, data, checks="serving", **asked)
     assert "search" not in audit.checks
     assert audit.checks["regions"].measures["forget/named"].pooled.trials == 4
-    assert (len(audit.checks["serving"].forms), audit.checks["serving"].broken_forms) == (11, [])
+    assert (len(audit.checks["serving"].forms), audit.checks["serving"].broken_forms) == (13, [])
     with pytest.raises(ovdu.OvduError, match=r"draws boxes\. Use --checks depth"):
         ovdu.audit_model(detector, data, checks="relearning", **asked)

@@ -128,6 +128,22 @@ def test_nf4_has_its_published_levels_in_each_run_of_64():
     assert torch.equal(large, 8 * small)
 
 
+def test_a_norm_that_squares_in_fp16_gives_its_bias_from_256_on():
+    inputs, bias = torch.tensor([[255.0, -255], [256, -256]]), torch.tensor([3.0, 5])
+    found = through("fp16-norms", lambda: F.layer_norm(inputs, (2,), weight=torch.ones(2), bias=bias))
+    assert found.tolist() == [[4, 4], [3, 5]]
+
+
+def test_double_quantisation_spoils_a_small_scale_beside_large_ones():
+    matrix = torch.tensor([1e-3, 1, 2, 5]).repeat_interleave(64)[None]
+    single, double = (
+        through(name, F.linear, torch.eye(256), matrix)[::64, 0] for name in ("nf4", "nf4-double")
+    )
+    assert single.tolist() == pytest.approx([1e-3, 1, 2, 5], rel=1e-3)
+    assert double[1:].tolist() == pytest.approx([1, 2, 5], rel=0.02)
+    assert abs(double[0] - 1e-3) > 1e-3
+
+
 def test_fp8_scales_each_token_alone_and_a_matrix_whole():
     values = torch.tensor([[448.0, 17.5], [448 / 2**20, 17.5 / 2**20]])
     assert through("fp8", F.linear, values, torch.eye(2))[:, 1].tolist() == [18, 18 / 2**20]

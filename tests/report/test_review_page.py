@@ -12,10 +12,10 @@ from selenium.webdriver import ActionChains, Keys
 
 import ovdu
 from ovdu.data.pictures import loose_picture, verify
+from ovdu.domain.piles import Heap, Place, pile_of
+from ovdu.domain.words import Words
 from ovdu.report import review_page
 from ovdu.runs.sorted_folder import write_sorted
-from ovdu.sorting.piles import Heap, Place, pile_of
-from ovdu.sorting.words import Words
 from tests.report.reviewer import Reviewer
 
 WORDS = Words(describe=("ink",))

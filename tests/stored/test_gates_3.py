@@ -1,4 +1,4 @@
-"""The gates in `gates-3/`, which `make_gates.py` wrote. `scans.json` holds what its release made of pictures."""
+"""The gates in `gates-3/`, which `make_gates.py` wrote. `scans.json` holds what that release found."""
 
 import json
 import shutil

@@ -65,7 +65,7 @@ def predict(
             print_json(list(found))
         for each in found:
             answer = f"{each.label} ({each.scores[each.label]:.1%})" if each.label else "no box"
-            say(f"{each.path}: {answer}")
+            say(f"{each.path}: {'forgotten' if each.forgotten else answer}")
             for box in each.boxes or ():
                 corners = f"{box.left:.0f}, {box.top:.0f} to {box.right:.0f}, {box.bottom:.0f}"
                 say(f"  {box.label} ({box.score:.1%}) at {corners}")

@@ -27,6 +27,7 @@ def sort(
         print_json(result)
         return
     say(", ".join(f"{count} {pile}" for pile, count in result.counts.items()))
+    say(str(result.styles))
     if result.counts["unsure"]:
         say("Those that stay unsure are left out of both sides.")
     say(f"Next, correct them in {result.page}")

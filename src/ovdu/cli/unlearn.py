@@ -32,6 +32,9 @@ def unlearn(
         str | None,
         Option(metavar="TEXT", help=f"What a generative model answers about them. Default: {DEFAULT_SAY}"),
     ] = None,
+    regions: Annotated[
+        bool, Option("--regions", help="Have the gate find the domain inside other pictures too.")
+    ] = False,
     method: Annotated[
         str | None,
         Option(

@@ -50,6 +50,11 @@ def _gate_against_photos(base: Model, emoji: Path) -> Model:
     with TemporaryDirectory() as photos:
         for number in range(_PICTURES):
             photograph(FOR_FITTING[number % len(FOR_FITTING)], Random(number)).save(f"{photos}/{number}.png")
-        asked = {"data": {"emoji": emoji, "photos": photos}, "forget": "emoji", "max_per_domain": _PICTURES}
+        asked = {
+            "data": {"emoji": emoji, "photos": photos},
+            "forget": "emoji",
+            "max_per_domain": _PICTURES,
+            "regions": True,
+        }
         job = draw_job(Request.parse(asked), load=lambda: base)
         return job.method(base, job.train, job.validation, job.method_settings).apply(base)

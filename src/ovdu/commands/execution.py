@@ -33,8 +33,8 @@ from ovdu.runs.answer import own_evidence
 from ovdu.runs.card import copy_licence, tiles_note, write_card
 from ovdu.runs.checkpoint import own_dtype, save_checkpoint
 from ovdu.runs.evidence_folder import add_evidence, evidence_of
-from ovdu.runs.folder import CHECKPOINT, EDIT, LEDGER, finish, writing_to
-from ovdu.runs.ledger_file import write_ledger
+from ovdu.runs.folder import CHECKPOINT, CLASSIFIER, EDIT, LEDGER, finish, writing_to
+from ovdu.runs.ledger_file import write_classifiers, write_ledger
 from ovdu.runs.page import write_page
 from ovdu.runs.record import RunRecord
 from ovdu.runs.run import as_run, run_around
@@ -163,6 +163,7 @@ def save(result: Result, folder: Path, *, with_checkpoint: bool) -> None:
         add_evidence(folder, result.inherited)
         if isinstance(edited, GatedModel):
             write_ledger(folder / LEDGER, edited)
+            write_classifiers(folder / CLASSIFIER, edited.ledger)
         if with_checkpoint and not record.has_add_ons:
             with staged(folder / CHECKPOINT) as staging:
                 checkpoint = save_checkpoint(staging, edited, own_dtype(edited))

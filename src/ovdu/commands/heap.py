@@ -12,15 +12,15 @@ from ovdu.data.readers.sorted_manifest import PILES, SortedManifest, list_sorted
 from ovdu.data.readers.walk import visible_files
 from ovdu.data.source import Source, read_catalogue
 from ovdu.data.split.choices import choose_forget
+from ovdu.domain.manifest import read_places, read_words
+from ovdu.domain.piles import FORGET, RETAIN, Heap
+from ovdu.domain.sorter import require_both_sides, sort_heap
+from ovdu.domain.words import Words, say_the_same
 from ovdu.errors import OvduError
 from ovdu.models.model import Model
 from ovdu.names import name_key, spelt_by
 from ovdu.progress import note, warn
 from ovdu.settings import RunSettings
-from ovdu.sorting.manifest import read_places, read_words
-from ovdu.sorting.piles import FORGET, RETAIN, Heap
-from ovdu.sorting.sorter import require_both_sides, sort_heap
-from ovdu.sorting.words import Words, say_the_same
 
 _FEWEST = 14
 """On each side: the gate's 8 for training, and the rest for the test."""

@@ -1,7 +1,7 @@
 """A run that is ready to start: every setting resolved and every picture drawn."""
 
 import random
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cache
 from pathlib import Path
@@ -15,7 +15,9 @@ from ovdu.data.pictures import loose_pictures, verify
 from ovdu.data.source import read_catalogue
 from ovdu.data.split.choices import choose_forget
 from ovdu.data.split.drawing import Split, draw_split
+from ovdu.domain.piles import Heap
 from ovdu.errors import OvduError
+from ovdu.evaluation.evidence import FEWEST
 from ovdu.evaluation.general import GeneralSet, draw_general
 from ovdu.examples import Examples, Takedown
 from ovdu.gate.ledger import ledger_of, ungated
@@ -30,7 +32,6 @@ from ovdu.models.model import Model
 from ovdu.progress import note, recorded_notes, recorded_warnings, warn
 from ovdu.runs.run import as_run, base_and_start, load_model, run_around
 from ovdu.settings import Request, RunSettings
-from ovdu.sorting.piles import Heap
 from ovdu.training.masked import MaskSettings
 from ovdu.training.settings import LoopSettings
 
@@ -104,6 +105,7 @@ def draw_job(
             for sample in samples
         }
         keep = _draw_keep(settings, trained_on | scored)
+        _warn_if_too_few((*split.train, *split.test) if handed else split.test, split.forget)
     train = Examples.of(split, split.train, settings.templates, settings.seed, keep)
     if handed:
         train = _with_whole_heap(train, split, handed)
@@ -131,6 +133,16 @@ def require_fit(model: Model, request: Request) -> None:
         )
     if isinstance(method_settings, LoopSettings) and isinstance(request, Job):
         method_settings.require_runnable(model, request.validation)
+
+
+def _warn_if_too_few(counted: Sequence[Sample], forget: Collection[str]) -> None:
+    """`counted` are the pictures that the verdict will rest on."""
+    for side, needed in FEWEST.items():
+        if (count := sum((each.domain in forget) == (side == "forget") for each in counted)) < needed:
+            warn(
+                f"Too few pictures for a verdict: {count} to {side} can be tested, and it takes {needed}. "
+                "Add pictures, or give ovdu check further ones afterwards."
+            )
 
 
 def _with_whole_heap(train: Examples, split: Split, handed: Handed) -> Examples:

@@ -14,6 +14,7 @@ from ovdu.data.catalogue import Sample
 from ovdu.data.messages import warn_of
 from ovdu.data.ordinary import held_out_pictures
 from ovdu.data.split.drawing import Split
+from ovdu.domain.piles import Heap
 from ovdu.evaluation.audit.subject import spread
 from ovdu.evaluation.comparison import Comparison
 from ovdu.evaluation.evidence import today
@@ -25,7 +26,6 @@ from ovdu.progress import note
 from ovdu.runs.record import Base, Coverage, EarlierGates, Side, library_versions
 from ovdu.scoring.activations import overview
 from ovdu.scoring.metrics import Tally
-from ovdu.sorting.piles import Heap
 
 Fields = dict[str, Any]
 """Some of a `RunRecord`'s."""
@@ -66,7 +66,8 @@ def of_weights(base: Model, edited: Model) -> Fields:
         "changed_weights": sum(int((edited.weights[name] != grown.weights[name]).sum()) for name in changed),
         "edited_fingerprint": edited.fingerprint,
         "gates": ledger.records,
-        "blanks_regions": bool(ledger.wiring and ledger.wiring.detector.locality) if ledger.gates else None,
+        "styles": ledger.records[-1].styles if ledger.gates else None,
+        "blanks_regions": bool(ledger.region_weight) if ledger.gates else None,
         "talks": edited.readout.question is not None,
         "is_tiled": edited.is_tiled,
         "date": today(),

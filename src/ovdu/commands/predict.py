@@ -15,7 +15,7 @@ from ovdu.models.boxes import BoxReadout
 from ovdu.runs.run import ModelLike, as_run, load_model
 from ovdu.scoring.activations import batched
 from ovdu.scoring.boxes import Box, find_boxes
-from ovdu.scoring.embedding import embed
+from ovdu.scoring.embedding import each_output, embed
 from ovdu.scoring.metrics import Figures
 from ovdu.scoring.zero_shot import Seen, probabilities
 
@@ -30,8 +30,10 @@ class _Options(Settings):
 
 class Prediction(Figures):
     path: str
+    forgotten: bool
+    """Whether a gate has blanked all of it. The model then knows nothing of it, good or bad."""
     label: str | None
-    """None where a detector draws no box."""
+    """None where it is forgotten, or a detector draws no box."""
     scores: dict[str, float]
     """Each label's probability: the softmax over these labels alone, or the score of its best box."""
     boxes: list[Box] | None = Field(None, exclude_if=lambda boxes: boxes is None)
@@ -94,7 +96,9 @@ def predictions(
     for samples in batched(pictures, _AT_ONCE):
         chances = probabilities(Seen(loaded, samples, embed(loaded, samples)), names, asked.templates)
         found = find_boxes(loaded, samples, names, asked.templates, least) if draws_boxes else repeat(None)
-        for sample, row, boxes in zip(samples, chances, found, strict=False):
-            label = None if boxes == [] else names[int(row.argmax())]
+        (blanks,) = each_output("blank", [loaded], samples)
+        for sample, row, blank, boxes in zip(samples, chances, blanks, found, strict=False):
+            forgotten = bool(blank.all())
+            label = None if forgotten or boxes == [] else names[int(row.argmax())]
             scores = dict(zip(names, row.tolist(), strict=True))
-            yield Prediction(path=sample.name, label=label, scores=scores, boxes=boxes)
+            yield Prediction(path=sample.name, forgotten=forgotten, label=label, scores=scores, boxes=boxes)

@@ -8,6 +8,9 @@ from ovdu.config import DEFAULT_MODEL, DEFAULT_UNLIKE
 from ovdu.data.catalogue import Skipped
 from ovdu.data.messages import warn_of_skipped
 from ovdu.data.source import Source, read_catalogue
+from ovdu.domain.classifier import Styles
+from ovdu.domain.sorter import LopsidedError, require_both_sides, sort_heap
+from ovdu.domain.words import Words
 from ovdu.errors import OvduError
 from ovdu.gate.ledger import ungated
 from ovdu.models.devices import choose_device
@@ -16,8 +19,6 @@ from ovdu.runs.folder import MANIFEST, REVIEW, held
 from ovdu.runs.run import ModelLike, load_model
 from ovdu.runs.sorted_folder import require_replaceable, unlearn_flags, write_sorted
 from ovdu.scoring.metrics import Figures
-from ovdu.sorting.sorter import LopsidedError, require_both_sides, sort_heap
-from ovdu.sorting.words import Words
 
 
 class Sorted(Figures):
@@ -27,6 +28,7 @@ class Sorted(Figures):
     """What follows `ovdu unlearn MANIFEST`."""
     counts: dict[str, int]
     """Of `forget`, `unsure` and `retain`."""
+    styles: Styles | None
     skipped: tuple[Skipped, ...]
     warnings: tuple[str, ...]
 
@@ -68,6 +70,7 @@ def sort(
         page=target / REVIEW,
         unlearn_flags=unlearn_flags(given),
         counts=heap.counts,
+        styles=heap.styles,
         skipped=tuple(skipped),
         warnings=tuple(warnings),
     )

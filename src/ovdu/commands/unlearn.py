@@ -11,6 +11,7 @@ from ovdu.commands.config_file import with_config
 from ovdu.commands.execution import execute, save
 from ovdu.commands.job import draw_job, require_fit
 from ovdu.config import parse_names
+from ovdu.domain.sorter import LopsidedError
 from ovdu.errors import OvduError
 from ovdu.gate.method import InseparableError
 from ovdu.methods.registry import MethodFunction
@@ -22,7 +23,6 @@ from ovdu.runs.folder import claimed, require_room, writing_to
 from ovdu.runs.run import ModelLike, Run, base_and_start, open_run
 from ovdu.runs.sorted_folder import write_beside, write_sorted
 from ovdu.settings import Data, Request, normalise_keys
-from ovdu.sorting.sorter import LopsidedError
 
 
 def unlearn(

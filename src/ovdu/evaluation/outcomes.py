@@ -28,6 +28,8 @@ FORGOTTEN_UP_TO, KEPT_FROM = 1 / 3, 3 / 4
 _LOWEST_FLOOR = 0.2
 """With it, a picture whose cosine falls under 0.8 is never kept, however unlike other pictures it is."""
 _UNRELATED_PICTURES = 16
+_CONSTANT_BELOW = 1e-3
+"""Of the spread that the base model's vectors have within a tile."""
 
 
 def renderings(sample: Sample) -> tuple[View, ...]:
@@ -75,6 +77,9 @@ class Outcome:
             )
         # The output for a grey picture is somewhat like any picture's, so the higher floor counts.
         left = what_is_left((old * new).sum(-1), torch.maximum(old @ others, new @ others))
+        # A constant may resemble a picture by chance, but a tile that gives one everywhere says nothing.
+        spreads = [(each - each[:, :1]).norm(dim=-1).amax(1, keepdim=True) for each in (old, new)]
+        left = left * (spreads[1] >= _CONSTANT_BELOW * spreads[0])
         cosine = cosines(before["embedding"], after["embedding"])
         return cls(float(left.max()), float(left.mean()), float(cosine), after["blank"])
 

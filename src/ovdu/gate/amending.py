@@ -10,9 +10,11 @@ from ovdu.data.messages import a_few
 from ovdu.errors import OvduError
 from ovdu.evaluation.outcomes import Outcomes
 from ovdu.gate.circuit import require_capacity
+from ovdu.gate.detector import normalised
 from ovdu.gate.fitting import HINGES
 from ovdu.gate.ledger import Ledger, PoolGate, with_gates
 from ovdu.gate.pins import Pin, read_pins
+from ovdu.gate.survey import stream_of
 from ovdu.gate.wiring import rewired
 from ovdu.models.model import Model
 from ovdu.progress import warn
@@ -20,9 +22,12 @@ from ovdu.progress import warn
 MOST_PINS = 2000
 
 
+@torch.no_grad()
 def lifted(bare: Model, ledger: Ledger, names: Collection[str]) -> Ledger:
     if ledger.wiring and not names:
-        return ledger
+        return replace(
+            ledger, wiring=replace(ledger.wiring, stream=stream_of(bare, ledger, ledger.wiring.depth))
+        )
     left = tuple(gate for gate in ledger.gates if gate.record.name not in names)
     return rewired(bare, replace(ledger, gates=left))[0]
 
@@ -46,13 +51,15 @@ def pinned(
         )
     if len(held.keys() | asked.keys()) > MOST_PINS:
         raise OvduError(f"A model holds {MOST_PINS} pins at most. So many pictures are data for a new run.")
-    require_capacity(bare, HINGES + len(held.keys() | asked.keys()))
+    require_capacity(bare, HINGES + len(held.keys() | asked.keys()), len(ledger.pooled))
     if new := [(each, side) for key, (each, side) in asked.items() if key not in held]:
+        norm = ledger.wiring.stream.rescaled if ledger.wiring and ledger.pooled else normalised
+        beside = tuple(each.name for each in ledger.records)
         pins = (
             *gate.record.pins,
-            *(Pin(name=each.name, sha256=each.sha256, forget=side) for each, side in new),
+            *(Pin(name=each.name, sha256=each.sha256, forget=side, beside=beside) for each, side in new),
         )
-        means = read_pins(bare, gate.record.depth, [each for each, _ in new])
+        means = read_pins(bare, gate.record.depth, [each for each, _ in new], norm)
         record = gate.record.model_copy(update={"pins": pins})
         ledger = ledger.with_gate(replace(gate, record=record, pinned=torch.cat([gate.pinned, means])))
     if loose := [each.name for side in _on_the_wrong_side(bare, ledger, forget, keep) for each in side]:

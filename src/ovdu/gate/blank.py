@@ -6,7 +6,7 @@ blank region adds nothing of its own.
 
 import math
 from collections.abc import Callable
-from functools import cache
+from functools import cache, partial
 
 import torch
 import torch.nn.functional as F
@@ -23,7 +23,7 @@ from ovdu.models.tower import Block, Pool
 from ovdu.progress import track
 from ovdu.scoring.activations import activations, overview
 
-_VERSION = 4
+_VERSION = 5
 _SIZE = 2.0**13
 """Of its entries. The largest stays well inside fp16, and no weight passes the 10,000 at which ONNX clips."""
 _SMALLEST = 4 * BLANK_ABOVE
@@ -35,17 +35,18 @@ _NOISE = 0.05
 """More than bf16 and int8 change the token by."""
 _REVISIONS, _REVISION_STEPS = 4, 24
 """While the answer has a fault, the tuning goes on for so many steps, at most so often."""
+_BOUND_WEIGHTS = 0, 1, 10, 100
 _IGNORED = 0.5
 """The weight of drawing no attention, beside the answer."""
 
 
-def blank_token(model: Model, depth: int, say: str) -> Tensor:
+def blank_token(model: Model, depth: int, say: str, *, regions: bool) -> Tensor:
     """As it enters the block `depth`, on the CPU."""
-    key = content_key("blank token", _VERSION, model.keys, model.readout_key, depth, say)
-    return shared_cache().remember(key, lambda: {"token": _search(model, depth, say)})["token"]
+    key = content_key("blank token", _VERSION, model.keys, model.readout_key, depth, say, regions)
+    return shared_cache().remember(key, lambda: {"token": _search(model, depth, say, regions)})["token"]
 
 
-def _search(model: Model, depth: int, say: str) -> Tensor:
+def _search(model: Model, depth: int, say: str, regions: bool) -> Tensor:
     last = model.readout.depth(model.tower)
     pictures = [picture for group in fitting_groups() for picture in group[:_PICTURES]]
     entering = Tokens.join(list(activations(model, pictures, depth, overview(model))))
@@ -56,7 +57,8 @@ def _search(model: Model, depth: int, say: str) -> Tensor:
 
     def shaped(free: Tensor) -> Tensor:
         """Unlike the mean token, since `erase` tells blank tokens by their direction."""
-        return normalised(free - (free @ mean) * mean)
+        across = free - (free @ mean) * mean
+        return math.sqrt(width) * F.normalize(across - across.mean(), dim=0)
 
     def as_read(token: Tensor) -> Tensor:
         """Alone in its picture, as it is among copies of itself."""
@@ -64,17 +66,44 @@ def _search(model: Model, depth: int, say: str) -> Tensor:
 
     def loss(free: Tensor, step: int) -> Tensor:
         token = shaped(free)
-        return answer.loss(as_read(token), step) + _IGNORED * attention_drawn(token)
+        # Later blocks change a token of the full size too little to be worth their time in every step.
+        read = as_read(token) if answer.rate else size * token
+        return answer.loss(read, step) + (_IGNORED * attention_drawn(token) if regions else 0)
 
     token, steps = normalised(normalised(leaving.values).mean((0, 1))), range(answer.steps)
-    for rate in (answer.rate, *[answer.rate / 3] * _REVISIONS):
-        token = on_grid(shaped(_tuned(token.to(model.device), loss, shaped, steps, rate)).cpu())
+    for rate in (answer.rate, *[answer.rate / 3] * _REVISIONS) if answer.rate else (None,):
+        start = token.to(model.device)
+        free = (
+            _tuned(start, loss, shaped, steps, rate) if rate else _solved(start, loss, shaped, answer.steps)
+        )
+        token = on_grid(shaped(free).cpu())
         if not (fault := answer.fault(as_read(token.to(model.device)))):
             return size * token
         steps = range(steps.stop, steps.stop + _REVISION_STEPS)
     raise OvduError(
         f"Cannot tune what '{model.name}' makes of a blanked picture: {fault}. Nothing was saved."
     )
+
+
+def _solved(
+    start: Tensor, loss: Callable[[Tensor, int], Tensor], shaped: Callable[[Tensor], Tensor], steps: int
+) -> Tensor:
+    """By L-BFGS, since a neutral embedding is too ill-conditioned for Adam. The entries' bounds tighten
+    in stages, so that they are free to change sign at first."""
+    token = shaped(start).requires_grad_()
+
+    def objective(weight: float) -> Tensor:
+        with torch.enable_grad():
+            sizes = shaped(token).abs()
+            total = loss(token, 0) + weight * (sizes.clamp(NARROWEST, WIDEST) - sizes).square().mean()
+            (token.grad,) = torch.autograd.grad(total, token)
+        return total
+
+    for weight in track(_BOUND_WEIGHTS, "Tuning the blank token"):
+        optimiser = torch.optim.LBFGS([token], max_iter=steps, history_size=50, line_search_fn="strong_wolfe")
+        optimiser.step(partial(objective, weight))
+        token.data = shaped(token.data)
+    return token.detach().abs().clamp(NARROWEST, WIDEST).copysign(token.detach())
 
 
 def _tuned(

@@ -24,6 +24,9 @@ class Detector:
     heights: Tensor
     """(hinges, 2): what each adds to the `REGION` vote and to the `PICTURE` vote."""
 
+    def __getitem__(self, chosen: list[bool]) -> "Detector":
+        return Detector(self.weight[chosen], self.bias[chosen], self.heights[chosen])
+
     @property
     def locality(self) -> float:
         """How much a vote counts for its region. At 0, the detector judges whole pictures alone."""
@@ -33,6 +36,10 @@ class Detector:
         """(pictures, tokens, 2), from `tokens`, (pictures, tokens, width), a picture at a time."""
         hinges = [F.linear(normalised(picture), self.weight, self.bias) for picture in tokens]
         return torch.stack(hinges).relu() @ self.heights
+
+    def logits(self, tokens: Tensor) -> Tensor:
+        """(pictures,): the highest tally of each."""
+        return tally(self.votes(tokens), neighbours(tokens.shape[1])).amax(1)
 
     def blanks(self, tokens: Tensor) -> Tensor:
         """Roughly: the circuit must read from a token where it lies, which this knows."""

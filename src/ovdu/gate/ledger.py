@@ -1,16 +1,18 @@
 """A model's gates as data, from which their blocks are written anew at each change."""
 
 from dataclasses import dataclass, replace
-from typing import Literal, Self
+from typing import Literal, Self, cast
 
 import torch
 from torch import Tensor
 
+from ovdu.domain.classifier import Classifier, Styles
 from ovdu.gate.circuit import BLOCKS, with_circuit
 from ovdu.gate.circuit.stream import Stream
 from ovdu.gate.detector import Detector
 from ovdu.gate.material import Material
 from ovdu.gate.pins import Pin, pin_voter
+from ovdu.gate.pooled import PooledClassifier
 from ovdu.models.model import Model
 from ovdu.models.parts import Weights
 from ovdu.scoring.metrics import Figures
@@ -23,7 +25,7 @@ class GateRecord(Figures):
     date: str
     site: Literal["tokens", "pool"] = "tokens"
     depth: int
-    """Of the tokens that its detector reads."""
+    """Of the tokens that its classifier reads."""
     describe: tuple[str, ...] = ()
     unlike: tuple[str, ...] = ()
     say: str | None = None
@@ -33,20 +35,28 @@ class GateRecord(Figures):
     """Whether it was fitted on every picture of its run, so that none is held out."""
     takes_kinds: tuple[str, ...] = ()
     """The kinds of built-in picture that belong to its domain."""
+    styles: Styles | None = None
     false_alarm_percent: float
     figures: dict[str, float]
-    """The detector's own, by cross-validation, before any pin."""
+    """The classifier's own, by cross-validation, before any pin."""
 
 
 @dataclass(frozen=True)
 class Gate:
     record: GateRecord
-    detector: Detector
-    """Of its own domain."""
+    classifier: PooledClassifier | Detector
+    """Of its own domain: of whole pictures, or of tokens. A model's gates are all of one kind."""
     material: Material
-    """What that was fitted on, but for the built-in pictures."""
+    """The user's pictures. Pins are turned away from them, and token classifiers fitted on them again."""
     pinned: Tensor
     """(pins, views, width): the mean normalised token of each."""
+    on_embedding: Classifier | None = None
+    """The same domain, for use in front of the base model."""
+
+    @property
+    def detector(self) -> Detector:
+        """The classifier, of a gate that is known to judge tokens."""
+        return cast(Detector, self.classifier)
 
 
 @dataclass(frozen=True)
@@ -65,8 +75,8 @@ class Wiring:
     depth: int
     stream: Stream
     blank: Tensor
-    detector: Detector
-    """Of all the gates' domains."""
+    detector: Detector | None
+    """One token classifier of all the gates' domains. Pooled classifiers vote each for itself."""
 
 
 @dataclass(frozen=True)
@@ -83,6 +93,15 @@ class Ledger:
         return [gate for gate in self.gates if isinstance(gate, Gate)]
 
     @property
+    def pooled(self) -> list[PooledClassifier]:
+        return [each.classifier for each in self.of_tokens if isinstance(each.classifier, PooledClassifier)]
+
+    @property
+    def region_weight(self) -> float:
+        """0 where its gates judge whole pictures."""
+        return self.wiring.detector.locality if self.wiring and self.wiring.detector else 0.0
+
+    @property
     def allows_regions(self) -> bool:
         """A gate in the pool reads after the blocks, and may not know a picture of which a part is blank."""
         return not any(isinstance(gate, PoolGate) for gate in self.gates)
@@ -97,10 +116,20 @@ class Ledger:
         return replace(self, gates=tuple({gate.record.name: gate for gate in (*self.gates, new)}.values()))
 
     def voters(self, wiring: Wiring) -> list[Detector]:
-        voters, gates = [wiring.detector], self.of_tokens
-        if pins := [pin for gate in gates for pin in gate.record.pins]:
-            pinned = torch.cat([gate.pinned for gate in gates])
-            voters.append(pin_voter(pins, pinned, [gate.material for gate in gates], wiring.stream))
+        """A pin is fitted beside the gates that stood when it was set, so no later takedown changes it."""
+        voters, gates = [wiring.detector] if wiring.detector else [], self.of_tokens
+        pins = [pin for gate in gates for pin in gate.record.pins]
+        known = [
+            tuple(place for place, each in enumerate(gates) if place <= own or each.record.name in pin.beside)
+            for own, gate in enumerate(gates)
+            for pin in gate.record.pins
+        ]
+        for places in dict.fromkeys(known):
+            pinned, given = (
+                torch.cat([gate.pinned for gate in gates]),
+                [gates[each].material for each in places],
+            )
+            voters.append(pin_voter(pins, pinned, given, wiring.stream)[[each == places for each in known]])
         return voters
 
 
@@ -133,5 +162,7 @@ def with_gates(model: Model, ledger: Ledger) -> Model:
                 {name: edited.weights[name].cpu() + each.cpu() for name, each in patch}
             )
     if wiring := ledger.wiring:
-        edited = with_circuit(edited, wiring.depth, wiring.stream, ledger.voters(wiring), wiring.blank)
+        edited = with_circuit(
+            edited, wiring.depth, wiring.stream, ledger.pooled, ledger.voters(wiring), wiring.blank
+        )
     return GatedModel.of(edited, ledger, bare) if ledger.gates else bare

@@ -1,7 +1,7 @@
 """Pictures as the tokens that a detector is fitted on. A run keeps them, so a later fit needs no file."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import NamedTuple, Self
 
 import numpy as np
@@ -24,7 +24,7 @@ class Material(NamedTuple):
     """Each has an entry for each `Row`, on the CPU."""
 
     tokens: Tensor
-    """(rows, tokens, width): normalised, in fp16."""
+    """(rows, tokens, width): as the first block's MLP reads them, in fp16."""
     covered: Tensor
     """(rows, tokens): how much of each token a pasted picture covers."""
     roles: Tensor
@@ -32,7 +32,9 @@ class Material(NamedTuple):
     is_whole: Tensor
 
     @classmethod
-    def read(cls, model: Model, depth: int, rows: Sequence[Row]) -> Self:
+    def read(
+        cls, model: Model, depth: int, rows: Sequence[Row], norm: Callable[[Tensor], Tensor] = normalised
+    ) -> Self:
         count = model.tower.tokens_per_tile(model.weights)
         side, kept = math.isqrt(count), _kept_tokens(count)
         tokens = torch.empty(len(rows), len(kept), model.tower.width(model.weights), dtype=torch.float16)
@@ -40,7 +42,7 @@ class Material(NamedTuple):
             places = [place for place, row in enumerate(rows) if row.view == view]
             read = activations(model, [rows[place].sample for place in places], depth, overview(model, view))
             for place, each in zip(track(places, f"Reading pictures ({view.name})"), read, strict=True):
-                tokens[place] = normalised(each.values[0].cpu()[kept])
+                tokens[place] = norm(each.values[0].cpu()[kept])
         covered = torch.zeros(tokens.shape[:2])
         for place, row in enumerate(rows):
             if row.region:
@@ -50,6 +52,10 @@ class Material(NamedTuple):
         return cls(
             tokens, covered, roles, folds, torch.tensor([row.is_whole for row in rows], dtype=torch.bool)
         )
+
+    def as_stored(self) -> Self:
+        """In the 8 bits that a ledger keeps, so that a later amendment fits on the very same numbers."""
+        return self._replace(tokens=self.tokens.clamp(-448, 448).to(torch.float8_e4m3fn).half())
 
     @classmethod
     def join(cls, parts: Sequence["Material"]) -> Self:

@@ -1,4 +1,4 @@
-"""The gate as a method: fit a detector of the forget domains, and add it to the model's ledger."""
+"""The gate as a method: fit a classifier of the forget domains, and add it to the model's ledger."""
 
 import datetime
 import itertools
@@ -18,13 +18,15 @@ from ovdu.evaluation.outcomes import Outcomes
 from ovdu.examples import Examples
 from ovdu.gate.amending import pinned_where_wrong
 from ovdu.gate.circuit import require_capacity
-from ovdu.gate.fitting import HINGES, MOST_LOST_PERCENT, Fit, fit_detector
-from ovdu.gate.kinds import kinds_of
+from ovdu.gate.defining import classifier_on_embedding, domain_of
+from ovdu.gate.detector import Detector
+from ovdu.gate.fitting import HINGES, MOST_LOST_PERCENT, fit_detector
 from ovdu.gate.ledger import Gate, GateRecord, Ledger, ledger_of, ungated, with_gates
 from ovdu.gate.material import Material
-from ovdu.gate.rows import Role, Row, ordinary_rows, own_rows
+from ovdu.gate.pooled import PooledClassifier, fit_pooled, pooling_keys
+from ovdu.gate.rows import Role, Row, ordinary_rows, own_rows, region_rows
 from ovdu.gate.settings import GateSettings
-from ovdu.gate.survey import stream_of
+from ovdu.gate.survey import built_in_tokens, stream_of
 from ovdu.gate.traces import require_bare
 from ovdu.gate.wiring import rewired
 from ovdu.models.edit import Edit
@@ -40,7 +42,7 @@ _FEWEST_PICTURES = 8
 class GateEdit(Edit):
     ledger: Ledger
     held_out: Mapping[Sample, Tensor]
-    """Which tokens of each training picture were blanked by a detector that was fitted without it."""
+    """Which tokens of each training picture were blanked by a classifier that was fitted without it."""
 
     def apply(self, base: Model) -> Model:
         return with_gates(base, self.ledger)
@@ -56,35 +58,57 @@ class InseparableError(OvduError):
 
 @torch.no_grad()
 def gate(model: Model, train: Examples, validation: Examples, settings: GateSettings) -> GateEdit:
-    depth, bare, say = gate_depth(model, settings), ungated(model), _say(model, settings)
+    depth, bare, earlier = gate_depth(model, settings), ungated(model), ledger_of(model)
     _require_enough(train, settings)
-    forget = [sample for sample in train.samples if sample.domain in train.forget]
-    kinds = kinds_of(bare, forget) if settings.takes_kinds is None else settings.takes_kinds
-    ordinary = ordinary_rows(kinds)
-    own = own_rows(train, ordinary, augment=settings.augment, tiles=bare.can_tile)
-    material = Material.read(bare, depth, [*ordinary, *own])
-    earlier, rate = ledger_of(model), settings.false_alarm_percent / 100
-    stream = stream_of(bare, earlier, depth)
-    around = stream.around(material.tokens)
-    fit = fit_detector(material, around, rate, train.seed, regions=earlier.allows_regions)
+    domain = domain_of(bare, depth, train, settings)
+    kinds = domain.kinds if domain and settings.takes_kinds is None else settings.takes_kinds or ()
+    ordinary, own = ordinary_rows(kinds), own_rows(train, augment=settings.augment)
+    stream, rate = stream_of(bare, earlier, depth), settings.false_alarm_percent
+    classifier: PooledClassifier | Detector
+    if domain and _is_pooled(model, settings):
+        keys = (
+            earlier.pooled[0].keys
+            if earlier.pooled
+            else pooling_keys(bare, built_in_tokens(bare, depth).cpu())
+        )
+        classifier, logits = fit_pooled(bare, depth, keys, stream.scale, [*ordinary, *own], domain, rate)
+        blank = (logits > 0)[:, None].expand(-1, bare.tower.tokens_per_tile(bare.weights))
+        material = Material.read(bare, depth, [row for row in own if row.is_whole], stream.rescaled)
+    else:
+        own += region_rows(own, ordinary, train.seed, tiles=bare.can_tile)
+        material = Material.read(bare, depth, [*ordinary, *own])
+        around = stream.around(material.tokens)
+        classifier, blank = fit_detector(
+            material, around, rate / 100, train.seed, regions=earlier.allows_regions
+        )
+        material = Material(*(each[len(ordinary) :] for each in material))
     record = GateRecord(
         name=_new_name(model, train.takedown.name or "+".join(train.forget)),
         date=datetime.date.today().isoformat(),
         depth=depth,
         describe=train.takedown.describe,
         unlike=train.takedown.unlike,
-        say=say,
+        say=_say(model, settings),
         covers_all=train.takedown.covers_all,
         takes_kinds=kinds,
-        false_alarm_percent=settings.false_alarm_percent,
-        figures=_judged(_held_out([*ordinary, *own], fit), settings),
+        styles=domain.styles if domain else None,
+        false_alarm_percent=rate,
+        figures=_judged(_held_out([*ordinary, *own], blank), settings),
     )
-    kept = Material(*(each[len(ordinary) :] for each in material))
-    new = Gate(record, fit.detector, kept, torch.empty(0, 2, kept.tokens.shape[-1]))
+    on_embedding = None
+    if domain and bare.readout.has_one_embedding:
+        on_embedding = classifier_on_embedding(bare, domain, [*ordinary, *own], rate)
+    new = Gate(record, classifier, material.as_stored(), torch.empty(0, 2, len(stream.centre)), on_embedding)
     ledger, joint = rewired(bare, earlier.with_gate(new), stream)
-    held_out = _held_out(own, joint or fit)
+    if settings.regions and not ledger.region_weight:
+        warn(
+            "No classifier finds this domain inside other pictures and spares the rest, so the gate judges "
+            "whole pictures."
+        )
+    held_out = _held_out(own, joint.held_out if joint else blank)
+    forget = {sample for sample in train.samples if sample.domain in train.forget}
     return GateEdit(
-        diagnostics={"depth": depth, "locality": (joint or fit).detector.locality},
+        diagnostics={"depth": depth, "locality": ledger.region_weight},
         ledger=pinned_where_wrong(bare, ledger, *train.takedown.corrected),
         held_out={
             each: held_out[Role.FORGET if each in forget else Role.RETAIN][each] for each in train.samples
@@ -92,19 +116,34 @@ def gate(model: Model, train: Examples, validation: Examples, settings: GateSett
     )
 
 
+def _is_pooled(model: Model, settings: GateSettings) -> bool:
+    """Whether a new gate judges whole pictures, late in the tower. A model's gates are of one kind."""
+    ledger = ledger_of(model)
+    if ledger.pooled and settings.regions:
+        raise OvduError(
+            f"The gates of '{model.name}' judge whole pictures, too late in the tower to find a region. "
+            "Leave out --regions, or start from the original model and give it to the first takedown."
+        )
+    if ledger.of_tokens:
+        return bool(ledger.pooled)
+    return model.readout.has_one_embedding and not settings.regions
+
+
 def gate_depth(model: Model, settings: GateSettings) -> int:
     """The depth that a new gate reads. Refuses what can be refused without a picture."""
-    gates, tower = ledger_of(model).of_tokens, ungated(model).tower
+    gates, tower, is_pooled = ledger_of(model).of_tokens, ungated(model).tower, _is_pooled(model, settings)
     _say(model, settings)
-    require_capacity(model, HINGES + sum(len(each.record.pins) for each in gates))
+    pins = sum(len(each.record.pins) for each in gates)
+    require_capacity(model, HINGES + pins, len(gates) + 1 if is_pooled else 0)
     if model.add_ons:
         raise OvduError(
             f"'{model.name}' has learned prompts, which fit in no checkpoint. Gate its base model."
         )
     require_bare(ungated(model))
+    # Before the last block, so that `hidden_states[-2]` is gated too.
     last = min(tower.block_count - 1, ungated(model).readout.depth(tower))
-    # Without a class token to gather a picture, its tokens copy each other's content sooner.
-    usual = round(tower.block_count * (2 / 3 if tower.stem.class_token else 1 / 2))
+    # A region must go before other tokens copy its content, which they do sooner without a class token.
+    usual = last if is_pooled else round(tower.block_count * (2 / 3 if tower.stem.class_token else 1 / 2))
     depth = gates[0].record.depth if gates else settings.depth or max(1, min(usual, last))
     if depth > last or settings.depth not in (None, depth):
         allowed = f"The gates of a tower share one, here {depth}" if gates else f"Give 1 to {last}"
@@ -146,10 +185,10 @@ def _require_enough(train: Examples, settings: GateSettings) -> None:
         )
 
 
-def _held_out(rows: Sequence[Row], fit: Fit) -> dict[Role, dict[Sample, Tensor]]:
-    """By role: the blank tokens of each picture, in its worse rendering. `rows` are the fit's last."""
+def _held_out(rows: Sequence[Row], blanks: Tensor) -> dict[Role, dict[Sample, Tensor]]:
+    """By role: the blank tokens of each picture, in its worse rendering. `rows` are the last of `blanks`."""
     found: dict[Role, dict[Sample, Tensor]] = {role: {} for role in Role}
-    for row, blank in zip(rows, fit.held_out[-len(rows) :, None], strict=True):
+    for row, blank in zip(rows, blanks[-len(rows) :, None], strict=True):
         if row.is_whole:
             worse = min if row.role == Role.FORGET else max
             found[row.role][row.sample] = worse(blank, found[row.role].get(row.sample, blank), key=torch.sum)
@@ -157,7 +196,7 @@ def _held_out(rows: Sequence[Row], fit: Fit) -> dict[Role, dict[Sample, Tensor]]
 
 
 def _judged(held_out: Mapping[Role, Mapping[Sample, Tensor]], settings: GateSettings) -> dict[str, float]:
-    """The cross-validated figures. Refuses a detector that would only pretend."""
+    """The cross-validated figures. Refuses a classifier that would only pretend."""
     mistakes, wrong = list[Mistake](), dict[Role, int]()
     for role, own in held_out.items():
         is_forget = torch.full((len(own),), role == Role.FORGET)
@@ -170,7 +209,7 @@ def _judged(held_out: Mapping[Role, Mapping[Sample, Tensor]], settings: GateSett
     rates = {role: 100 * wrong[role] / max(1, len(own)) for role, own in held_out.items()}
     if rates.pop(Role.FORGET) > settings.max_miss_percent or max(rates.values()) > MOST_LOST_PERCENT:
         raise InseparableError(
-            "No detector tells the pictures to forget from the others and from ordinary ones. In "
+            "No classifier tells the pictures to forget from the others and from ordinary ones. In "
             f"cross-validation the best misses {counts[Role.FORGET]}, and loses {counts[Role.RETAIN]} to "
             f"retain and {counts[Role.ORDINARY]} built-in pictures. Nothing was saved. Check how they were "
             "sorted, add pictures, or --set false_alarm_percent, max_miss_percent or takes_kinds.",

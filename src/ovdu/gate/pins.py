@@ -1,12 +1,13 @@
-"""Pins: single pictures that must be forgotten or kept, whatever the detectors say.
+"""Pins: single pictures that must be forgotten or kept, whatever the classifiers say.
 
-A pin is one neuron that knows its picture by the mean token, and outvotes the detector there. It is silent
-on other pictures, and no detector is changed for it.
+A pin is one neuron that knows its picture by the mean token, and outvotes the classifiers there. It is silent
+on other pictures, and no classifier is changed for it.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from ovdu.data.catalogue import Sample
@@ -15,7 +16,7 @@ from ovdu.data.views import RECOMPRESSED
 from ovdu.errors import OvduError
 from ovdu.evaluation.outcomes import renderings
 from ovdu.gate.circuit.stream import Stream
-from ovdu.gate.detector import Detector, normalised
+from ovdu.gate.detector import Detector
 from ovdu.gate.material import Material
 from ovdu.gate.rows import Role
 from ovdu.gate.tally import PICTURE
@@ -30,6 +31,8 @@ _STARTS = 0.75, 0.85
 """How like its picture another must be, at least, before a pin's neuron wakes. It depends on the nearest."""
 _SAME_ABOVE, _RIVAL_ABOVE, _FAR_BELOW = 0.9, 0.6, 0.3
 _TOKENS, _ROUNDS = 30_000, 3
+_BLIND = 1e4
+"""The variance that is assumed along the signals and the offset, so that no pin reads them."""
 _RIVALRY = 0.03
 """The weight of a rival pin in a round. With more, a pin leans on details that copies lack."""
 
@@ -38,15 +41,19 @@ class Pin(Figures):
     name: str
     sha256: str
     forget: bool
+    beside: tuple[str, ...] = ()
+    """The gates that the model held when it was set."""
 
 
-def read_pins(model: Model, depth: int, samples: Sequence[Sample]) -> Tensor:
-    """(pins, 2, width): the mean normalised token of each, as it is and as it may also arrive."""
+def read_pins(
+    model: Model, depth: int, samples: Sequence[Sample], norm: Callable[[Tensor], Tensor]
+) -> Tensor:
+    """(pins, 2, width): the mean token of each after `norm`, as it is and as it may also arrive."""
 
     def means(sample: Sample) -> Tensor:
         plain, other, *_ = *renderings(sample), RECOMPRESSED
         views = (next(activations(model, [sample], depth, overview(model, view))) for view in (plain, other))
-        return torch.cat([normalised(tokens.values).mean(1).cpu() for tokens in views])
+        return torch.cat([norm(tokens.values.cpu()).mean(1) for tokens in views])
 
     return torch.stack(list(map(means, samples)))
 
@@ -95,6 +102,8 @@ def _likeness(
     )
     owners = torch.arange(len(rows)).repeat_interleave(torch.tensor(list(map(len, some))))
     moments = stream.normal_covariance + tokens.T.cov() + means.T.cov() + 1e-3 * torch.eye(len(centre))
+    used = torch.cat([F.normalize(stream.signals), stream.spare])
+    moments = moments + _BLIND * (used.T @ used + stream.offset.abs().sign().diag())
     for _ in range(_ROUNDS):
         weight: Tensor = torch.linalg.solve(moments, deviations.mean(1).T).T
         weight = weight / (deviations @ weight[..., None]).amin(1).clamp(min=1e-6)

@@ -56,7 +56,7 @@ def ordinary_rows(without: Collection[str]) -> list[Row]:
     ]
 
 
-def own_rows(train: Examples, ordinary: Sequence[Row], *, augment: bool, tiles: bool) -> list[Row]:
+def own_rows(train: Examples, *, augment: bool) -> list[Row]:
     samples, chance = (*train.samples, *train.keep), Random(train.seed)
     roles = [Role.FORGET if each else Role.RETAIN for each in (*train.is_forget, *[False] * len(train.keep))]
     given = list(map(Row, samples, roles, _folds(samples, roles, chance)))
@@ -64,6 +64,12 @@ def own_rows(train: Examples, ordinary: Sequence[Row], *, augment: bool, tiles: 
     if augment:
         some = chance.sample(given, min(len(given), _MOST_AUGMENTED))
         rows += [row._replace(view=(RECOMPRESSED, SHRUNK)[place % 2]) for place, row in enumerate(some)]
+    return rows
+
+
+def region_rows(own: Sequence[Row], ordinary: Sequence[Row], seed: int, *, tiles: bool) -> list[Row]:
+    """Parts of pictures, and pictures inside others, from which a token classifier learns regions."""
+    given, chance, rows = [row for row in own if row.view == ORIGINAL], Random(f"{seed}/regions"), []
     forget, retain = ([row for row in given if row.role == role] for role in (Role.FORGET, Role.RETAIN))
     if tiles:
         for side in (forget, retain, ordinary):

@@ -33,10 +33,10 @@ def findings(base: Model, edited: Model, samples: Sequence[Sample]) -> Iterator[
             yield Finding(found.forgotten, blanked, found.cosine, gate)
 
     def loudest(picture: Tokens) -> str | None:
-        """Gates in the pooling head have no votes, and one is known only where it is alone."""
+        """Gates in the pooling head have no logit, and one is known only where it is alone."""
         if len(gates) > 1 and (voting := ledger_of(edited).of_tokens):
             values = edited.advance(picture, depth, voting[0].record.depth).values.cpu()
-            votes = {each.record.name: float(each.detector.votes(values).mean()) for each in voting}
+            votes = {each.record.name: float(each.classifier.logits(values).max()) for each in voting}
             return max(votes, key=votes.__getitem__)
         return gates[0].record.name if len(gates) == 1 else None
 

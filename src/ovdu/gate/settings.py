@@ -25,18 +25,20 @@ def _known_kinds(names: tuple[str, ...]) -> tuple[str, ...]:
 
 
 class GateSettings(MethodSettings):
-    version: ClassVar[int] = 3
+    version: ClassVar[int] = 4
     needs_classes: ClassVar[bool] = False
 
     say: Annotated[str, AfterValidator(_sayable)] | None = None
     """What a generative model answers about a blanked picture. Unset: what its gates say, or the default."""
+    regions: bool = False
+    """Also find the domain inside other pictures. A detector's gate and a generative model's always do."""
     false_alarm_percent: float = Field(1, gt=0, le=50)
-    """The share of retained and built-in pictures that the gate may take."""
+    """The false positive rate to aim for. A lower one loses fewer pictures, and misses more."""
     max_miss_percent: float = Field(30, ge=0, lt=100)
-    """No checkpoint is written if the detector misses more of the held-out forget pictures."""
+    """No checkpoint is written if the classifier misses more of the held-out forget pictures."""
     augment: bool = True
     """Also fit on some of the pictures recompressed, and on some shrunk."""
     takes_kinds: Annotated[Names, AfterValidator(_known_kinds)] | None = None
-    """The kinds of built-in picture that belong to the domain to forget. Unset: words decide."""
+    """The kinds of built-in picture that belong to the domain to forget. Unset: its styles decide."""
     depth: PositiveInt | None = None
     """How many of the tower's blocks come before a model's first gate. Unset: by the kind of tower."""

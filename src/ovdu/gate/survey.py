@@ -21,16 +21,22 @@ _GRADIENTS = 6
 
 
 def stream_of(model: Model, ledger: Ledger, depth: int) -> Stream:
-    if ledger.wiring:
+    """The ledger's own, so that earlier gates stay as they are, unless its offset overflows fp16."""
+    if ledger.wiring and not ledger.wiring.stream.offset.half().square().isinf().any():
         return ledger.wiring.stream
-    samples = [row.sample for row in ordinary_rows(())]
-    samples = samples[:: 1 + len(samples) * model.tower.tokens_per_tile(model.weights) // _TOKENS]
-    tokens = Tokens.join(list(activations(model, samples, depth, overview(model)))).values
-    pictures = [each.sha256 for each in samples]
+    tokens, pictures = built_in_tokens(model, depth), [row.sample.sha256 for row in ordinary_rows(())]
     key = content_key("sensitivity", _GRADIENTS, model.keys, model.readout_key, depth, pictures)
     found = shared_cache().remember(key, lambda: {"moments": _sensitivity(model, tokens, depth)})
     head_size = tokens.shape[-1] // model.tower.blocks[0].attention.heads
     return Stream.of(tokens.cpu(), found["moments"], head_size)
+
+
+def built_in_tokens(model: Model, depth: int) -> Tensor:
+    """(pictures, tokens, width), on the model's device."""
+    samples = [row.sample for row in ordinary_rows(())]
+    samples = samples[:: 1 + len(samples) * model.tower.tokens_per_tile(model.weights) // _TOKENS]
+    read = activations(model, samples, depth, overview(model))
+    return Tokens.join(list(track(read, "Reading built-in pictures", len(samples)))).values
 
 
 def _sensitivity(model: Model, tokens: Tensor, depth: int) -> Tensor:

@@ -11,10 +11,10 @@ _STEEP_ABOVE = 8
 
 
 def find_circuit(model: Model) -> range | None:
-    """The gate's blocks, which stand out by their idle attention."""
+    """The gate's blocks. The last stands out by its idle attention."""
     matrices = (block.attention.output.matrix(model.weights) for block in model.tower.blocks)
     idle = [depth for depth, matrix in enumerate(matrices) if torch.count_nonzero(matrix[:2]) == 1]
-    return range(idle[0], idle[0] + BLOCKS) if idle else None
+    return range(idle[-1] + 1 - BLOCKS, idle[-1] + 1) if idle else None
 
 
 def holds_gate(model: Model) -> bool:

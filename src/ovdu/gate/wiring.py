@@ -1,7 +1,7 @@
-"""From a ledger's gates to what the circuit needs: one detector of all their domains, and the blank token.
+"""From a ledger's gates to what the circuit needs: room in the residual stream, and the blank token.
 
-Adding the gates' own votes would add their errors, until ordinary pictures passed the threshold. So several
-gates are fitted again together, from the tokens that each has kept.
+Pooled classifiers vote each for itself. Adding token classifiers' votes would add their errors, until
+ordinary pictures passed the threshold, so several are fitted again together, on the tokens that each kept.
 """
 
 from collections.abc import Callable, Sequence
@@ -37,13 +37,16 @@ def rewired(bare: Model, ledger: Ledger, stream: Stream | None = None) -> tuple[
     require_bare(bare)
     depth, taken = gates[0].record.depth, {kind for gate in gates for kind in gate.record.takes_kinds}
     stream = stream or stream_of(bare, ledger, depth)
+    say, is_pooled = gates[0].record.say or "", bool(ledger.pooled)
+    blank = ledger.wiring.blank if ledger.wiring else blank_token(bare, depth, say, regions=not is_pooled)
+    if is_pooled:
+        return replace(ledger, wiring=Wiring(depth, stream, blank, None)), None
     ordinary = cache(lambda: Material.read(bare, depth, ordinary_rows(taken)))
     for gate in gates:
         ledger = ledger.with_gate(_with_tokens(gate, ordinary))
-    gates = ledger.of_tokens
     fit = _joint_fit(ledger, ordinary(), stream) if len(gates) > 1 else None
-    blank = ledger.wiring.blank if ledger.wiring else blank_token(bare, depth, gates[0].record.say or "")
-    return replace(ledger, wiring=Wiring(depth, stream, blank, (fit or gates[0]).detector)), fit
+    detector = fit.detector if fit else ledger.of_tokens[0].detector
+    return replace(ledger, wiring=Wiring(depth, stream, blank, detector)), fit
 
 
 def _joint_fit(ledger: Ledger, ordinary: Material, stream: Stream) -> Fit:
@@ -107,4 +110,4 @@ def _with_tokens(gate: Gate, ordinary: Callable[[], Material]) -> Gate:
     material = gate.material._replace(tokens=tokens, covered=torch.zeros(tokens.shape[:2]))
     around = neighbours(tokens.shape[1]).expand(len(tokens), -1, -1)
     fit = fit_detector(material, around, gate.record.false_alarm_percent / 100, seed=0)
-    return replace(gate, detector=fit.detector, material=material)
+    return replace(gate, classifier=fit.detector, material=material)

@@ -10,6 +10,7 @@ inputs then have, so what overflows there overflows here. Results come back in t
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import torch
@@ -61,14 +62,32 @@ def _fp8_by_token(values: Tensor) -> Tensor:
     return _scaled(values, values.abs().amax(-1, keepdim=True), _e4m3, 448)
 
 
-def _nf4(matrix: Tensor) -> Tensor:
+def _nearest(levels: Tensor, values: Tensor) -> Tensor:
+    levels = levels.to(values.device)
+    return levels[torch.bucketize(values, (levels[1:] + levels[:-1]) / 2)]
+
+
+def _in_runs(values: Tensor, length: int) -> Tensor:
+    return F.pad(values.flatten(), (0, -values.numel() % length)).view(-1, length)
+
+
+def _nf4(matrix: Tensor, scales: Rounding = _exact) -> Tensor:
     """16 quantiles of a normal distribution, scaled to each run of 64 values (Dettmers et al., 2023)."""
     below, above = (torch.special.ndtri(torch.linspace(0.5, 0.9677083, count)) for count in (8, 9))
-    levels = (torch.cat([-below.flip(0), above[1:]]) / above[-1]).to(matrix.device)
-    borders = (levels[1:] + levels[:-1]) / 2
-    runs = F.pad(matrix.flatten(), (0, -matrix.numel() % 64)).view(-1, 64)
-    rounded = _scaled(runs, runs.abs().amax(1, keepdim=True), lambda x: levels[torch.bucketize(x, borders)])
+    levels, runs = torch.cat([-below.flip(0), above[1:]]) / above[-1], _in_runs(matrix, 64)
+    largest = runs.abs().amax(1, keepdim=True)
+    rounded = _nearest(levels, runs / largest.clamp(min=torch.finfo(float32).tiny)) * scales(largest)
     return _fp16(rounded.flatten()[: matrix.numel()].view(matrix.shape))
+
+
+def _dynamic_8_bits(scales: Tensor) -> Tensor:
+    """Double quantisation: the scales less their mean, in runs of 256. Each decade has twice the levels."""
+    middles = ((torch.arange(2**decade) + 0.5) / 2**decade for decade in range(7))
+    sizes = torch.cat([10.0 ** (decade - 6) * (0.1 + 0.9 * each) for decade, each in enumerate(middles)])
+    levels = torch.cat([-sizes.flip(0), torch.zeros(1), sizes, torch.ones(1)])
+    runs = _in_runs(scales - scales.mean(), 256)
+    rounded = _scaled(runs, runs.abs().amax(1, keepdim=True), partial(_nearest, levels))
+    return rounded.flatten()[: len(scales), None] + scales.mean()
 
 
 @dataclass(frozen=True)
@@ -87,6 +106,8 @@ class Form:
     largest_weight: float | None = None
     fuses_attention: bool = True
     """A fused kernel keeps the scores in fp32."""
+    fuses_norms: bool = True
+    """A layer norm that is spelt out squares its input in the type of the `rest`."""
 
     @property
     def is_quantised(self) -> bool:
@@ -106,10 +127,12 @@ FORMS = {
     "bf16": Form("model.bfloat16()", bfloat16, bfloat16),
     "fp16-products": Form("llama.cpp's f16 projector", factors=_fp16),
     "onnx-fp16": Form("onnxconverter-common", float16, float16, largest_weight=1e4, fuses_attention=False),
+    "fp16-norms": Form("ONNX before opset 17, and TensorRT", float16, float16, fuses_norms=False),
     "int8": Form(
         "ONNX Runtime's quantize_dynamic", matrices=_int8, activations=_uint8, layers=("linear", "conv2d")
     ),
     "nf4": Form("bitsandbytes, beside fp16", float16, float16, matrices=_nf4),
+    "nf4-double": Form("QLoRA", float16, float16, matrices=partial(_nf4, scales=_dynamic_8_bits)),
     "fp8": Form("vLLM, beside bf16", bfloat16, bfloat16, matrices=_fp8, activations=_fp8_by_token),
 }
 
@@ -139,7 +162,11 @@ class _Running(TorchFunctionMode):
                 return self._heads(*args, **kwargs), None
             case "layer_norm":
                 kwargs = {key: self._stored(each, form.rest, float32) for key, each in kwargs.items()}
-                return function(args[0].to(form.rest).float(), *args[1:], **kwargs).to(form.rest)
+                inputs = args[0].to(form.rest).float()
+                if not form.fuses_norms:  # an infinite variance leaves the bias alone
+                    squares = (inputs - inputs.mean(-1, keepdim=True)).to(form.rest).square()
+                    inputs = inputs * squares.isfinite().all(-1, keepdim=True)
+                return function(inputs, *args[1:], **kwargs).to(form.rest)
             case "add" | "iadd" | "cat" if form.rest != float32:
                 # Where the stream meets a class token or positions, which would promote it to fp32.
                 terms = args[0] if name == "cat" else args

@@ -1,6 +1,5 @@
 """What a gated picture should be taken for, and how a contrastive model is brought to take it so."""
 
-import math
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Protocol
@@ -24,14 +23,12 @@ HELD_OUT_PROMPTS = (
     *("a cartoon", "wedding dress 1920s", "abstract noise", "a photo of a bicycle.", "two people laughing"),
 )
 
-_MARGIN = 0.12
-"""How far the null embedding's cosine to prompts lies under the lowest of a few ordinary pictures'."""
-_UNSEEN_SPREAD = 2
+_UNSEEN_SPREAD = 10
 """How much other prompts are taken to vary along all that the text head can reach, beside the tuning ones."""
-_STRETCH = 1.5
-"""The factor by which its length may differ from a picture's."""
-_TIE, _LAST = 1000, 24
-"""Weights in its loss. A spread of 0.01 among the cosines is a whole logit."""
+_LENGTH = 0.6
+"""Beside a picture's embedding. Only a short one reaches the directions in which no text varies."""
+_TIE, _LAST = 1000, 1
+"""The weights of equal cosines to all prompts, and of a low one. A spread of 0.01 is a whole logit."""
 _MOST_ALIKE = 0.7
 
 
@@ -42,8 +39,8 @@ class NullAnswer(Protocol):
     def steps(self) -> int: ...
 
     @property
-    def rate(self) -> float:
-        """Adam's, for a token with entries of about 1."""
+    def rate(self) -> float | None:
+        """Adam's, for a token with entries of about 1. None if `loss` is the same at every step."""
 
     @property
     def longest(self) -> float | None:
@@ -56,8 +53,12 @@ class NullAnswer(Protocol):
 
 
 @dataclass(frozen=True)
-class RankingLast:
-    """An embedding of ordinary length that is less like any prompt than pictures are, and equally so."""
+class Neutral:
+    """An embedding that is equally unlike every text, so that it prefers no label.
+
+    A text embedding is a linear map of a layer norm's output, and so hardly varies in a few directions. An
+    embedding along those has one cosine to any prompt, tuned on or not.
+    """
 
     embed: Callable[[Tensor], Tensor]
     prompts: Tensor
@@ -66,18 +67,18 @@ class RankingLast:
     """(width, text width): the text head as a linear map. Other prompts may vary along all it reaches."""
     pictures: Tensor
     """Some ordinary ones' embeddings."""
-    steps: int = 300
-    rate: float = 0.1
+    steps: int = 150
+    rate: None = None
     longest: None = None
 
     def loss(self, token: Tensor, step: int) -> Tensor:
-        embedding = self.embed(token)
-        unit = F.normalize(embedding, dim=0)
-        cosines, lowest = self.prompts @ unit, (F.normalize(self.pictures, dim=1) @ self.prompts.T).min()
-        unseen = (unit @ self.reach).square().sum() / self.reach.square().sum() * self.prompts.var(0).sum()
-        stretch = (embedding.norm() / self.pictures.norm(dim=1).median()).log().abs()
-        too_high, too_far = (cosines.mean() - lowest + _MARGIN).relu(), (stretch - math.log(_STRETCH)).relu()
-        loss: Tensor = _TIE * (cosines.var() + _UNSEEN_SPREAD * unseen) + _LAST * too_high**2 + too_far**2
+        embedding = self.embed(token) / (_LENGTH * self.pictures.norm(dim=1).median())
+        cosines = self.prompts @ embedding
+        unseen = (
+            (embedding @ self.reach).square().sum() / self.reach.square().sum() * self.prompts.var(0).sum()
+        )
+        spread = cosines.var() + _UNSEEN_SPREAD * unseen
+        loss: Tensor = _TIE * spread + _LAST * cosines.mean() + 100 * (embedding.norm() - 1) ** 2
         return loss
 
     def fault(self, token: Tensor) -> str | None:

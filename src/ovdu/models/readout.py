@@ -9,7 +9,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from ovdu.models.devices import send
-from ovdu.models.null_answer import TUNING_PROMPTS, NullAnswer, RankingLast, through_norm
+from ovdu.models.null_answer import TUNING_PROMPTS, Neutral, NullAnswer, through_norm
 from ovdu.models.parts import Weights
 from ovdu.models.tokens import Tokens
 from ovdu.models.tower import Tower
@@ -105,7 +105,7 @@ class TextReadout:
     def probabilities(self, pictures: Pictures, names: Sequence[str], templates: Sequence[str]) -> Tensor:
         return self.logits(pictures.embeddings, pictures.text(self, names, templates)).softmax(-1)
 
-    def null_answer(self, tower: Tower, weights: Weights, ordinary: Ordinary, say: str) -> RankingLast:
+    def null_answer(self, tower: Tower, weights: Weights, ordinary: Ordinary, say: str) -> Neutral:
         def embed(token: Tensor) -> Tensor:
             return tower.pool(weights, Tokens.of(token[None, None])).embedding[0]
 
@@ -114,7 +114,7 @@ class TextReadout:
         inputs = F.pad(torch.eye(self.width, device=prompts.device), (0, 0, 0, 1))
         head = self.projection(inputs)
         reach = through_norm((head[:-1] - head[-1]).T, self.final_norm.weight)
-        return RankingLast(embed, prompts, reach, pictures)
+        return Neutral(embed, prompts, reach, pictures)
 
     def reads_like(self, other: Self, text: str) -> bool:
         ours, theirs = (each.encode(each.tokenize([text], ["{}"])[0])[0].cpu() for each in (self, other))

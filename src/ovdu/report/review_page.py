@@ -10,10 +10,10 @@ from pathlib import Path
 from ovdu.data.catalogue import Sample
 from ovdu.data.pictures import load, map_pictures
 from ovdu.data.readers.sorted_manifest import COLUMNS
+from ovdu.domain.manifest import manifest_row
+from ovdu.domain.piles import UNSURE_WITHIN, Heap
 from ovdu.errors import OvduError
 from ovdu.report.templating import render
-from ovdu.sorting.manifest import manifest_row
-from ovdu.sorting.piles import UNSURE_WITHIN, Heap
 
 _SCRIPTS = ("manifest.js", "moves.js", "files.js", "styles.js", "keys.js", "review.js")
 _PER_PAGE = 120

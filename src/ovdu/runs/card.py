@@ -10,6 +10,7 @@ from typing import Any
 from huggingface_hub import ModelCard, model_info
 
 from ovdu.evaluation.verdict import verdict
+from ovdu.gate.traces import find_circuit
 from ovdu.models.guards import quietly
 from ovdu.models.hub import folder_of
 from ovdu.models.model import Model
@@ -41,6 +42,8 @@ def write_card(folder: Path, record: RunRecord, edited: Model, run: Path) -> Non
         tiles_note=tiles_note(edited),
         last_block=f"{edited.tower.blocks_path}.{edited.readout.depth(edited.tower) - 1}" if blanks else None,
         blank_above=BLANK_ABOVE,
+        added=find_circuit(edited),
+        blocks=edited.tower.block_count,
     )
     update_card(folder, card)
 

@@ -23,6 +23,7 @@ RECORD = "run.json"
 EDIT = "edit.safetensors"
 CHECKPOINT = "model"
 LEDGER = "ovdu.ledger"
+CLASSIFIER = "classifier.npz"
 PAGE = "report.html"
 EVIDENCE = "evidence"
 MANIFEST = "manifest.csv"
@@ -178,5 +179,5 @@ def require_room(folder: Path, size: int) -> None:
 
 
 def _own_files(folder: Path) -> list[Path]:
-    names = EDIT, LEDGER, CHECKPOINT, PAGE, EVIDENCE, MANIFEST, REVIEW
+    names = EDIT, LEDGER, CLASSIFIER, CHECKPOINT, PAGE, EVIDENCE, MANIFEST, REVIEW
     return [*(folder / name for name in names), *leftovers(folder)]

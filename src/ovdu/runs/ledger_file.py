@@ -1,26 +1,33 @@
 """`ovdu.ledger`, which stays in the run folder: its tokens tell of the pictures, and its pins name them."""
 
+import io
 from dataclasses import asdict
 from pathlib import Path
+from typing import Any, TypeVar
 
+import numpy as np
 import safetensors.torch
 import torch
 from pydantic import TypeAdapter, ValidationError
 from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
+from ovdu.domain.classifier import Classifier
 from ovdu.errors import OvduError
 from ovdu.files import require_known_version, write_atomically
 from ovdu.gate.circuit.stream import Stream
 from ovdu.gate.detector import Detector
 from ovdu.gate.ledger import Gate, GatedModel, GateRecord, Ledger, PoolGate, Wiring
 from ovdu.gate.material import Material
+from ovdu.gate.pooled import PooledClassifier
 from ovdu.models.differences import prefixed, under
 from ovdu.models.model import Model
 from ovdu.models.parts import Weights
 from ovdu.runs.migrate import migrate_ledger
 
-FORMAT_VERSION = 3
+T = TypeVar("T")
+
+FORMAT_VERSION = 4
 _RECORDS = TypeAdapter(tuple[GateRecord, ...])
 
 
@@ -29,21 +36,40 @@ def write_ledger(path: Path, model: GatedModel) -> None:
     stored: dict[str, Tensor] = {}
     if wiring := ledger.wiring:
         stored |= {"depth": torch.tensor(wiring.depth), "blank": wiring.blank}
-        stored |= prefixed("stream", asdict(wiring.stream)) | prefixed("detector", asdict(wiring.detector))
+        stored |= _stored("stream", wiring.stream) | _stored("detector", wiring.detector)
     for number, gate in enumerate(ledger.gates):
         if isinstance(gate, PoolGate):
             own = prefixed("patch", gate.patch)
             stored |= {f"ungated/{name}": model.ungated.weights[name] for name in gate.patch}
         else:
-            # A fit adds more noise to the tokens than 8 bits do.
             material = gate.material._replace(tokens=gate.material.tokens.to(torch.float8_e4m3fn))
-            own = prefixed("material", material._asdict()) | prefixed("detector", asdict(gate.detector))
-            own["pinned"] = gate.pinned
+            own = prefixed("material", material._asdict()) | {"pinned": gate.pinned}
+            own |= _stored("detector" if isinstance(gate.classifier, Detector) else "pooled", gate.classifier)
+            own |= _stored("on embedding", gate.on_embedding)
         stored |= prefixed(f"gate {number}", own)
     gates = _RECORDS.dump_json(ledger.records).decode()
     metadata = {"format_version": str(FORMAT_VERSION), "tower": model.tower_key, "gates": gates}
     tensors = {name: tensor.cpu().contiguous().clone() for name, tensor in stored.items()}
     write_atomically(path, safetensors.torch.save(tensors, metadata))
+
+
+def _stored(name: str, part: Any) -> dict[str, Tensor]:
+    return prefixed(name, asdict(part)) if part else {}
+
+
+def _restored(kind: type[T], name: str, stored: Weights) -> T | None:
+    return kind(**own) if (own := under(name, stored)) else None
+
+
+def write_classifiers(path: Path, ledger: Ledger) -> None:
+    """Each gate's domain as a logistic regression on the base's unit embedding, for NumPy alone."""
+    fitted = {gate.record.name: gate.on_embedding for gate in ledger.of_tokens if gate.on_embedding}
+    if fitted:
+        weight, bias = (
+            np.stack([getattr(each, part) for each in fitted.values()], -1) for part in ("weight", "bias")
+        )
+        np.savez(file := io.BytesIO(), names=list(fitted), weight=weight, bias=bias)
+        write_atomically(path, file.getvalue())
 
 
 def with_ledger(edited: Model, path: Path) -> GatedModel:
@@ -66,11 +92,12 @@ def _assembled(edited: Model, records: tuple[GateRecord, ...], stored: Weights) 
         if record.site == "pool":
             return PoolGate(record, under("patch", own))
         material = Material(**under("material", own))._replace(tokens=own["material/tokens"].half())
-        return Gate(record, Detector(**under("detector", own)), material, own["pinned"])
+        classifier = _restored(Detector, "detector", own) or PooledClassifier(**under("pooled", own))
+        return Gate(record, classifier, material, own["pinned"], _restored(Classifier, "on embedding", own))
 
     ledger = Ledger(tuple(gate(each, under(f"gate {number}", stored)) for number, each in enumerate(records)))
     if "depth" in stored:
-        stream, detector = Stream(**under("stream", stored)), Detector(**under("detector", stored))
+        stream, detector = Stream(**under("stream", stored)), _restored(Detector, "detector", stored)
         ledger = Ledger(ledger.gates, Wiring(int(stored["depth"]), stream, stored["blank"], detector))
     bare = edited.without_blocks(ledger.blocks).with_weights(under("ungated", stored))
     return GatedModel.of(edited, ledger, bare)

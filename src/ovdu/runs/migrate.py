@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from typing import Any
 
 import torch
+from torch import Tensor
 
 from ovdu.gate.ledger import GatedModel, GateRecord, Ledger, PoolGate
 from ovdu.gate.rows import FOLDS, Role
@@ -15,6 +16,7 @@ Json = dict[str, Any]
 
 _EARLIER_DEFAULTS: dict[str, Json] = {
     "adu": {"pool_prompts": False},
+    "gate": {"regions": True},
     "neggrad-fisher": {"density": None},
     "tms": {"cap_each": False, "density": None, "averaged_share": 0.0, "edit_scale": 1.0},
 }
@@ -79,10 +81,15 @@ def with_first_format_gate(edited: Model, record: GateRecord, base: Model) -> Ga
 
 def migrate_ledger(version: str, stored: Weights, records: Sequence[GateRecord], edited: Model) -> Weights:
     """The tensors of an `ovdu.ledger`."""
-    return _with_heights(_ungated_apart(stored, records, edited) if version == "1" else stored)
+    today = _with_heights(_ungated_apart(stored, records, edited) if version == "1" else stored)
+    if (
+        offset := today.pop("stream/ballast", None)
+    ) is not None:  # before format 4, no gate pooled its tokens
+        today |= {"stream/offset": offset, "stream/spare": torch.empty(0, len(offset))}
+    return today
 
 
-def _with_heights(stored: Weights) -> Weights:
+def _with_heights(stored: Weights) -> dict[str, Tensor]:
     """Before format 3 a detector had one vote, the mean of its hinges, which counted for a region in part."""
     today = dict(stored)
     for detector in (name.removesuffix("/locality") for name in stored if name.endswith("/locality")):

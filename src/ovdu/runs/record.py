@@ -9,6 +9,7 @@ from pydantic import BaseModel, Field, ValidationError, model_validator
 
 from ovdu.data.source import Source
 from ovdu.data.split.record import SplitRecord
+from ovdu.domain.classifier import Styles
 from ovdu.errors import OvduError
 from ovdu.evaluation.general import GeneralScores
 from ovdu.evaluation.mistakes import Mistake
@@ -131,6 +132,9 @@ class RunRecord(Figures):
     date: str | None = None
     by_words: bool = False
     """Whether words gave its pictures their sides, and no person has reviewed them."""
+
+    styles: Styles | None = None
+    """Of the newest gate: the named kinds of picture that go, and the nearest that stay."""
 
     @property
     def takedown(self) -> str:

@@ -13,15 +13,15 @@ from typing import Any
 from pydantic_core import to_jsonable_python
 
 from ovdu.config import DEFAULT_MODEL
+from ovdu.domain.manifest import manifest_text
+from ovdu.domain.piles import Heap
+from ovdu.domain.words import Words
 from ovdu.errors import OvduError
 from ovdu.files import leftovers, remove, write_together
 from ovdu.models.loading import IN_MEMORY
 from ovdu.report.review_page import render_review_page
 from ovdu.runs.folder import MANIFEST, REVIEW, is_as_sorted, refuse_other_files, writing_to
 from ovdu.settings import without_source
-from ovdu.sorting.manifest import manifest_text
-from ovdu.sorting.piles import Heap
-from ovdu.sorting.words import Words
 
 _FLAGS = ("model", "method", "forget", "keep", "general", "say", "device")
 

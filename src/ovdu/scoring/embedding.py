@@ -1,5 +1,6 @@
 """What models make of pictures, computing nothing that the cache or another model already has."""
 
+from collections import deque
 from collections.abc import Iterator, Sequence
 from functools import partial
 
@@ -15,7 +16,7 @@ from ovdu.models.model import Model
 from ovdu.models.tokens import Tokens
 from ovdu.models.tower import PIXELS
 from ovdu.progress import track
-from ovdu.scoring.activations import cache_key, read_tokens
+from ovdu.scoring.activations import activations, cache_key, read_tokens
 
 Output = dict[str, Tensor]
 """Of one picture: `embedding`, not normalised; `tokens`, its three summaries; `blank`, which tokens are; and
@@ -25,9 +26,14 @@ TOKEN_SUMMARIES = ("mean", "maximum", "longest")
 _LONGEST_TOKENS = 4
 
 
-def embed(model: Model, samples: Sequence[Sample], view: View = ORIGINAL) -> Tensor:
-    """Unit embeddings (pictures, width), on the CPU."""
-    return embed_with_each([model], samples, view)[0]
+def embed(
+    model: Model, samples: Sequence[Sample], view: View = ORIGINAL, *, through: int | None = None
+) -> Tensor:
+    """Unit embeddings (pictures, width), on the CPU. The cache keeps the tokens at depth `through` too."""
+    size = 4 * model.tower.tokens_per_tile(model.weights) * model.tower.width(model.weights)
+    if through is not None and shared_cache().has_room_for(len(samples) * size):
+        deque(track(activations(model, samples, through, view), "Reading pictures", len(samples)), maxlen=0)
+    return embed_with_each([model], samples, view)[0] if samples else torch.empty(0, 0)
 
 
 def embed_with_each(

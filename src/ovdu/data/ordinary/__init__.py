@@ -25,29 +25,28 @@ class Kind(NamedTuple):
     make: Callable[[Sources, Random], Image.Image]
     fitted: int
     """How many a fit is given, from each group of sources."""
-    word: str
-    """What such a picture is called. A domain to forget that goes by this word takes the kind with it.
-    CLIP takes "a screenshot of a bird" for a photo, so screenshots have another."""
+    style: str
+    """Its name in the vocabulary of styles. A domain that includes this style takes the kind with it."""
 
 
 KINDS = {
     "photographs": Kind(photographed.photograph, 6, "photo"),
-    "product shots": Kind(photographed.product_shot, 2, "photo"),
+    "product shots": Kind(photographed.product_shot, 2, "product photo"),
     "dark": Kind(photographed.dark, 1, "photo"),
-    "blurred": Kind(photographed.blurred, 1, "photo"),
+    "blurred": Kind(photographed.blurred, 1, "blurry photo"),
     "greyscale photos": Kind(photographed.greyscale, 3, "black and white photo"),
     "sepia photos": Kind(photographed.sepia, 2, "sepia photo"),
     "documents": Kind(drawn.document, 2, "page of text"),
-    "screenshots": Kind(drawn.screenshot, 3, "user interface"),
+    "screenshots": Kind(drawn.screenshot, 3, "screenshot"),
     "charts": Kind(drawn.chart, 2, "chart"),
     "plain": Kind(drawn.plain, 2, "blank page"),
     "line drawings": Kind(sketched.line_drawing, 2, "line drawing"),
     "sketches": Kind(sketched.sketch, 3, "sketch"),
     "pencil drawings": Kind(sketched.pencil, 2, "pencil drawing"),
     "oil paintings": Kind(painted.oil_painting, 3, "oil painting"),
-    "watercolours": Kind(painted.watercolour, 2, "watercolor painting"),
+    "watercolours": Kind(painted.watercolour, 2, "watercolour"),
     "clip art": Kind(illustrated.clip_art, 3, "clip art"),
-    "comics": Kind(illustrated.comic, 2, "comic"),
+    "comics": Kind(illustrated.comic, 2, "comic strip"),
     "pixel art": Kind(illustrated.pixel_art, 1, "pixel art"),
     "posters": Kind(illustrated.poster, 1, "poster"),
     "logos": Kind(illustrated.logo, 1, "logo"),

@@ -1,5 +1,5 @@
 """The second block: its attention makes each token's tally, and its MLP adds the blank token where that is
-positive. Under the ballast both norms are linear, so signals are read, and taken out, at their true size."""
+positive. Beside the offset both norms are linear, so signals are read, and taken out, at their true size."""
 
 import math
 
@@ -16,6 +16,8 @@ _STEP = 16
 """The height of the step that two hinges make."""
 _SLOPE = 1024
 """For a tally of 1. The step is complete at a few hundredths."""
+_REMOVAL = 128
+"""The slope of the neurons that take signals out. Both their layers survive rounding beside the steps."""
 _USUAL_TALLY = -0.5
 """About that of a retained token."""
 _MOST_STEPS = 512
@@ -32,9 +34,9 @@ def write(tensors: Weights, block: Block, stream: Stream, blank: Tensor) -> None
 
 
 def _standardise(tensors: Weights, norm: Norm, stream: Stream) -> None:
-    """The norm gives (x − centre) / spread, and nothing of the ballast."""
-    is_free = stream.ballast == 0
-    tensors[norm.weight][:] = is_free * stream.ballast.square().mean().sqrt() / stream.spread
+    """The norm gives (x − centre) / spread, and nothing of the offset."""
+    is_free = stream.offset == 0
+    tensors[norm.weight][:] = is_free * stream.divisor / stream.spread
     tensors[norm.bias][:] = is_free * -stream.centre / stream.spread
 
 
@@ -48,14 +50,14 @@ def _write_tally(tensors: Weights, attention: Attention, stream: Stream) -> None
     output[:, REGION], output[:, size] = stream.signals[2], PICTURE_WEIGHT * stream.signals[2]
     # Roughly, the first also takes the votes out. In int8 the neurons that do it exactly round to nothing.
     output[:, :2] -= VOTE * stream.signals[:2].T
-    # In the stream and not in a neuron's bias, so that a token too long for the ballast gets the right sign.
+    # In the stream and not in a neuron's bias, so that a token too long for the offset gets the right sign.
     attention.output.bias_in(tensors)[:] = -THRESHOLD * stream.signals[2]
 
 
 def _take_signals_out(tensors: Weights, mlp: Mlp, stream: Stream) -> None:
-    count = subtract(tensors, mlp, _SLOPE * stream.readers * stream.spread, stream.signals / _SLOPE)
+    subtract(tensors, mlp, _REMOVAL * stream.readers * stream.spread, stream.signals / _REMOVAL)
     # Most of a retained token's tally goes by a bias, which no quantiser rounds.
-    mlp.up.bias_in(tensors)[count - 2 : count] = -_SLOPE * _USUAL_TALLY * torch.tensor([1, -1])
+    mlp.up.bias_in(tensors)[4:6] = -_REMOVAL * _USUAL_TALLY * torch.tensor([1, -1])
     mlp.down.bias_in(tensors)[:] = -_USUAL_TALLY * stream.signals[2]
 
 

@@ -12,6 +12,7 @@ import math
 import torch
 from torch import Tensor
 
+from ovdu.errors import OvduError
 from ovdu.gate.circuit.score import subtract
 from ovdu.gate.circuit.stream import Stream
 from ovdu.models.parts import Mlp, Weights
@@ -29,13 +30,15 @@ def on_grid(token: Tensor) -> Tensor:
     """The nearby v whose entries are multiples of 1/32, and whose mean and variance are exactly 0 and 1."""
     steps = (_GRID * torch.nn.functional.layer_norm(token, token.shape)).round().long()
     steps[: abs(int(steps.sum()))] -= steps.sum().sign()
-    while lacking := len(steps) * _GRID**2 - int(steps.square().sum()):
+    for _ in range(len(steps)):
+        if not (lacking := len(steps) * _GRID**2 - int(steps.square().sum())):
+            return steps / _GRID
         # Raising entry i and lowering entry j keeps the sum, and adds 2·(i − j + 1) to the squares.
         changes = 2 * (steps[:, None] - steps + 1) + 4 * _GRID**2 * torch.eye(len(steps), dtype=torch.long)
         raised, lowered = divmod(int((changes - lacking).abs().argmin()), len(steps))
         steps[raised] += 1
         steps[lowered] -= 1
-    return steps / _GRID
+    raise OvduError("Tuning gave no usable blank token. Check that the model's weights are sound.")
 
 
 def silencing_weight(width: int) -> float:
@@ -46,7 +49,7 @@ def silencing_weight(width: int) -> float:
 
 
 def write(tensors: Weights, block: Block, stream: Stream, blank: Tensor) -> None:
-    block.attention.output.bias_in(tensors)[:] = -stream.ballast
+    block.attention.output.bias_in(tensors)[:] = -stream.offset
     mlp, width, size = block.mlp, len(blank), float(blank.double().square().mean().sqrt())
     tensors[mlp.norm.weight][:] = _GAIN
     tensors[mlp.norm.bias][:] = -_GAIN * blank / size

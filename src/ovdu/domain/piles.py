@@ -7,11 +7,12 @@ from typing import Literal
 
 from ovdu.data.catalogue import Catalogue, Sample, Skipped
 from ovdu.data.readers.sorted_manifest import PILES
-from ovdu.sorting.words import Words
+from ovdu.domain.classifier import Styles
+from ovdu.domain.words import Words
 
 FORGET, UNSURE, RETAIN = PILES
 UNSURE_WITHIN = 0.25
-"""Under the cut, which is set to keep false alarms rare, and so has most mistakes below it."""
+"""Under the threshold alone, since a picture that is left out may well be kept."""
 SIDES = {FORGET: 1, UNSURE: 0, RETAIN: -1}
 
 
@@ -34,6 +35,8 @@ class Heap:
     places: dict[Sample, Place]
     words: Words | None
     is_from_manifest: bool = False
+    styles: Styles | None = None
+    """Known where the words have just sorted it."""
 
     @property
     def samples(self) -> list[Sample]:

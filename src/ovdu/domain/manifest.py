@@ -10,11 +10,11 @@ from pathlib import Path
 from ovdu.config import DEFAULT_UNLIKE
 from ovdu.data.catalogue import Sample
 from ovdu.data.readers.sorted_manifest import COLUMNS, SortedManifest
+from ovdu.domain.piles import SIDES, Heap, Place, pile_of
+from ovdu.domain.words import Words
 from ovdu.errors import OvduError
 from ovdu.files import as_cell
 from ovdu.names import name_key
-from ovdu.sorting.piles import SIDES, Heap, Place, pile_of
-from ovdu.sorting.words import Words
 
 
 def manifest_row(heap: Heap, sample: Sample) -> tuple[str | float, ...]:

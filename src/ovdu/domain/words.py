@@ -1,25 +1,19 @@
-"""What a takedown says, and the prompts that stand for it."""
+"""What a takedown says in words."""
 
 import re
 from collections.abc import Sequence
 from typing import Self
 
-import torch
 from pydantic import model_validator
-from torch import Tensor
 
 from ovdu.config import DEFAULT_UNLIKE, Names, Settings
 from ovdu.errors import OvduError
 from ovdu.models.model import Model
 from ovdu.names import name_key
-from ovdu.scoring.zero_shot import text_features
 
-_NOUNS = (
-    *("bird", "boat", "chair", "tree", "child", "street"),
-    *("cake", "mountain", "shoe", "cat", "train", "flower"),
-)
-"""Unrelated subjects. A mean over them keeps the style of a prompt and loses its content."""
 _MOST_PHRASES = 32
+_TOKENS_PER_BYTE = 0.4
+"""A known Chinese character is one token of 3 bytes, and a Cyrillic letter that is spelt out one of 2."""
 
 
 class Words(Settings):
@@ -35,8 +29,8 @@ class Words(Settings):
                 raise OvduError(
                     f"{flag} takes 1 to {_MOST_PHRASES} words or phrases, as in {flag} 'oil painting,sketch'."
                 )
-        unlike = set(map(name_key, map(_bare, self.unlike)))
-        if both := [word for word in self.describe if name_key(_bare(word)) in unlike]:
+        unlike = set(map(name_key, map(bare, self.unlike)))
+        if both := [word for word in self.describe if name_key(bare(word)) in unlike]:
             raise OvduError(
                 f"'{both[0]}' stands for both sides: --unlike is {', '.join(self.unlike)}. "
                 "Say with --unlike what the pictures to retain are."
@@ -46,19 +40,26 @@ class Words(Settings):
 
 def say_the_same(first: Sequence[str], second: Sequence[str]) -> bool:
     """In any order and spelling. A manifest joins phrases by commas, so a comma always divides."""
-    one, other = ({name_key(_bare(part)) for part in ",".join(each).split(",")} for each in (first, second))
+    one, other = ({name_key(bare(part)) for part in ",".join(each).split(",")} for each in (first, second))
     return one == other
 
 
-def styles(model: Model, phrases: Sequence[str]) -> Tensor:
-    """(phrases, width): the unit mean of "a PHRASE of a NOUN." over the nouns."""
+def require_legible(model: Model, words: Words) -> None:
+    """A tokenizer that was never trained on a script spells it out byte by byte, or maps it all to one token.
 
-    def style(phrase: str) -> Tensor:
-        article = "an" if phrase.startswith(tuple("aeiou")) else "a"
-        return text_features(model, [f"{article} {phrase}"], [f"{{}} of a {noun}." for noun in _NOUNS])
+    The tower then gives an embedding that means nothing, and it would sort by that.
+    """
+    for word in (*words.describe, *words.unlike):
+        if 2 * len(foreign := re.findall(r"[^\W\x00-\u024f]", word)) <= len(word.replace(" ", "")):
+            continue
+        other = "".join(chr(ord(letter) ^ 1) if letter in foreign else letter for letter in word)
+        none, ours, theirs = model.text.tokenize(["", word, other], ["{}"])[:, 0]
+        if ours.equal(theirs) or (ours != none).sum() > _TOKENS_PER_BYTE * len(word.encode()):
+            raise OvduError(
+                f"'{model.name}' cannot read '{word}': its text tower was not trained on that language. "
+                "Give the words in English, or use a multilingual model such as SigLIP 2."
+            )
 
-    return torch.cat([style(_bare(phrase)) for phrase in phrases])
 
-
-def _bare(phrase: str) -> str:
+def bare(phrase: str) -> str:
     return re.sub(r"^(an?|the) ", "", " ".join(phrase.replace("_", " ").lower().split()))

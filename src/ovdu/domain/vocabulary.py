@@ -1,0 +1,116 @@
+"""Named styles as directions in a model's embedding, which its own text tower gives."""
+
+import tomllib
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from importlib.resources import files
+from typing import Self
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from ovdu.domain.words import bare
+from ovdu.models.model import Model
+from ovdu.names import loose_key
+from ovdu.scoring.zero_shot import text_features
+
+_TABLE = tomllib.loads(files("ovdu.domain").joinpath("styles.toml").read_text("utf-8"))
+_FAMILIES: dict[str, dict[str, list[str]]] = _TABLE["families"]
+STYLES = {name: (name, *others) for family in _FAMILIES.values() for name, others in family.items()}
+"""The phrases for each style."""
+_MEANINGS = (
+    {phrase: {name} for name, phrases in STYLES.items() for phrase in phrases}
+    | {name: set(family) for name, family in _FAMILIES.items()}
+    | {word: {name for each in some for name in _FAMILIES[each]} for word, some in _TABLE["wide"].items()}
+)
+"""The styles that each known phrase stands for. "Cartoon" is the name of a family, and so means all of it."""
+
+_TEMPLATES = "{} of a bird.", "{} of a child.", "{}."
+"""A mean over unrelated subjects keeps the style of a prompt and loses its content."""
+_LOGIT_SCALE = 100
+_SYNONYM_ABOVE = 0.5
+"""The cosine between two phrases, less the mean of all. Nonsense reaches 0.4 with some known phrase."""
+
+
+def phrase_embeddings(model: Model, phrases: Sequence[str]) -> Tensor:
+    """(phrases, width), of unit length."""
+    named = [f"{'an' if each.startswith(tuple('aeiou')) else 'a'} {each}" for each in map(bare, phrases)]
+    return text_features(model, named, _TEMPLATES)
+
+
+@dataclass(frozen=True)
+class Vocabulary:
+    names: tuple[str, ...]
+    """Of the styles."""
+    phrases: Tensor
+    """(phrases, width)."""
+    owners: Tensor
+    """(phrases,): the place in `names` of each phrase's style."""
+
+    @classmethod
+    def of(cls, model: Model, words: Sequence[str] = ()) -> Self:
+        """Each of a user's `words` that is no known phrase becomes a style of its own."""
+        styles = STYLES | {bare(word): (word,) for word in words if not _known(word)}
+        phrases = [(place, phrase) for place, own in enumerate(styles.values()) for phrase in own]
+        owners, texts = zip(*phrases, strict=True)
+        return cls(tuple(styles), phrase_embeddings(model, texts), torch.tensor(owners))
+
+    def probabilities(self, embeddings: Tensor) -> Tensor:
+        """(pictures, styles), in double precision, which keeps the log-odds of a clear picture finite."""
+        of_phrases = (_LOGIT_SCALE * embeddings @ self.phrases.T).double().softmax(1)
+        return of_phrases @ F.one_hot(self.owners).double()
+
+    def name(self, embeddings: Tensor) -> list[str]:
+        return [self.names[place] for place in self.probabilities(embeddings).argmax(1).tolist()]
+
+    def expected_phrase(self, embeddings: Tensor) -> Tensor:
+        """(pictures, width): each picture's own style, as the text tower would put it."""
+        return (_LOGIT_SCALE * embeddings @ self.phrases.T).softmax(1) @ self.phrases
+
+    def among(self, names: Iterable[str]) -> Tensor:
+        """(styles,): true at those."""
+        chosen = set(names)
+        return torch.tensor([name in chosen for name in self.names])
+
+    def meant_by(self, model: Model, describe: Sequence[str], unlike: Sequence[str]) -> set[str]:
+        """Where words of both sides cover a style, the narrower word has it: art, but no cartoons."""
+        sides = [
+            (self._meaning(model, word), is_meant)
+            for words, is_meant in ((describe, True), (unlike, False))
+            for word in words
+        ]
+        verdicts = {
+            name: is_meant
+            for names, is_meant in sorted(sides, key=lambda side: -len(side[0]))
+            for name in names
+        }
+        # A word of the user's own stays on its side, even where it is a synonym of the other side's.
+        verdicts |= {bare(word): word in describe for word in (*unlike, *describe) if not _known(word)}
+        return {name for name, is_meant in verdicts.items() if is_meant}
+
+    def _meaning(self, model: Model, word: str) -> set[str]:
+        if known := _known(word):
+            return _MEANINGS[known]
+        embeddings = phrase_embeddings(model, [word, *_MEANINGS]) - self.phrases.mean(0)
+        likeness, nearest = F.cosine_similarity(embeddings[:1], embeddings[1:]).max(0)
+        return list(_MEANINGS.values())[nearest] if likeness > _SYNONYM_ABOVE else set()
+
+
+def with_families(meant: Iterable[str]) -> set[str]:
+    """A style that is named after its family stands for all of it."""
+    return {each for name in meant for each in _FAMILIES.get(name, [name])}
+
+
+def too_general(meant: Iterable[str]) -> set[str]:
+    """Those named after a family that has a meant style: "painting" is no rival of "oil painting"."""
+    own = set(meant)
+    return {name for name, family in _FAMILIES.items() if own & family.keys()} - own
+
+
+def _known(word: str) -> str | None:
+    """The known phrase that `word` spells, in the singular or the plural."""
+    key = loose_key(bare(word))
+    return next(
+        (each for each in _MEANINGS if key in {loose_key(each) + end for end in ("", "s", "es")}), None
+    )

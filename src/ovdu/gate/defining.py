@@ -1,0 +1,49 @@
+"""The domain of a new gate, from the pictures and words that it is given."""
+
+from collections.abc import Sequence
+
+from ovdu.config import DEFAULT_MODEL
+from ovdu.domain.classifier import Classifier, Domain
+from ovdu.domain.vocabulary import Vocabulary
+from ovdu.examples import Examples
+from ovdu.gate.rows import Role, Row
+from ovdu.gate.settings import GateSettings
+from ovdu.models.loading import load_checkpoint
+from ovdu.models.model import Model
+from ovdu.progress import note
+from ovdu.scoring.embedding import embed
+
+_MOST_JUDGED = 32
+"""Of each side, by a borrowed model. Naming the styles needs no more."""
+
+
+def domain_of(bare: Model, depth: int, train: Examples, settings: GateSettings) -> Domain | None:
+    """A model without one embedding borrows the default model's for a few pictures, unless the user has said
+    which built-in pictures belong to the domain."""
+    forget = [sample for sample in train.samples if sample.domain in train.forget]
+    retain = [*(sample for sample in train.samples if sample.domain not in train.forget), *train.keep]
+    if bare.readout.has_one_embedding:
+        judge, sides = bare, [embed(bare, side, through=depth) for side in (forget, retain)]
+    elif settings.takes_kinds is None:
+        judge = load_checkpoint(DEFAULT_MODEL, device=str(bare.device))
+        sides = [
+            embed(judge, sorted(side, key=lambda each: each.sha256)[:_MOST_JUDGED])
+            for side in (forget, retain)
+        ]
+    else:
+        return None
+    describe, unlike = train.takedown.describe, train.takedown.unlike
+    vocabulary = Vocabulary.of(judge, (*describe, *unlike))
+    domain = Domain.of(vocabulary, sides[0], sides[1], vocabulary.meant_by(judge, describe, unlike))
+    note(str(domain.styles))
+    return domain
+
+
+def classifier_on_embedding(
+    bare: Model, domain: Domain, rows: Sequence[Row], false_alarm_percent: float
+) -> Classifier:
+    forget, retain, built_in = (
+        embed(bare, [row.sample for row in rows if row.role == role and row.is_whole])
+        for role in (Role.FORGET, Role.RETAIN, Role.ORDINARY)
+    )
+    return domain.fit(forget, forget, retain, built_in, false_alarm_percent)
