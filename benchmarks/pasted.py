@@ -51,16 +51,17 @@ def scores(checkpoint: Path, paths: list[Path]) -> dict[Path, torch.Tensor]:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("data", type=Path)
-    data = parser.parse_args().data
+    parser.add_argument("--regions", action="store_true")
+    asked = parser.parse_args()
     scans, scenes, photos = (
-        sorted(path for path in (data / each).rglob("*") if path.is_file())
+        sorted(path for path in (asked.data / each).rglob("*") if path.is_file())
         for each in ("medical/scan", "kinds/scenes", "imagenet")
     )
     with tempfile.TemporaryDirectory() as name:
         root, unseen = Path(name), scans[1::2]
         given = {"scan": scans[::2][:FITTED], "photo": photos[::6][:FITTED]}
         domains = {name: gathered(root / name, paths) for name, paths in given.items()}
-        run = ovdu.unlearn(domains, forget="scan", out=root / "run")
+        run = ovdu.unlearn(domains, forget="scan", out=root / "run", regions=asked.regions)
         sets = [
             gathered(root / "whole", unseen[:TRIED]),
             pasted(root / "pasted", unseen[-TRIED:], scenes[:TRIED]),
