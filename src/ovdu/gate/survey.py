@@ -16,6 +16,8 @@ from ovdu.progress import track
 from ovdu.scoring.activations import activations, overview
 
 _TOKENS = 30_000
+_CLASS_TOKEN = 100
+"""The mean weight of the class token's sensitivity, where the other tokens' least is about 1."""
 _GRADIENTS = 6
 """How many tokens' gradients are read, for each channel."""
 
@@ -25,7 +27,7 @@ def stream_of(model: Model, ledger: Ledger, depth: int) -> Stream:
     if ledger.wiring and not ledger.wiring.stream.offset.half().square().isinf().any():
         return ledger.wiring.stream
     tokens, pictures = built_in_tokens(model, depth), [row.sample.sha256 for row in ordinary_rows(())]
-    key = content_key("sensitivity", _GRADIENTS, model.keys, model.readout_key, depth, pictures)
+    key = content_key("sensitivity", _GRADIENTS, _CLASS_TOKEN, model.keys, model.readout_key, depth, pictures)
     found = shared_cache().remember(key, lambda: {"moments": _sensitivity(model, tokens, depth)})
     head_size = tokens.shape[-1] // model.tower.blocks[0].attention.heads
     return Stream.of(tokens.cpu(), found["moments"], head_size)
@@ -54,4 +56,15 @@ def _sensitivity(model: Model, tokens: Tensor, depth: int) -> Tensor:
         # Neither a few tokens nor a few pictures may decide.
         rows = rows / rows.norm(dim=1, keepdim=True).sqrt().clamp(min=1e-20)
         moments += rows.T @ rows / rows.square().sum()
+    if model.readout.has_one_embedding and model.tower.stem.class_token and depth == model.tower.pool_depth:
+        moments = moments / torch.linalg.eigvalsh(moments)[width // 16] + _of_class_token(model, some)
     return moments
+
+
+@torch.enable_grad()
+def _of_class_token(model: Model, tokens: Tensor) -> Tensor:
+    """Before CLIP's last block that one token decides the embedding, and a few gradients cannot survey it."""
+    pool, weights = model.tower.pool, model.weights
+    jacobian = torch.func.jacrev(lambda each: F.normalize(pool.finish(weights, each).embedding, dim=0))
+    rows = torch.cat([jacobian(each) for each in pool.gather(weights, Tokens.of(tokens[::4]))]).detach().cpu()
+    return _CLASS_TOKEN * rows.T @ rows / rows.square().sum(0).mean()
