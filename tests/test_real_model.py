@@ -205,7 +205,7 @@ def test_a_probe_reads_the_class_from_the_bases_tokens_and_not_from_the_exports(
 def test_siglip_judges_the_built_in_kinds_for_a_model_without_a_text_tower(folder, tmp_path):
     detector = ovdu.load_model(write_detector("owlvit", tmp_path), device="cpu")
     job = prepare_job({"data": folder / "pictures", "forget": "line_drawing", **SPLIT})
-    assert "line drawings" in domain_of(detector, 1, job.train, job.method_settings).kinds
+    assert "line drawings" in domain_of(detector, 1, job.train, job.method_settings, is_pooled=False).kinds
 
 
 def test_words_that_it_cannot_read_stop_a_sort(base, folder, tmp_path):

@@ -10,6 +10,7 @@ import pytest
 from PIL import Image
 
 import ovdu
+from ovdu.data.ordinary import KINDS
 from ovdu.runs.folder import locked
 from tests.report.made_up import text_of
 from tests.tiny import CLASSES, draw, write_data
@@ -282,3 +283,25 @@ def test_a_stored_run_with_two_gates_loses_nothing_by_its_first_gate(tmp_path, m
     assert (found.drift.lost, {each.name for each in found.domains}) == (0, {"neon", "sand"})
     assert "words' own labels" not in found.answer.text
     assert ovdu.open_run("words").by_words
+
+
+def test_a_check_of_one_gate_does_not_clear_another(failing, more, tmp_path):
+    sides = {"neon": more / "neon", "sand": more / "sand"}
+    second = ovdu.unlearn(sides, forget="neon", model=failing, out=tmp_path / "second")
+    keep = {"must_keep": drawn(tmp_path / "photos", {"sand": 60}, 2)}
+    assert ovdu.check(second, must_forget=drawn(tmp_path / "neon", {"neon": 60}, 3), **keep).passed
+    assert "get through" in second.answer.text.splitlines()[0]
+    ovdu.check(second, must_forget=drawn(tmp_path / "ink", {"ink": 20}, 3), **keep)
+    assert {each.tried for each in second.evidence if each.source == "check"} == {("neon",), ("art",)}
+
+
+def test_a_further_takedown_that_takes_all_of_another_kept_domain_is_not_served(gate_run, tmp_path):
+    """Beside ink alone, a blend of neon and sand is not told from either."""
+    sides = {
+        "blend": drawn(tmp_path / "blend", {"blend": 40}, 2),
+        "ink": drawn(tmp_path / "ink", {"ink": 60}, 3),
+    }
+    loose = {"takes_kinds": tuple(KINDS), "false_alarm_percent": 50}
+    second = ovdu.unlearn(sides, forget="blend", model=gate_run, out=tmp_path / "second", **loose)
+    assert any(each.side == "forget" and "sand" in each.path for each in second.changed_sides)
+    assert "before the last change, 40 of 40 pictures to keep are lost" in second.answer.text.splitlines()[0]

@@ -134,7 +134,8 @@ def test_a_bad_result_is_said_plainly(unlearn):
     def flood(model, train, validation, settings):
         return Edit({model.tower.pool.mlp.down.bias: 1000 * train.text_features(model)[0]})
 
-    assert [warning[:17] for warning in unlearn(method=nothing).warnings] == ["Forgetting failed"]
+    warnings = unlearn(method=nothing, test_per_cell=3).warnings
+    assert [warning[:17] for warning in warnings] == ["Forgetting failed"]
     flooded = unlearn(method=flood)
     assert "Retention suffered" in " ".join(flooded.warnings)
     assert "fell on one label" in " ".join(flooded.notes)

@@ -82,6 +82,28 @@ def test_forgetting_photos_takes_every_kind_of_built_in_photo_and_no_other():
     assert kinds == ("photographs", "product shots", "dark", "blurred", "greyscale photos", "sepia photos")
 
 
+def test_forgetting_one_kind_of_photo_spares_the_plain_ones():
+    domain = Domain.of(Vocabulary.of(None), pictures("sepia photo"), pictures("sketch"))
+    assert (
+        domain.kinds,
+        "photo" in Domain.of(domain.vocabulary, *map(pictures, ("sepia photo", "photo"))).meant,
+    ) == (("sepia photos",), False)
+
+
+def test_a_word_for_what_must_stay_is_named_on_neither_side():
+    forget = torch.cat([pictures("cartoon", 14), pictures("lego", 6)])
+    styles = Domain.of(
+        Vocabulary.of(None, ["cartoon", "lego"]), forget, pictures("photo"), {"cartoon"}
+    ).styles
+    assert "lego" in styles.forget
+    assert "lego" not in (*styles.go, *styles.stay)
+
+
+def test_a_gate_of_regions_claims_to_keep_only_styles_that_it_has_pictures_of():
+    styles = Domain.of(Vocabulary.of(None), pictures("x-ray"), pictures("photo"), restyles=False).styles
+    assert set(styles.stay) <= {kind.style for kind in KINDS.values()}
+
+
 def test_a_style_that_a_reviewer_moved_is_no_longer_what_the_words_mean():
     retain = torch.cat([pictures("photo"), pictures("CT scan")])
     domain = Domain.of(Vocabulary.of(None), pictures("x-ray"), retain, {"x-ray", "CT scan", "MRI scan"})
@@ -97,6 +119,7 @@ def test_a_style_that_a_reviewer_moved_is_no_longer_what_the_words_mean():
         ("radiograph", "photo", {"x-ray", "radiograph"}, {"CT scan"}),
         ("art", "cartoon", {"oil painting", "sketch"}, {"clip art"}),
         ("sepia photo", "photo", {"sepia photo"}, {"photo", "black and white photo"}),
+        ("line drawing", "sketch", {"line drawing"}, {"sketch", "doodle"}),
         ("lego", "photo", {"lego"}, set(STYLES)),
     ],
 )

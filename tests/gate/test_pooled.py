@@ -2,14 +2,18 @@
 
 import json
 import shutil
+from dataclasses import replace
 
 import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
+from PIL import Image
 from transformers import AutoModel, AutoProcessor
 
 import ovdu
+from ovdu.commands.job import prepare_job
+from ovdu.data.pictures import require_readable
 from ovdu.gate.pooled import PooledClassifier
 from ovdu.models.tokens import Tokens
 from ovdu.progress import Listener, listening
@@ -124,3 +128,21 @@ def test_a_later_takedown_neither_widens_nor_breaks_a_pin(regions, data, deep_mo
     voters = [each.model().ledger for each in (pinned, later)]
     before, after = (each.voters(each.wiring)[-1] for each in voters)
     assert torch.equal(before.weight, after.weight)
+
+
+def test_near_copies_of_one_picture_are_refused_with_the_cause(data, deep_model, tmp_path):
+    (tmp_path / "frames").mkdir()
+    with Image.open(data / "ink/bars/000.png") as frame:
+        for number in range(30):
+            frame.putpixel((0, 0), (number, number, number))
+            frame.save(tmp_path / "frames" / f"{number}.png")
+    job = prepare_job({"data": {name: data / name for name in ("ink", "sand")}, "forget": "ink"})
+    copies = [
+        replace(each, picture=replace(each.picture, domain="ink"))
+        for each in require_readable(tmp_path / "frames")
+    ]
+    train = replace(
+        job.train, samples=(*copies, *(each for each in job.train.samples if each.domain == "sand"))
+    )
+    with pytest.raises(ovdu.OvduError, match="to forget are all near copies"):
+        job.method(deep_model, train, job.validation, job.method_settings)

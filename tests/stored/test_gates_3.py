@@ -42,4 +42,5 @@ def test_stored_pins_hold_in_an_amendment_and_a_further_takedown():
     assert forgotten(amended, *pins, "neon/dots") == [{True}, {False}, {True}]
     sides = {name: f"data/{name}" for name in ("ink", "sand")}
     further = ovdu.unlearn(sides, forget="ink", model=amended, out="further")
+    assert not (further.folder / "classifier.npz").exists()
     assert forgotten(further, *pins, "neon/dots", "ink/bars") == [{True}, {False}, {True}, {True}]

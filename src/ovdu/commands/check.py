@@ -25,6 +25,7 @@ from ovdu.evaluation.evidence import (
 )
 from ovdu.evaluation.verdict import PlainAnswer
 from ovdu.gate.amending import MOST_PINS
+from ovdu.gate.scanning import taken_by_each
 from ovdu.gate.traces import find_circuit
 from ovdu.models.loading import load_checkpoint
 from ovdu.models.model import Model
@@ -41,6 +42,7 @@ from ovdu.scoring.metrics import Figures
 Paths = str | Path | Sequence[str | Path]
 
 _PAGE = "check.html"
+_MOST_ATTRIBUTED = 500
 _AGAIN = "ovdu check RUN --again"
 
 _PIN = "ovdu amend {0} --failed --out {1}", "ovdu check {1} --again"
@@ -104,7 +106,11 @@ def check(
     results, sets = zip(*judge(given, names, models, seen, verify(pins)[0]), strict=True)
 
     has_ledger = bool(of_files(run.folder / CHECKPOINT if run else model))
-    keeper = run if run and _keep(run, _as_evidence(run, known, results, sets), models[1]) else None
+    keeper = None
+    if run:
+        tried = _tried(run, models[0], takedowns(known), given)
+        evidence = _as_evidence(run, known, results, sets).model_copy(update={"tried": tried})
+        keeper = run if _keep(run, evidence, models[1]) else None
     result = CheckResult(
         passed=all(each.passed for each in sets) and not has_ledger,
         summary=" ".join(_summary(sets, has_ledger=has_ledger)),
@@ -155,6 +161,20 @@ def _summary(sets: Sequence[CheckedSet], *, has_ledger: bool) -> Iterator[str]:
         yield f"{unreadable} of the files to forget cannot be read, which fails their set."
     if has_ledger:
         yield f"The checkpoint fails, since {HOLDS_LEDGER}. Remove that file."
+
+
+def _tried(run: Run, base: Model, names: Sequence[str], given: Sequence[Given]) -> tuple[str, ...] | None:
+    """The takedowns that enough of the pictures to forget belong to. None where there is only one.
+
+    Pictures that no gate's own classifier takes count for the edits that have none.
+    """
+    if len(names) < 2:
+        return None
+    forget = {sample.sha256: sample for each in given if each.side == "forget" for sample in each.samples}
+    some = [forget[key] for key in sorted(forget)[:_MOST_ATTRIBUTED]]
+    taken = taken_by_each(run.model(base), some)
+    others = set(some).difference(*taken.values())
+    return tuple(name for name in names if len(taken.get(name, others)) >= FEWEST["forget"])
 
 
 def _as_evidence(

@@ -11,6 +11,7 @@ from ovdu.data.catalogue import Sample
 from ovdu.data.messages import warn_of
 from ovdu.data.pictures import loose_picture, verify
 from ovdu.errors import OvduError
+from ovdu.evaluation.audit.classifiers import LINEAR_PROBES, probe
 from ovdu.evaluation.evidence import AUDIT, AUDIT_WITH_DATA, Evidence, Finding, SetResult, Side, today
 from ovdu.evaluation.general import GeneralScores, draw_general, score_general
 from ovdu.evaluation.outcomes import Outcomes
@@ -21,8 +22,13 @@ from ovdu.progress import note
 from ovdu.runs import record
 from ovdu.runs.evidence_folder import stored_evidence
 from ovdu.runs.run import Run, load_split
+from ovdu.scoring.activations import overview
+from ovdu.scoring.embedding import embed
 from ovdu.scoring.metrics import Tally
 
+_FEWEST_TO_COMPARE = 10
+_TOLD_APART = 0.75
+"""Half-way between a guess and certainty."""
 _Key = tuple[str, Side]
 _GONE = Finding.caveat("gone", "Some earlier tests could not be run again.", passed=False)
 
@@ -135,8 +141,9 @@ class Change:
         forgets = {each.sha256 for each in self.forgets}
         for each in evidence.sets:
             keys = [key for key in each.files if (key, each.side) in now]
+            at_hand = [samples[key, each.side] for key in keys]
             turned = [now[key, each.side] for key in keys if not was[key, each.side]]
-            if 2 * sum(turned) > len(turned) and self._may_turn(evidence, each):
+            if 2 * sum(turned) > len(turned) and self._may_turn(evidence, each, at_hand):
                 note(f"Most of {each.name} has changed sides, which is taken to be meant.")
             elif keys:
                 meant = forgets if each.side == "retain" else ()
@@ -159,13 +166,26 @@ class Change:
                 is_of_others = self.forgets and each.command == AUDIT  # than the new run's own pictures
                 yield each.model_copy(update={"command": AUDIT_WITH_DATA}) if is_of_others else each
 
-    def _may_turn(self, evidence: Evidence, pictures: SetResult) -> bool:
+    def _may_turn(self, evidence: Evidence, pictures: SetResult, at_hand: Sequence[Sample]) -> bool:
         """Whether the change may be meant to put most of these pictures on their other side."""
         if pictures.side == "forget":
             return bool(self.lifted) and evidence.source == "check"
         is_named = spelt_by([Path(pictures.name).name], {each.domain for each in self.forgets})
         is_given = any(each.sha256 in pictures.files for each in self.forgets)
-        return bool(self.forgets) and bool(evidence.source == "test" or is_named or is_given)
+        return bool(self.forgets) and bool(is_named or is_given or self._are_of_the_new_domain(at_hand))
+
+    def _are_of_the_new_domain(self, samples: Sequence[Sample]) -> bool:
+        """Whether no probe tells them from its pictures. The new gate is not asked, since it may err."""
+        count = min(len(samples), len(self.forgets))
+        if count < _FEWEST_TO_COMPARE:
+            return False
+        both = [
+            each[place * len(each) // count] for each in (samples, self.forgets) for place in range(count)
+        ]
+        hits = probe(
+            embed(self.base, both, overview(self.base)), torch.arange(2 * count) // count, LINEAR_PROBES
+        )
+        return all(each.float().mean() < _TOLD_APART for each in hits.values())
 
 
 def _side(is_forget: bool) -> Side:

@@ -84,9 +84,18 @@ class Domain:
 
     @classmethod
     def of(
-        cls, vocabulary: Vocabulary, forget: Tensor, retain: Tensor, described: Collection[str] = ()
+        cls,
+        vocabulary: Vocabulary,
+        forget: Tensor,
+        retain: Tensor,
+        described: Collection[str] = (),
+        *,
+        restyles: bool = True,
     ) -> Self:
-        """From both sides' unit embeddings, and the styles that a takedown's words mean."""
+        """From both sides' unit embeddings, and the styles that a takedown's words mean.
+
+        Without `restyles`, the gate will be fitted on real pictures alone, and keeps only their styles.
+        """
         ours, theirs = (Counter(sorted(vocabulary.name(side))) for side in (forget, retain))
         likeness = dict(zip(vocabulary.names, vocabulary.probabilities(forget).sum(0).tolist(), strict=True))
         ranked = sorted(likeness, key=lambda name: (-ours[name], -likeness[name]))
@@ -96,11 +105,14 @@ class Domain:
             # The pictures overrule the words, as where a reviewer has moved a whole style.
             if name in described:
                 return ours[name] >= theirs[name]
-            is_common = covered[name] < _COVERED * len(forget)
+            # Any other name that is not the vocabulary's is one of the words for what must stay.
+            is_common = name in STYLES and covered[name] < _COVERED * len(forget)
             return is_common and ours[name] * len(retain) > 2 * theirs[name] * len(forget)
 
         go = tuple(filter(is_meant, ranked))
         others = STYLES.keys() - with_families(go) - too_general(go)
+        if not restyles:
+            others &= {*theirs, *(kind.style for kind in KINDS.values())}
         stay = tuple(name for name in ranked if name in others and ours[name] <= theirs[name])[:_NEAREST]
         counts = {"forget": dict(ours.most_common()), "retain": dict(theirs.most_common())}
         return cls(vocabulary, frozenset(go), Styles(**counts, go=go, stay=stay))

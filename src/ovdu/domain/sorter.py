@@ -34,6 +34,8 @@ def sort_heap(model: Model, samples: Sequence[Sample], words: Words, forget: Col
     require_legible(model, words)
     vocabulary = Vocabulary.of(model, (*words.describe, *words.unlike))
     meant = vocabulary.meant_by(model, words.describe, words.unlike)
+    if not meant:
+        raise OvduError("--unlike covers every style that --describe means. Give narrower words for it.")
     labels = [0 if each.domain == UNSORTED else 1 if each.domain in forget else -1 for each in samples]
     # A gate reads the tokens before the last block, and will find them in the cache.
     embeddings = embed(model, samples, through=model.tower.block_count - 1)

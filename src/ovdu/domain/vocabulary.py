@@ -85,9 +85,9 @@ class Vocabulary:
             for names, is_meant in sorted(sides, key=lambda side: -len(side[0]))
             for name in names
         }
-        # A word of the user's own stays on its side, even where it is a synonym of the other side's.
-        verdicts |= {bare(word): word in describe for word in (*unlike, *describe) if not _known(word)}
-        return {name for name, is_meant in verdicts.items() if is_meant}
+        # The style that a word spells is on that word's side, whatever the other side's words mean.
+        verdicts |= {_known(word) or bare(word): word in describe for word in (*unlike, *describe)}
+        return {name for name, is_meant in verdicts.items() if is_meant and name in self.names}
 
     def _meaning(self, model: Model, word: str) -> set[str]:
         if known := _known(word):
@@ -103,9 +103,12 @@ def with_families(meant: Iterable[str]) -> set[str]:
 
 
 def too_general(meant: Iterable[str]) -> set[str]:
-    """Those named after a family that has a meant style: "painting" is no rival of "oil painting"."""
+    """Those named after a family that has a meant style: "painting" is no rival of "oil painting".
+
+    "Photo" is the exception, since the plain photo is a style of its own, and the one that most must stay.
+    """
     own = set(meant)
-    return {name for name, family in _FAMILIES.items() if own & family.keys()} - own
+    return {name for name, family in _FAMILIES.items() if own & family.keys()} - own - {"photo"}
 
 
 def _known(word: str) -> str | None:

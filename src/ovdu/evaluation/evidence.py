@@ -106,6 +106,8 @@ class Evidence(Figures):
     source: Literal["test", "general", "export", "check", "audit", "pins", "files"]
     about: tuple[str, ...] = ()
     """The takedowns that it speaks for: gates by their names, and trained edits by their domains."""
+    tried: tuple[str, ...] | None = None
+    """Of a check: those of them whose own pictures it held. Only for these does it show forgetting."""
     weights: str
     """The fingerprint of the edit that it counts for."""
     checkpoint: str | None = None

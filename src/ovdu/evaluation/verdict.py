@@ -54,6 +54,9 @@ def standing(evidence: Sequence[Evidence]) -> Iterator[Finding]:
     def settles(new: Evidence, answer: Finding, old: Evidence, finding: Finding) -> bool:
         if answer.question != finding.question or not set(old.about) <= set(new.about):
             return False
+        is_of_forgetting = finding.question in ("forget", "check") and new.tried is not None
+        if is_of_forgetting and not set(old.tried or old.about) <= set(new.tried or ()):
+            return False
         if finding.passed is None:  # an audit's failure or doubt takes the place of "not tried"
             return bool(answer.passed) or (old.source, new.source) == ("test", "audit")
         # A failure of earlier weights yields to as large a test of the same kind on these.

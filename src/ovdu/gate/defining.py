@@ -2,11 +2,14 @@
 
 from collections.abc import Sequence
 
+import torch
+
 from ovdu.config import DEFAULT_MODEL
 from ovdu.domain.classifier import Classifier, Domain
 from ovdu.domain.vocabulary import Vocabulary
+from ovdu.errors import OvduError
 from ovdu.examples import Examples
-from ovdu.gate.rows import Role, Row
+from ovdu.gate.rows import Role, Row, embeddings_of
 from ovdu.gate.settings import GateSettings
 from ovdu.models.loading import load_checkpoint
 from ovdu.models.model import Model
@@ -17,7 +20,9 @@ _MOST_JUDGED = 32
 """Of each side, by a borrowed model. Naming the styles needs no more."""
 
 
-def domain_of(bare: Model, depth: int, train: Examples, settings: GateSettings) -> Domain | None:
+def domain_of(
+    bare: Model, depth: int, train: Examples, settings: GateSettings, *, is_pooled: bool
+) -> Domain | None:
     """A model without one embedding borrows the default model's for a few pictures, unless the user has said
     which built-in pictures belong to the domain."""
     forget = [sample for sample in train.samples if sample.domain in train.forget]
@@ -25,7 +30,13 @@ def domain_of(bare: Model, depth: int, train: Examples, settings: GateSettings) 
     if bare.readout.has_one_embedding:
         judge, sides = bare, [embed(bare, side, through=depth) for side in (forget, retain)]
     elif settings.takes_kinds is None:
-        judge = load_checkpoint(DEFAULT_MODEL, device=str(bare.device))
+        try:
+            judge = load_checkpoint(DEFAULT_MODEL, device=str(bare.device))
+        except OvduError as error:
+            raise OvduError(
+                f"{error} That model names the pictures' styles. To do without it, say which kinds of "
+                "built-in picture belong to the domain, with --set takes_kinds=."
+            ) from error
         sides = [
             embed(judge, sorted(side, key=lambda each: each.sha256)[:_MOST_JUDGED])
             for side in (forget, retain)
@@ -34,7 +45,8 @@ def domain_of(bare: Model, depth: int, train: Examples, settings: GateSettings) 
         return None
     describe, unlike = train.takedown.describe, train.takedown.unlike
     vocabulary = Vocabulary.of(judge, (*describe, *unlike))
-    domain = Domain.of(vocabulary, sides[0], sides[1], vocabulary.meant_by(judge, describe, unlike))
+    described = vocabulary.meant_by(judge, describe, unlike)
+    domain = Domain.of(vocabulary, sides[0], sides[1], described, restyles=is_pooled)
     note(str(domain.styles))
     return domain
 
@@ -42,8 +54,8 @@ def domain_of(bare: Model, depth: int, train: Examples, settings: GateSettings) 
 def classifier_on_embedding(
     bare: Model, domain: Domain, rows: Sequence[Row], false_alarm_percent: float
 ) -> Classifier:
+    embeddings, roles = embeddings_of(bare, rows), torch.tensor([row.role for row in rows])
     forget, retain, built_in = (
-        embed(bare, [row.sample for row in rows if row.role == role and row.is_whole])
-        for role in (Role.FORGET, Role.RETAIN, Role.ORDINARY)
+        embeddings[roles == role] for role in (Role.FORGET, Role.RETAIN, Role.ORDINARY)
     )
     return domain.fit(forget, forget, retain, built_in, false_alarm_percent)

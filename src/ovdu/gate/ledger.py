@@ -1,6 +1,7 @@
 """A model's gates as data, from which their blocks are written anew at each change."""
 
 from dataclasses import dataclass, replace
+from itertools import compress
 from typing import Literal, Self, cast
 
 import torch
@@ -125,11 +126,11 @@ class Ledger:
             for pin in gate.record.pins
         ]
         for places in dict.fromkeys(known):
-            pinned, given = (
-                torch.cat([gate.pinned for gate in gates]),
-                [gates[each].material for each in places],
-            )
-            voters.append(pin_voter(pins, pinned, given, wiring.stream)[[each == places for each in known]])
+            is_older = [set(each) <= set(places) for each in known]
+            pinned = torch.cat([gate.pinned for gate in gates])[is_older]
+            given = [gates[each].material for each in places]
+            voter = pin_voter(list(compress(pins, is_older)), pinned, given, wiring.stream)
+            voters.append(voter[[each == places for each in compress(known, is_older)]])
         return voters
 
 

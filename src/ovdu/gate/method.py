@@ -60,12 +60,13 @@ class InseparableError(OvduError):
 def gate(model: Model, train: Examples, validation: Examples, settings: GateSettings) -> GateEdit:
     depth, bare, earlier = gate_depth(model, settings), ungated(model), ledger_of(model)
     _require_enough(train, settings)
-    domain = domain_of(bare, depth, train, settings)
+    own, is_pooled = own_rows(train, augment=settings.augment), _is_pooled(model, settings)
+    domain = domain_of(bare, depth, train, settings, is_pooled=is_pooled)
     kinds = domain.kinds if domain and settings.takes_kinds is None else settings.takes_kinds or ()
-    ordinary, own = ordinary_rows(kinds), own_rows(train, augment=settings.augment)
+    ordinary = ordinary_rows(kinds)
     stream, rate = stream_of(bare, earlier, depth), settings.false_alarm_percent
     classifier: PooledClassifier | Detector
-    if domain and _is_pooled(model, settings):
+    if domain and is_pooled:
         keys = (
             earlier.pooled[0].keys
             if earlier.pooled
@@ -97,13 +98,19 @@ def gate(model: Model, train: Examples, validation: Examples, settings: GateSett
     )
     on_embedding = None
     if domain and bare.readout.has_one_embedding:
-        on_embedding = classifier_on_embedding(bare, domain, [*ordinary, *own], rate)
+        whole = [row for row in (*ordinary, *own) if row.is_whole]
+        on_embedding = classifier_on_embedding(bare, domain, whole, rate)
     new = Gate(record, classifier, material.as_stored(), torch.empty(0, 2, len(stream.centre)), on_embedding)
     ledger, joint = rewired(bare, earlier.with_gate(new), stream)
     if settings.regions and not ledger.region_weight:
         warn(
             "No classifier finds this domain inside other pictures and spares the rest, so the gate judges "
             "whole pictures."
+        )
+    if stream.overflows_fp16:
+        warn(
+            "This tower's tokens are so long that its gate releases every picture where a layer norm "
+            "squares in fp16, as in ONNX before opset 17. Keep its layer norms in fp32."
         )
     held_out = _held_out(own, joint.held_out if joint else blank)
     forget = {sample for sample in train.samples if sample.domain in train.forget}

@@ -16,11 +16,10 @@ from torch import Tensor
 
 from ovdu.domain.classifier import Domain
 from ovdu.gate.detector import normalised
-from ovdu.gate.rows import FOLDS, Role, Row
+from ovdu.gate.rows import FOLDS, Role, Row, embeddings_of
 from ovdu.models.model import Model
 from ovdu.progress import track
 from ovdu.scoring.activations import activations
-from ovdu.scoring.embedding import embed
 
 _CLASS_TOKEN_LEAD = 30
 """By how much its attention logit typically exceeds a patch's. On CLIP the least lead is two thirds of it."""
@@ -78,7 +77,7 @@ def fit_pooled(
 
     The pooled tokens are first mapped to an estimate of the embedding, where the vocabulary's styles apply.
     """
-    features, embeddings = _read(model, depth, keys, rows)
+    features, embeddings = _read(model, depth, keys, rows), embeddings_of(model, rows)
     roles, folds = torch.tensor([(row.role, row.fold) for row in rows]).T
     to_embedding = _linearised_pool(model, features.mean(0), token_scale)
     estimates = features.flatten(1) @ to_embedding.T
@@ -92,29 +91,30 @@ def fit_pooled(
             estimates[forget], embeddings[forget], estimates[retain], estimates[built_in], false_alarm_percent
         )
         held_out[folds == fold] = fitted.logits(estimates[folds == fold])
-    # Where the sides overlap, the threshold rises until few enough of the user's own pictures are lost.
-    retained = (
-        held_out[[row.role == Role.RETAIN and row.is_whole for row in rows]].sort(descending=True).values
-    )
-    spared = retained[int(len(retained) * _TOLERANCE * false_alarm_percent / 100) :]
-    threshold = spared[:1].relu().sum()
+    is_retained = torch.tensor([row.role == Role.RETAIN and row.is_whole for row in rows])
+    # A fold is judged by a threshold that the others chose, or it could never lose too many.
+    of_folds = [
+        _threshold(held_out[is_retained & (folds != fold)], false_alarm_percent) for fold in range(FOLDS + 1)
+    ]
     weight = (scale * fitted.weight @ to_embedding).view(keys.shape)
-    return PooledClassifier(keys, weight, fitted.bias - threshold), held_out - threshold
+    return PooledClassifier(keys, weight, fitted.bias - of_folds[-1]), held_out - torch.stack(of_folds)[folds]
 
 
-def _read(model: Model, depth: int, keys: Tensor, rows: Sequence[Row]) -> tuple[Tensor, Tensor]:
-    """Each row's pooled tokens, and its unit embedding."""
-    features, embeddings = dict[int, Tensor](), dict[int, Tensor]()
+def _threshold(retained: Tensor, false_alarm_percent: float) -> Tensor:
+    """Where the sides overlap, it rises over 0 until few enough of these held-out logits lie above it."""
+    tolerated = int(len(retained) * _TOLERANCE * false_alarm_percent / 100)
+    return retained.sort(descending=True).values[tolerated:][:1].relu().sum()
+
+
+def _read(model: Model, depth: int, keys: Tensor, rows: Sequence[Row]) -> Tensor:
+    """Each row's pooled tokens."""
+    features = torch.empty(len(rows), *keys.shape)
     for view in dict.fromkeys(row.view for row in rows):
         places = [place for place, row in enumerate(rows) if row.view == view]
-        samples = [rows[place].sample for place in places]
-        read = track(activations(model, samples, depth, view), f"Pooling ({view.name})", len(samples))
-        features |= dict(zip(places, (pooled(each.values.cpu(), keys)[0] for each in read), strict=True))
-        embeddings |= dict(zip(places, embed(model, samples, view), strict=True))
-    places = list(range(len(rows)))
-    return torch.stack([features[each] for each in places]), torch.stack(
-        [embeddings[each] for each in places]
-    )
+        read = activations(model, [rows[place].sample for place in places], depth, view)
+        for place, each in zip(track(places, f"Pooling ({view.name})"), read, strict=True):
+            features[place] = pooled(each.values.cpu(), keys)[0]
+    return features
 
 
 @torch.enable_grad()

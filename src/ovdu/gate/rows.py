@@ -6,7 +6,9 @@ from itertools import cycle, islice
 from random import Random
 from typing import NamedTuple
 
+import torch
 from PIL import Image
+from torch import Tensor
 
 from ovdu.data.catalogue import Sample
 from ovdu.data.copies import copy_groups
@@ -14,8 +16,11 @@ from ovdu.data.ordinary import as_sample, fitting_groups
 from ovdu.data.pasting import pasted
 from ovdu.data.pictures import load
 from ovdu.data.views import ORIGINAL, RECOMPRESSED, SHRUNK, View
+from ovdu.errors import OvduError
 from ovdu.evaluation.outcomes import renderings
 from ovdu.examples import Examples
+from ovdu.models.model import Model
+from ovdu.scoring.embedding import embed
 
 FOLDS = 4
 _MOST_AUGMENTED = 48
@@ -60,6 +65,12 @@ def own_rows(train: Examples, *, augment: bool) -> list[Row]:
     samples, chance = (*train.samples, *train.keep), Random(train.seed)
     roles = [Role.FORGET if each else Role.RETAIN for each in (*train.is_forget, *[False] * len(train.keep))]
     given = list(map(Row, samples, roles, _folds(samples, roles, chance)))
+    for role in (Role.FORGET, Role.RETAIN):
+        if len({row.fold for row in given if row.role == role}) < 2:
+            raise OvduError(
+                f"The pictures to {role.name.lower()} are all near copies of one, so nothing shows what "
+                "else a gate would take. Add other pictures."
+            )
     rows = [row._replace(view=view, is_whole=True) for row in given for view in renderings(row.sample)]
     if augment:
         some = chance.sample(given, min(len(given), _MOST_AUGMENTED))
@@ -82,6 +93,15 @@ def region_rows(own: Sequence[Row], ordinary: Sequence[Row], seed: int, *, tiles
             picture, region = pasted(load(insert.sample), load(scene.sample), chance)
             rows.append(Row(as_sample(picture), role, insert.fold, region=region))
     return rows
+
+
+def embeddings_of(model: Model, rows: Sequence[Row]) -> Tensor:
+    """Each row's unit embedding, in its own view."""
+    found: dict[int, Tensor] = {}
+    for view in dict.fromkeys(row.view for row in rows):
+        places = [place for place, row in enumerate(rows) if row.view == view]
+        found |= dict(zip(places, embed(model, [rows[place].sample for place in places], view), strict=True))
+    return torch.stack([found[place] for place in range(len(rows))])
 
 
 def _tile_of(row: Row, chance: Random) -> Row:

@@ -7,10 +7,10 @@ from ovdu.data.catalogue import Sample
 from ovdu.data.pictures import is_transparent
 from ovdu.data.views import WITHOUT_ALPHA
 from ovdu.evaluation.outcomes import Outcome, unrelated
-from ovdu.gate.ledger import ledger_of
+from ovdu.gate.ledger import ledger_of, ungated
 from ovdu.models.model import Model
 from ovdu.models.tokens import Tokens
-from ovdu.scoring.activations import read_tokens
+from ovdu.scoring.activations import activations, overview, read_tokens
 from ovdu.scoring.embedding import read_out, shared_depth
 
 
@@ -46,3 +46,15 @@ def findings(base: Model, edited: Model, samples: Sequence[Sample]) -> Iterator[
     )
     for sample, found in zip(samples, read_tokens(base, samples, depth, read, keep=False), strict=True):
         yield min(found, bare.get(sample, found), key=lambda each: each[:2])
+
+
+def taken_by_each(model: Model, samples: Sequence[Sample]) -> dict[str, set[Sample]]:
+    """By gate: the pictures that its own classifier takes. A gate in the pooling head has none."""
+    gates = ledger_of(model).of_tokens
+    taken = {gate.record.name: set[Sample]() for gate in gates}
+    if gates:
+        read = activations(ungated(model), samples, gates[0].record.depth, overview(model))
+        for sample, tokens in zip(samples, read, strict=True):
+            for gate in (each for each in gates if each.classifier.logits(tokens.values.cpu()) > 0):
+                taken[gate.record.name].add(sample)
+    return taken

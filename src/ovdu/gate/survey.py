@@ -24,7 +24,7 @@ _GRADIENTS = 6
 
 def stream_of(model: Model, ledger: Ledger, depth: int) -> Stream:
     """The ledger's own, so that earlier gates stay as they are, unless its offset overflows fp16."""
-    if ledger.wiring and not ledger.wiring.stream.offset.half().square().isinf().any():
+    if ledger.wiring and not ledger.wiring.stream.overflows_fp16:
         return ledger.wiring.stream
     tokens, pictures = built_in_tokens(model, depth), [row.sample.sha256 for row in ordinary_rows(())]
     key = content_key("sensitivity", _GRADIENTS, _CLASS_TOKEN, model.keys, model.readout_key, depth, pictures)

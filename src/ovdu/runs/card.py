@@ -10,6 +10,7 @@ from typing import Any
 from huggingface_hub import ModelCard, model_info
 
 from ovdu.evaluation.verdict import verdict
+from ovdu.gate.ledger import ledger_of
 from ovdu.gate.traces import find_circuit
 from ovdu.models.guards import quietly
 from ovdu.models.hub import folder_of
@@ -43,6 +44,7 @@ def write_card(folder: Path, record: RunRecord, edited: Model, run: Path) -> Non
         last_block=f"{edited.tower.blocks_path}.{edited.readout.depth(edited.tower) - 1}" if blanks else None,
         blank_above=BLANK_ABOVE,
         added=find_circuit(edited),
+        overflows=bool((wiring := ledger_of(edited).wiring) and wiring.stream.overflows_fp16),
         blocks=edited.tower.block_count,
     )
     update_card(folder, card)

@@ -62,9 +62,12 @@ def _restored(kind: type[T], name: str, stored: Weights) -> T | None:
 
 
 def write_classifiers(path: Path, ledger: Ledger) -> None:
-    """Each gate's domain as a logistic regression on the base's unit embedding, for NumPy alone."""
+    """Each gate's domain as a logistic regression on the base's unit embedding, for NumPy alone.
+
+    A file that lacked a gate would pass its whole domain, so there is none unless every gate has one.
+    """
     fitted = {gate.record.name: gate.on_embedding for gate in ledger.of_tokens if gate.on_embedding}
-    if fitted:
+    if len(fitted) == len(ledger.gates):
         weight, bias = (
             np.stack([getattr(each, part) for each in fitted.values()], -1) for part in ("weight", "bias")
         )

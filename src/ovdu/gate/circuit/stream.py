@@ -102,6 +102,10 @@ class Stream:
         return float(self.scale) * math.sqrt(len(self.centre))
 
     @property
+    def overflows_fp16(self) -> bool:
+        return bool(self.offset.half().square().isinf().any())
+
+    @property
     def divisor(self) -> Tensor:
         """What a layer norm divides by beside the offset."""
         return (self.offset.square().mean() + self.scale.square()).sqrt()
