@@ -95,7 +95,11 @@ def measure(name: str, sets: dict[str, PictureSet], base: Model, asked: argparse
         overlaps = {key, own} - ARTWORKS == {"artworks"} and key != own
         if overlaps or ((name in WORDS or asked.regions) and is_photo and key not in others):
             continue
-        most = len(paths) if key == own else min(len(paths), asked.most[is_photo])
+        most = (
+            len(paths)
+            if key == own or (name in WORDS and key in others)
+            else min(len(paths), asked.most[is_photo])
+        )
         paths = [paths[place * len(paths) // most] for place in range(most)]
         before, after = embed(base, samples(paths), view), through_export(export, base, depth, paths, view)
         cosines, flagged = (before * after).sum(1), torch.from_numpy(rival.predict(before.numpy()))

@@ -8,6 +8,7 @@ import torch.nn.functional as F
 
 import ovdu
 from ovdu.data.ordinary import KINDS
+from ovdu.domain import classifier
 from ovdu.domain import vocabulary as module
 from ovdu.domain.classifier import Classifier, Domain
 from ovdu.domain.sorter import score_pictures
@@ -65,6 +66,14 @@ def test_a_lower_false_positive_rate_raises_the_threshold():
     domain = Domain.of(Vocabulary.of(None), cartoons, photos)
     low, high = (domain.fit(cartoons, cartoons, photos, photos[:0], rate) for rate in (0.1, 10))
     assert (low.logits(photos) < high.logits(photos)).all()
+
+
+def test_a_wide_domain_gets_a_wider_margin():
+    cartoons, photos, vocabulary = pictures("cartoon"), pictures("photo"), Vocabulary.of(None)
+    wide = Domain.of(vocabulary, cartoons, photos, {"cartoon", "painting", "sketch"})
+    with patch.object(classifier, "_WIDE_FROM", 4):
+        narrow = wide.fit(cartoons, cartoons, photos, photos[:0], 1)
+    assert wide.fit(cartoons, cartoons, photos, photos[:0], 1).bias > narrow.bias + 0.5
 
 
 def test_the_styles_are_counted_and_a_stray_one_does_not_join_the_domain():

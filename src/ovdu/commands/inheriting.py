@@ -98,6 +98,7 @@ class Change:
             if about and each.source in ("test", "check", "audit"):
                 is_repeated = is_retested and each.source == "test" and about == (parent.takedown,)
                 changes = {"weights": weights, "inherited": True, "summary": "", "about": about}
+                changes["tried"] = each.tried and tuple(name for name in each.tried if name in about)
                 carried = each.model_copy(update=changes | ({"sets": ()} if is_repeated else {}))
                 history.append(self._measured_again(carried, was, now, samples))
         gates = ledger_of(self.after).records

@@ -16,7 +16,7 @@ import torch
 from torch import Tensor
 
 from ovdu.data.ordinary import KINDS
-from ovdu.domain.vocabulary import STYLES, Vocabulary, too_general, with_families
+from ovdu.domain.vocabulary import STYLES, Vocabulary, families_of, too_general, with_families
 from ovdu.scoring.metrics import Figures
 
 _COVERED = 0.8
@@ -28,6 +28,8 @@ _INVERSE_PENALTY = 3000
 _MARGIN, _MARGIN_PER_DOUBLING = 0.4, 0.25
 """Logits that are added for a false positive rate of 1%, and for each doubling of that. New pictures of the
 domain score lower than those of the fit, which are few beside the negatives."""
+_WIDE_FROM, _WIDE_MARGIN = 3, 1.0
+"""A domain of so many families, such as all artwork, is sampled more thinly, and leaves fewer neighbours."""
 _NEAREST = 5
 
 
@@ -135,5 +137,8 @@ class Domain:
         fitted = Classifier.fit(
             [(forget, 1), (retain, -_RETAINED), (built_in, -_BUILT_IN), (restyled, -_RESTYLED)]
         )
-        margin = _MARGIN + _MARGIN_PER_DOUBLING * math.log2(false_alarm_percent)
+        is_wide = len(families_of(self.meant)) >= _WIDE_FROM
+        margin = (_WIDE_MARGIN if is_wide else _MARGIN) + _MARGIN_PER_DOUBLING * math.log2(
+            false_alarm_percent
+        )
         return replace(fitted, bias=fitted.bias + margin)

@@ -97,6 +97,11 @@ class Vocabulary:
         return list(_MEANINGS.values())[nearest] if likeness > _SYNONYM_ABOVE else set()
 
 
+def families_of(styles: Iterable[str]) -> set[str]:
+    own = set(styles)
+    return {name for name, family in _FAMILIES.items() if own & family.keys()}
+
+
 def with_families(meant: Iterable[str]) -> set[str]:
     """A style that is named after its family stands for all of it."""
     return {each for name in meant for each in _FAMILIES.get(name, [name])}
@@ -108,7 +113,7 @@ def too_general(meant: Iterable[str]) -> set[str]:
     "Photo" is the exception, since the plain photo is a style of its own, and the one that most must stay.
     """
     own = set(meant)
-    return {name for name, family in _FAMILIES.items() if own & family.keys()} - own - {"photo"}
+    return families_of(own) - own - {"photo"}
 
 
 def _known(word: str) -> str | None:
