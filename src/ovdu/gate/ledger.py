@@ -129,7 +129,9 @@ class Ledger:
             is_older = [set(each) <= set(places) for each in known]
             pinned = torch.cat([gate.pinned for gate in gates])[is_older]
             given = [gates[each].material for each in places]
-            voter = pin_voter(list(compress(pins, is_older)), pinned, given, wiring.stream)
+            voter = pin_voter(
+                list(compress(pins, is_older)), pinned, given, wiring.stream, pooled=bool(self.pooled)
+            )
             voters.append(voter[[each == places for each in compress(known, is_older)]])
         return voters
 

@@ -58,8 +58,10 @@ def read_pins(
     return torch.stack(list(map(means, samples)))
 
 
-def pin_voter(pins: Sequence[Pin], pinned: Tensor, given: Sequence[Material], stream: Stream) -> Detector:
-    """`given` is what the gates were fitted on.
+def pin_voter(
+    pins: Sequence[Pin], pinned: Tensor, given: Sequence[Material], stream: Stream, *, pooled: bool = False
+) -> Detector:
+    """`given` is what the gates were fitted on. A `pooled` gate votes 1 at most, so less outweighs it.
 
     Likeness is linear in the token, so by Jensen's inequality a picture's mean vote is at least that of its
     mean token.
@@ -79,7 +81,8 @@ def pin_voter(pins: Sequence[Pin], pinned: Tensor, given: Sequence[Material], st
     start = ((1 + nearest) / 2).clamp(*_STARTS)
     # Pins of near copies wake each other, and the sum of their votes must stay within the circuit's range.
     awake = ((deviations @ weight.T).amin(1) - start).relu().div(1 - start).sum(1)
-    heights = torch.where(forget, _TO_FORGET, _TO_KEEP) / (awake / 2).clamp(min=1)
+    to_keep = -1.0 - len(given) if pooled else _TO_KEEP
+    heights = torch.where(forget, _TO_FORGET, to_keep) / (awake / 2).clamp(min=1)
     bias = -(weight @ centre + start) / (1 - start)
     return Detector(weight / (1 - start[:, None]), bias, heights.outer(torch.eye(2)[PICTURE]))
 

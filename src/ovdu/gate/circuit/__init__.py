@@ -58,7 +58,7 @@ def with_circuit(
     first, second, third = blocks = grown.tower.blocks[depth : depth + BLOCKS]
     tensors = {name: grown.weights[name].cpu().clone() for block in blocks for name in block.names}
     score.write(tensors, first, stream, pooled, voters)
-    decide.write(tensors, second, stream, blank)
+    decide.write(tensors, second, stream, blank, pooled=bool(pooled))
     erase.write(tensors, third, stream, blank)
     _keep_idle(tensors, third)
     if not pooled:

@@ -22,15 +22,21 @@ _USUAL_TALLY = -0.5
 """About that of a retained token."""
 _MOST_STEPS = 512
 _MOST_TEETH = 128
+_DITHER = 0.06
+"""In logits: about one period of the wave."""
+_SURE_FROM = 0.3
+"""What must never touch a retained token starts at this logit."""
 
 
-def write(tensors: Weights, block: Block, stream: Stream, blank: Tensor) -> None:
+def write(tensors: Weights, block: Block, stream: Stream, blank: Tensor, *, pooled: bool) -> None:
     for norm in (block.norm, block.mlp.norm):
         _standardise(tensors, norm, stream)
     _write_tally(tensors, block.attention, stream)
     _take_signals_out(tensors, block.mlp, stream)
     _add_blank(tensors, block.mlp, stream, blank)
-    _add_noise(tensors, block.mlp, stream, blank)
+    _add_noise(tensors, block.mlp, stream, blank, pooled)
+    if pooled:
+        _subtract_roughly(tensors, block.mlp, stream)
 
 
 def _standardise(tensors: Weights, norm: Norm, stream: Stream) -> None:
@@ -71,17 +77,40 @@ def _add_blank(tensors: Weights, mlp: Mlp, stream: Stream, blank: Tensor) -> Non
     mlp.down.matrix(tensors)[:, own] = blank.outer(torch.tensor([1.0, -1.0]).repeat(steps)) / (steps * _STEP)
 
 
-def _add_noise(tensors: Weights, mlp: Mlp, stream: Stream, blank: Tensor) -> None:
+def _subtract_roughly(tensors: Weights, mlp: Mlp, stream: Stream) -> None:
+    """Late in a tower some tokens are so long that `erase` would leave a trace of their squares.
+
+    So most of a blanked token goes here already: relu(g·x + z) − relu(z) is g·x where z is large, and 0 where
+    it is very negative. Beside the offset no reading exceeds the offset's length, which bounds g·x.
+    """
+    up, bias, down = mlp.up.matrix(tensors), mlp.up.bias_in(tensors), mlp.down.matrix(tensors)
+    first, last = 2 * len(stream.signals), len(up) // 4 - 1
+    channels = stream.spread.argsort(descending=True)[: max(0, last - first)]
+    own, gain = torch.arange(first, first + len(channels)), _SLOPE * _SURE_FROM / float(stream.offset.norm())
+    for neurons in (own, last):
+        up[neurons], bias[neurons] = _SLOPE * stream.readers[2] * stream.spread, -_SLOPE * _SURE_FROM
+    up[own, channels] += gain * stream.spread[channels]
+    down[channels, own], down[channels, last] = -1 / gain, 1 / gain
+
+
+def _add_noise(tensors: Weights, mlp: Mlp, stream: Stream, blank: Tensor, pooled: bool) -> None:
     """A layer norm hides a token's mean, and its part along the blank token, so `erase` cannot cancel them.
 
-    Each is drowned under a fine zigzag of the tally instead, which is noise from token to token.
+    Each is masked by a high-frequency triangle wave of the logit instead, which is noise from token to token.
+    A pooled gate gives all tokens one logit, and a constant along the blank token would leave a trace of the
+    picture. So its wave also reads the token, and starts far enough over the threshold to spare retained ones.
     """
     neurons = len(mlp.up.matrix(tensors))
     teeth, size = min(neurons // 8, _MOST_TEETH), blank.double().square().mean().sqrt().float()
     knots = _STEP * (2 * torch.arange(teeth) - 1).clamp(0, 2 * teeth - 4)
     turns = torch.tensor([2.0, -2.0]).repeat(teeth)[:teeth] / torch.tensor([2, *[1] * (teeth - 2), 2])
+    reader, start = stream.readers[2] * stream.spread, 0.0
+    if pooled:
+        dither = torch.randn(len(blank), generator=torch.Generator().manual_seed(0))
+        reader, start = reader + _DITHER * dither / dither.norm(), _SURE_FROM
     for number, (slope, direction) in enumerate(((1, blank / 2**18), (0.73, size.expand_as(blank) / 2**14))):
         own = slice(neurons // 4 + number * teeth, neurons // 4 + (number + 1) * teeth)
-        mlp.up.matrix(tensors)[own] = slope * _SLOPE * teeth / _MOST_TEETH * stream.readers[2] * stream.spread
-        mlp.up.bias_in(tensors)[own] = -knots - _STEP
+        steepness = slope * _SLOPE * teeth / _MOST_TEETH
+        mlp.up.matrix(tensors)[own] = steepness * reader
+        mlp.up.bias_in(tensors)[own] = -knots - _STEP - steepness * start
         mlp.down.matrix(tensors)[:, own] = direction.outer(turns)
