@@ -1,7 +1,6 @@
 """A model's gates as data, from which their blocks are written anew at each change."""
 
 from dataclasses import dataclass, replace
-from itertools import compress
 from typing import Literal, Self, cast
 
 import torch
@@ -117,7 +116,10 @@ class Ledger:
         return replace(self, gates=tuple({gate.record.name: gate for gate in (*self.gates, new)}.values()))
 
     def voters(self, wiring: Wiring) -> list[Detector]:
-        """A pin is fitted beside the gates that stood when it was set, so no later takedown changes it."""
+        """A pin is fitted beside the gates that stood when it was set, so a later gate does not change it.
+
+        Later pins do: it is turned away from those of the other side, or they could not hold beside it.
+        """
         voters, gates = [wiring.detector] if wiring.detector else [], self.of_tokens
         pins = [pin for gate in gates for pin in gate.record.pins]
         known = [
@@ -126,13 +128,12 @@ class Ledger:
             for pin in gate.record.pins
         ]
         for places in dict.fromkeys(known):
-            is_older = [set(each) <= set(places) for each in known]
-            pinned = torch.cat([gate.pinned for gate in gates])[is_older]
-            given = [gates[each].material for each in places]
-            voter = pin_voter(
-                list(compress(pins, is_older)), pinned, given, wiring.stream, pooled=bool(self.pooled)
+            pinned, given = (
+                torch.cat([gate.pinned for gate in gates]),
+                [gates[each].material for each in places],
             )
-            voters.append(voter[[each == places for each in compress(known, is_older)]])
+            voter = pin_voter(pins, pinned, given, wiring.stream, pooled=bool(self.pooled))
+            voters.append(voter[[each == places for each in known]])
         return voters
 
 
