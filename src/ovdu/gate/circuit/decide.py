@@ -96,7 +96,7 @@ def _subtract_roughly(tensors: Weights, mlp: Mlp, stream: Stream) -> None:
 def _add_noise(tensors: Weights, mlp: Mlp, stream: Stream, blank: Tensor, pooled: bool) -> None:
     """A layer norm hides a token's mean, and its part along the blank token, so `erase` cannot cancel them.
 
-    Each is masked by a high-frequency triangle wave of the logit instead, which is noise from token to token.
+    Each is masked by a high-frequency triangle wave of the logit, which is noise from token to token.
     A pooled gate gives all tokens one logit, and a constant along the blank token would leave a trace of the
     picture. So its wave also reads the token, and starts far enough over the threshold to spare retained ones.
     """
