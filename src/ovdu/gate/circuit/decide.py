@@ -98,7 +98,7 @@ def _add_noise(tensors: Weights, mlp: Mlp, stream: Stream, blank: Tensor, pooled
 
     Each is masked by a high-frequency triangle wave of the logit, which is noise from token to token.
     A pooled gate gives all tokens one logit, and a constant along the blank token would leave a trace of the
-    picture. So its wave also reads the token, and starts far enough over the threshold to spare retained ones.
+    picture. So its wave also reads the token, and starts high enough to spare retained ones.
     """
     neurons = len(mlp.up.matrix(tensors))
     teeth, size = min(neurons // 8, _MOST_TEETH), blank.double().square().mean().sqrt().float()
