@@ -1,6 +1,5 @@
 """The real SigLIP, on a few of the demo's pictures."""
 
-import contextlib
 import functools
 import json
 import re
@@ -22,9 +21,12 @@ import ovdu
 from ovdu.commands.job import prepare_job
 from ovdu.config import DEFAULT_MODEL, DEFAULT_TEMPLATE
 from ovdu.data.demo import write_demo_pictures
+from ovdu.data.pictures import loose_picture, verify
 from ovdu.gate.defining import domain_of
 from ovdu.models.forms import FORMS
+from ovdu.models.tokens import Tokens
 from ovdu.runs.run import load_split
+from ovdu.scoring.activations import activations
 from ovdu.scoring.embedding import embed
 from ovdu.scoring.zero_shot import text_features
 from tests.detectors import write_detector
@@ -165,9 +167,8 @@ def served(gate_run, held_out):
 
     @functools.cache
     @torch.no_grad()
-    def outputs(name, domain, form=None):
-        with FORMS[form].running() if form else contextlib.nullcontext():
-            return towers[name](held_out[domain])
+    def outputs(name, domain):
+        return towers[name](held_out[domain])
 
     return outputs
 
@@ -189,17 +190,32 @@ def test_transformers_alone_blanks_the_line_drawings_and_keeps_the_rest(served, 
     assert torch.cosine_similarity(before, after).min() > 0.9995
 
 
-def probe_accuracy(outputs):
+@pytest.fixture(scope="module")
+def entering(base, gate_run, tmp_path_factory):
+    """The tokens that enter the gate for 140 line drawings, in 10 classes."""
+    write_demo_pictures(pictures := tmp_path_factory.mktemp("all-classes"))
+    files = sorted(pictures.glob("line_drawing/*/*/*.png"), key=lambda path: path.parent.name)
+    drawings = verify(map(loose_picture, files))[0]
+    return Tokens.join(list(activations(base, drawings, gate_run.gates[0].depth)))
+
+
+def probe_accuracy(tokens):
     """Cross-validated. Each channel is scaled to unit variance, so a faint trace counts as much as any."""
-    features = outputs.last_hidden_state.double().mean(1)
-    labels = torch.arange(len(CLASSES)).repeat_interleave(len(features) // len(CLASSES))
-    return cross_val_score(make_pipeline(StandardScaler(), RidgeClassifier()), features, labels).mean()
+    ridge, labels = make_pipeline(StandardScaler(), RidgeClassifier()), torch.arange(10).repeat_interleave(14)
+    return cross_val_score(ridge, tokens.double().mean(1), labels).mean()
 
 
-@pytest.mark.parametrize("form", [None, "fp16-autocast"], ids=["fp32", "fp16-autocast"])
-def test_a_probe_reads_the_class_from_the_bases_tokens_and_not_from_the_exports(form, served):
-    assert probe_accuracy(served("base", "line_drawing")) > 0.9
-    assert probe_accuracy(served("export", "line_drawing", form)) < 0.55  # a guess gets a third
+@pytest.mark.parametrize("form", ["fp32", "fp16-products"])
+@torch.no_grad()
+def test_a_probe_reads_the_class_before_the_gate_and_not_after_it(form, base, gate_run, entering):
+    model, depth = gate_run.model(base), gate_run.gates[0].depth
+    with FORMS[form].running():
+        last = Tokens.join(
+            [model.advance(each, depth, model.tower.pool_depth) for each in entering.split(10)]
+        )
+    assert last.are_blank().all()
+    assert probe_accuracy(entering.values) > 0.7
+    assert probe_accuracy(model.tower.final_norm(model.weights, last.values)) <= 0.2  # a guess gets 0.1
 
 
 def test_siglip_judges_the_built_in_kinds_for_a_model_without_a_text_tower(folder, tmp_path):

@@ -146,11 +146,12 @@ def test_most_of_the_signals_leave_retained_tokens_without_the_neurons_that_int8
 
 
 @torch.no_grad()
-def test_without_the_third_block_a_blank_token_still_holds_its_picture(gated, entering):
+def test_the_second_block_leaves_a_picture_in_its_blank_tokens_but_for_a_pooled_gate(gated, entering):
     (tokens, is_forget), blocks = entering, gated.ledger.blocks
     drowned = gated.advance(tokens, blocks.start, blocks.stop - 1)
     assert drowned.are_blank()[is_forget].all()
-    assert trace(gated, tokens.values[is_forget], drowned.values[is_forget]) > 0.9
+    left = trace(gated, tokens.values[is_forget], drowned.values[is_forget])
+    assert left < 0.5 if gated.ledger.pooled else left > 0.9
 
 
 @torch.no_grad()
