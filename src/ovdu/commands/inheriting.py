@@ -11,7 +11,6 @@ from ovdu.data.catalogue import Sample
 from ovdu.data.messages import warn_of
 from ovdu.data.pictures import loose_picture, verify
 from ovdu.errors import OvduError
-from ovdu.evaluation.audit.classifiers import LINEAR_PROBES, probe
 from ovdu.evaluation.evidence import AUDIT, AUDIT_WITH_DATA, Evidence, Finding, SetResult, Side, today
 from ovdu.evaluation.general import GeneralScores, draw_general, score_general
 from ovdu.evaluation.outcomes import Outcomes
@@ -177,6 +176,9 @@ class Change:
 
     def _are_of_the_new_domain(self, samples: Sequence[Sample]) -> bool:
         """Whether no probe tells them from its pictures. The new gate is not asked, since it may err."""
+        # scikit-learn takes a second to import, and few runs come here.
+        from ovdu.evaluation.audit.classifiers import LINEAR_PROBES, probe
+
         count = min(len(samples), len(self.forgets))
         if count < _FEWEST_TO_COMPARE:
             return False
