@@ -81,7 +81,6 @@ class Classifier:
 @dataclass(frozen=True)
 class Domain:
     vocabulary: Vocabulary
-    meant: frozenset[str]
     styles: Styles
 
     @classmethod
@@ -117,7 +116,11 @@ class Domain:
             others &= {*theirs, *(kind.style for kind in KINDS.values())}
         stay = tuple(name for name in ranked if name in others and ours[name] <= theirs[name])[:_NEAREST]
         counts = {"forget": dict(ours.most_common()), "retain": dict(theirs.most_common())}
-        return cls(vocabulary, frozenset(go), Styles(**counts, go=go, stay=stay))
+        return cls(vocabulary, Styles(**counts, go=go, stay=stay))
+
+    @property
+    def meant(self) -> set[str]:
+        return set(self.styles.go)
 
     @property
     def kinds(self) -> tuple[str, ...]:

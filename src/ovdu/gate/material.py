@@ -11,7 +11,7 @@ from PIL import Image
 from torch import Tensor
 
 from ovdu.gate.detector import normalised
-from ovdu.gate.rows import Row
+from ovdu.gate.rows import Row, places_by_view
 from ovdu.models.model import Model
 from ovdu.progress import track
 from ovdu.scoring.activations import activations, overview
@@ -38,8 +38,7 @@ class Material(NamedTuple):
         count = model.tower.tokens_per_tile(model.weights)
         side, kept = math.isqrt(count), _kept_tokens(count)
         tokens = torch.empty(len(rows), len(kept), model.tower.width(model.weights), dtype=torch.float16)
-        for view in dict.fromkeys(row.view for row in rows):
-            places = [place for place, row in enumerate(rows) if row.view == view]
+        for view, places in places_by_view(rows).items():
             read = activations(model, [rows[place].sample for place in places], depth, overview(model, view))
             for place, each in zip(track(places, f"Reading pictures ({view.name})"), read, strict=True):
                 tokens[place] = norm(each.values[0].cpu()[kept])

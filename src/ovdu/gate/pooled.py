@@ -16,7 +16,7 @@ from torch import Tensor
 
 from ovdu.domain.classifier import Domain
 from ovdu.gate.detector import normalised
-from ovdu.gate.rows import FOLDS, Role, Row, embeddings_of
+from ovdu.gate.rows import FOLDS, Role, Row, embeddings_of, places_by_view
 from ovdu.models.model import Model
 from ovdu.progress import track
 from ovdu.scoring.activations import activations
@@ -109,8 +109,7 @@ def _threshold(retained: Tensor, false_alarm_percent: float) -> Tensor:
 def _read(model: Model, depth: int, keys: Tensor, rows: Sequence[Row]) -> Tensor:
     """Each row's pooled tokens."""
     features = torch.empty(len(rows), *keys.shape)
-    for view in dict.fromkeys(row.view for row in rows):
-        places = [place for place, row in enumerate(rows) if row.view == view]
+    for view, places in places_by_view(rows).items():
         read = activations(model, [rows[place].sample for place in places], depth, view)
         for place, each in zip(track(places, f"Pooling ({view.name})"), read, strict=True):
             features[place] = pooled(each.values.cpu(), keys)[0]

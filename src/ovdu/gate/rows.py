@@ -95,11 +95,18 @@ def region_rows(own: Sequence[Row], ordinary: Sequence[Row], seed: int, *, tiles
     return rows
 
 
+def places_by_view(rows: Sequence[Row]) -> dict[View, list[int]]:
+    """Pictures are read one view at a time."""
+    places: dict[View, list[int]] = {}
+    for place, row in enumerate(rows):
+        places.setdefault(row.view, []).append(place)
+    return places
+
+
 def embeddings_of(model: Model, rows: Sequence[Row]) -> Tensor:
     """Each row's unit embedding, in its own view."""
     found: dict[int, Tensor] = {}
-    for view in dict.fromkeys(row.view for row in rows):
-        places = [place for place, row in enumerate(rows) if row.view == view]
+    for view, places in places_by_view(rows).items():
         found |= dict(zip(places, embed(model, [rows[place].sample for place in places], view), strict=True))
     return torch.stack([found[place] for place in range(len(rows))])
 
