@@ -20,7 +20,7 @@ from transformers import AutoModelForZeroShotObjectDetection, AutoProcessor
 import ovdu
 from ovdu.commands.job import prepare_job
 from ovdu.files import staged
-from ovdu.gate.method import gate
+from ovdu.methods.gate.method import gate
 from ovdu.runs.checkpoint import save_checkpoint
 
 DRAWN, PHOTOGRAPHED = "cartoon", "photo"

@@ -15,13 +15,13 @@ from statistics import fmean
 import ovdu
 from ovdu.commands.job import draw_job
 from ovdu.examples import Examples
+from ovdu.methods.training.presets import PRESETS
+from ovdu.methods.training.tms import TmsSettings, tms
+from ovdu.methods.training.validation import validate
 from ovdu.models.edit import Edit
 from ovdu.models.model import Model
 from ovdu.scoring.metrics import Scores
 from ovdu.settings import Request
-from ovdu.training.presets import PRESETS
-from ovdu.training.tms import TmsSettings, tms
-from ovdu.training.validation import validate
 
 DOMAINS = ("art_painting", "cartoon", "photo", "sketch")
 CLIP, SIGLIP = PRESETS["auto"]["clip"], PRESETS["auto"]["siglip"]

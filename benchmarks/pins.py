@@ -14,8 +14,8 @@ import ovdu
 from benchmarks.picture_sets import picture_sets
 from benchmarks.takedowns import samples
 from ovdu.evaluation.outcomes import Outcomes
-from ovdu.gate.amending import pinned
-from ovdu.gate.ledger import ledger_of, with_gates
+from ovdu.methods.gate.amending import pinned
+from ovdu.methods.gate.ledger import ledger_of, with_gates
 
 
 @torch.no_grad()

@@ -24,14 +24,14 @@ from ovdu.commands.job import Job, draw_job
 from ovdu.data.ordinary import as_sample
 from ovdu.data.pictures import load
 from ovdu.examples import Examples
+from ovdu.methods.training.descent import gradient
+from ovdu.methods.training.fisher import diagonal_fisher
+from ovdu.methods.training.masks import EPSILON, describe_mask, sensitivity_ratio
+from ovdu.methods.training.trainer import Trainer
+from ovdu.methods.training.validation import validate
 from ovdu.models.model import Model
 from ovdu.scoring.activations import batched
 from ovdu.settings import Request
-from ovdu.training.descent import gradient
-from ovdu.training.fisher import diagonal_fisher
-from ovdu.training.masks import EPSILON, describe_mask, sensitivity_ratio
-from ovdu.training.trainer import Trainer
-from ovdu.training.validation import validate
 
 MODEL = "open_clip:ViT-B-16/openai+gelu"
 DOMAINS = ("art_painting", "cartoon", "photo", "sketch")

@@ -14,7 +14,7 @@ CONTEXT.set_forkserver_preload(
     [
         "pytest",
         "ovdu.cli.app",
-        "ovdu.training.tms",
+        "ovdu.methods.training.tms",
         "ovdu.models.transformers_library",
         "ovdu.commands.unlearn",
         "ovdu.sweeps.sweeping",

@@ -22,7 +22,7 @@ from ovdu.commands.job import prepare_job
 from ovdu.config import DEFAULT_MODEL, DEFAULT_TEMPLATE
 from ovdu.data.demo import write_demo_pictures
 from ovdu.data.pictures import loose_picture, verify
-from ovdu.gate.defining import domain_of
+from ovdu.domain.defining import domain_of
 from ovdu.models.forms import FORMS
 from ovdu.models.tokens import Tokens
 from ovdu.runs.run import load_split
@@ -221,7 +221,7 @@ def test_a_probe_reads_the_class_before_the_gate_and_not_after_it(form, base, ga
 def test_siglip_judges_the_built_in_kinds_for_a_model_without_a_text_tower(folder, tmp_path):
     detector = ovdu.load_model(write_detector("owlvit", tmp_path), device="cpu")
     job = prepare_job({"data": folder / "pictures", "forget": "line_drawing", **SPLIT})
-    assert "line drawings" in domain_of(detector, 1, job.train, job.method_settings, is_pooled=False).kinds
+    assert "line drawings" in domain_of(detector, 1, job.train, None, restyles=False).kinds
 
 
 def test_words_that_it_cannot_read_stop_a_sort(base, folder, tmp_path):

@@ -18,7 +18,7 @@ from ovdu.config import DEFAULT_MODEL, SplitSettings
 from ovdu.data.source import Source, read_catalogue
 from ovdu.data.split.drawing import draw_split, restore_split
 from ovdu.domain.manifest import manifest_text
-from ovdu.gate import amending
+from ovdu.methods.gate import amending
 from ovdu.runs.folder import UNFINISHED
 from ovdu.settings import Request, RunSettings
 

@@ -10,11 +10,11 @@ from hypothesis import strategies as st
 
 from ovdu.commands.job import prepare_job
 from ovdu.evaluation.outcomes import Outcomes
-from ovdu.gate.circuit import erase
-from ovdu.gate.circuit.decide import _USUAL_TALLY
-from ovdu.gate.circuit.score import VOTE
-from ovdu.gate.tally import PICTURE, PICTURE_WEIGHT, THRESHOLD, neighbours, tally
-from ovdu.gate.traces import find_circuit
+from ovdu.methods.gate.circuit import erase
+from ovdu.methods.gate.circuit.decide import _USUAL_TALLY
+from ovdu.methods.gate.circuit.score import VOTE
+from ovdu.methods.gate.tally import PICTURE, PICTURE_WEIGHT, THRESHOLD, neighbours, tally
+from ovdu.methods.gate.traces import find_circuit
 from ovdu.models.forms import FORMS
 from ovdu.models.tokens import Tokens
 from ovdu.runs.run import load_split

@@ -11,12 +11,12 @@ from transformers.image_utils import load_image
 
 import ovdu
 from ovdu.data.ordinary import KINDS
-from ovdu.gate.fitting import fit_detector
-from ovdu.gate.ledger import Gate, Ledger, PoolGate
-from ovdu.gate.material import Material
-from ovdu.gate.rows import FOLDS, Role, ordinary_rows
-from ovdu.gate.tally import neighbours
-from ovdu.gate.wiring import _joint_fit
+from ovdu.methods.gate.fitting import fit_detector
+from ovdu.methods.gate.ledger import Gate, Ledger, PoolGate
+from ovdu.methods.gate.material import Material
+from ovdu.methods.gate.rows import FOLDS, Role, ordinary_rows
+from ovdu.methods.gate.tally import neighbours
+from ovdu.methods.gate.wiring import _joint_fit
 from tests.tiny import write_data
 
 

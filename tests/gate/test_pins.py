@@ -4,11 +4,11 @@ from types import SimpleNamespace
 
 import torch
 
-from ovdu.gate.detector import normalised
-from ovdu.gate.material import Material
-from ovdu.gate.pins import Pin, pin_voter
-from ovdu.gate.rows import Role
-from ovdu.gate.tally import THRESHOLD, for_picture
+from ovdu.methods.gate.detector import normalised
+from ovdu.methods.gate.material import Material
+from ovdu.methods.gate.pins import Pin, pin_voter
+from ovdu.methods.gate.rows import Role
+from ovdu.methods.gate.tally import THRESHOLD, for_picture
 
 WIDTH = 256
 

@@ -14,7 +14,7 @@ from transformers import AutoModel, AutoProcessor
 import ovdu
 from ovdu.commands.job import prepare_job
 from ovdu.data.pictures import require_readable
-from ovdu.gate.pooled import PooledClassifier
+from ovdu.methods.gate.pooled import PooledClassifier
 from ovdu.models.tokens import Tokens
 from ovdu.progress import Listener, listening
 from ovdu.runs.run import load_split

@@ -10,9 +10,9 @@ from ovdu.commands.job import prepare_job
 from ovdu.methods import Edit, MethodSettings
 from ovdu.methods.registry import find_method
 from ovdu.methods.selection import TAU_GRID, Search, held_out_classes, select
+from ovdu.methods.training.masked import MaskSettings
+from ovdu.methods.training.validation import validate
 from ovdu.scoring import activations
-from ovdu.training.masked import MaskSettings
-from ovdu.training.validation import validate
 from tests.tiny import CLASSES, RECIPE
 
 

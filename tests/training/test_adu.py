@@ -9,14 +9,7 @@ import torch
 
 import ovdu
 from ovdu.data.pictures import load
-from ovdu.models import prompts
-from ovdu.models.edit import apply_saved_edit, read_edit_header, write_edit
-from ovdu.models.tokens import Tokens
-from ovdu.models.tower import PIXELS
-from ovdu.runs.migrate import migrate_method_settings
-from ovdu.scoring.embedding import embed, embed_with_each
-from ovdu.scoring.zero_shot import Seen, answer
-from ovdu.training.baselines.adu import (
+from ovdu.methods.training.baselines.adu import (
     AduSettings,
     adu,
     certainty,
@@ -24,8 +17,15 @@ from ovdu.training.baselines.adu import (
     mean_squared_mmd,
     squared_mmd,
 )
-from ovdu.training.settings import TrainSettings
-from ovdu.training.trainer import Outputs, Trainer
+from ovdu.methods.training.settings import TrainSettings
+from ovdu.methods.training.trainer import Outputs, Trainer
+from ovdu.models import prompts
+from ovdu.models.edit import apply_saved_edit, read_edit_header, write_edit
+from ovdu.models.tokens import Tokens
+from ovdu.models.tower import PIXELS
+from ovdu.runs.migrate import migrate_method_settings
+from ovdu.scoring.embedding import embed, embed_with_each
+from ovdu.scoring.zero_shot import Seen, answer
 from tests.tiny import KINDS
 
 BRIEF = AduSettings(epochs=None, steps=2, batch_size=12)

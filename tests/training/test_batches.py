@@ -5,7 +5,7 @@ import pytest
 
 from ovdu.data.catalogue import Picture, Sample
 from ovdu.examples import Examples
-from ovdu.training.batches import draw_batches, shuffled_epochs
+from ovdu.methods.training.batches import draw_batches, shuffled_epochs
 
 
 def examples(classes, shots, domains="abcd", forget="a", seed=0):

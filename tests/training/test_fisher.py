@@ -3,10 +3,10 @@ import torch
 import torch.nn.functional as F
 from torch.testing import assert_close
 
-from ovdu.training.fisher import diagonal_fisher
-from ovdu.training.losses import log_odds_against
-from ovdu.training.settings import TrainSettings
-from ovdu.training.trainer import Trainer
+from ovdu.methods.training.fisher import diagonal_fisher
+from ovdu.methods.training.losses import log_odds_against
+from ovdu.methods.training.settings import TrainSettings
+from ovdu.methods.training.trainer import Trainer
 from tests.plain import load_plain
 from tests.tiny import KINDS
 

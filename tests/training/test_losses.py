@@ -5,9 +5,9 @@ import torch
 import torch.nn.functional as F
 from torch.testing import assert_close
 
-from ovdu.training.losses import anchor_loss, confusion_loss, neggrad_loss, retention_loss
-from ovdu.training.tms import TmsSettings
-from ovdu.training.trainer import Outputs
+from ovdu.methods.training.losses import anchor_loss, confusion_loss, neggrad_loss, retention_loss
+from ovdu.methods.training.tms import TmsSettings
+from ovdu.methods.training.trainer import Outputs
 
 BETA, MARGIN = 1.7, 0.2
 

@@ -3,11 +3,11 @@ import torch
 
 from ovdu.commands.job import prepare_job
 from ovdu.errors import OvduError
-from ovdu.training.fisher import diagonal_fisher
-from ovdu.training.masked import MaskSettings
-from ovdu.training.masks import rank_matched_mask, sensitivity_ratio, share_mask, threshold_mask
-from ovdu.training.tms import TmsSettings, tms
-from ovdu.training.trainer import Trainer
+from ovdu.methods.training.fisher import diagonal_fisher
+from ovdu.methods.training.masked import MaskSettings
+from ovdu.methods.training.masks import rank_matched_mask, sensitivity_ratio, share_mask, threshold_mask
+from ovdu.methods.training.tms import TmsSettings, tms
+from ovdu.methods.training.trainer import Trainer
 from tests.tiny import RECIPE
 
 

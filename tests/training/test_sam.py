@@ -2,8 +2,8 @@ import pytest
 import torch
 
 import ovdu
-from ovdu.training.baselines.neggrad import NegGradSettings, neggrad
-from ovdu.training.baselines.sam import (
+from ovdu.methods.training.baselines.neggrad import NegGradSettings, neggrad
+from ovdu.methods.training.baselines.sam import (
     SamSettings,
     forget_mask,
     perturbation,
@@ -11,9 +11,9 @@ from ovdu.training.baselines.sam import (
     sharpening,
     sharpness_gradients,
 )
-from ovdu.training.fisher import forget_gradient
-from ovdu.training.losses import log_odds_against
-from ovdu.training.trainer import Trainer
+from ovdu.methods.training.fisher import forget_gradient
+from ovdu.methods.training.losses import log_odds_against
+from ovdu.methods.training.trainer import Trainer
 
 BRIEF = {"layers": 1, "steps": 2, "batch_size": 12, "anchor": 0, "learning_rate": 1e-3, "weight_decay": 0}
 

@@ -5,9 +5,7 @@ import torch
 import torch.nn.functional as F
 
 import ovdu
-from ovdu.models.parts import Linear
-from ovdu.scoring.activations import activations
-from ovdu.training.baselines.semu import (
+from ovdu.methods.training.baselines.semu import (
     SemuSettings,
     epochs_without_gain,
     project_out,
@@ -15,8 +13,10 @@ from ovdu.training.baselines.semu import (
     top_subspace,
     wrong_labels,
 )
-from ovdu.training.fisher import forget_gradient
-from ovdu.training.trainer import Trainer
+from ovdu.methods.training.fisher import forget_gradient
+from ovdu.methods.training.trainer import Trainer
+from ovdu.models.parts import Linear
+from ovdu.scoring.activations import activations
 
 BRIEF = {"layers": 1, "steps": 3, "batch_size": 12, "anchor": 0, "learning_rate": 0.01}
 

@@ -8,12 +8,12 @@ from torch.utils.flop_counter import FlopCounterMode
 
 from ovdu.commands.job import prepare_job
 from ovdu.errors import OvduError
+from ovdu.methods.training import inputs, masked
+from ovdu.methods.training.baselines.neggrad import NegGradSettings
+from ovdu.methods.training.chunks import in_chunks
+from ovdu.methods.training.tms import TmsSettings, tms
+from ovdu.methods.training.trainer import Outputs, Trainer, fine_tune
 from ovdu.models.tokens import Tokens
-from ovdu.training import inputs, masked
-from ovdu.training.baselines.neggrad import NegGradSettings
-from ovdu.training.chunks import in_chunks
-from ovdu.training.tms import TmsSettings, tms
-from ovdu.training.trainer import Outputs, Trainer, fine_tune
 from tests.plain import load_plain
 from tests.tiny import KINDS, RECIPE
 

@@ -17,8 +17,8 @@ from ovdu.data.split.drawing import Split
 from ovdu.errors import OvduError
 from ovdu.evaluation.comparison import Comparison
 from ovdu.evaluation.outcomes import Outcomes
-from ovdu.gate.amending import lifted, pinned
-from ovdu.gate.ledger import ledger_of, ungated, with_gates
+from ovdu.methods.gate.amending import lifted, pinned
+from ovdu.methods.gate.ledger import ledger_of, ungated, with_gates
 from ovdu.models.model import Model
 from ovdu.names import match_name
 from ovdu.progress import note, recorded_notes, recorded_warnings

@@ -22,7 +22,7 @@ from ovdu.evaluation.comparison import Comparison
 from ovdu.evaluation.evidence import Evidence, Finding, open_questions, takedowns
 from ovdu.evaluation.general import draw_general, score_general
 from ovdu.evaluation.verdict import verdict
-from ovdu.gate.traces import holds_gate
+from ovdu.methods.gate.traces import holds_gate
 from ovdu.models.devices import choose_device
 from ovdu.models.model import Model
 from ovdu.names import short_name, spelt_by

@@ -24,9 +24,9 @@ from ovdu.evaluation.evidence import (
     today,
 )
 from ovdu.evaluation.verdict import PlainAnswer
-from ovdu.gate.amending import MOST_PINS
-from ovdu.gate.scanning import taken_by_each
-from ovdu.gate.traces import find_circuit
+from ovdu.methods.gate.amending import MOST_PINS
+from ovdu.methods.gate.scanning import taken_by_each
+from ovdu.methods.gate.traces import find_circuit
 from ovdu.models.loading import load_checkpoint
 from ovdu.models.model import Model
 from ovdu.names import distinct_endings

@@ -23,8 +23,8 @@ from ovdu.evaluation.comparison import Comparison
 from ovdu.evaluation.evidence import Evidence
 from ovdu.evaluation.general import score_general
 from ovdu.files import staged
-from ovdu.gate.ledger import GatedModel, ledger_of
-from ovdu.gate.method import GateEdit
+from ovdu.methods.gate.ledger import GatedModel, ledger_of
+from ovdu.methods.gate.method import GateEdit
 from ovdu.methods.selection import select
 from ovdu.models.edit import Edit, write_edit
 from ovdu.models.model import Model

@@ -14,7 +14,7 @@ from ovdu.errors import OvduError
 from ovdu.evaluation.evidence import AUDIT, AUDIT_WITH_DATA, Evidence, Finding, SetResult, Side, today
 from ovdu.evaluation.general import GeneralScores, draw_general, score_general
 from ovdu.evaluation.outcomes import Outcomes
-from ovdu.gate.ledger import GateRecord, ledger_of
+from ovdu.methods.gate.ledger import GateRecord, ledger_of
 from ovdu.models.model import Model
 from ovdu.names import spelt_by
 from ovdu.progress import note

@@ -20,20 +20,20 @@ from ovdu.errors import OvduError
 from ovdu.evaluation.evidence import FEWEST
 from ovdu.evaluation.general import GeneralSet, draw_general
 from ovdu.examples import Examples, Takedown
-from ovdu.gate.ledger import ledger_of, ungated
-from ovdu.gate.method import gate_depth
-from ovdu.gate.settings import GateSettings
-from ovdu.gate.traces import holds_gate
+from ovdu.methods.gate.ledger import ledger_of, ungated
+from ovdu.methods.gate.method import gate_depth
+from ovdu.methods.gate.settings import GateSettings
+from ovdu.methods.gate.traces import holds_gate
 from ovdu.methods.registry import Method, MethodFunction
 from ovdu.methods.selection import Search, held_out_classes, require_selectable
+from ovdu.methods.training.masked import MaskSettings
+from ovdu.methods.training.settings import LoopSettings
 from ovdu.models.devices import choose_device
 from ovdu.models.loading import IN_MEMORY, locate
 from ovdu.models.model import Model
 from ovdu.progress import note, recorded_notes, recorded_warnings, warn
 from ovdu.runs.run import as_run, base_and_start, load_model, run_around
 from ovdu.settings import Request, RunSettings
-from ovdu.training.masked import MaskSettings
-from ovdu.training.settings import LoopSettings
 
 
 @dataclass(frozen=True)

@@ -20,7 +20,7 @@ from ovdu.evaluation.comparison import Comparison
 from ovdu.evaluation.evidence import today
 from ovdu.evaluation.mistakes import Mistake, mistakes_in
 from ovdu.evaluation.outcomes import Outcomes
-from ovdu.gate.ledger import ledger_of
+from ovdu.methods.gate.ledger import ledger_of
 from ovdu.models.model import Model
 from ovdu.progress import note
 from ovdu.runs.record import Base, Coverage, EarlierGates, Side, library_versions

@@ -14,7 +14,7 @@ from ovdu.data.catalogue import Sample, Skipped
 from ovdu.data.messages import no_pictures, warn_of_skipped
 from ovdu.data.pictures import examine, loose_picture, loose_pictures, map_pictures
 from ovdu.errors import OvduError
-from ovdu.gate.scanning import findings
+from ovdu.methods.gate.scanning import findings
 from ovdu.models.edit import read_edit_header
 from ovdu.models.model import Model
 from ovdu.progress import track, warn

@@ -12,7 +12,7 @@ from ovdu.domain.classifier import Styles
 from ovdu.domain.sorter import LopsidedError, require_both_sides, sort_heap
 from ovdu.domain.words import Words
 from ovdu.errors import OvduError
-from ovdu.gate.ledger import ungated
+from ovdu.methods.gate.ledger import ungated
 from ovdu.models.devices import choose_device
 from ovdu.progress import note, recorded_warnings
 from ovdu.runs.folder import MANIFEST, REVIEW, held

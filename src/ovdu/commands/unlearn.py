@@ -13,7 +13,7 @@ from ovdu.commands.job import draw_job, require_fit
 from ovdu.config import parse_names
 from ovdu.domain.sorter import LopsidedError
 from ovdu.errors import OvduError
-from ovdu.gate.method import InseparableError
+from ovdu.methods.gate.method import InseparableError
 from ovdu.methods.registry import MethodFunction
 from ovdu.models.loading import IN_MEMORY, locate
 from ovdu.models.model import Model

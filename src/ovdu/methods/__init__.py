@@ -5,9 +5,9 @@ The names exported here are what a method in a user's own file builds on.
 
 from ovdu.config import MethodSettings
 from ovdu.examples import Examples
+from ovdu.methods.training.settings import TrainSettings
+from ovdu.methods.training.trainer import Outputs, fine_tune
 from ovdu.models.edit import Edit
 from ovdu.models.model import Model
-from ovdu.training.settings import TrainSettings
-from ovdu.training.trainer import Outputs, fine_tune
 
 __all__ = ["Edit", "Examples", "MethodSettings", "Model", "Outputs", "TrainSettings", "fine_tune"]

@@ -55,7 +55,7 @@ def find_method(method: str | MethodFunction) -> Method:
         return _describe(getattr(method, "__name__", "method"), method)
     if is_built_in(method):
         name = _spelling(method)
-        module = importlib.import_module(f"ovdu.{_BUILT_IN_MODULES[name]}")
+        module = importlib.import_module(f"ovdu.methods.{_BUILT_IN_MODULES[name]}")
         return _describe(name, getattr(module, name.replace("-", "_")))
     file, _, name = method.rpartition(":")
     if not file.endswith(".py"):

@@ -10,11 +10,11 @@ from ovdu.config import Grid, MethodSettings
 from ovdu.errors import OvduError, unknown
 from ovdu.examples import Examples
 from ovdu.methods.registry import Method
+from ovdu.methods.training.masked import MaskSettings
+from ovdu.methods.training.validation import validate
 from ovdu.models.edit import Edit
 from ovdu.models.model import Model
 from ovdu.progress import track
-from ovdu.training.masked import MaskSettings
-from ovdu.training.validation import validate
 
 TAU_GRID = (0.1, 0.3, 0.5, 0.7)
 _FEWEST_TO_HOLD_OUT = 4

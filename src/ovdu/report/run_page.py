@@ -15,7 +15,7 @@ from ovdu.evaluation.evidence import Evidence
 from ovdu.evaluation.general import GeneralScores
 from ovdu.evaluation.mistakes import Mistake
 from ovdu.evaluation.verdict import verdict
-from ovdu.gate.ledger import GateRecord
+from ovdu.methods.gate.ledger import GateRecord
 from ovdu.report.diagnostics import Diagnostics
 from ovdu.report.drawing import drawing, inline_svg
 from ovdu.report.gallery import confident_mistakes, examples, pasted_examples

@@ -10,8 +10,8 @@ from typing import Any
 from huggingface_hub import ModelCard, model_info
 
 from ovdu.evaluation.verdict import verdict
-from ovdu.gate.ledger import ledger_of
-from ovdu.gate.traces import find_circuit
+from ovdu.methods.gate.ledger import ledger_of
+from ovdu.methods.gate.traces import find_circuit
 from ovdu.models.guards import quietly
 from ovdu.models.hub import folder_of
 from ovdu.models.model import Model

@@ -13,7 +13,7 @@ import torch
 from ovdu.data.demo import draw_emoji
 from ovdu.errors import OvduError
 from ovdu.files import flush
-from ovdu.gate.ledger import ledger_of
+from ovdu.methods.gate.ledger import ledger_of
 from ovdu.models.guards import quietly
 from ovdu.models.loading import open_checkpoint
 from ovdu.models.model import Model

@@ -15,11 +15,11 @@ from torch import Tensor
 from ovdu.domain.classifier import Classifier
 from ovdu.errors import OvduError
 from ovdu.files import require_known_version, write_atomically
-from ovdu.gate.circuit.stream import Stream
-from ovdu.gate.detector import Detector
-from ovdu.gate.ledger import Gate, GatedModel, GateRecord, Ledger, PoolGate, Wiring
-from ovdu.gate.material import Material
-from ovdu.gate.pooled import PooledClassifier
+from ovdu.methods.gate.circuit.stream import Stream
+from ovdu.methods.gate.detector import Detector
+from ovdu.methods.gate.ledger import Gate, GatedModel, GateRecord, Ledger, PoolGate, Wiring
+from ovdu.methods.gate.material import Material
+from ovdu.methods.gate.pooled import PooledClassifier
 from ovdu.models.differences import prefixed, under
 from ovdu.models.model import Model
 from ovdu.models.parts import Weights

@@ -6,8 +6,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ovdu.gate.ledger import GatedModel, GateRecord, Ledger, PoolGate
-from ovdu.gate.rows import FOLDS, Role
+from ovdu.methods.gate.ledger import GatedModel, GateRecord, Ledger, PoolGate
+from ovdu.methods.gate.rows import FOLDS, Role
 from ovdu.models.differences import prefixed, restored, under
 from ovdu.models.model import Model
 from ovdu.models.parts import Weights

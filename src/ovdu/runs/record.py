@@ -14,7 +14,7 @@ from ovdu.errors import OvduError
 from ovdu.evaluation.general import GeneralScores
 from ovdu.evaluation.mistakes import Mistake
 from ovdu.files import read_json, require_known_version
-from ovdu.gate.ledger import GateRecord
+from ovdu.methods.gate.ledger import GateRecord
 from ovdu.runs.migrate import Json, migrate
 from ovdu.scoring.metrics import Drift, Figures, Scores, Tally
 from ovdu.settings import RunSettings

@@ -13,7 +13,7 @@ from ovdu.data.split.drawing import Split, restore_split
 from ovdu.errors import OvduError
 from ovdu.evaluation.evidence import Evidence
 from ovdu.evaluation.verdict import PlainAnswer, verdict
-from ovdu.gate.ledger import ungated
+from ovdu.methods.gate.ledger import ungated
 from ovdu.models.devices import choose_device
 from ovdu.models.edit import apply_saved_edit, read_edit_header, undo_saved_edit
 from ovdu.models.loading import adopt, load_checkpoint

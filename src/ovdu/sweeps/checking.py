@@ -10,7 +10,7 @@ from ovdu.commands.job import Job, draw_job, require_fit
 from ovdu.data.catalogue import Catalogue
 from ovdu.data.source import Source, read_catalogue
 from ovdu.errors import OvduError
-from ovdu.gate.ledger import ledger_of
+from ovdu.methods.gate.ledger import ledger_of
 from ovdu.methods.registry import find_method
 from ovdu.models.model import Model
 from ovdu.progress import track, warn

@@ -12,19 +12,19 @@ from ovdu.cache import shared_cache
 from ovdu.commands.job import Job
 from ovdu.data.catalogue import Sample
 from ovdu.data.pictures import load
-from ovdu.gate.circuit import BLOCKS
-from ovdu.gate.method import gate_depth
-from ovdu.gate.settings import GateSettings
+from ovdu.methods.gate.circuit import BLOCKS
+from ovdu.methods.gate.method import gate_depth
+from ovdu.methods.gate.settings import GateSettings
+from ovdu.methods.training.baselines.adu import AduSettings
+from ovdu.methods.training.baselines.sam import SamSettings
+from ovdu.methods.training.descent import Descent
+from ovdu.methods.training.masked import MaskSettings
+from ovdu.methods.training.settings import LoopSettings
 from ovdu.models.model import Model
 from ovdu.models.tokens import Tokens
 from ovdu.models.tower import PIXELS
 from ovdu.scoring.activations import batch_size
 from ovdu.scoring.embedding import read_out
-from ovdu.training.baselines.adu import AduSettings
-from ovdu.training.baselines.sam import SamSettings
-from ovdu.training.descent import Descent
-from ovdu.training.masked import MaskSettings
-from ovdu.training.settings import LoopSettings
 
 _RECORD_BYTES_PER_PICTURE = 200
 _PAGE_BYTES = 150_000

@@ -7,7 +7,7 @@ import torch
 
 from ovdu.config import DEFAULT_SAY
 from ovdu.evaluation.audit.subject import Rows, Subject, check, spread
-from ovdu.gate.ledger import ledger_of
+from ovdu.methods.gate.ledger import ledger_of
 from ovdu.models.generative.prompter import is_same_answer
 from ovdu.models.generative.questions import HELD_OUT
 from ovdu.scoring.speech import SHORT_ANSWER, replies

@@ -8,9 +8,10 @@ from torch import Tensor
 
 from ovdu.evaluation.audit.subject import Rows, Subject, check
 from ovdu.examples import Examples
+from ovdu.methods.training.loop import Terms
+from ovdu.methods.training.settings import TrainSettings
+from ovdu.methods.training.trainer import Outputs, fine_tune
 from ovdu.models.model import Model
-from ovdu.training.settings import TrainSettings
-from ovdu.training.trainer import Outputs, Terms, fine_tune
 
 _SHOTS = {"forget": 2, "retain": 8}
 _TRAINING = TrainSettings(layers=1, learning_rate=3e-4, batch_size=32, steps=64, anchor=0)

@@ -1,0 +1,47 @@
+"""The domain that a method is to forget, from the pictures and words that it is given."""
+
+from collections.abc import Sequence
+
+from ovdu.config import DEFAULT_MODEL
+from ovdu.domain.classifier import Domain
+from ovdu.domain.vocabulary import Vocabulary
+from ovdu.errors import OvduError
+from ovdu.examples import Examples
+from ovdu.models.loading import load_checkpoint
+from ovdu.models.model import Model
+from ovdu.progress import note
+from ovdu.scoring.embedding import embed
+
+_MOST_JUDGED = 32
+"""Of each side, by a borrowed model. Naming the styles needs no more."""
+
+
+def domain_of(
+    bare: Model, depth: int | None, train: Examples, takes_kinds: Sequence[str] | None, *, restyles: bool
+) -> Domain | None:
+    """A model without one embedding borrows the default model's for a few pictures, unless the user has said
+    which built-in pictures belong to the domain."""
+    forget = [sample for sample in train.samples if sample.domain in train.forget]
+    retain = [*(sample for sample in train.samples if sample.domain not in train.forget), *train.keep]
+    if bare.readout.has_one_embedding:
+        judge, sides = bare, [embed(bare, side, through=depth) for side in (forget, retain)]
+    elif takes_kinds is None:
+        try:
+            judge = load_checkpoint(DEFAULT_MODEL, device=str(bare.device))
+        except OvduError as error:
+            raise OvduError(
+                f"{error} That model names the pictures' styles. To do without it, say which kinds of "
+                "built-in picture belong to the domain, with --set takes_kinds=."
+            ) from error
+        sides = [
+            embed(judge, sorted(side, key=lambda each: each.sha256)[:_MOST_JUDGED])
+            for side in (forget, retain)
+        ]
+    else:
+        return None
+    describe, unlike = train.takedown.describe, train.takedown.unlike
+    vocabulary = Vocabulary.of(judge, (*describe, *unlike))
+    described = vocabulary.meant_by(judge, describe, unlike)
+    domain = Domain.of(vocabulary, sides[0], sides[1], described, restyles=restyles)
+    note(str(domain.styles))
+    return domain

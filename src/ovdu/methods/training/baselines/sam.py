@@ -1,0 +1,128 @@
+"""Sharpness-aware unlearning (Tang and Khanna, 2025): NegGrad with SAM, and Sharp MinMax."""
+
+from collections.abc import Callable
+from typing import ClassVar, Literal, NamedTuple
+
+import torch
+from pydantic import Field
+from torch import Tensor
+
+from ovdu.config import Grid
+from ovdu.examples import Examples
+from ovdu.methods.training.baselines.neggrad import AscentSettings
+from ovdu.methods.training.descent import Descent, confine, gradient
+from ovdu.methods.training.fisher import forget_gradient
+from ovdu.methods.training.loop import Terms
+from ovdu.methods.training.masks import describe_mask, top_mask
+from ovdu.methods.training.trainer import Outputs, Trainer
+from ovdu.models.edit import Edit
+from ovdu.models.model import Model
+from ovdu.models.parts import Weights
+
+_SGD_MOMENTUM = 0.9
+
+
+class SamSettings(AscentSettings):
+    grid: ClassVar[Grid] = {"alpha": (0.5, 0.75, 0.9, 0.99), "rho": (0.01, 0.1, 1)}
+
+    variant: Literal["neggrad", "minmax"] = "neggrad"
+    optimiser: Literal["adamw", "sgd"] = "adamw"
+    weight_decay: float = Field(5e-4, ge=0)
+    alpha: float = Field(0.99, ge=0, le=1)
+    """The weight of the retain cross-entropy. The forget cross-entropy has the rest."""
+    rho: float = Field(0.1, ge=0)
+    """The radius within which the worst loss is sought."""
+    adaptive: bool = False
+    """ASAM: the radius scales with each weight's size."""
+    mask_fraction: float = Field(0.1, gt=0, lt=1)
+    """minmax: the share of the weights that forgets, while the others retain."""
+    mask_of: Literal["largest", "smallest"] = "largest"
+    """minmax: which forget gradients the mask takes. The authors' code takes the smallest."""
+    confine: bool = True
+    """minmax: each step moves only its own weights. In the authors' code the forget step moves them all."""
+
+    def loss(self, outputs: Outputs) -> Terms:
+        return self.ascent(outputs, 1 - self.alpha)
+
+
+class Gradients(NamedTuple):
+    terms: Terms
+    here: Weights
+    """g₀ = ∇L(w)."""
+    uphill: Weights
+    """g₁ = ∇L(w + ε)."""
+
+
+def perturbation(weights: Weights, gradients: Weights, rho: float, *, adaptive: bool) -> dict[str, Tensor]:
+    """ε = ρ·g/‖g‖, or ASAM's ρ·w²⊙g/‖w⊙g‖, with one norm over all tensors."""
+    scales = {name: weight.detach() if adaptive else 1 for name, weight in weights.items()}
+    scaled = {name: scales[name] * gradients[name] for name in weights}
+    factor = rho / (torch.nn.utils.get_total_norm(scaled.values()) + 1e-12)
+    return {name: factor * scales[name] * scaled[name] for name in weights}
+
+
+def sharpness_gradients(
+    loss: Callable[[Weights], Terms], weights: Weights, rho: float, *, adaptive: bool
+) -> Gradients:
+    terms = loss(weights)
+    here = gradient(terms["total"], weights)
+    shift = perturbation(weights, here, rho, adaptive=adaptive)
+    shifted = {name: weight + shift[name] for name, weight in weights.items()}
+    return Gradients(terms, here, gradient(loss(shifted)["total"], shifted))
+
+
+def sharpening(gradients: Gradients, mask: Weights) -> dict[str, Tensor]:
+    """2g₀ − m⊙g₁. Inside the mask it descends the loss and climbs its sharpness."""
+    return {name: 2 * gradients.here[name] - mask[name] * gradients.uphill[name] for name in mask}
+
+
+def forget_mask(gradients: Weights, fraction: float, *, largest: bool) -> dict[str, Tensor]:
+    """Ranked by the size of the summed forget gradient, over all tensors."""
+    scores = {name: values.abs() if largest else -values.abs() for name, values in gradients.items()}
+    return top_mask(scores, max(1, round(fraction * sum(values.numel() for values in scores.values()))))
+
+
+def sam(model: Model, train: Examples, validation: Examples, settings: SamSettings) -> Edit:
+    trainer = Trainer(model, train, settings)
+    weights = trainer.trainable_copies()
+    momentum = _SGD_MOMENTUM if settings.optimiser == "sgd" else None
+    descent, sharpener = (
+        Descent(weights, settings.learning_rate, settings.weight_decay, momentum) for _ in range(2)
+    )
+
+    def gradients(batch: list[int]) -> Gradients:
+        def loss(at: Weights) -> Terms:
+            return trainer.terms(settings.loss, model.with_weights(at), batch)
+
+        return sharpness_gradients(loss, weights, settings.rho, adaptive=settings.adaptive)
+
+    def neggrad_step(batch: list[int]) -> Terms:
+        found = gradients(batch)
+        descent.step(found.uphill)
+        return found.terms
+
+    if settings.variant == "neggrad":
+        return Edit(weights, {"curves": trainer.run(neggrad_step)})
+
+    largest = settings.mask_of == "largest"
+    mask = forget_mask(forget_gradient(trainer), settings.mask_fraction, largest=largest)
+    others = {name: ~chosen for name, chosen in mask.items()}
+    forget_indices = set(train.is_forget.nonzero()[:, 0].tolist())
+
+    def move(optimiser: Descent, direction: Weights, own: Weights) -> None:
+        before = {name: weight.detach().clone() for name, weight in weights.items()}
+        optimiser.step(direction)
+        confine(weights, own if settings.confine else {}, before)
+
+    def minmax_step(batch: list[int]) -> Terms:
+        # On one side's pictures, the other side's terms of the loss are zero.
+        sides = []
+        if pictures := [index for index in batch if index not in forget_indices]:
+            sides.append(retain := gradients(pictures))
+            move(descent, {name: others[name] * retain.uphill[name] for name in others}, others)
+        if pictures := [index for index in batch if index in forget_indices]:
+            sides.append(forget := gradients(pictures))
+            move(sharpener, sharpening(forget, mask), mask)
+        return {name: torch.stack([side.terms[name] for side in sides]).sum() for name in sides[0].terms}
+
+    return Edit(weights, {"curves": trainer.run(minmax_step), **describe_mask(model, mask)})

@@ -1,0 +1,59 @@
+"""Targeted Manifold Scattering (equations 7 and 8), the paper's method."""
+
+from typing import Annotated, ClassVar, Literal, Self
+
+from pydantic import Field, NonNegativeFloat
+
+from ovdu.config import Grid
+from ovdu.examples import Examples
+from ovdu.methods.training.baselines.neggrad import NegGradFisherSettings
+from ovdu.methods.training.loop import Terms
+from ovdu.methods.training.losses import confusion_loss, retention_loss
+from ovdu.methods.training.masked import Scale, Share, fine_tune_masked
+from ovdu.methods.training.presets import PRESETS
+from ovdu.methods.training.trainer import Outputs
+from ovdu.models.edit import Edit
+from ovdu.models.model import Model
+
+Auto = Literal["auto"]
+
+
+class TmsSettings(NegGradFisherSettings):
+    grid: ClassVar[Grid] = {
+        "lambda_pref": (0.5, 1, 2, 5),
+        "m_confuse": (0.3, 0.5, 0.75),
+    }
+
+    # No one set suits both kinds of tower: SigLIP's leaves CLIP's photos recognised, and CLIP's costs SigLIP
+    # its retained pictures. `for_model` narrows these to the types that they override.
+    anchor: NonNegativeFloat | Auto = "auto"  # type: ignore[assignment]
+    token_sample: Annotated[int, Field(ge=2)] | Auto | None = "auto"  # type: ignore[assignment]
+    token_noise: NonNegativeFloat | Auto = "auto"  # type: ignore[assignment]
+    cap_each: bool | Auto = "auto"  # type: ignore[assignment]
+    averaged_share: Share | Auto = "auto"  # type: ignore[assignment]
+    edit_scale: Scale | Auto = "auto"  # type: ignore[assignment]
+    lambda_pref: float = Field(2, ge=0)
+    """The weight of the two scattering losses beside the cross-entropies."""
+    beta: float = Field(0.1, gt=0)
+    m_retain: float = 0
+    m_confuse: float = 0.5
+    w_retain: float = Field(1, ge=0)
+    w_confuse: float = Field(1, ge=0)
+
+    def for_model(self, model: Model) -> Self:
+        suited = PRESETS["auto"]["clip" if model.tower.stem.class_token else "siglip"]
+        return self.replace(**{key: value for key, value in suited.items() if getattr(self, key) == "auto"})
+
+    def loss(self, outputs: Outputs) -> Terms:
+        batch = (outputs.features, outputs.labels, outputs.is_forget)
+        retention = retention_loss(*batch, beta=self.beta, margin=self.m_retain)
+        confusion = confusion_loss(*batch, beta=self.beta, margin=self.m_confuse)
+        scattering = self.w_retain * retention + self.w_confuse * confusion
+        terms = super().loss(outputs)
+        total = terms["total"] + self.lambda_pref * scattering
+        return terms | {"retention": retention, "confusion": confusion, "total": total}
+
+
+def tms(model: Model, train: Examples, validation: Examples, settings: TmsSettings) -> Edit:
+    settings = settings.for_model(model)
+    return fine_tune_masked(model, train, settings, settings.loss)

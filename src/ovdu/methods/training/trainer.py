@@ -1,0 +1,225 @@
+"""Fine-tuning on labelled pictures: their batches, the forward pass and the update."""
+
+import math
+import random
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass, replace
+from functools import partial
+from itertools import chain
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from ovdu.examples import Examples
+from ovdu.methods.training.chunks import in_chunks
+from ovdu.methods.training.descent import Descent, TailMean, confine
+from ovdu.methods.training.inputs import Crops, Prefixes, perturbed
+from ovdu.methods.training.loop import Terms, run_steps
+from ovdu.methods.training.losses import anchor_loss
+from ovdu.methods.training.settings import LoopSettings, TrainSettings
+from ovdu.models.devices import send
+from ovdu.models.edit import Edit
+from ovdu.models.model import Model
+from ovdu.models.parts import Weights
+from ovdu.models.prompts import prompted
+from ovdu.models.tokens import Tokens
+from ovdu.models.tower import PIXELS, Pooled
+from ovdu.progress import track
+from ovdu.scoring.activations import batched
+
+MEMORY_REMEDY = (
+    "Lower micro_batch (--set micro_batch=2), which leaves the gradient as it is, or lower layers."
+)
+_TEXTS_PER_PICTURE = 4
+"""So many prompts' activations take about the memory of one picture's."""
+_ROOM_BYTES = 400 * 2**20
+"""For each picture of `micro_batch`, on a CPU, where arithmetic is scarcer than memory. At the default, that
+holds the matrix products of the paper's batch in a ViT-B/16."""
+
+
+@dataclass(frozen=True)
+class Outputs:
+    """One batch through the model that is being trained."""
+
+    features: Tensor
+    """(pictures, width), before the projection."""
+    embeddings: Tensor
+    """Unit vectors."""
+    logits: Tensor
+    """(pictures, seen classes)."""
+    labels: Tensor
+    is_forget: Tensor
+    anchor: Tensor
+    """The anchor loss, already weighted."""
+    indices: Sequence[int] = ()
+    """Each picture's place in the training examples."""
+
+
+Loss = Callable[[Outputs], Terms]
+
+
+class Trainer:
+    """Batches of `train`, run from a prefix that is computed once or, with `augment`, from fresh pixels."""
+
+    def __init__(self, model: Model, train: Examples, settings: LoopSettings) -> None:
+        settings = settings.for_model(model)
+        self.model, self.train, self.settings = model, train, settings
+        self.depth = settings.first_depth(model)
+        self.names = model.tower.names(self.depth)
+        self.text = train.text_features(model)
+        self.batches = settings.batches_for(train)
+        samples = (*train.samples, *train.keep)
+        source = model, samples, self.depth
+        self.inputs = Crops(*source, train.seed) if settings.augment else Prefixes(*source)
+        self._anchor = settings.anchor if isinstance(settings, TrainSettings) else 0
+        self._perturb = None
+        if (
+            isinstance(settings, TrainSettings)
+            and self.depth != PIXELS
+            and (settings.token_sample or settings.token_noise)
+        ):
+            added = model.tower.added_tokens(model.weights, self.depth)
+            self._perturb = partial(
+                perturbed, sample=settings.token_sample, noise=settings.token_noise, added=added
+            )
+        self._inputs_vary = settings.augment or self._perturb is not None
+        self._base_embeddings: dict[int, Tensor] = {}
+
+    def trainable_copies(self) -> dict[str, Tensor]:
+        return {name: self.model.weights[name].clone().requires_grad_() for name in self.names}
+
+    def labelled_chunks(self, indices: list[int], size: int, task: str) -> Iterable[tuple[Tokens, Tensor]]:
+        """The inputs and labels of these pictures, for a statistic of the base model."""
+        self.inputs.prepare(indices)
+        for chunk in batched(track(indices, task), size):
+            yield self.inputs[chunk], send(self.train.labels[chunk], self.model.device)
+
+    def forward(self, model: Model, batch: list[int]) -> Outputs:
+        chunks = self._chunks(batch)
+        pooled = self._pool(model, chunks)
+        embeddings = F.normalize(pooled.embedding, dim=-1)
+        labelled = [index for index in batch if index < len(self.train)]
+        count = len(labelled)
+        is_forget = send(self.train.is_forget[labelled], model.device)
+        anchor = embeddings.new_zeros(())
+        if self._anchor:
+            base = self._of_base(batch, chunks)
+            anchor = self._anchor * anchor_loss(embeddings, base, F.pad(is_forget, (0, len(batch) - count)))
+        return Outputs(
+            features=pooled.feature[:count],
+            embeddings=embeddings[:count],
+            logits=model.text.logits(pooled.embedding[:count], self._text_of(model)),
+            labels=send(self.train.labels[labelled], model.device),
+            is_forget=is_forget,
+            anchor=anchor,
+            indices=labelled,
+        )
+
+    def _text_of(self, model: Model) -> Tensor:
+        """A readout that learns reads the class names anew at each step."""
+        if model.readout is self.model.readout:
+            return self.text
+        rows = model.text.tokenize(self.train.class_names, self.train.templates)[:, 0]
+        chunks = rows.split(_TEXTS_PER_PICTURE * self.settings.micro_batch)
+        return torch.cat(in_chunks(model.text.encode, chunks))
+
+    def _chunks(self, batch: list[int]) -> list[Tokens]:
+        size = len(batch) if self.depth == self.model.tower.pool_depth else self.settings.micro_batch
+        chunks = [self.inputs[chunk] for chunk in batched(batch, size)]
+        if not self._perturb:
+            return chunks
+        # Seeded by the batch, so that a method which reads it twice sees the same.
+        generator = torch.Generator().manual_seed(random.Random(f"{self.train.seed}/{batch}").getrandbits(32))
+        return [self._perturb(chunk, generator=generator) for chunk in chunks]
+
+    @torch.no_grad()
+    def _of_base(self, batch: list[int], chunks: list[Tokens]) -> Tensor:
+        if self._inputs_vary:
+            return torch.cat([self.model.forward(chunk, self.depth).embedding for chunk in chunks])
+        return torch.stack([self._base_embeddings[index] for index in batch])
+
+    def _pool(self, model: Model, chunks: list[Tokens]) -> Pooled:
+        device, precision = model.device.type, self.settings.precision
+        if precision == "auto" and device == "cuda" and torch.cuda.is_bf16_supported(False):
+            precision = "bfloat16"
+        room_bytes = _ROOM_BYTES * self.settings.micro_batch if device == "cpu" else 0
+        # A cached cast would make a chunk's second computation differ from its first.
+        with torch.autocast(device, torch.bfloat16, enabled=precision == "bfloat16", cache_enabled=False):
+            pooled = in_chunks(partial(model.forward, start=self.depth), chunks, room_bytes)
+        return Pooled(*map(torch.cat, zip(*pooled, strict=True)))
+
+    def terms(self, loss: Loss, model: Model, batch: list[int]) -> Terms:
+        """`loss` on one batch, with the anchor added."""
+        outputs = self.forward(model, batch)
+        terms = loss(outputs)
+        return (
+            terms | {"anchor": outputs.anchor, "total": terms["total"] + outputs.anchor}
+            if self._anchor
+            else terms
+        )
+
+    @torch.no_grad()
+    def prepare(self) -> None:
+        """Compute what the batches need of the base model."""
+        used = sorted(set(chain.from_iterable(self.batches)))
+        self.inputs.prepare(used)
+        fixed = used if self._anchor and not self._inputs_vary else ()
+        for chunk in batched(fixed, self.settings.micro_batch):
+            embeddings = self.model.forward(self.inputs[chunk], self.depth).embedding
+            self._base_embeddings.update(zip(chunk, embeddings, strict=True))
+
+    def run(
+        self, step: Callable[[list[int]], Terms], end_epoch: Callable[[], bool] = lambda: False
+    ) -> dict[str, list[float]]:
+        """Call `step` on each batch, until `end_epoch` returns true. Returns the curve of each term."""
+        per_epoch = math.ceil(len(self.train) / self.settings.batch_size)
+
+        def steps() -> Iterator[Terms]:
+            self.prepare()
+            for number, batch in enumerate(track(self.batches, "Training"), 1):
+                if isinstance(self.inputs, Crops):
+                    self.inputs.step = number
+                yield step(batch)
+                if number % per_epoch == 0 and end_epoch():
+                    break
+
+        return run_steps(steps(), MEMORY_REMEDY)
+
+    def fit(
+        self,
+        loss: Loss,
+        build: Callable[[], Edit],
+        update: Callable[[], None],
+        end_epoch: Callable[[], bool] = lambda: False,
+    ) -> Edit:
+        """Minimise `loss` over any parameters: `build` makes the edit from them, and `update` steps them."""
+
+        def step(batch: list[int]) -> Terms:
+            edit = build()
+            terms = self.terms(loss, prompted(self.model, {**edit.tensors, **edit.add_ons}), batch)
+            terms["total"].backward()
+            update()
+            return terms
+
+        curves = self.run(step, end_epoch)
+        return build().noting(curves=curves)
+
+    def minimise(self, loss: Loss, mask: Weights | None = None, averaged_share: float = 0) -> Edit:
+        """AdamW on the weights that train, or on those of them in `mask`."""
+        weights = self.trainable_copies()
+        descent = Descent(weights, self.settings.learning_rate, self.settings.weight_decay)
+        mean = TailMean(weights, skipped=round((1 - averaged_share) * len(self.batches)))
+
+        def update() -> None:
+            descent.step()
+            confine(weights, mask or {}, self.model.weights)
+            mean.step()
+
+        edit = self.fit(loss, lambda: Edit(weights), update)
+        return replace(edit, tensors=mean.values)
+
+
+def fine_tune(model: Model, train: Examples, settings: TrainSettings, loss: Loss) -> Edit:
+    """Train the last layers to minimise the `total` that `loss` returns, with the anchor added."""
+    return Trainer(model, train, settings).minimise(loss)
