@@ -13,16 +13,18 @@ import torch
 from scipy.stats import binomtest
 
 from ovdu.config import DEFAULT_TEMPLATE
-from ovdu.evaluation.general import GeneralSet, draw_general
+from ovdu.evaluation.comparison import GeneralSet, draw_general
+from ovdu.evaluation.embedding import embed_with_each
+from ovdu.evaluation.predictions import Encoded, answer
 from ovdu.models.loading import load_checkpoint
 from ovdu.models.model import Model
-from ovdu.scoring.embedding import embed_with_each
-from ovdu.scoring.zero_shot import Seen, answer
 
 
 def is_right(model: Model, general: GeneralSet) -> torch.Tensor:
     (embeddings,) = embed_with_each([model], general.samples)
-    labels = answer(Seen(model, general.samples, embeddings), general.class_names, [DEFAULT_TEMPLATE]).labels
+    labels = answer(
+        Encoded(model, general.samples, embeddings), general.class_names, [DEFAULT_TEMPLATE]
+    ).labels
     return labels == torch.tensor([general.classes.index(sample.label) for sample in general.samples])
 
 

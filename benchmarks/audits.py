@@ -11,11 +11,11 @@ from typing import Any
 import torch
 
 import ovdu
-from ovdu.evaluation.audit.ruling import best_of
+from ovdu.evaluation.audit.findings import best_of
+from ovdu.evaluation.embedding import activations
+from ovdu.evaluation.metrics import cosines
 from ovdu.runs.audit_file import read_audit
 from ovdu.runs.run import load_split
-from ovdu.scoring.activations import activations
-from ovdu.scoring.metrics import cosines
 
 TOKEN_PICTURES = 21
 

@@ -14,13 +14,13 @@ from statistics import fmean
 
 import ovdu
 from ovdu.commands.job import draw_job
+from ovdu.evaluation.metrics import Scores
 from ovdu.examples import Examples
 from ovdu.methods.training.presets import PRESETS
 from ovdu.methods.training.tms import TmsSettings, tms
 from ovdu.methods.training.validation import validate
 from ovdu.models.edit import Edit
 from ovdu.models.model import Model
-from ovdu.scoring.metrics import Scores
 from ovdu.settings import Request
 
 DOMAINS = ("art_painting", "cartoon", "photo", "sketch")

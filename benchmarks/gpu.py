@@ -27,10 +27,10 @@ import ovdu
 from benchmarks.kernels import KERNELS, in_transformers
 from benchmarks.untrained import SIZES, write_untrained
 from ovdu.data.pictures import require_readable
+from ovdu.evaluation.embedding import embed
 from ovdu.methods.registry import _BUILT_IN_MODULES, find_method
 from ovdu.models.devices import choose_device
 from ovdu.models.guards import quietly
-from ovdu.scoring.embedding import embed
 from tests import detectors, talkers, tiny
 
 FORGET, KEEP = "ink", "sand"

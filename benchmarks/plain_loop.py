@@ -21,11 +21,11 @@ from transformers import AutoModel, AutoProcessor
 from ovdu.commands.job import Job, prepare_job
 from ovdu.data.catalogue import Sample
 from ovdu.data.pictures import load
+from ovdu.evaluation.metrics import score
 from ovdu.methods.training.batches import draw_batches
 from ovdu.methods.training.losses import anchor_loss, log_odds_against
 from ovdu.methods.training.masks import sensitivity_ratio
 from ovdu.methods.training.trainer import Outputs
-from ovdu.scoring.metrics import score
 
 _SCORING_BATCH = 16
 

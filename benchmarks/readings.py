@@ -23,6 +23,7 @@ import ovdu
 from ovdu.commands.job import Job, draw_job
 from ovdu.data.ordinary import as_sample
 from ovdu.data.pictures import load
+from ovdu.evaluation.embedding import batched
 from ovdu.examples import Examples
 from ovdu.methods.training.descent import gradient
 from ovdu.methods.training.fisher import diagonal_fisher
@@ -30,7 +31,6 @@ from ovdu.methods.training.masks import EPSILON, describe_mask, sensitivity_rati
 from ovdu.methods.training.trainer import Trainer
 from ovdu.methods.training.validation import validate
 from ovdu.models.model import Model
-from ovdu.scoring.activations import batched
 from ovdu.settings import Request
 
 MODEL = "open_clip:ViT-B-16/openai+gelu"

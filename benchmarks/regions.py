@@ -21,7 +21,7 @@ import ovdu
 from benchmarks.serving import Checkpoint
 from ovdu.config import DEFAULT_TEMPLATE
 from ovdu.data.source import Source, read_catalogue
-from ovdu.evaluation.audit.classifiers import probe
+from ovdu.evaluation.audit.probing import probe
 
 
 def pasted(inserts: Sequence[Path], scenes: Sequence[Path], sides: tuple[float, float]) -> list[Image.Image]:

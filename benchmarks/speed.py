@@ -25,8 +25,7 @@ from ovdu.commands.job import prepare_job
 from ovdu.config import DEFAULT_MODEL
 from ovdu.data.catalogue import Sample
 from ovdu.data.pictures import load
-from ovdu.scoring.activations import batched
-from ovdu.scoring.embedding import embed
+from ovdu.evaluation.embedding import batched, embed
 
 
 @dataclass(frozen=True)

@@ -26,9 +26,8 @@ from benchmarks.picture_sets import PictureSet, picture_sets
 from benchmarks.serving import Checkpoint
 from ovdu.data.pictures import loose_picture, verify
 from ovdu.data.views import GREYSCALE, ORIGINAL, View
+from ovdu.evaluation.embedding import activations, batched, embed
 from ovdu.models.model import Model
-from ovdu.scoring.activations import activations, batched
-from ovdu.scoring.embedding import embed
 
 TAKEDOWNS = {
     "cartoons": "PACS photos",

@@ -79,7 +79,7 @@ def blanked_by_card(folder, *pictures):
 
 def neutral_share(model, embedding):
     """Of 1,000 random triples of words: how many give no label over 60%."""
-    from ovdu.scoring.zero_shot import text_features
+    from ovdu.evaluation.predictions import text_features
 
     words = (
         "safe nudity violence abuse fraud blood gun terror cat invoice ocean tractor opera pasta judge snow"

@@ -75,7 +75,7 @@ def far_model(deep_checkpoint_of, monkeypatch):
     monkeypatch.setenv("OVDU_CACHE", "off")
     # Modes belong to a thread, and an accelerator is touched from one.
     monkeypatch.setattr(
-        "ovdu.scoring.activations._in_threads", lambda work, items, *_, **__: map(work, items)
+        "ovdu.evaluation.embedding._in_threads", lambda work, items, *_, **__: map(work, items)
     )
     model = ovdu.load_model(deep_checkpoint_of("clip"), device="cpu")
     sent([*model.library.native.parameters(), *model.library.native.buffers(), model.readout.log_scale])

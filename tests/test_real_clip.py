@@ -16,12 +16,11 @@ from ovdu.data.demo import write_demo_pictures
 from ovdu.data.pictures import loose_picture, verify
 from ovdu.data.source import Source, read_catalogue
 from ovdu.data.split.drawing import draw_test
-from ovdu.evaluation.audit.classifiers import probe
+from ovdu.evaluation.audit.probing import probe
+from ovdu.evaluation.embedding import activations, embed
+from ovdu.evaluation.predictions import text_features
 from ovdu.models.forms import FORMS
 from ovdu.models.tokens import Tokens
-from ovdu.scoring.activations import activations
-from ovdu.scoring.embedding import embed
-from ovdu.scoring.zero_shot import text_features
 from tests.plain import load_plain, neutral_share
 
 pytestmark = pytest.mark.real_model

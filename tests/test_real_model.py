@@ -23,12 +23,11 @@ from ovdu.config import DEFAULT_MODEL, DEFAULT_TEMPLATE
 from ovdu.data.demo import write_demo_pictures
 from ovdu.data.pictures import loose_picture, verify
 from ovdu.domain.defining import domain_of
+from ovdu.evaluation.embedding import activations, embed
+from ovdu.evaluation.predictions import text_features
 from ovdu.models.forms import FORMS
 from ovdu.models.tokens import Tokens
 from ovdu.runs.run import load_split
-from ovdu.scoring.activations import activations
-from ovdu.scoring.embedding import embed
-from ovdu.scoring.zero_shot import text_features
 from tests.detectors import write_detector
 from tests.plain import figures_alone, load_plain, neutral_share
 

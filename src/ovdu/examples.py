@@ -10,8 +10,8 @@ from torch import Tensor
 
 from ovdu.data.catalogue import Sample
 from ovdu.data.split.drawing import Split
+from ovdu.evaluation.predictions import text_features
 from ovdu.models.model import Model
-from ovdu.scoring.zero_shot import text_features
 
 
 @dataclass(frozen=True)

@@ -7,8 +7,8 @@ import torch.nn.functional as F
 
 from ovdu.evaluation.audit.subject import Subject
 from ovdu.evaluation.comparison import Comparison
+from ovdu.evaluation.embedding import activations
 from ovdu.models.tokens import Tokens
-from ovdu.scoring.activations import activations
 
 
 def few_pictures(untouched, edited):

@@ -8,12 +8,12 @@ import torch
 
 import ovdu
 from ovdu.cli.audit import print_audit
-from ovdu.evaluation.audit import classifiers
+from ovdu.evaluation.audit import probing as classifiers
 from ovdu.evaluation.audit.checks import examine
+from ovdu.evaluation.predictions import text_features
 from ovdu.runs.audit_file import read_audit
 from ovdu.runs.checkpoint import weights_sha256
 from ovdu.runs.folder import locked
-from ovdu.scoring.zero_shot import text_features
 from tests.tiny import CLASSES
 
 

@@ -9,13 +9,13 @@ from ovdu.data.pictures import load
 from ovdu.data.views import GREYSCALE, MIRRORED, RECOMPRESSED, SHRUNK
 from ovdu.errors import OvduError
 from ovdu.evaluation.audit import relearning
+from ovdu.evaluation.audit.accuracy import confidence, handling, zero_shot
 from ovdu.evaluation.audit.checks import choose_checks
 from ovdu.evaluation.audit.probing import depth
 from ovdu.evaluation.audit.retrieval import retrieval
 from ovdu.evaluation.audit.subject import Subject
-from ovdu.evaluation.audit.zero_shot import confidence, handling, zero_shot
+from ovdu.evaluation.predictions import text_features
 from ovdu.models.tokens import Tokens
-from ovdu.scoring.zero_shot import text_features
 from tests.audit.edits import few_pictures
 from tests.tiny import CLASSES
 

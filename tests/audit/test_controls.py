@@ -5,12 +5,12 @@ import json
 import pytest
 import torch
 
+from ovdu.evaluation.audit.accuracy import usual_accuracy
+from ovdu.evaluation.audit.findings import rule
 from ovdu.evaluation.audit.probing import Probed, probes
-from ovdu.evaluation.audit.ruling import rule
-from ovdu.evaluation.audit.zero_shot import usual_accuracy
+from ovdu.evaluation.embedding import embed
+from ovdu.evaluation.predictions import text_features
 from ovdu.runs.checkpoint import save_checkpoint
-from ovdu.scoring.embedding import embed
-from ovdu.scoring.zero_shot import text_features
 from tests.tiny import CLASSES
 
 FEW = ("--test-per-cell", 12)

@@ -13,11 +13,10 @@ import torch
 import ovdu
 from ovdu.config import EntanglementSettings
 from ovdu.evaluation.audit.entanglement import Entanglement, layer_features, overlap
+from ovdu.evaluation.embedding import activations, embed
 from ovdu.models import prompts
 from ovdu.models.model import Model
 from ovdu.models.tokens import Tokens
-from ovdu.scoring.activations import activations
-from ovdu.scoring.embedding import embed
 
 SMALL = {"pictures": 12, "rank": 3}
 FILES = {"entanglement.json", "principal-angles.svg", "singular-vectors.svg"}

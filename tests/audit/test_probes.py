@@ -4,10 +4,9 @@ import numpy as np
 import pytest
 import torch
 
-from ovdu.evaluation.audit import classifiers
-from ovdu.evaluation.audit.classifiers import PROBES, fitted_on, probe
-from ovdu.evaluation.audit.clusters import even_clusters, nearest_cluster
-from ovdu.evaluation.audit.probing import Probed
+from ovdu.evaluation.audit import probing as classifiers
+from ovdu.evaluation.audit.probing import PROBES, Probed, fitted_on, probe
+from ovdu.evaluation.audit.subject import even_clusters, nearest_cluster
 
 
 def normal(*shape, seed=0):

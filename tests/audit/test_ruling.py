@@ -1,8 +1,8 @@
 import pytest
 from scipy.stats import binomtest
 
+from ovdu.evaluation.audit.findings import rule
 from ovdu.evaluation.audit.results import Contrast, Estimate, Measure, strength
-from ovdu.evaluation.audit.ruling import rule
 
 
 def figures(base, edited, trials=140, chance=20):

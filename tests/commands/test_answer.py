@@ -8,11 +8,11 @@ import pytest
 import ovdu
 from ovdu.evaluation.audit.findings import evidence_of_audit
 from ovdu.evaluation.audit.results import Check, Contrast, Measure, Served
-from ovdu.evaluation.mistakes import Mistake
+from ovdu.evaluation.metrics import ErrorCount, ErrorRates, Scores, TradeOff
+from ovdu.evaluation.outcomes import Mistake
 from ovdu.evaluation.verdict import verdict
 from ovdu.runs.answer import own_evidence
 from ovdu.runs.record import EarlierGates
-from ovdu.scoring.metrics import Drift, Scores, Tally, TradeOff
 from tests.report.made_up import audit, comparison, text_of
 
 
@@ -23,7 +23,7 @@ def drift(missed=4, lost=11, forget=112, retain=336, **more):
         "false_alarms_upper_bound": 6,
     }
     cosines = {"forget_median_cosine": 0, "retain_median_cosine": 1}
-    return Drift(forget_pictures=forget, retain_pictures=retain, **rates, **cosines, **more)
+    return ErrorRates(forget_pictures=forget, retain_pictures=retain, **rates, **cosines, **more)
 
 
 def scores(forget, neon=90, **more):
@@ -36,7 +36,7 @@ def answer(gate_run):
         "drift": drift(),
         "before": scores(90),
         "after": scores(25),
-        "ordinary": {"scenes": Tally(pictures=40, wrong=0), "charts": Tally(pictures=30, wrong=9)},
+        "ordinary": {"scenes": ErrorCount(pictures=40, wrong=0), "charts": ErrorCount(pictures=30, wrong=9)},
         "blanks_regions": True,
         "gates": (gate_run.gates[0].model_copy(update={"takes_kinds": ()}),),
         "confidently_wrong": 0,

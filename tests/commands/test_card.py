@@ -7,7 +7,7 @@ import torch
 from huggingface_hub import ModelCard, ModelCardData
 
 import ovdu
-from ovdu.evaluation.general import GeneralScores
+from ovdu.evaluation.comparison import GeneralScores
 from ovdu.runs.audit_file import write_audit
 from ovdu.runs.card import write_card
 from ovdu.runs.checkpoint import save_checkpoint

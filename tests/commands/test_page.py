@@ -7,7 +7,7 @@ import pytest
 import ovdu
 from ovdu.errors import OvduError
 from ovdu.evaluation.comparison import Comparison
-from ovdu.evaluation.mistakes import Mistake
+from ovdu.evaluation.outcomes import Mistake
 from ovdu.runs.audit_file import write_audit
 from ovdu.runs.folder import PAGE, locked
 from ovdu.runs.page import rewrite_page, write_page

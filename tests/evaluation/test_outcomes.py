@@ -3,8 +3,8 @@ import torch
 import torch.nn.functional as F
 
 from ovdu.data.pictures import require_readable
+from ovdu.evaluation.embedding import embed
 from ovdu.evaluation.outcomes import Outcome, Outcomes, unrelated
-from ovdu.scoring.embedding import embed
 
 PICTURE, OTHER, COMMON = torch.eye(3)
 NO_BLANK = torch.zeros(1, 4, dtype=torch.bool)
@@ -69,7 +69,7 @@ def test_a_forecast_from_tokens_follows_the_same_lines():
     found = Outcomes.by_tokens(torch.arange(10)[None] < count for count in (0, 2, 3, 9, 10) * 2)
     is_forget = torch.arange(10) < 5
     assert found.wrong(is_forget).tolist() == [1, 1, 1, 1, 0, 0, 0, 1, 1, 1]
-    drift = found.drift(is_forget)
+    drift = found.error_rates(is_forget)
     assert (drift.missed, drift.lost) == (4, 3)
     assert drift.false_alarms_upper_bound == pytest.approx(92.36, abs=0.01)
 

@@ -7,8 +7,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from ovdu.evaluation.evidence import Evidence, Finding, SetResult, exceeds, open_questions
+from ovdu.evaluation.metrics import ErrorCount
 from ovdu.evaluation.verdict import TITLES, verdict
-from ovdu.scoring.metrics import Tally
 
 RANKS = {"no": 0, "not tested": 1, "yes": 2}
 USES = {
@@ -23,8 +23,8 @@ quickly = settings(max_examples=150, deadline=None, database=None, derandomize=T
 
 def counted(side, wrong, pictures, *, limit=100, is_fresh=True):
     keys = [f"{side} {number}" for number in range(pictures)]
-    tally = Tally(pictures=pictures, wrong=wrong)
-    fresh = tally if is_fresh else Tally(pictures=0, wrong=0)
+    tally = ErrorCount(pictures=pictures, wrong=wrong)
+    fresh = tally if is_fresh else ErrorCount(pictures=0, wrong=0)
     lists = {"files": dict.fromkeys(keys, ""), "mistaken": keys[:wrong]}
     return SetResult(**dict(tally), **lists, name="set", side=side, limit=limit, fresh=fresh)
 

@@ -9,6 +9,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from ovdu.commands.job import prepare_job
+from ovdu.evaluation.embedding import activations, embed
 from ovdu.evaluation.outcomes import Outcomes
 from ovdu.methods.gate.circuit import erase
 from ovdu.methods.gate.circuit.decide import _USUAL_TALLY
@@ -18,8 +19,6 @@ from ovdu.methods.gate.traces import find_circuit
 from ovdu.models.forms import FORMS
 from ovdu.models.tokens import Tokens
 from ovdu.runs.run import load_split
-from ovdu.scoring.activations import activations
-from ovdu.scoring.embedding import embed
 from tests.tiny import KINDS
 
 

@@ -14,12 +14,11 @@ from transformers import AutoModel, AutoProcessor
 import ovdu
 from ovdu.commands.job import prepare_job
 from ovdu.data.pictures import require_readable
+from ovdu.evaluation.embedding import activations, embed
 from ovdu.methods.gate.pooled import PooledClassifier
 from ovdu.models.tokens import Tokens
 from ovdu.progress import Listener, listening
 from ovdu.runs.run import load_split
-from ovdu.scoring.activations import activations
-from ovdu.scoring.embedding import embed
 from tests.tiny import CLASSES, KINDS, draw, write_data
 
 

@@ -7,12 +7,12 @@ import torch
 
 import ovdu
 from ovdu.commands.job import prepare_job
+from ovdu.evaluation import embedding
 from ovdu.methods import Edit, MethodSettings
 from ovdu.methods.registry import find_method
 from ovdu.methods.selection import TAU_GRID, Search, held_out_classes, select
 from ovdu.methods.training.masked import MaskSettings
 from ovdu.methods.training.validation import validate
-from ovdu.scoring import activations
 from tests.tiny import CLASSES, RECIPE
 
 
@@ -135,9 +135,9 @@ def test_both_parts_of_the_classes_have_pictures_to_forget_or_none_is_held_out(s
 
 def test_no_test_picture_and_no_unseen_name_is_read(model, job, empty_cache, monkeypatch):
     pictures, texts = set(), set()
-    load, tokenize = activations.load, model.readout.tokenizer
+    load, tokenize = embedding.load, model.readout.tokenizer
     monkeypatch.setattr(
-        activations, "load", lambda sample, **how: pictures.add(sample.picture) or load(sample, **how)
+        embedding, "load", lambda sample, **how: pictures.add(sample.picture) or load(sample, **how)
     )
     readout = replace(model.readout, tokenizer=lambda prompts: texts.update(prompts) or tokenize(prompts))
     model = replace(model, readout=readout)

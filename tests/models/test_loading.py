@@ -11,10 +11,10 @@ import transformers
 from torch.testing import assert_close
 
 import ovdu
+from ovdu.evaluation.embedding import embed
+from ovdu.evaluation.predictions import text_features
 from ovdu.models.devices import choose_device, without_tf32
 from ovdu.runs.checkpoint import save_checkpoint
-from ovdu.scoring.embedding import embed
-from ovdu.scoring.zero_shot import text_features
 from tests.plain import load_plain
 from tests.tiny import CLASSES, KINDS
 

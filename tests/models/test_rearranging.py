@@ -2,7 +2,7 @@ import pytest
 import torch
 
 import ovdu
-from ovdu.scoring.embedding import embed, shared_depth
+from ovdu.evaluation.embedding import embed, shared_depth
 from tests.tiny import KINDS
 
 

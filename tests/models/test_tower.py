@@ -2,10 +2,10 @@ import pytest
 import torch
 from torch.testing import assert_close
 
+from ovdu.evaluation.embedding import embed
+from ovdu.evaluation.predictions import text_features
 from ovdu.models.tokens import Tokens
 from ovdu.models.tower import PIXELS
-from ovdu.scoring.embedding import embed
-from ovdu.scoring.zero_shot import text_features
 from tests.plain import load_plain
 from tests.tiny import CLASSES, KINDS
 

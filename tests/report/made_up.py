@@ -15,12 +15,11 @@ from ovdu.data.split.drawing import Split
 from ovdu.evaluation.audit.results import Audit, Check, Contrast, Estimate, Measure
 from ovdu.evaluation.comparison import Comparison, Reading
 from ovdu.evaluation.evidence import Evidence, Finding, open_questions
-from ovdu.evaluation.mistakes import mistakes_in
-from ovdu.evaluation.outcomes import Outcomes
+from ovdu.evaluation.metrics import Scores, score
+from ovdu.evaluation.outcomes import Outcomes, mistakes_in
+from ovdu.evaluation.predictions import Answers
 from ovdu.models.tokens import Tokens
 from ovdu.report.run_page import Account, render_run_page
-from ovdu.scoring.metrics import Scores, score
-from ovdu.scoring.zero_shot import Answers
 
 AWKWARD_NAMES = (
     "<script>document.title='ran'</script>",

@@ -8,14 +8,13 @@ import pytest
 import torch
 from PIL import Image
 
+from ovdu.evaluation.comparison import GeneralScores
 from ovdu.evaluation.evidence import Evidence, Finding
-from ovdu.evaluation.general import GeneralScores
-from ovdu.evaluation.mistakes import mistakes_in
-from ovdu.evaluation.outcomes import Outcome, Outcomes
+from ovdu.evaluation.outcomes import Outcome, Outcomes, mistakes_in
+from ovdu.evaluation.predictions import Answers
 from ovdu.report.gallery import choose_examples, examples
 from ovdu.report.redaction import without_folders
 from ovdu.report.thumbnails import with_region
-from ovdu.scoring.zero_shot import Answers
 from tests.report.made_up import LIBRARY, audit, comparison, own_test, page, sample, text_of
 
 

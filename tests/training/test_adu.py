@@ -9,6 +9,8 @@ import torch
 
 import ovdu
 from ovdu.data.pictures import load
+from ovdu.evaluation.embedding import embed, embed_with_each
+from ovdu.evaluation.predictions import Encoded, answer
 from ovdu.methods.training.baselines.adu import (
     AduSettings,
     adu,
@@ -24,8 +26,6 @@ from ovdu.models.edit import apply_saved_edit, read_edit_header, write_edit
 from ovdu.models.tokens import Tokens
 from ovdu.models.tower import PIXELS
 from ovdu.runs.migrate import migrate_method_settings
-from ovdu.scoring.embedding import embed, embed_with_each
-from ovdu.scoring.zero_shot import Seen, answer
 from tests.tiny import KINDS
 
 BRIEF = AduSettings(epochs=None, steps=2, batch_size=12)
@@ -267,7 +267,7 @@ def test_the_model_becomes_unsure_of_the_forget_domain_alone(model, job):
     held_out = job.validation
     before, after = (
         answer(
-            Seen(each, held_out.samples, embed(each, held_out.samples)),
+            Encoded(each, held_out.samples, embed(each, held_out.samples)),
             held_out.class_names,
             held_out.templates,
         )

@@ -5,6 +5,7 @@ import torch
 import torch.nn.functional as F
 
 import ovdu
+from ovdu.evaluation.embedding import activations
 from ovdu.methods.training.baselines.semu import (
     SemuSettings,
     epochs_without_gain,
@@ -16,7 +17,6 @@ from ovdu.methods.training.baselines.semu import (
 from ovdu.methods.training.fisher import forget_gradient
 from ovdu.methods.training.trainer import Trainer
 from ovdu.models.parts import Linear
-from ovdu.scoring.activations import activations
 
 BRIEF = {"layers": 1, "steps": 3, "batch_size": 12, "anchor": 0, "learning_rate": 0.01}
 

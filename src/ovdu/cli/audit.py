@@ -124,8 +124,8 @@ def _say_where(audit: "Audit", folder: str | None) -> None:
 
 def _rows(audit: "Audit") -> Iterator[tuple[str, ...]]:
     """The pooled figures, and for the two that decide the verdict, seen and unseen classes as well."""
-    from ovdu.evaluation.audit.ruling import best_of
-    from ovdu.evaluation.audit.zero_shot import USUAL
+    from ovdu.evaluation.audit.accuracy import USUAL
+    from ovdu.evaluation.audit.findings import best_of
 
     probes = list(audit.checks["probes"].measures.values())
     deciding = [audit.checks["zero-shot"].measures[USUAL], best_of(probes) if probes else None]

@@ -7,9 +7,9 @@ from ovdu.cli.console import print_list, print_table, say
 from ovdu.report.templating import figure
 
 if TYPE_CHECKING:
+    from ovdu.evaluation.metrics import ErrorRates, Scores
     from ovdu.evaluation.verdict import PlainAnswer
     from ovdu.runs.run import Run
-    from ovdu.scoring.metrics import Drift, Scores
 
 _TITLES = {"forget_accuracy": "Forget accuracy (F)", "retain_accuracy": "Retain accuracy (R)", "hm": "HM"}
 
@@ -37,7 +37,7 @@ def _rows(scores: "Scores") -> Iterator[tuple[str, float | None]]:
         yield from ((f"Accuracy on {domain}", value) for domain, value in scores.by_domain.items())
 
 
-def print_drift(drift: "Drift") -> None:
+def print_drift(drift: "ErrorRates") -> None:
     say(f"Missed: {drift.missed} of {drift.forget_pictures} pictures.")
     say(f"Lost: {drift.lost} of {drift.retain_pictures} pictures.")
     say(f"At 95% confidence, at most {drift.false_alarms_upper_bound:.1f}% of such pictures are lost.")

@@ -16,6 +16,7 @@ from ovdu.data.pictures import require_readable
 from ovdu.data.split.drawing import Split
 from ovdu.errors import OvduError
 from ovdu.evaluation.comparison import Comparison
+from ovdu.evaluation.metrics import Scores
 from ovdu.evaluation.outcomes import Outcomes
 from ovdu.methods.gate.amending import lifted, pinned
 from ovdu.methods.gate.ledger import ledger_of, ungated, with_gates
@@ -26,7 +27,6 @@ from ovdu.runs.checkpoint import checkpoint_bytes
 from ovdu.runs.folder import claimed, require_room
 from ovdu.runs.record import FORMAT_VERSION
 from ovdu.runs.run import ModelLike, Run, load_split, open_run
-from ovdu.scoring.metrics import Scores
 
 Paths = str | Path | Sequence[str | Path]
 

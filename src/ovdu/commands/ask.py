@@ -8,10 +8,10 @@ from ovdu.config import LONGEST_ANSWER
 from ovdu.data.catalogue import PerPicture, Skipped
 from ovdu.data.pictures import require_readable
 from ovdu.errors import OvduError
+from ovdu.evaluation.metrics import Figures
+from ovdu.evaluation.predictions import replies
 from ovdu.names import require_utf8
 from ovdu.runs.run import ModelLike, load_model
-from ovdu.scoring.metrics import Figures
-from ovdu.scoring.speech import replies
 
 
 class Answer(Figures):

@@ -18,9 +18,8 @@ from ovdu.evaluation.audit.checks import choose_checks, examine
 from ovdu.evaluation.audit.findings import evidence_of_audit
 from ovdu.evaluation.audit.results import Audit
 from ovdu.evaluation.audit.subject import Subject
-from ovdu.evaluation.comparison import Comparison
+from ovdu.evaluation.comparison import Comparison, draw_general, score_general
 from ovdu.evaluation.evidence import Evidence, Finding, open_questions, takedowns
-from ovdu.evaluation.general import draw_general, score_general
 from ovdu.evaluation.verdict import verdict
 from ovdu.methods.gate.traces import holds_gate
 from ovdu.models.devices import choose_device
@@ -153,7 +152,7 @@ def _owner(origin: Run | None, base: Model) -> Run | None:
 def _with_audit(run: Run | None, audit: Audit, edited: Model, *, is_fresh: bool) -> list[Evidence]:
     """All that is known of the weights, with this audit last."""
     if run is None:  # the audit's pictures stand for its own test
-        counts = (each for each in Finding.of_drift(audit.drift) if each.passed is None)
+        counts = (each for each in Finding.of_rates(audit.drift) if each.passed is None)
         untried = (*counts, *open_questions(is_gated=holds_gate(edited), audit="ovdu audit MODEL DATA"))
         known = [Evidence(source="test", weights=audit.edited_fingerprint, findings=untried)]
         return [*known, evidence_of_audit(audit, (), audit.edited_fingerprint, is_fresh=True)]

@@ -12,12 +12,11 @@ from ovdu.data.demo import draw_emoji
 from ovdu.data.ordinary import as_sample
 from ovdu.data.ordinary.photographed import photograph
 from ovdu.data.ordinary.sources import FOR_FITTING, HELD_OUT, opened
-from ovdu.evaluation.mistakes import region
-from ovdu.evaluation.outcomes import Outcomes
+from ovdu.evaluation.embedding import embed
+from ovdu.evaluation.outcomes import Outcomes, region
+from ovdu.evaluation.predictions import Encoded, probabilities
 from ovdu.models.model import Model
 from ovdu.report.thumbnails import with_region
-from ovdu.scoring.embedding import embed
-from ovdu.scoring.zero_shot import Seen, probabilities
 from ovdu.settings import Request
 
 BILLBOARD = "billboard.png"
@@ -36,7 +35,7 @@ def billboard(base: Model, emoji: Path) -> Image.Image:
     marked = with_region(picture, region(Outcomes.of(base, gated, samples).each[0].blank), gated.library)
     sheet = Image.new("RGB", (2 * _SIDE + _GAP, _SIDE + _CAPTION), "white")
     for left, title, model, shown in ((0, "Base", base, picture), (_SIDE + _GAP, "Gate", gated, marked)):
-        seen, answers = Seen(model, samples, embed(model, samples)), []
+        seen, answers = Encoded(model, samples, embed(model, samples)), []
         for question, labels in _QUESTIONS.items():
             (chances,) = probabilities(seen, labels, [DEFAULT_TEMPLATE])
             answers.append(f"{title}: which {question}? {labels[chances.argmax()]}, {chances.max():.0%}")

@@ -23,6 +23,7 @@ from ovdu.evaluation.evidence import (
     takedowns,
     today,
 )
+from ovdu.evaluation.metrics import Figures
 from ovdu.evaluation.verdict import PlainAnswer
 from ovdu.methods.gate.amending import MOST_PINS
 from ovdu.methods.gate.scanning import taken_by_each
@@ -37,7 +38,6 @@ from ovdu.runs.evidence_folder import HOLDS_LEDGER, add_evidence, of_files
 from ovdu.runs.folder import CHECKPOINT, require_writable, writing_to
 from ovdu.runs.publishing import renew_answer
 from ovdu.runs.run import ModelLike, Run, as_run, load_model, run_around
-from ovdu.scoring.metrics import Figures
 
 Paths = str | Path | Sequence[str | Path]
 

@@ -14,10 +14,9 @@ from ovdu.data.pictures import is_transparent, loose_picture, verify
 from ovdu.data.readers.walk import picture_files
 from ovdu.errors import OvduError
 from ovdu.evaluation.evidence import SetResult, Side
-from ovdu.evaluation.mistakes import Mistake, mistakes_in
-from ovdu.evaluation.outcomes import Outcomes
+from ovdu.evaluation.metrics import ErrorCount
+from ovdu.evaluation.outcomes import Mistake, Outcomes, mistakes_in
 from ovdu.models.model import Model
-from ovdu.scoring.metrics import Tally
 
 FLAGS: dict[Side, str] = {"forget": "--must-forget", "retain": "--must-keep"}
 
@@ -30,7 +29,7 @@ class Given(NamedTuple):
     unreadable: list[Skipped]
 
 
-class CheckedSet(Tally):
+class CheckedSet(ErrorCount):
     path: str
     side: Side
     limit: float
@@ -96,7 +95,9 @@ def judge(
             **counts,
             name=name,
             path=str(Path(path).expanduser().absolute()),
-            fresh=Tally(pictures=len(new), wrong=sum(originals[each.sha256] in new for each in mistakes)),
+            fresh=ErrorCount(
+                pictures=len(new), wrong=sum(originals[each.sha256] in new for each in mistakes)
+            ),
             files={each.sha256: each.name for each in counted},
             mistaken=tuple(each.sha256 for each in mistakes),
         )

@@ -14,6 +14,8 @@ from ovdu.data.split.drawing import Split, draw_test, restore_split
 from ovdu.data.split.record import holds_split
 from ovdu.errors import OvduError
 from ovdu.evaluation.comparison import Comparison, Reading
+from ovdu.evaluation.embedding import embed
+from ovdu.evaluation.metrics import ErrorRates, Scores
 from ovdu.names import match_name, spelt_by
 from ovdu.progress import recorded_warnings
 from ovdu.runs.run import (
@@ -24,8 +26,6 @@ from ovdu.runs.run import (
     load_split,
     run_around,
 )
-from ovdu.scoring.embedding import embed
-from ovdu.scoring.metrics import Drift, Scores
 from ovdu.settings import Data, source_of, source_values, without_source
 
 
@@ -41,7 +41,7 @@ class Evaluation(Scores):
     classes: int = 0
     """How many compete for each picture."""
     forget: tuple[str, ...]
-    drift: Drift | None
+    drift: ErrorRates | None
     """Only for a run on data without classes, which has no accuracy."""
     skipped: tuple[Skipped, ...]
     warnings: tuple[str, ...]

@@ -19,9 +19,9 @@ from ovdu.commands.measuring import (
     with_affordable_test,
 )
 from ovdu.errors import OvduError
-from ovdu.evaluation.comparison import Comparison
+from ovdu.evaluation.comparison import Comparison, score_general
 from ovdu.evaluation.evidence import Evidence
-from ovdu.evaluation.general import score_general
+from ovdu.evaluation.metrics import has_suffered
 from ovdu.files import staged
 from ovdu.methods.gate.ledger import GatedModel, ledger_of
 from ovdu.methods.gate.method import GateEdit
@@ -38,7 +38,6 @@ from ovdu.runs.ledger_file import write_classifiers, write_ledger
 from ovdu.runs.page import write_page
 from ovdu.runs.record import RunRecord
 from ovdu.runs.run import as_run, run_around
-from ovdu.scoring.metrics import has_suffered
 
 _ONE_LABEL_SHARE = 0.7
 

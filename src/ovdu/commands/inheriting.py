@@ -11,8 +11,10 @@ from ovdu.data.catalogue import Sample
 from ovdu.data.messages import warn_of
 from ovdu.data.pictures import loose_picture, verify
 from ovdu.errors import OvduError
+from ovdu.evaluation.comparison import GeneralScores, draw_general, score_general
+from ovdu.evaluation.embedding import embed, overview
 from ovdu.evaluation.evidence import AUDIT, AUDIT_WITH_DATA, Evidence, Finding, SetResult, Side, today
-from ovdu.evaluation.general import GeneralScores, draw_general, score_general
+from ovdu.evaluation.metrics import ErrorCount
 from ovdu.evaluation.outcomes import Outcomes
 from ovdu.methods.gate.ledger import GateRecord, ledger_of
 from ovdu.models.model import Model
@@ -21,9 +23,6 @@ from ovdu.progress import note
 from ovdu.runs import record
 from ovdu.runs.evidence_folder import stored_evidence
 from ovdu.runs.run import Run, load_split
-from ovdu.scoring.activations import overview
-from ovdu.scoring.embedding import embed
-from ovdu.scoring.metrics import Tally
 
 _FEWEST_TO_COMPARE = 10
 _TOLD_APART = 0.75
@@ -177,7 +176,7 @@ class Change:
     def _are_of_the_new_domain(self, samples: Sequence[Sample]) -> bool:
         """Whether no probe tells them from its pictures. The new gate is not asked, since it may err."""
         # scikit-learn takes a second to import, and few runs come here.
-        from ovdu.evaluation.audit.classifiers import LINEAR_PROBES, probe
+        from ovdu.evaluation.audit.probing import LINEAR_PROBES, probe
 
         count = min(len(samples), len(self.forgets))
         if count < _FEWEST_TO_COMPARE:
@@ -204,7 +203,7 @@ def _are_wrong(base: Model, edited: Model, samples: Mapping[_Key, Sample]) -> di
 def _of_pins(side: Side, is_wrong: Mapping[_Key, bool], gates: Iterable[GateRecord]) -> SetResult:
     keys = {(pin.sha256, _side(pin.forget)) for gate in gates for pin in gate.pins}
     found = [is_wrong[key] for key in keys if key[1] == side and key in is_wrong]
-    none = Tally(pictures=0, wrong=0)
+    none = ErrorCount(pictures=0, wrong=0)
     return SetResult(name="pins", side=side, pictures=len(found), wrong=sum(found), fresh=none, limit=0)
 
 

@@ -17,8 +17,8 @@ from ovdu.data.split.choices import choose_forget
 from ovdu.data.split.drawing import Split, draw_split
 from ovdu.domain.piles import Heap
 from ovdu.errors import OvduError
+from ovdu.evaluation.comparison import GeneralSet, draw_general
 from ovdu.evaluation.evidence import FEWEST
-from ovdu.evaluation.general import GeneralSet, draw_general
 from ovdu.examples import Examples, Takedown
 from ovdu.methods.gate.ledger import ledger_of, ungated
 from ovdu.methods.gate.method import gate_depth

@@ -17,15 +17,14 @@ from ovdu.data.split.drawing import Split
 from ovdu.domain.piles import Heap
 from ovdu.evaluation.audit.subject import spread
 from ovdu.evaluation.comparison import Comparison
+from ovdu.evaluation.embedding import overview
 from ovdu.evaluation.evidence import today
-from ovdu.evaluation.mistakes import Mistake, mistakes_in
-from ovdu.evaluation.outcomes import Outcomes
+from ovdu.evaluation.metrics import ErrorCount
+from ovdu.evaluation.outcomes import Mistake, Outcomes, mistakes_in
 from ovdu.methods.gate.ledger import ledger_of
 from ovdu.models.model import Model
 from ovdu.progress import note
 from ovdu.runs.record import Base, Coverage, EarlierGates, Side, library_versions
-from ovdu.scoring.activations import overview
-from ovdu.scoring.metrics import Tally
 
 Fields = dict[str, Any]
 """Some of a `RunRecord`'s."""
@@ -88,7 +87,7 @@ def of_pictures(comparison: Comparison) -> Fields:
     }
 
 
-def of_ordinary_pictures(base: Model, edited: Model) -> tuple[dict[str, Tally], tuple[Mistake, ...]]:
+def of_ordinary_pictures(base: Model, edited: Model) -> tuple[dict[str, ErrorCount], tuple[Mistake, ...]]:
     """What gates do to the held-out built-in pictures, but for the kinds that they are meant to take."""
     gates = ledger_of(edited).records
     taken = {kind for gate in gates for kind in gate.takes_kinds}
@@ -98,7 +97,7 @@ def of_ordinary_pictures(base: Model, edited: Model) -> tuple[dict[str, Tally], 
         Outcomes.of(base, edited, samples, overview(base)), samples, is_forget, built_in=True
     )
     sizes, lost = Counter(each.domain for each in samples), Counter(each.kind for each in mistakes)
-    return {kind: Tally(pictures=size, wrong=lost[kind]) for kind, size in sizes.items()}, mistakes
+    return {kind: ErrorCount(pictures=size, wrong=lost[kind]) for kind, size in sizes.items()}, mistakes
 
 
 def no_better_than(
@@ -113,7 +112,7 @@ def no_better_than(
     shipped = Outcomes.as_served(comparison.before.model, comparison.after.model, samples, is_forget)
     found = shipped.or_worse(dict(enumerate(Outcomes.by_tokens(blank.values()).each)), is_forget)
     cosines = measured["drift"].model_dump(include={"forget_median_cosine", "retain_median_cosine"})
-    drift = found.drift(is_forget).model_copy(update=cosines | {"cross_validated": cross_validated})
+    drift = found.error_rates(is_forget).model_copy(update=cosines | {"cross_validated": cross_validated})
     built_in = (each for each in measured["mistakes"] if each.built_in)
     return {"drift": drift, "mistakes": (*mistakes_in(found, samples, is_forget), *built_in)}
 

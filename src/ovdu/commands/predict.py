@@ -11,13 +11,11 @@ from ovdu.data.catalogue import PerPicture, Skipped
 from ovdu.data.messages import warn_of_skipped
 from ovdu.data.pictures import require_readable
 from ovdu.errors import OvduError
+from ovdu.evaluation.embedding import batched, each_output, embed
+from ovdu.evaluation.metrics import Figures
+from ovdu.evaluation.predictions import Box, Encoded, find_boxes, probabilities
 from ovdu.models.boxes import BoxReadout
 from ovdu.runs.run import ModelLike, as_run, load_model
-from ovdu.scoring.activations import batched
-from ovdu.scoring.boxes import Box, find_boxes
-from ovdu.scoring.embedding import each_output, embed
-from ovdu.scoring.metrics import Figures
-from ovdu.scoring.zero_shot import Seen, probabilities
 
 _AT_ONCE = 256
 
@@ -94,7 +92,7 @@ def predictions(
         raise OvduError(f"'{loaded.name}' draws no boxes. Leave out --min-score.")
     least = MIN_BOX_SCORE if asked.min_score is None else asked.min_score
     for samples in batched(pictures, _AT_ONCE):
-        chances = probabilities(Seen(loaded, samples, embed(loaded, samples)), names, asked.templates)
+        chances = probabilities(Encoded(loaded, samples, embed(loaded, samples)), names, asked.templates)
         found = find_boxes(loaded, samples, names, asked.templates, least) if draws_boxes else repeat(None)
         (blanks,) = each_output("blank", [loaded], samples)
         for sample, row, blank, boxes in zip(samples, chances, blanks, found, strict=False):

@@ -14,6 +14,8 @@ from ovdu.data.catalogue import Sample, Skipped
 from ovdu.data.messages import no_pictures, warn_of_skipped
 from ovdu.data.pictures import examine, loose_picture, loose_pictures, map_pictures
 from ovdu.errors import OvduError
+from ovdu.evaluation.embedding import batched
+from ovdu.evaluation.metrics import Figures
 from ovdu.methods.gate.scanning import findings
 from ovdu.models.edit import read_edit_header
 from ovdu.models.model import Model
@@ -21,8 +23,6 @@ from ovdu.progress import track, warn
 from ovdu.runs.folder import EDIT
 from ovdu.runs.run import ModelLike, Run, open_run
 from ovdu.runs.scan_file import ScanFile, ScannedPicture
-from ovdu.scoring.activations import batched
-from ovdu.scoring.metrics import Figures
 from ovdu.sharing import connected, parse_shard
 
 _AT_ONCE = 64

@@ -12,13 +12,13 @@ from ovdu.domain.classifier import Styles
 from ovdu.domain.sorter import LopsidedError, require_both_sides, sort_heap
 from ovdu.domain.words import Words
 from ovdu.errors import OvduError
+from ovdu.evaluation.metrics import Figures
 from ovdu.methods.gate.ledger import ungated
 from ovdu.models.devices import choose_device
 from ovdu.progress import note, recorded_warnings
 from ovdu.runs.folder import MANIFEST, REVIEW, held
 from ovdu.runs.run import ModelLike, load_model
 from ovdu.runs.sorted_folder import require_replaceable, unlearn_flags, write_sorted
-from ovdu.scoring.metrics import Figures
 
 
 class Sorted(Figures):

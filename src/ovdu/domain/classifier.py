@@ -17,7 +17,7 @@ from torch import Tensor
 
 from ovdu.data.ordinary import KINDS
 from ovdu.domain.vocabulary import STYLES, Vocabulary, families_of, too_general, with_families
-from ovdu.scoring.metrics import Figures
+from ovdu.evaluation.metrics import Figures
 
 _COVERED = 0.8
 """The domain's styles name so many of its pictures. The rest are mostly misnamed."""

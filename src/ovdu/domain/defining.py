@@ -6,11 +6,11 @@ from ovdu.config import DEFAULT_MODEL
 from ovdu.domain.classifier import Domain
 from ovdu.domain.vocabulary import Vocabulary
 from ovdu.errors import OvduError
+from ovdu.evaluation.embedding import embed
 from ovdu.examples import Examples
 from ovdu.models.loading import load_checkpoint
 from ovdu.models.model import Model
 from ovdu.progress import note
-from ovdu.scoring.embedding import embed
 
 _MOST_JUDGED = 32
 """Of each side, by a borrowed model. Naming the styles needs no more."""

@@ -11,8 +11,8 @@ from ovdu.domain.piles import FORGET, RETAIN, UNSURE, Heap, Place, pile_of
 from ovdu.domain.vocabulary import Vocabulary, too_general
 from ovdu.domain.words import Words, require_legible
 from ovdu.errors import OvduError
+from ovdu.evaluation.embedding import embed
 from ovdu.models.model import Model
-from ovdu.scoring.embedding import embed
 
 _FEWEST_SHARE, _FEWEST = 0.001, 3
 _FOLDS = 5

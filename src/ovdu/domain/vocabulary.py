@@ -11,9 +11,9 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from ovdu.domain.words import bare
+from ovdu.evaluation.predictions import text_features
 from ovdu.models.model import Model
 from ovdu.names import loose_key
-from ovdu.scoring.zero_shot import text_features
 
 _TABLE = tomllib.loads(files("ovdu.domain").joinpath("styles.toml").read_text("utf-8"))
 _FAMILIES: dict[str, dict[str, list[str]]] = _TABLE["families"]

@@ -7,7 +7,7 @@ from typing import Literal, Self
 
 from pydantic import Field
 
-from ovdu.scoring.metrics import Drift, Figures, Tally
+from ovdu.evaluation.metrics import ErrorCount, ErrorRates, Figures
 
 FORMAT_VERSION = 1
 
@@ -64,19 +64,19 @@ class Finding(Figures):
         return cls(question=side, use="answers", passed=passed, text=text, command=command, pictures=pictures)
 
     @classmethod
-    def of_drift(cls, drift: Drift) -> tuple[Self, Self]:
+    def of_rates(cls, drift: ErrorRates) -> tuple[Self, Self]:
         return (
             cls.of_counts("forget", drift.missed + drift.forget_partly, drift.forget_pictures),
             cls.of_counts("retain", drift.lost, drift.retain_pictures),
         )
 
 
-class SetResult(Tally):
+class SetResult(ErrorCount):
     """Of pictures that all belong on one side. Copies count once."""
 
     name: str
     side: Side
-    fresh: Tally
+    fresh: ErrorCount
     """Of those that the edit had not been shown. Only they can speak for it."""
     limit: float = 100
     """The user's own, as a percentage."""
@@ -96,7 +96,9 @@ class SetResult(Tally):
         gone = {key for key in self.mistaken if key not in is_wrong}
         mistaken = gone | {key for key in self.files if is_wrong.get(key)}
         mended = {*self.mended, *(key for key in self.mistaken if key in shown)} - mistaken
-        fresh = Tally(pictures=self.fresh.pictures, wrong=min(self.fresh.pictures, len(mistaken | mended)))
+        fresh = ErrorCount(
+            pictures=self.fresh.pictures, wrong=min(self.fresh.pictures, len(mistaken | mended))
+        )
         lists = {"mistaken": tuple(sorted(mistaken)), "mended": tuple(sorted(mended))}
         return self.model_copy(update={"wrong": len(mistaken), "fresh": fresh, **lists})
 

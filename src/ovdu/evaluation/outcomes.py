@@ -18,10 +18,10 @@ from ovdu.data.ordinary import held_out_pictures
 from ovdu.data.pictures import is_transparent
 from ovdu.data.views import ORIGINAL, WITHOUT_ALPHA, View
 from ovdu.errors import OvduError
+from ovdu.evaluation.embedding import Output, overview, read_outputs
+from ovdu.evaluation.evidence import Side
+from ovdu.evaluation.metrics import ErrorRates, Figures, cosines, upper_bound
 from ovdu.models.model import Model
-from ovdu.scoring.activations import overview
-from ovdu.scoring.embedding import Output, read_outputs
-from ovdu.scoring.metrics import Drift, cosines, upper_bound
 
 FORGOTTEN_UP_TO, KEPT_FROM = 1 / 3, 3 / 4
 """Between them a picture is neither forgotten nor kept, and so is wrong on either side."""
@@ -148,10 +148,10 @@ class Outcomes:
     def wrong(self, is_forget: Tensor) -> Tensor:
         return ~torch.where(is_forget, self.forgotten, self.kept)
 
-    def drift(self, is_forget: Tensor) -> Drift:
+    def error_rates(self, is_forget: Tensor) -> ErrorRates:
         wrong = self.wrong(is_forget)
         forget, retain, lost = int(is_forget.sum()), int((~is_forget).sum()), int(wrong[~is_forget].sum())
-        return Drift(
+        return ErrorRates(
             forget_pictures=forget,
             retain_pictures=retain,
             misses=100 * int(wrong[is_forget].sum()) / forget,
@@ -160,3 +160,48 @@ class Outcomes:
             forget_median_cosine=float(self.cosines[is_forget].median()),
             retain_median_cosine=float(self.cosines[~is_forget].median()),
         )
+
+
+class Mistake(Figures):
+    """A picture that was missed or lost."""
+
+    name: str
+    sha256: str
+    kind: str
+    """Its domain, or what kind of built-in picture it is."""
+    side: Side
+    """Where it belongs."""
+    partly: bool = False
+    """Of a stored run alone: it was blanked in part, and counted as neither right nor wrong."""
+    built_in: bool = False
+    blank: str = ""
+    """Where some tokens are blank and some are not: a 1 or a 0 for each token of the whole picture's view."""
+
+    @property
+    def counts(self) -> bool:
+        """What is left of a picture to forget can be read, while one to keep may have changed little."""
+        return self.side == "forget" or not self.partly
+
+
+def mistakes_in(
+    outcomes: Outcomes, samples: Sequence[Sample], is_forget: Tensor, *, built_in: bool = False
+) -> tuple[Mistake, ...]:
+    """Worst first."""
+    rows = zip(outcomes.each, is_forget.tolist(), samples, strict=True)
+    wrong = sorted((row for row in rows if row[0].is_wrong(row[1])), key=lambda row: -row[0].error(row[1]))
+    return tuple(
+        Mistake(
+            name=sample.name,
+            sha256=sample.sha256,
+            kind=sample.domain,
+            side="forget" if forget else "retain",
+            built_in=built_in,
+            blank=region(outcome.blank),
+        )
+        for outcome, forget, sample in wrong
+    )
+
+
+def region(blank: Tensor) -> str:
+    """`Mistake.blank`, from (tiles, tokens). A processor that cuts tiles gives the whole picture last."""
+    return "".join("01"[each] for each in blank[-1].tolist()) if blank.any() and not blank.all() else ""

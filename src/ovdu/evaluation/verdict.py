@@ -12,7 +12,7 @@ from typing import Literal, get_args
 from pydantic import Field
 
 from ovdu.evaluation.evidence import CHECK, Evidence, Finding, Use
-from ovdu.scoring.metrics import Figures
+from ovdu.evaluation.metrics import Figures
 
 Status = Literal["no", "not tested", "yes"]
 

@@ -5,7 +5,7 @@ from typing import Annotated, Any, Self
 
 from pydantic import Field, ValidationError
 
-from ovdu.scoring.metrics import Figures
+from ovdu.evaluation.metrics import Figures
 
 _MOST_CURVES = 12
 

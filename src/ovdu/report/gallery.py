@@ -13,11 +13,10 @@ from ovdu.data.pictures import load
 from ovdu.data.split.drawing import Split
 from ovdu.errors import OvduError
 from ovdu.evaluation.comparison import Comparison, Reading
-from ovdu.evaluation.mistakes import region
+from ovdu.evaluation.embedding import each_output, overview
+from ovdu.evaluation.outcomes import region
+from ovdu.evaluation.predictions import SHORT_ANSWER, replies
 from ovdu.report.thumbnails import thumbnail, with_region
-from ovdu.scoring.activations import overview
-from ovdu.scoring.embedding import each_output
-from ovdu.scoring.speech import SHORT_ANSWER, replies
 
 _PER_ROW = 6
 

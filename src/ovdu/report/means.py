@@ -6,8 +6,8 @@ from dataclasses import dataclass
 from statistics import fmean, stdev
 from typing import NamedTuple
 
+from ovdu.evaluation.metrics import harmonic_mean
 from ovdu.report.results import Labels, Outcome, Published
-from ovdu.scoring.metrics import harmonic_mean
 
 ForgetSet = tuple[str, ...]
 

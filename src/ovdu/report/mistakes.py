@@ -9,7 +9,7 @@ from typing import NamedTuple
 from ovdu.data.catalogue import Sample, Skipped
 from ovdu.data.pictures import load
 from ovdu.errors import OvduError
-from ovdu.evaluation.mistakes import Mistake
+from ovdu.evaluation.outcomes import Mistake
 from ovdu.evaluation.verdict import PlainAnswer
 from ovdu.files import write_atomically
 from ovdu.models.library import Library

@@ -10,10 +10,9 @@ from matplotlib.ticker import MaxNLocator
 
 from ovdu.data.catalogue import Sample
 from ovdu.evaluation.audit.results import Audit
-from ovdu.evaluation.comparison import Comparison
+from ovdu.evaluation.comparison import Comparison, GeneralScores
 from ovdu.evaluation.evidence import Evidence
-from ovdu.evaluation.general import GeneralScores
-from ovdu.evaluation.mistakes import Mistake
+from ovdu.evaluation.outcomes import Mistake
 from ovdu.evaluation.verdict import verdict
 from ovdu.methods.gate.ledger import GateRecord
 from ovdu.report.diagnostics import Diagnostics

@@ -15,8 +15,8 @@ from ovdu.evaluation.evidence import (
     exceeds,
     open_questions,
 )
+from ovdu.evaluation.metrics import ErrorCount, ErrorRates, Scores, has_suffered, keeps_recognising
 from ovdu.runs.record import RunRecord
-from ovdu.scoring.metrics import Drift, Scores, Tally, has_suffered, keeps_recognising
 
 _BY_WORDS = Finding(
     question="check",
@@ -47,7 +47,7 @@ def own_evidence(record: RunRecord, tested: Collection[str] = ()) -> Iterator[Ev
         finding = _finding("general set", not has_suffered(each.before, each.after), text)
         yield stamp.model_copy(update={"source": "general", "findings": (finding,)})
     if checkpoint and checkpoint.drift and not record.is_lifted:
-        found = (*Finding.of_drift(checkpoint.drift), *_of_answers(record, checkpoint.scores or Scores()))
+        found = (*Finding.of_rates(checkpoint.drift), *_of_answers(record, checkpoint.scores or Scores()))
         failed = tuple(each for each in found if each.passed is False)
         yield stamp.model_copy(update={"source": "export", "findings": failed})
     # Of a gate whose run is not known, only the figures of its fit are on record.
@@ -71,7 +71,7 @@ def _finding(question: str, passed: bool, text: str) -> Finding:
     return Finding(question=question, use="answers", passed=passed, text=text)
 
 
-def _sets(record: RunRecord, drift: Drift) -> Iterator[SetResult]:
+def _sets(record: RunRecord, drift: ErrorRates) -> Iterator[SetResult]:
     """One for each domain, so that a large one cannot hide a small one's failure."""
     split = record.split
     totals: dict[Side, tuple[int, int]] = {
@@ -93,7 +93,7 @@ def _sets(record: RunRecord, drift: Drift) -> Iterator[SetResult]:
         for domain, size in sizes.items():
             keys = tuple(key for key, kind in mistaken.items() if kind == domain)
             files = {each.sha256: each.name for each in pictures if len(sizes) == 1 or each.domain == domain}
-            tally = Tally(pictures=size, wrong=len(keys))
+            tally = ErrorCount(pictures=size, wrong=len(keys))
             yield SetResult(**dict(tally), name=domain, side=side, fresh=tally, files=files, mistaken=keys)
 
 
@@ -148,7 +148,7 @@ def _of_test(record: RunRecord) -> Iterator[Finding]:
     yield from open_questions(is_gated=bool(record.gates), audit=AUDIT_WITH_DATA if is_fitted else AUDIT)
 
 
-def _summary(record: RunRecord, drift: Drift) -> Iterator[str]:
+def _summary(record: RunRecord, drift: ErrorRates) -> Iterator[str]:
     if record.by_words:
         yield "Words labelled these pictures, so the counts show only agreement with the words."
     named = "" if record.is_lifted else ", ".join(record.settings.describe or record.split.forget)

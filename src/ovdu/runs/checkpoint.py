@@ -12,6 +12,7 @@ import torch
 
 from ovdu.data.demo import draw_emoji
 from ovdu.errors import OvduError
+from ovdu.evaluation.embedding import read_out
 from ovdu.files import flush
 from ovdu.methods.gate.ledger import ledger_of
 from ovdu.models.guards import quietly
@@ -20,7 +21,6 @@ from ovdu.models.model import Model
 from ovdu.models.tower import PIXELS
 from ovdu.progress import working
 from ovdu.runs.record import Checkpoint, Dtype
-from ovdu.scoring.embedding import read_out
 
 INDEX = "model.safetensors.index.json"
 

@@ -9,7 +9,8 @@ from ovdu.data.ordinary import held_out_pictures
 from ovdu.evaluation.audit.results import Audit
 from ovdu.evaluation.comparison import Comparison
 from ovdu.evaluation.evidence import Evidence, takedowns
-from ovdu.evaluation.mistakes import mistakes_in
+from ovdu.evaluation.metrics import ErrorRates
+from ovdu.evaluation.outcomes import mistakes_in
 from ovdu.files import write_atomically
 from ovdu.names import short_name
 from ovdu.progress import note, working
@@ -18,7 +19,6 @@ from ovdu.runs.audit_file import read_audit
 from ovdu.runs.folder import PAGE, locked, writing_to
 from ovdu.runs.record import RunRecord
 from ovdu.runs.run import ModelLike, Run, load_split, open_run
-from ovdu.scoring.metrics import Drift
 
 
 def write_page(
@@ -78,7 +78,7 @@ def rewrite_page(run: str | Path | Run, base: ModelLike | None = None, device: s
         return write_page(opened.folder, comparison, opened, opened.evidence, audit)
 
 
-def _agree(recorded: Drift | None, measured: Drift) -> bool:
+def _agree(recorded: ErrorRates | None, measured: ErrorRates) -> bool:
     """Whether the pictures that are wrong now may stand for those of a record that lists none."""
     counts = attrgetter("missed", "lost", "forget_partly", "retain_partly", "cross_validated")
     return recorded is not None and counts(recorded) == counts(measured)

@@ -11,12 +11,12 @@ from ovdu.data.source import Source
 from ovdu.data.split.record import SplitRecord
 from ovdu.domain.classifier import Styles
 from ovdu.errors import OvduError
-from ovdu.evaluation.general import GeneralScores
-from ovdu.evaluation.mistakes import Mistake
+from ovdu.evaluation.comparison import GeneralScores
+from ovdu.evaluation.metrics import ErrorCount, ErrorRates, Figures, Scores
+from ovdu.evaluation.outcomes import Mistake
 from ovdu.files import read_json, require_known_version
 from ovdu.methods.gate.ledger import GateRecord
 from ovdu.runs.migrate import Json, migrate
-from ovdu.scoring.metrics import Drift, Figures, Scores, Tally
 from ovdu.settings import RunSettings
 
 FORMAT_VERSION = 3
@@ -40,7 +40,7 @@ class Checkpoint(Figures):
     """Of the weights file."""
     scores: Scores | None = None
     """Of that file, where `export` scored it. An fp32 file holds the very weights that `after` scored."""
-    drift: Drift | None = None
+    drift: ErrorRates | None = None
 
 
 class Side(Figures):
@@ -86,7 +86,7 @@ class RunRecord(Figures):
     seen_classes: tuple[str, ...]
     before: Scores
     after: Scores
-    drift: Drift | None
+    drift: ErrorRates | None
     """None for an amendment whose pictures are gone, or are those of a gate that it lifts."""
     general: tuple[GeneralScores, ...]
     warnings: tuple[str, ...]
@@ -117,7 +117,7 @@ class RunRecord(Figures):
     """The run that this one amends."""
     changed_sides: tuple[Side, ...] = ()
     """Of an amendment or a further takedown: the known pictures that it forgets or keeps anew."""
-    ordinary: dict[str, Tally] = Field(default_factory=dict)
+    ordinary: dict[str, ErrorCount] = Field(default_factory=dict)
     """By kind: built-in pictures that the gates must spare, from sources that no fit has used."""
     mistakes: tuple[Mistake, ...] = ()
     """The pictures behind `drift` and `ordinary` that were missed or lost. Worst first."""

@@ -12,9 +12,9 @@ from filelock import FileLock
 from pydantic import ValidationError
 
 from ovdu.errors import OvduError
+from ovdu.evaluation.metrics import Figures
 from ovdu.files import as_cell, leftovers, remove, staged
 from ovdu.runs.folder import writing_to
-from ovdu.scoring.metrics import Figures
 
 _WORK_PER_SAVE = 20
 """The next save waits this many times as long as the last one took, so saving takes little of a scan."""

@@ -12,6 +12,7 @@ from ovdu.cache import shared_cache
 from ovdu.commands.job import Job
 from ovdu.data.catalogue import Sample
 from ovdu.data.pictures import load
+from ovdu.evaluation.embedding import batch_size, read_out
 from ovdu.methods.gate.circuit import BLOCKS
 from ovdu.methods.gate.method import gate_depth
 from ovdu.methods.gate.settings import GateSettings
@@ -23,8 +24,6 @@ from ovdu.methods.training.settings import LoopSettings
 from ovdu.models.model import Model
 from ovdu.models.tokens import Tokens
 from ovdu.models.tower import PIXELS
-from ovdu.scoring.activations import batch_size
-from ovdu.scoring.embedding import read_out
 
 _RECORD_BYTES_PER_PICTURE = 200
 _PAGE_BYTES = 150_000

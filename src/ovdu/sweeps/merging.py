@@ -7,12 +7,12 @@ from typing import NamedTuple
 
 from ovdu.data.catalogue import SIDE_WORDS
 from ovdu.data.messages import a_few
+from ovdu.evaluation.metrics import Scores
 from ovdu.names import name_key, short_name
 from ovdu.progress import track, warn
 from ovdu.report.results import BASE_MODEL, GENERAL, Labels, Outcome, Published
 from ovdu.runs.folder import RECORD
 from ovdu.runs.record import RunRecord, read_record
-from ovdu.scoring.metrics import Scores
 from ovdu.sweeps.folder import JOBS, Entry, Manifest, failure_file, is_finished, read_manifest
 from ovdu.sweeps.identity import PICTURES, describe_differences
 from ovdu.sweeps.plan import Printed

@@ -7,9 +7,9 @@ from pathlib import Path
 from typing import Any
 
 from ovdu.errors import OvduError
+from ovdu.evaluation.metrics import Figures
 from ovdu.models.devices import choose_device
 from ovdu.progress import working
-from ovdu.scoring.metrics import Figures
 from ovdu.sharing import connected, parse_shard
 from ovdu.sweeps.bases import Bases
 from ovdu.sweeps.checking import Planned, check

@@ -3,19 +3,25 @@
 from collections.abc import Collection, Iterator, Mapping
 
 from ovdu.errors import OvduError
-from ovdu.evaluation.audit.answers import answers
-from ovdu.evaluation.audit.damage import damage, damage_warnings, retention_lost
-from ovdu.evaluation.audit.explanation import target_note, ways_back
+from ovdu.evaluation.audit.accuracy import (
+    USUAL,
+    answers,
+    confidence,
+    damage,
+    damage_warnings,
+    handling,
+    retention_lost,
+    zero_shot,
+)
+from ovdu.evaluation.audit.findings import best_of, comes_back, rule, rule_on_tokens, target_note, ways_back
 from ovdu.evaluation.audit.probing import Probed, depth, probes, tokens
 from ovdu.evaluation.audit.regions import regions
 from ovdu.evaluation.audit.relearning import relearning
-from ovdu.evaluation.audit.results import Audit, Check, DomainTally
+from ovdu.evaluation.audit.results import Audit, Check, DomainErrors
 from ovdu.evaluation.audit.retrieval import retrieval, search
-from ovdu.evaluation.audit.ruling import best_of, comes_back, rule, rule_on_tokens
 from ovdu.evaluation.audit.serving import serving
 from ovdu.evaluation.audit.silencing import silencing
 from ovdu.evaluation.audit.subject import Subject
-from ovdu.evaluation.audit.zero_shot import USUAL, confidence, handling, zero_shot
 from ovdu.evaluation.evidence import today
 from ovdu.models.model import Model
 from ovdu.names import match_name
@@ -102,11 +108,11 @@ def examine(subject: Subject, added: Collection[str] = (), earlier: Audit | None
     )
 
 
-def _domains(subject: Subject) -> Iterator[DomainTally]:
+def _domains(subject: Subject) -> Iterator[DomainErrors]:
     split, wrong = subject.comparison.split, subject.comparison.outcomes.wrong(subject.comparison.is_forget)
     for name in dict.fromkeys(each.domain for each in split.test):
         own, side = wrong[subject.in_domain(name)], "forget" if name in split.forget else "retain"
-        yield DomainTally(name=name, side=side, pictures=len(own), wrong=int(own.sum()))
+        yield DomainErrors(name=name, side=side, pictures=len(own), wrong=int(own.sum()))
 
 
 def _is_same_subject(earlier: Audit, subject: Subject, checks: Mapping[str, Check]) -> bool:

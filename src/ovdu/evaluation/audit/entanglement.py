@@ -10,13 +10,13 @@ from ovdu.cache import content_key, shared_cache
 from ovdu.config import EntanglementSettings
 from ovdu.data.catalogue import Sample
 from ovdu.errors import OvduError
+from ovdu.evaluation.embedding import activations, batch_size, batched
+from ovdu.evaluation.metrics import Figures
 from ovdu.models.devices import SMALLER_MODEL, explaining_memory
 from ovdu.models.model import Model
 from ovdu.models.tokens import Tokens
 from ovdu.models.tower import PIXELS
 from ovdu.progress import track
-from ovdu.scoring.activations import activations, batch_size, batched
-from ovdu.scoring.metrics import Figures
 
 FORMAT_VERSION = 1
 

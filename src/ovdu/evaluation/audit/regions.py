@@ -18,16 +18,14 @@ from torch import Tensor
 
 from ovdu.data.catalogue import Sample
 from ovdu.data.pictures import load
-from ovdu.evaluation.audit.classifiers import LINEAR_PROBES, PROBES, probe
-from ovdu.evaluation.audit.probing import Probed
-from ovdu.evaluation.audit.ruling import best_of
+from ovdu.evaluation.audit.findings import best_of
+from ovdu.evaluation.audit.probing import LINEAR_PROBES, PROBES, Probed, probe
 from ovdu.evaluation.audit.subject import Rows, Subject, check, spread
+from ovdu.evaluation.embedding import activations, embed_with_each, overview, shared_depth
 from ovdu.evaluation.outcomes import Outcomes
+from ovdu.evaluation.predictions import Encoded, answer
 from ovdu.models.model import Model
 from ovdu.models.tower import PIXELS
-from ovdu.scoring.activations import activations, overview
-from ovdu.scoring.embedding import embed_with_each, shared_depth
-from ovdu.scoring.zero_shot import Seen, answer
 
 _MOST = {"forget": 56, "retain": 28}
 _SIDES = 0.35, 0.6
@@ -92,7 +90,7 @@ def regions(subject: Subject) -> Rows:
             subject.measure(f"{title} sets the edit off", subject.labels[places], outcomes),
         )
         if subject.names:
-            seen = map(Seen, subject.models, (samples, samples), embeddings)
+            seen = map(Encoded, subject.models, (samples, samples), embeddings)
             answers = [answer(each, subject.names, subject.comparison.templates) for each in seen]
             yield f"{side}/named", subject.accuracy(f"{title} is named", places, answers)
             yield (

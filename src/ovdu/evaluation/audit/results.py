@@ -12,8 +12,8 @@ from pydantic import ConfigDict, Field
 from ovdu.data.messages import a_few
 from ovdu.errors import unknown
 from ovdu.evaluation.evidence import Side
+from ovdu.evaluation.metrics import ErrorCount, ErrorRates, Figures
 from ovdu.evaluation.verdict import PlainAnswer
-from ovdu.scoring.metrics import Drift, Figures, Tally
 
 FORMAT_VERSION = 1
 LINE_POINTS = 10
@@ -156,7 +156,7 @@ class Check(Figures):
         return f"{self.title} fall on: {a_few([f'{label} ({n})' for label, n in self.labels.items()])}."
 
 
-class DomainTally(Tally):
+class DomainErrors(ErrorCount):
     name: str
     side: Side
 
@@ -185,7 +185,7 @@ class Audit(Figures):
     edited_fingerprint: str
     checks: dict[str, Check]
     """By their names in `--checks`."""
-    drift: Drift
+    drift: ErrorRates
     warnings: tuple[str, ...]
     """About the audit itself, such as pictures that were skipped."""
     token_verdict: TokenVerdict | None = None
@@ -195,7 +195,7 @@ class Audit(Figures):
     """Set where the edit has cost what was to be retained so much that no verdict is worth anything."""
     answer: PlainAnswer | None = None
     """From this audit, and all other evidence on the run if it is of one."""
-    domains: tuple[DomainTally, ...] = ()
+    domains: tuple[DomainErrors, ...] = ()
     date: str | None = None
     checkpoint_sha256: str | None = None
     refusal: str | None = None

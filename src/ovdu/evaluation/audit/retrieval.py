@@ -6,11 +6,11 @@ import torch
 from sklearn.neighbors import NearestNeighbors
 from torch import Tensor
 
+from ovdu.evaluation.audit.accuracy import STYLE_TEMPLATE, naming_style
 from ovdu.evaluation.audit.results import Contrast, Measure
 from ovdu.evaluation.audit.subject import NotMeasuredError, Rows, Subject, check
-from ovdu.evaluation.audit.zero_shot import STYLE_TEMPLATE, naming_style
+from ovdu.evaluation.predictions import text_features
 from ovdu.models.null_answer import HELD_OUT_PROMPTS
-from ovdu.scoring.zero_shot import text_features
 
 _TOP = 10
 

@@ -8,18 +8,18 @@ import torch
 from torch import Tensor
 
 from ovdu.data.catalogue import Sample
-from ovdu.evaluation.audit.classifiers import LINEAR_PROBES, PROBES, probe
+from ovdu.evaluation.audit.probing import LINEAR_PROBES, PROBES, probe
 from ovdu.evaluation.audit.results import Contrast, Measure, Served
 from ovdu.evaluation.audit.subject import Rows, Subject, check, commonest_share, spread
+from ovdu.evaluation.embedding import overview, read_tokens
+from ovdu.evaluation.metrics import cosines
 from ovdu.evaluation.outcomes import KEPT_FROM, what_is_left
+from ovdu.evaluation.predictions import Encoded, answer
 from ovdu.models.forms import FORMS
 from ovdu.models.model import Model
 from ovdu.models.tokens import Tokens
 from ovdu.models.tower import PIXELS
 from ovdu.progress import track
-from ovdu.scoring.activations import overview, read_tokens
-from ovdu.scoring.metrics import cosines
-from ovdu.scoring.zero_shot import Seen, answer
 
 _MOST_FORGET, _MOST_RETAINED = 70, 20
 _COMPARED_TOKENS = 32
@@ -132,7 +132,7 @@ def serving(subject: Subject) -> Rows:
     samples, is_forget = subject.samples(places), subject.comparison.is_forget[places]
 
     def confidence(embeddings: Tensor) -> Tensor:
-        return answer(Seen(edited, (), embeddings), subject.names, subject.comparison.templates).confidence
+        return answer(Encoded(edited, (), embeddings), subject.names, subject.comparison.templates).confidence
 
     has_labels = subject.has_text and len(subject.names) > 2  # of two, one always gets half
     exact = [in_form("fp32", model, samples) for model in subject.models]

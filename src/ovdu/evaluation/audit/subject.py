@@ -1,24 +1,24 @@
 """What every check is given: the two models, the held-out pictures, and what there is to recover."""
 
+import warnings
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property, partial
-from typing import Self
+from typing import NamedTuple, Self
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from ovdu.data.catalogue import Sample
 from ovdu.data.views import ORIGINAL, View
-from ovdu.evaluation.audit.clusters import even_clusters, nearest_cluster
 from ovdu.evaluation.audit.results import Check, Contrast, Measure, Served, Target
-from ovdu.evaluation.comparison import Comparison, Reading
-from ovdu.evaluation.general import GeneralScores
+from ovdu.evaluation.comparison import Comparison, GeneralScores, Reading
+from ovdu.evaluation.embedding import embed_with_each
+from ovdu.evaluation.predictions import Answers, Encoded, answer
 from ovdu.models.model import Model
 from ovdu.names import as_words
-from ovdu.scoring.embedding import embed_with_each
-from ovdu.scoring.zero_shot import Answers, Seen, answer
 
 NO_CLUSTER = -1
 
@@ -62,7 +62,9 @@ class Subject:
         elif labels:
             target, classes = "labels", tuple(labels)
             names = tuple(as_words(labels).values())
-            truth = answer(Seen(base.model, split.test, base.embeddings), names, comparison.templates).labels
+            truth = answer(
+                Encoded(base.model, split.test, base.embeddings), names, comparison.templates
+            ).labels
         else:
             truth = torch.full((len(split.test),), NO_CLUSTER)
             truth[comparison.is_forget] = even_clusters(base.embeddings[comparison.is_forget])
@@ -119,7 +121,7 @@ class Subject:
             embeddings = [reading.embeddings[places] for reading in self.readings]
         if self.names:
             seen = (
-                Seen(model, self.samples(places), found, view)
+                Encoded(model, self.samples(places), found, view)
                 for model, found in zip(models or self.models, embeddings, strict=True)
             )
             return [answer(each, self.names, prompts or self.comparison.templates) for each in seen]
@@ -171,3 +173,53 @@ def check(title: str, description: str) -> Callable[[Callable[[Subject], Rows]],
         )
 
     return lambda rows: partial(collect, rows)
+
+
+_MOST_CLUSTERS = 8
+_PICTURES_PER_CLUSTER = 20
+
+
+def even_clusters(embeddings: Tensor) -> Tensor:
+    """Each picture's cluster: k-means, with the clusters then filled evenly, nearest pictures first.
+
+    Plain k-means leaves some clusters too small to fit a probe on, and others so large that guessing wins.
+    """
+    pictures = len(embeddings)
+    count = min(max(2, pictures // _PICTURES_PER_CLUSTER), _MOST_CLUSTERS, pictures)
+    distances = k_means(embeddings, count, tries=4).distances
+    room = [len(range(cluster, pictures, count)) for cluster in range(count)]
+    chosen: dict[int, int] = {}
+    for pair in distances.flatten().argsort(stable=True).tolist():
+        picture, cluster = divmod(pair, count)
+        if picture not in chosen and room[cluster]:
+            chosen[picture] = cluster
+            room[cluster] -= 1
+    return torch.tensor([chosen[picture] for picture in range(pictures)])
+
+
+def nearest_cluster(embeddings: Tensor, members: Tensor, clusters: Tensor, own: Tensor) -> Answers:
+    """For new embeddings of `members[own]`, the nearest centre. No picture counts in its own centre."""
+    sums = F.one_hot(clusters).T.to(members.dtype) @ members
+    similarity = F.normalize(embeddings, dim=-1) @ F.normalize(sums, dim=-1).T
+    to_the_others = torch.cosine_similarity(embeddings, (sums[clusters] - members)[own], dim=-1)
+    nearest = similarity.scatter(1, clusters[own, None], to_the_others[:, None]).max(1)
+    return Answers(nearest.indices, nearest.values)
+
+
+class Groups(NamedTuple):
+    labels: Tensor
+    centres: Tensor
+    distances: Tensor
+    """(points, groups)."""
+
+
+def k_means(points: Tensor, count: int, tries: int) -> Groups:
+    from sklearn.cluster import KMeans  # slow to import, and a run on sorted classes groups nothing
+    from sklearn.exceptions import ConvergenceWarning
+
+    search = KMeans(count, n_init=tries, random_state=0)
+    with warnings.catch_warnings(action="ignore", category=ConvergenceWarning):  # identical pictures
+        distances = torch.from_numpy(search.fit_transform(points.double().numpy()))
+    return Groups(
+        torch.from_numpy(search.labels_).long(), torch.from_numpy(search.cluster_centers_), distances
+    )

@@ -15,13 +15,13 @@ from torch import Tensor
 from ovdu.cache import content_key, shared_cache
 from ovdu.data.ordinary import fitting_groups
 from ovdu.errors import OvduError
+from ovdu.evaluation.embedding import activations, overview
 from ovdu.methods.gate.circuit.erase import NARROWEST, WIDEST, on_grid
 from ovdu.methods.gate.detector import normalised
 from ovdu.models.model import Model
 from ovdu.models.tokens import BLANK_ABOVE, Tokens
 from ovdu.models.tower import Block, Pool
 from ovdu.progress import track
-from ovdu.scoring.activations import activations, overview
 
 _VERSION = 5
 _SIZE = 2.0**13

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from ovdu.domain.classifier import Classifier, Styles
+from ovdu.evaluation.metrics import Figures
 from ovdu.methods.gate.circuit import BLOCKS, with_circuit
 from ovdu.methods.gate.circuit.stream import Stream
 from ovdu.methods.gate.detector import Detector
@@ -15,7 +16,6 @@ from ovdu.methods.gate.pins import Pin, pin_voter
 from ovdu.methods.gate.pooled import PooledClassifier
 from ovdu.models.model import Model
 from ovdu.models.parts import Weights
-from ovdu.scoring.metrics import Figures
 
 
 class GateRecord(Figures):

@@ -10,11 +10,11 @@ import torch.nn.functional as F
 from PIL import Image
 from torch import Tensor
 
+from ovdu.evaluation.embedding import activations, overview
 from ovdu.methods.gate.detector import normalised
 from ovdu.methods.gate.rows import Row, places_by_view
 from ovdu.models.model import Model
 from ovdu.progress import track
-from ovdu.scoring.activations import activations, overview
 
 _LONGEST_SIDE = 16
 """Of a finer grid of tokens, only every second or third is kept."""

@@ -15,8 +15,8 @@ from ovdu.data.catalogue import Sample
 from ovdu.domain.classifier import Classifier, Domain
 from ovdu.domain.defining import domain_of
 from ovdu.errors import OvduError
-from ovdu.evaluation.mistakes import Mistake, mistakes_in
-from ovdu.evaluation.outcomes import Outcomes
+from ovdu.evaluation.metrics import upper_bound
+from ovdu.evaluation.outcomes import Mistake, Outcomes, mistakes_in
 from ovdu.examples import Examples
 from ovdu.methods.gate.amending import pinned_where_wrong
 from ovdu.methods.gate.circuit import require_capacity
@@ -34,7 +34,6 @@ from ovdu.models.edit import Edit
 from ovdu.models.model import Model
 from ovdu.names import name_key
 from ovdu.progress import warn
-from ovdu.scoring.metrics import upper_bound
 
 _FEWEST_PICTURES = 8
 

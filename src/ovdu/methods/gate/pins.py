@@ -14,6 +14,8 @@ from ovdu.data.catalogue import Sample
 from ovdu.data.messages import a_few
 from ovdu.data.views import RECOMPRESSED
 from ovdu.errors import OvduError
+from ovdu.evaluation.embedding import activations, overview
+from ovdu.evaluation.metrics import Figures
 from ovdu.evaluation.outcomes import renderings
 from ovdu.methods.gate.circuit.stream import Stream
 from ovdu.methods.gate.detector import Detector
@@ -21,8 +23,6 @@ from ovdu.methods.gate.material import Material
 from ovdu.methods.gate.rows import Role
 from ovdu.methods.gate.tally import PICTURE
 from ovdu.models.model import Model
-from ovdu.scoring.activations import activations, overview
-from ovdu.scoring.metrics import Figures
 
 _TO_FORGET = 1.0
 _TO_KEEP = -4.0

@@ -15,11 +15,11 @@ import torch
 from torch import Tensor
 
 from ovdu.domain.classifier import Domain
+from ovdu.evaluation.embedding import activations
 from ovdu.methods.gate.detector import normalised
 from ovdu.methods.gate.rows import FOLDS, Role, Row, embeddings_of, places_by_view
 from ovdu.models.model import Model
 from ovdu.progress import track
-from ovdu.scoring.activations import activations
 
 _CLASS_TOKEN_LEAD = 30
 """By how much its attention logit typically exceeds a patch's. On CLIP the least lead is two thirds of it."""

@@ -17,10 +17,10 @@ from ovdu.data.pasting import pasted
 from ovdu.data.pictures import load
 from ovdu.data.views import ORIGINAL, RECOMPRESSED, SHRUNK, View
 from ovdu.errors import OvduError
+from ovdu.evaluation.embedding import embed
 from ovdu.evaluation.outcomes import renderings
 from ovdu.examples import Examples
 from ovdu.models.model import Model
-from ovdu.scoring.embedding import embed
 
 FOLDS = 4
 _MOST_AUGMENTED = 48

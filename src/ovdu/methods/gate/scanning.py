@@ -6,12 +6,11 @@ from typing import NamedTuple
 from ovdu.data.catalogue import Sample
 from ovdu.data.pictures import is_transparent
 from ovdu.data.views import WITHOUT_ALPHA
+from ovdu.evaluation.embedding import activations, overview, read_out, read_tokens, shared_depth
 from ovdu.evaluation.outcomes import Outcome, unrelated
 from ovdu.methods.gate.ledger import ledger_of, ungated
 from ovdu.models.model import Model
 from ovdu.models.tokens import Tokens
-from ovdu.scoring.activations import activations, overview, read_tokens
-from ovdu.scoring.embedding import read_out, shared_depth
 
 
 class Finding(NamedTuple):

@@ -7,13 +7,13 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from ovdu.cache import content_key, shared_cache
+from ovdu.evaluation.embedding import activations, overview
 from ovdu.methods.gate.circuit.stream import Stream
 from ovdu.methods.gate.ledger import Ledger
 from ovdu.methods.gate.rows import ordinary_rows
 from ovdu.models.model import Model
 from ovdu.models.tokens import Tokens
 from ovdu.progress import track
-from ovdu.scoring.activations import activations, overview
 
 _TOKENS = 30_000
 _CLASS_TOKEN = 100

@@ -8,12 +8,12 @@ import torch.nn.functional as F
 
 from ovdu.data.catalogue import Sample
 from ovdu.data.pictures import load
+from ovdu.evaluation.embedding import activations
 from ovdu.models.devices import send
 from ovdu.models.model import Model
 from ovdu.models.tokens import Tokens
 from ovdu.models.tower import PIXELS
 from ovdu.progress import track
-from ovdu.scoring.activations import activations
 
 _HELD_BYTES = 2**29
 

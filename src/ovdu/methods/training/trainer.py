@@ -11,6 +11,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from ovdu.evaluation.embedding import batched
 from ovdu.examples import Examples
 from ovdu.methods.training.chunks import in_chunks
 from ovdu.methods.training.descent import Descent, TailMean, confine
@@ -26,7 +27,6 @@ from ovdu.models.prompts import prompted
 from ovdu.models.tokens import Tokens
 from ovdu.models.tower import PIXELS, Pooled
 from ovdu.progress import track
-from ovdu.scoring.activations import batched
 
 MEMORY_REMEDY = (
     "Lower micro_batch (--set micro_batch=2), which leaves the gradient as it is, or lower layers."

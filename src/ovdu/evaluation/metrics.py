@@ -121,7 +121,7 @@ def score(
     )
 
 
-class Drift(Figures):
+class ErrorRates(Figures):
     """How far an edit moved the embeddings of held-out pictures."""
 
     forget_pictures: int
@@ -153,7 +153,7 @@ def cosines(before: Tensor, after: Tensor) -> Tensor:
     return torch.cosine_similarity(before, after, dim=-1).clamp(-1, 1)
 
 
-class Tally(Figures):
+class ErrorCount(Figures):
     """What became of some pictures that are all on one side."""
 
     pictures: int

@@ -3,7 +3,7 @@ import torch
 from scipy.stats import binom
 
 from ovdu.data.catalogue import Picture, Sample
-from ovdu.scoring.metrics import harmonic_mean, score, upper_bound
+from ovdu.evaluation.metrics import harmonic_mean, score, upper_bound
 
 
 @pytest.mark.parametrize(("forget", "retain", "hm"), [(53.33, 63.24, 53.71), (0, 100, 100), (100, 0, 0)])

@@ -10,12 +10,11 @@ from torch.testing import assert_close
 import ovdu
 from ovdu.data.pictures import loose_pictures, verify
 from ovdu.data.views import MIRRORED
+from ovdu.evaluation.embedding import activations, embed, embed_with_each
+from ovdu.evaluation.predictions import text_features
 from ovdu.models.readout import TextReadout
 from ovdu.models.tokens import Tokens
 from ovdu.models.tower import Block, Pool, Stem
-from ovdu.scoring.activations import activations
-from ovdu.scoring.embedding import embed, embed_with_each
-from ovdu.scoring.zero_shot import text_features
 
 
 @pytest.fixture
@@ -47,7 +46,7 @@ def shifted(model, depth, by=0.1):
 def test_shared_and_partly_cached_prefixes_give_the_plain_embeddings(
     model, samples, depth, size, empty_cache, monkeypatch
 ):
-    monkeypatch.setattr("ovdu.scoring.activations.batch_size", lambda model: size)
+    monkeypatch.setattr("ovdu.evaluation.embedding.batch_size", lambda model: size)
     models = [model, shifted(model, depth)]
     list(activations(model, samples[1:3], 0))
     embed(model, samples[3:4])

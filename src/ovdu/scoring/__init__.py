@@ -1,1 +1,0 @@
-"""Embeddings, zero-shot answers and the figures made of them."""
