@@ -16,9 +16,9 @@ import ovdu
 from ovdu.commands.job import draw_job
 from ovdu.evaluation.metrics import Scores
 from ovdu.examples import Examples
-from ovdu.methods.training.presets import PRESETS
+from ovdu.methods.training.selection import validate
+from ovdu.methods.training.settings import PRESETS
 from ovdu.methods.training.tms import TmsSettings, tms
-from ovdu.methods.training.validation import validate
 from ovdu.models.edit import Edit
 from ovdu.models.model import Model
 from ovdu.settings import Request

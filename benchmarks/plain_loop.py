@@ -23,8 +23,8 @@ from ovdu.data.catalogue import Sample
 from ovdu.data.pictures import load
 from ovdu.evaluation.metrics import score
 from ovdu.methods.training.batches import draw_batches
+from ovdu.methods.training.fisher import sensitivity_ratio
 from ovdu.methods.training.losses import anchor_loss, log_odds_against
-from ovdu.methods.training.masks import sensitivity_ratio
 from ovdu.methods.training.trainer import Outputs
 
 _SCORING_BATCH = 16

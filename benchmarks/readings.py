@@ -26,10 +26,9 @@ from ovdu.data.pictures import load
 from ovdu.evaluation.embedding import batched
 from ovdu.examples import Examples
 from ovdu.methods.training.descent import gradient
-from ovdu.methods.training.fisher import diagonal_fisher
-from ovdu.methods.training.masks import EPSILON, describe_mask, sensitivity_ratio
+from ovdu.methods.training.fisher import EPSILON, describe_mask, diagonal_fisher, sensitivity_ratio
+from ovdu.methods.training.selection import validate
 from ovdu.methods.training.trainer import Trainer
-from ovdu.methods.training.validation import validate
 from ovdu.models.model import Model
 from ovdu.settings import Request
 

@@ -14,8 +14,8 @@ from ovdu.commands.job import Job, prepare_job
 from ovdu.data.catalogue import Sample
 from ovdu.evaluation.comparison import Comparison
 from ovdu.methods import Examples, Model
-from ovdu.methods.training.baselines.semu import SemuSettings, semu
-from ovdu.methods.training.validation import validate
+from ovdu.methods.training.selection import validate
+from ovdu.methods.training.semu import SemuSettings, semu
 
 AS_PUBLISHED = [{"anchor": 0, "learning_rate": rate} for rate in (1e-4, 1e-3, 1e-2)]
 DEEPER = [{"anchor": 0, "learning_rate": 1e-3, "layers": 3, "batch_size": 8, "steps": 24}]

@@ -10,9 +10,8 @@ from ovdu.commands.job import prepare_job
 from ovdu.evaluation import embedding
 from ovdu.methods import Edit, MethodSettings
 from ovdu.methods.registry import find_method
-from ovdu.methods.selection import TAU_GRID, Search, held_out_classes, select
-from ovdu.methods.training.masked import MaskSettings
-from ovdu.methods.training.validation import validate
+from ovdu.methods.training.fisher import MaskSettings
+from ovdu.methods.training.selection import TAU_GRID, Search, held_out_classes, select, validate
 from tests.tiny import CLASSES, RECIPE
 
 
@@ -108,7 +107,7 @@ def test_a_candidate_that_suits_only_its_own_classes_loses_where_classes_are_hel
             hm=sum(each.label in edit.diagnostics["forgets"] for each in validation.samples)
         )
 
-    monkeypatch.setattr("ovdu.methods.selection.validate", scores)
+    monkeypatch.setattr("ovdu.methods.training.selection.validate", scores)
     job = prepare_job(
         {"data": data, "forget": "ink", "shots": 2, "test_per_cell": 2, "seen_fraction": 1}, method
     )

@@ -12,9 +12,8 @@ from ovdu.evaluation.comparison import GeneralScores
 from ovdu.evaluation.evidence import Evidence, Finding
 from ovdu.evaluation.outcomes import Outcome, Outcomes, mistakes_in
 from ovdu.evaluation.predictions import Answers
-from ovdu.report.gallery import choose_examples, examples
-from ovdu.report.redaction import without_folders
-from ovdu.report.thumbnails import with_region
+from ovdu.report.pictures import choose_examples, examples, with_region
+from ovdu.report.templating import without_folders
 from tests.report.made_up import LIBRARY, audit, comparison, own_test, page, sample, text_of
 
 

@@ -10,7 +10,7 @@ import ovdu
 from ovdu.runs.audit_file import read_audit
 from ovdu.runs.migrate import migrate, migrate_method_settings
 from ovdu.sweeps.folder import read_manifest
-from ovdu.sweeps.merging import merge
+from ovdu.sweeps.reporting import merge
 from tests.tiny import RECIPE, write_data
 
 

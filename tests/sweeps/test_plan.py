@@ -2,8 +2,7 @@ import pytest
 
 import ovdu
 from ovdu import OvduError
-from ovdu.sweeps.bases import Bases
-from ovdu.sweeps.checking import check
+from ovdu.sweeps.checking import Bases, check
 from ovdu.sweeps.estimate import Pace
 from ovdu.sweeps.plan import Plan
 

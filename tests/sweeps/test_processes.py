@@ -11,7 +11,7 @@ import pytest
 
 import ovdu
 from ovdu.sweeps.folder import read_manifest
-from ovdu.sweeps.merging import merge
+from ovdu.sweeps.reporting import merge
 
 
 @pytest.fixture

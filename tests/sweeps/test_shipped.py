@@ -5,10 +5,9 @@ import pytest
 
 import ovdu
 from ovdu.methods.registry import _BUILT_IN_MODULES
-from ovdu.report.results import Labels
+from ovdu.report.means import Labels
 from ovdu.settings import run_settings_of
-from ovdu.sweeps.bases import Bases
-from ovdu.sweeps.checking import check
+from ovdu.sweeps.checking import Bases, check
 from ovdu.sweeps.plan import Plan, expand
 from ovdu.sweeps.shipped import plan_titles
 from tests.tiny import CLASSES, write_data

@@ -7,7 +7,7 @@ import pytest
 import ovdu
 from ovdu import OvduError
 from ovdu.methods.registry import find_method
-from ovdu.sweeps import bases, sweeping
+from ovdu.sweeps import checking, sweeping
 from ovdu.sweeps.folder import read_manifest
 
 pytestmark = pytest.mark.usefixtures("no_pages")
@@ -22,8 +22,8 @@ def stamps(sweep):
 
 
 def test_jobs_share_one_base_and_their_split_and_equal_a_lone_run(plan_of, tmp_path, monkeypatch, data):
-    loads, load = [], bases.base_and_start
-    monkeypatch.setattr(bases, "base_and_start", lambda *given: loads.append(given) or load(*given))
+    loads, load = [], checking.base_and_start
+    monkeypatch.setattr(checking, "base_and_start", lambda *given: loads.append(given) or load(*given))
     plan = plan_of({"method": ["tms", "neggrad"]})
     summary = ovdu.sweep(plan, out=tmp_path / "sweep")
     first, second = runs(tmp_path / "sweep").values()

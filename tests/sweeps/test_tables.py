@@ -7,12 +7,9 @@ from statistics import stdev
 
 import pytest
 
-from ovdu.report.means import means
-from ovdu.report.results import BASE_MODEL, Labels, Outcome
-from ovdu.report.sweep_report import report_files
-from ovdu.report.table_formats import jobs_csv, latex, latex_text
-from ovdu.report.table_layout import lay_out
-from ovdu.report.tables import sweep_tables
+from ovdu.report.means import BASE_MODEL, Labels, Outcome, means
+from ovdu.report.sweep_report import jobs_csv, latex, latex_text, report_files
+from ovdu.report.tables import lay_out, sweep_tables
 
 
 def hm(f, r):

@@ -11,7 +11,7 @@ import ovdu
 from ovdu.data.pictures import load
 from ovdu.evaluation.embedding import embed, embed_with_each
 from ovdu.evaluation.predictions import Encoded, answer
-from ovdu.methods.training.baselines.adu import (
+from ovdu.methods.training.adu import (
     AduSettings,
     adu,
     certainty,

@@ -3,9 +3,14 @@ import torch
 
 from ovdu.commands.job import prepare_job
 from ovdu.errors import OvduError
-from ovdu.methods.training.fisher import diagonal_fisher
-from ovdu.methods.training.masked import MaskSettings
-from ovdu.methods.training.masks import rank_matched_mask, sensitivity_ratio, share_mask, threshold_mask
+from ovdu.methods.training.fisher import (
+    MaskSettings,
+    diagonal_fisher,
+    rank_matched_mask,
+    sensitivity_ratio,
+    share_mask,
+    threshold_mask,
+)
 from ovdu.methods.training.tms import TmsSettings, tms
 from ovdu.methods.training.trainer import Trainer
 from tests.tiny import RECIPE

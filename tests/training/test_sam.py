@@ -2,8 +2,9 @@ import pytest
 import torch
 
 import ovdu
-from ovdu.methods.training.baselines.neggrad import NegGradSettings, neggrad
-from ovdu.methods.training.baselines.sam import (
+from ovdu.methods.training.fisher import forget_gradient
+from ovdu.methods.training.losses import log_odds_against
+from ovdu.methods.training.sam import (
     SamSettings,
     forget_mask,
     perturbation,
@@ -11,8 +12,7 @@ from ovdu.methods.training.baselines.sam import (
     sharpening,
     sharpness_gradients,
 )
-from ovdu.methods.training.fisher import forget_gradient
-from ovdu.methods.training.losses import log_odds_against
+from ovdu.methods.training.tms import NegGradSettings, neggrad
 from ovdu.methods.training.trainer import Trainer
 
 BRIEF = {"layers": 1, "steps": 2, "batch_size": 12, "anchor": 0, "learning_rate": 1e-3, "weight_decay": 0}

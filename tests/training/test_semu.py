@@ -6,7 +6,8 @@ import torch.nn.functional as F
 
 import ovdu
 from ovdu.evaluation.embedding import activations
-from ovdu.methods.training.baselines.semu import (
+from ovdu.methods.training.fisher import forget_gradient
+from ovdu.methods.training.semu import (
     SemuSettings,
     epochs_without_gain,
     project_out,
@@ -14,7 +15,6 @@ from ovdu.methods.training.baselines.semu import (
     top_subspace,
     wrong_labels,
 )
-from ovdu.methods.training.fisher import forget_gradient
 from ovdu.methods.training.trainer import Trainer
 from ovdu.models.parts import Linear
 

@@ -8,11 +8,9 @@ from torch.utils.flop_counter import FlopCounterMode
 
 from ovdu.commands.job import prepare_job
 from ovdu.errors import OvduError
-from ovdu.methods.training import inputs, masked
-from ovdu.methods.training.baselines.neggrad import NegGradSettings
-from ovdu.methods.training.chunks import in_chunks
-from ovdu.methods.training.tms import TmsSettings, tms
-from ovdu.methods.training.trainer import Outputs, Trainer, fine_tune
+from ovdu.methods.training import batches, fisher
+from ovdu.methods.training.tms import NegGradSettings, TmsSettings, tms
+from ovdu.methods.training.trainer import Outputs, Trainer, fine_tune, in_chunks
 from ovdu.models.tokens import Tokens
 from tests.plain import load_plain
 from tests.tiny import KINDS, RECIPE
@@ -88,7 +86,7 @@ def test_a_perturbed_picture_is_some_of_its_own_tokens_moved_one_way():
     values = torch.randn(3, 20, 512, generator=torch.Generator().manual_seed(0))
     values *= torch.arange(1, 21)[:, None]
     plain, moved = (
-        inputs.perturbed(Tokens.of(values), 5, noise, torch.Generator().manual_seed(1)).values
+        batches.perturbed(Tokens.of(values), 5, noise, torch.Generator().manual_seed(1)).values
         for noise in (0, 0.5)
     )
     places = (plain[:, :, None] == values[:, None]).all(-1).nonzero()[:, 2].view(3, 5)
@@ -134,13 +132,13 @@ def test_crops_pass_through_the_frozen_layers(kind, model_of, job):
 
 
 def test_the_fisher_of_crops_is_cached_apart_from_that_of_whole_pictures_and_other_seeds(model, job):
-    def fisher(augment, seed):
+    def fisher_of(augment, seed):
         settings = QUICK.replace(augment=augment)
-        return masked._fisher(Trainer(model, replace(job.train, seed=seed), settings), [0, 1], settings)
+        return fisher._fisher(Trainer(model, replace(job.train, seed=seed), settings), [0, 1], settings)
 
-    cropped = fisher(True, 0)
-    assert_close(cropped, fisher(True, 0), atol=0, rtol=0)
-    for other in (fisher(False, 0), fisher(True, 1)):
+    cropped = fisher_of(True, 0)
+    assert_close(cropped, fisher_of(True, 0), atol=0, rtol=0)
+    for other in (fisher_of(False, 0), fisher_of(True, 1)):
         assert not all(other[name].equal(cropped[name]) for name in cropped)
 
 
@@ -168,7 +166,7 @@ def test_one_edit_whatever_is_cached_or_held(model, job, empty_cache, monkeypatc
         return tms(model, job.train, job.validation, QUICK).tensors
 
     cold, warm = edit(), edit()
-    monkeypatch.setattr(inputs, "_HELD_BYTES", 0)
+    monkeypatch.setattr(batches, "_HELD_BYTES", 0)
     from_disk = edit()
     monkeypatch.setenv("OVDU_CACHE", "off")
     for other in (warm, from_disk, edit()):
@@ -176,8 +174,8 @@ def test_one_edit_whatever_is_cached_or_held(model, job, empty_cache, monkeypatc
 
 
 def test_fisher_is_reused_for_other_losses_and_forget_domains_alone(model, data, empty_cache, monkeypatch):
-    calls, compute = [], masked.diagonal_fisher
-    monkeypatch.setattr(masked, "diagonal_fisher", lambda *a, **k: calls.append(1) or compute(*a, **k))
+    calls, compute = [], fisher.diagonal_fisher
+    monkeypatch.setattr(fisher, "diagonal_fisher", lambda *a, **k: calls.append(1) or compute(*a, **k))
 
     def computes(model=model, split=(), **changes):
         calls.clear()

@@ -16,7 +16,7 @@ from ovdu.evaluation.embedding import embed
 from ovdu.evaluation.outcomes import Outcomes, region
 from ovdu.evaluation.predictions import Encoded, probabilities
 from ovdu.models.model import Model
-from ovdu.report.thumbnails import with_region
+from ovdu.report.pictures import with_region
 from ovdu.settings import Request
 
 BILLBOARD = "billboard.png"

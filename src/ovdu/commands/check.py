@@ -32,7 +32,7 @@ from ovdu.models.loading import load_checkpoint
 from ovdu.models.model import Model
 from ovdu.names import distinct_endings
 from ovdu.progress import warn
-from ovdu.report.mistakes import PictureSet, write_mistakes_page
+from ovdu.report.pictures import PictureSet, write_mistakes_page
 from ovdu.runs.checkpoint import weights_sha256
 from ovdu.runs.evidence_folder import HOLDS_LEDGER, add_evidence, of_files
 from ovdu.runs.folder import CHECKPOINT, require_writable, writing_to

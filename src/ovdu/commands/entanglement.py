@@ -17,7 +17,7 @@ from ovdu.errors import OvduError
 from ovdu.evaluation.audit.entanglement import Entanglement, measure_layers
 from ovdu.files import as_json, write_together
 from ovdu.progress import recorded_warnings
-from ovdu.report.entanglement_plots import plot_angles, plot_vectors
+from ovdu.report.plots import plot_angles, plot_vectors
 from ovdu.runs.folder import held, require_writable, writing_to
 from ovdu.runs.run import ModelLike, load_model
 from ovdu.settings import Data, source_of, without_source

@@ -25,7 +25,7 @@ from ovdu.evaluation.metrics import has_suffered
 from ovdu.files import staged
 from ovdu.methods.gate.ledger import GatedModel, ledger_of
 from ovdu.methods.gate.method import GateEdit
-from ovdu.methods.selection import select
+from ovdu.methods.training.selection import select
 from ovdu.models.edit import Edit, write_edit
 from ovdu.models.model import Model
 from ovdu.progress import note, recorded_notes, recorded_warnings, warn

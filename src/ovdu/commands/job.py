@@ -25,8 +25,8 @@ from ovdu.methods.gate.method import gate_depth
 from ovdu.methods.gate.settings import GateSettings
 from ovdu.methods.gate.traces import holds_gate
 from ovdu.methods.registry import Method, MethodFunction
-from ovdu.methods.selection import Search, held_out_classes, require_selectable
-from ovdu.methods.training.masked import MaskSettings
+from ovdu.methods.training.fisher import MaskSettings
+from ovdu.methods.training.selection import Search, held_out_classes, require_selectable
 from ovdu.methods.training.settings import LoopSettings
 from ovdu.models.devices import choose_device
 from ovdu.models.loading import IN_MEMORY, locate

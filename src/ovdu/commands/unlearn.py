@@ -17,7 +17,7 @@ from ovdu.methods.gate.method import InseparableError
 from ovdu.methods.registry import MethodFunction
 from ovdu.models.loading import IN_MEMORY, locate
 from ovdu.models.model import Model
-from ovdu.report.mistakes import by_kind, write_mistakes_page
+from ovdu.report.pictures import by_kind, write_mistakes_page
 from ovdu.runs.checkpoint import checkpoint_bytes
 from ovdu.runs.folder import claimed, require_room, writing_to
 from ovdu.runs.run import ModelLike, Run, base_and_start, open_run

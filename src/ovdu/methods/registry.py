@@ -22,11 +22,11 @@ MethodFunction = Callable[[Model, Examples, Examples, Any], Edit]
 _BUILT_IN_MODULES = {
     "tms": "training.tms",
     "gate": "gate.method",
-    "neggrad": "training.baselines.neggrad",
-    "neggrad-fisher": "training.baselines.neggrad",
-    "adu": "training.baselines.adu",
-    "semu": "training.baselines.semu",
-    "sam": "training.baselines.sam",
+    "neggrad": "training.tms",
+    "neggrad-fisher": "training.tms",
+    "adu": "training.adu",
+    "semu": "training.semu",
+    "sam": "training.sam",
 }
 
 

@@ -3,25 +3,92 @@
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from importlib import metadata
-from typing import Any
+from typing import Annotated, Any, Self
 
 from markupsafe import Markup
+from matplotlib.colors import LinearSegmentedColormap, to_hex
 from matplotlib.ticker import MaxNLocator
+from pydantic import Field, ValidationError
 
 from ovdu.data.catalogue import Sample
+from ovdu.data.split.drawing import Split
 from ovdu.evaluation.audit.results import Audit
 from ovdu.evaluation.comparison import Comparison, GeneralScores
 from ovdu.evaluation.evidence import Evidence
+from ovdu.evaluation.metrics import Figures
 from ovdu.evaluation.outcomes import Mistake
 from ovdu.evaluation.verdict import verdict
 from ovdu.methods.gate.ledger import GateRecord
-from ovdu.report.diagnostics import Diagnostics
-from ovdu.report.drawing import drawing, inline_svg
-from ovdu.report.gallery import confident_mistakes, examples, pasted_examples
-from ovdu.report.heat_map import class_groups, shade
-from ovdu.report.mistakes import by_kind, illustrated
-from ovdu.report.redaction import readable, without_folders, without_names
-from ovdu.report.templating import render
+from ovdu.report.drawing import INK, drawing, inline_svg
+from ovdu.report.pictures import by_kind, confident_mistakes, examples, illustrated, pasted_examples
+from ovdu.report.templating import readable, render, without_folders, without_names
+
+_MOST_CURVES = 12
+
+Percent = Annotated[float, Field(ge=0, le=100)]
+Curve = Annotated[list[Annotated[float, Field(gt=-1e100, lt=1e100)] | None], Field(min_length=1)]
+
+
+class Trial(Figures):
+    forget: list[str]
+    settings: dict[str, Any]
+    hm: Percent | None = None
+    error: str | None = None
+
+
+class _Drawable(Figures):
+    curves: dict[str, Curve] = Field({}, max_length=_MOST_CURVES)
+    mask_density: Percent | None = None
+    mask_density_by_layer: dict[str, Percent] = Field({})
+    selection: list[Trial] = Field([])
+
+
+class Diagnostics(_Drawable):
+    others: dict[str, Any]
+
+    @classmethod
+    def of(cls, recorded: Mapping[str, Any]) -> Self:
+        """A user's own method may put anything under any name, the built-in methods' names included."""
+        drawable = {key: value for key, value in recorded.items() if _is_drawable(key, value)}
+        return cls(**drawable, others={key: value for key, value in recorded.items() if key not in drawable})
+
+    @property
+    def winners(self) -> list[Trial]:
+        """The first best trial of each round of `--select`. A round varies the same settings."""
+        rounds: dict[tuple[tuple[str, ...], ...], list[Trial]] = {}
+        for trial in self.selection:
+            if trial.hm is not None:
+                rounds.setdefault((tuple(trial.forget), tuple(trial.settings)), []).append(trial)
+        return [max(trials, key=lambda trial: trial.hm or 0) for trials in rounds.values()]
+
+
+def _is_drawable(key: str, value: Any) -> bool:
+    try:
+        _Drawable.model_validate({key: value})
+    except ValidationError:
+        return False
+    return key in _Drawable.model_fields
+
+
+_SHADES = LinearSegmentedColormap.from_list("accuracy", ["#fbeee6", "#a9cbe8", "#1d4f8a"])
+_DARK_ABOVE = 70
+
+
+def shade(accuracy: float) -> str:
+    """The CSS of a cell."""
+    return f"background:{to_hex(_SHADES(accuracy / 100))};color:{'#fff' if accuracy > _DARK_ABOVE else INK}"
+
+
+def class_groups(split: Split) -> dict[str, list[str]]:
+    """Seen classes, then unseen ones. What the edit of a foreign checkpoint saw is not known."""
+    if not split.seen:
+        return {"Classes": list(split.classes)}
+    groups = {
+        "Seen": [label for label in split.classes if label in split.seen],
+        "Unseen": [label for label in split.classes if label not in split.seen],
+    }
+    return {title: labels for title, labels in groups.items() if labels}
+
 
 _HEAD_STARTS, _HEAD_ENDS = "<!-- verdict -->", "<!-- /verdict -->"
 

@@ -1,11 +1,11 @@
 """Which tables a sweep gets."""
 
+from collections import defaultdict
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from ovdu.report.means import Mean, means
-from ovdu.report.results import BASE_MODEL, GENERAL, Outcome, Published
+from ovdu.report.means import BASE_MODEL, GENERAL, Estimate, Mean, Outcome, Place, Published, means
 
 
 class Metric(NamedTuple):
@@ -68,3 +68,130 @@ def _having(found: Sequence[Mean], metrics: Sequence[Metric]) -> list[Mean]:
     if not any(keys & mean.figures.keys() for mean in found):
         return []
     return [mean for mean in found if keys & mean.figures.keys() or not mean.seeds]
+
+
+AXIS_TITLES = {
+    "data": "Data",
+    "model": "Model",
+    "seen_fraction": "Seen fraction",
+    "shots": "Shots",
+    "forget": "Forget",
+    "variant": "Method",
+}
+LEGEND = (
+    "Figures are the mean ± standard deviation over seeds, and HM is that of the means. The best edit in "
+    "each block is bold. Seeds given as 2/3 mark a missing one: a seed counts once all its forget sets have "
+    'finished. A row marked "printed" quotes the plan, and was not measured here.'
+)
+
+_MISSING = "–"
+
+
+class Cell(NamedTuple):
+    text: str
+    spread: str = ""
+    is_best: bool = False
+
+
+class Row(NamedTuple):
+    labels: Sequence[str]
+    """Blank where they repeat the row above."""
+    cells: Sequence[Cell]
+    starts_block: bool
+    is_printed: bool
+
+
+@dataclass(frozen=True)
+class Layout:
+    title: str
+    fixed: str
+    """The labels that all rows share."""
+    label_titles: Sequence[str]
+    groups: Sequence[str]
+    """The titles above the columns. Each group has all the `columns`."""
+    columns: list[str]
+    """Each with ↓ or ↑ for the better direction."""
+    rows: Sequence[Row]
+
+
+def lay_out(table: Table) -> Layout:
+    values = {axis: axis_values(table.means, axis) for axis in Place._fields}
+    varied = [axis for axis in Place._fields if len(values[axis]) > 1]
+    across = next((axis for axis in ("seen_fraction", "shots") if axis in varied and table.is_wide), None)
+    down = [axis for axis in varied if axis not in (across, "variant")]
+    groups = values[across] if across else [""]
+
+    blocks: dict[tuple[str, ...], dict[str, dict[str, Mean]]] = defaultdict(lambda: defaultdict(dict))
+    for mean in sorted(
+        table.means, key=lambda mean: [values[a].index(getattr(mean.place, a)) for a in (*down, "variant")]
+    ):
+        block = tuple(getattr(mean.place, axis) for axis in down)
+        blocks[block][mean.place.variant][getattr(mean.place, across) if across else ""] = mean
+    arrows: dict[object, str] = {min: " ↓", max: " ↑", None: ""}
+    return Layout(
+        title=table.title,
+        fixed=describe({axis: values[axis][0] for axis in Place._fields[:-1] if axis not in varied}),
+        label_titles=[AXIS_TITLES[axis] for axis in (*down, "variant")],
+        groups=[f"{AXIS_TITLES[across]} {group}" if across else "" for group in groups],
+        columns=[*(metric.title + arrows[metric.best] for metric in table.metrics), "Seeds"],
+        rows=[row for block in blocks.items() for row in _rows(*block, groups, table.metrics)],
+    )
+
+
+def axis_values(found: Iterable[Mean], axis: str) -> list[str]:
+    """Numbers rise, and names keep the order of the plan."""
+    values = list(dict.fromkeys(getattr(mean.place, axis) for mean in found))
+    if axis in ("seen_fraction", "shots"):
+        values.sort(key=lambda value: float(value.partition(" ")[0] or 0))
+    return values
+
+
+def describe(labels: dict[str, str]) -> str:
+    return "; ".join(f"{AXIS_TITLES[axis].lower()}: {value}" for axis, value in labels.items() if value)
+
+
+def _rows(
+    labels: Sequence[str], block: dict[str, dict[str, Mean]], groups: Sequence[str], metrics: Sequence[Metric]
+) -> list[Row]:
+    rows: list[Row] = []
+    for variant, by_group in block.items():
+        measured, printed = [], []
+        for group in groups:
+            mean = by_group.get(group)
+            rivals = [each[group] for name, each in block.items() if group in each and name != BASE_MODEL]
+            for metric in metrics:
+                measured.append(_measured(mean, metric, rivals) if mean else Cell(""))
+                quoted = mean.printed.get(metric.key) if mean else None
+                printed.append(Cell("" if quoted is None else _digits(quoted)))
+            measured.append(Cell(_seeds(mean) if mean else ""))
+            printed.append(Cell(""))
+        blank = [""] * len(labels)
+        rows.append(Row([*(blank if rows else labels), variant], measured, not rows, is_printed=False))
+        if any(cell.text for cell in printed):
+            rows.append(Row([*blank, f"{variant} (printed)"], printed, starts_block=False, is_printed=True))
+    return rows
+
+
+def _measured(mean: Mean, metric: Metric, rivals: Sequence[Mean]) -> Cell:
+    if metric.key not in mean.figures:
+        return Cell(_MISSING)
+
+    def shown(estimate: Estimate) -> float:
+        return round(estimate.mean, metric.digits)
+
+    estimate = mean.figures[metric.key]
+    others = [shown(rival.figures[metric.key]) for rival in rivals if metric.key in rival.figures]
+    is_best = bool(
+        metric.best and mean in rivals and len(others) > 1 and shown(estimate) == metric.best(others)
+    )
+    spread = "" if estimate.spread is None else f"{estimate.spread:,.{metric.digits}f}"
+    return Cell(f"{estimate.mean:,.{metric.digits}f}", spread, is_best)
+
+
+def _digits(printed: float) -> str:
+    """Two decimals, unless the source gave more."""
+    return f"{printed:.2f}" if round(printed, 2) == printed else str(printed)
+
+
+def _seeds(mean: Mean) -> str:
+    return str(mean.seeds) if mean.seeds == mean.planned_seeds else f"{mean.seeds}/{mean.planned_seeds}"

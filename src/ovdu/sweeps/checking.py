@@ -12,14 +12,37 @@ from ovdu.data.source import Source, read_catalogue
 from ovdu.errors import OvduError
 from ovdu.methods.gate.ledger import ledger_of
 from ovdu.methods.registry import find_method
+from ovdu.models.loading import locate
 from ovdu.models.model import Model
 from ovdu.progress import track, warn
-from ovdu.report.results import BASE_MODEL, Labels
-from ovdu.settings import Request, run_settings_of, source_of
-from ovdu.sweeps.bases import Bases
+from ovdu.report.means import BASE_MODEL, Labels
+from ovdu.runs.run import base_and_start
+from ovdu.settings import Request, RunSettings, run_settings_of, source_of
 from ovdu.sweeps.estimate import Work, work_of
 from ovdu.sweeps.identity import Identity, identify, label
 from ovdu.sweeps.plan import Combination, Plan, Printed, expand
+
+
+class Bases:
+    """Holds one model at a time."""
+
+    def __init__(self, device: str | None) -> None:
+        self.device = device
+        self._held: dict[tuple[str, str | None], tuple[Model, Model]] = {}
+
+    def load(self, settings: RunSettings) -> Model:
+        return self.base_and_start(settings)[1]
+
+    def base_and_start(self, settings: RunSettings) -> tuple[Model, Model]:
+        key = locate(settings.model), settings.revision
+        if key not in self._held:
+            self.drop()
+            self._held[key] = base_and_start(*key, self.device)
+        return self._held[key]
+
+    def drop(self) -> None:
+        self._held.clear()
+
 
 Reader = Callable[..., Catalogue]
 

@@ -16,10 +16,10 @@ from ovdu.evaluation.embedding import batch_size, read_out
 from ovdu.methods.gate.circuit import BLOCKS
 from ovdu.methods.gate.method import gate_depth
 from ovdu.methods.gate.settings import GateSettings
-from ovdu.methods.training.baselines.adu import AduSettings
-from ovdu.methods.training.baselines.sam import SamSettings
+from ovdu.methods.training.adu import AduSettings
 from ovdu.methods.training.descent import Descent
-from ovdu.methods.training.masked import MaskSettings
+from ovdu.methods.training.fisher import MaskSettings
+from ovdu.methods.training.sam import SamSettings
 from ovdu.methods.training.settings import LoopSettings
 from ovdu.models.model import Model
 from ovdu.models.tokens import Tokens

@@ -14,7 +14,7 @@ from ovdu.data.messages import a_few
 from ovdu.errors import OvduError
 from ovdu.files import write_json
 from ovdu.progress import warn
-from ovdu.report.results import Labels
+from ovdu.report.means import Labels
 from ovdu.runs.folder import RECORD, is_run, writing_to
 from ovdu.runs.record import read_record, read_stored
 from ovdu.sweeps.checking import Planned

@@ -14,7 +14,7 @@ from ovdu.data.split.choices import DEFAULT_SEEN_FRACTION
 from ovdu.methods.registry import find_method, is_built_in
 from ovdu.models.model import Model
 from ovdu.names import short_name
-from ovdu.report.results import Labels
+from ovdu.report.means import Labels
 from ovdu.runs.migrate import migrate_method_settings, migrate_run_settings
 from ovdu.settings import RunSettings
 from ovdu.sweeps.plan import Combination

@@ -12,7 +12,7 @@ from ovdu.config import Names, Settings, unset_if_none
 from ovdu.errors import OvduError, unknown
 from ovdu.files import read_toml
 from ovdu.names import name_key
-from ovdu.report.results import BASE_MODEL, Labels
+from ovdu.report.means import BASE_MODEL, Labels
 from ovdu.settings import normalise_keys
 
 MAX_JOBS = 10_000

@@ -1,17 +1,132 @@
 """`write_report`: the page of a run, or the page, tables and plots of some sweeps."""
 
-from collections.abc import Mapping
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
 from pathlib import Path
+from typing import NamedTuple
 
+from ovdu.data.catalogue import SIDE_WORDS
+from ovdu.data.messages import a_few
 from ovdu.errors import OvduError
+from ovdu.evaluation.metrics import Scores
 from ovdu.files import read_lines, write_atomically
-from ovdu.progress import recorded_warnings, working
+from ovdu.names import name_key, short_name
+from ovdu.progress import recorded_warnings, track, warn, working
+from ovdu.report.means import BASE_MODEL, GENERAL, Labels, Outcome, Published
 from ovdu.report.sweep_report import report_files
-from ovdu.runs.folder import PAGE, is_run, writing_to
+from ovdu.runs.folder import PAGE, RECORD, is_run, writing_to
 from ovdu.runs.page import rewrite_page
+from ovdu.runs.record import RunRecord, read_record
 from ovdu.runs.run import ModelLike
-from ovdu.sweeps.folder import MANIFEST
-from ovdu.sweeps.merging import merge
+from ovdu.sweeps.folder import JOBS, MANIFEST, Entry, Manifest, failure_file, is_finished, read_manifest
+from ovdu.sweeps.identity import PICTURES, describe_differences
+from ovdu.sweeps.plan import Printed
+
+_ROUNDING_POINTS = 0.5
+"""Two devices may disagree about a few pictures."""
+
+
+class Merged(NamedTuple):
+    title: str
+    outcomes: list[Outcome]
+    published: Published
+
+
+def merge(sweeps: Sequence[Path]) -> Merged:
+    """A job that several sweeps hold counts once."""
+    manifests = {sweep: read_manifest(sweep) for sweep in sweeps}
+    rivalled = _rivalled_variants(manifests)
+    outcomes: dict[Labels, Outcome] = {}
+    published: dict[Labels, dict[str, float]] = defaultdict(dict)
+    failed, other_bases = [], []
+    for number, (sweep, manifest) in enumerate(manifests.items(), 1):
+        for entry in track(manifest.jobs, "Reading jobs"):
+            record = (
+                read_record(sweep / JOBS / entry.name / RECORD) if is_finished(sweep, entry.name) else None
+            )
+            if record is None and failure_file(sweep, entry.name).exists():
+                failed.append(entry.name)
+            suffix = f" ({number}: {sweep.name})" if entry.labels.variant in rivalled else ""
+            for variant, is_before in ((BASE_MODEL, True), (entry.labels.variant, False)):
+                labels = entry.labels._replace(variant=variant if is_before else variant + suffix)
+                earlier = outcomes.get(labels, Outcome(labels, None)).figures or {}
+                own = _figures(record, is_before=is_before) if record else {}
+                if is_before and _disagree(own, earlier):
+                    other_bases.append(entry.labels.variant)
+                outcomes[labels] = Outcome(labels, {**own, **earlier} or None)
+                for printed in manifest.printed:
+                    if printed.matches(entry.labels._replace(variant=variant)):
+                        published[labels.pooled(over_forget=not printed.forget)] |= _quoted(printed, record)
+    if failed:
+        warn(f"Jobs that failed: {a_few(failed)}. The sweep's failures/ folder says why.")
+    if other_bases:
+        warn(
+            f"The row '{BASE_MODEL}' does not hold for {a_few(sorted(set(other_bases)))}, whose jobs score "
+            "the base model differently, as other templates or pictures do. See each job's own page."
+        )
+    title = "; ".join(dict.fromkeys(manifest.title or sweep.name for sweep, manifest in manifests.items()))
+    return Merged(title, list(outcomes.values()), published)
+
+
+def _disagree(first: Mapping[str, float], second: Mapping[str, float]) -> bool:
+    return any(abs(first[key] - second[key]) > _ROUNDING_POINTS for key in first.keys() & second.keys())
+
+
+def _rivalled_variants(manifests: dict[Path, Manifest]) -> set[str]:
+    """Variants whose name means different things in different sweeps, and must not be averaged."""
+    earlier: dict[Labels, Entry] = {}
+    rivalled: dict[str, str] = {}
+    for manifest in manifests.values():
+        of_mean = {labels.pooled(over_forget=True): entry for labels, entry in earlier.items()}
+        for new in manifest.jobs:
+            if old := earlier.get(new.labels) or of_mean.get(new.labels.pooled(over_forget=True)):
+                free = () if old.labels == new.labels else ("forget", "seed", PICTURES)
+                settings = old.identity | {key: new.identity[key] for key in free}
+                if difference := describe_differences(settings, new.identity):
+                    rivalled.setdefault(new.labels.variant, difference)
+        earlier |= {entry.labels: entry for entry in manifest.jobs}
+    for variant, difference in rivalled.items():
+        warn(f"'{variant}' has a row for each sweep, since they disagree: {difference}.")
+    return set(rivalled)
+
+
+def _figures(record: RunRecord, *, is_before: bool) -> dict[str, float]:
+    general = (each.before if is_before else each.after for each in record.general)
+    scores = record.before if is_before else record.after
+    figures = _trade_offs(scores)
+    if scores.commonest_answer:
+        figures["commonest_answer"] = scores.commonest_answer
+    figures |= zip(_general_keys(record), general, strict=True)
+    if not is_before and record.drift:
+        figures |= record.drift.model_dump(include={"misses", "false_alarms"})
+        figures |= {"edit_seconds": record.seconds["edit"], "changed_weights": record.changed_weights}
+    return figures
+
+
+def _trade_offs(scores: Scores) -> dict[str, float]:
+    return {
+        prefix + key: value
+        for prefix, part in (("", scores), ("seen_", scores.seen), ("unseen_", scores.unseen))
+        for key in ("forget_accuracy", "retain_accuracy", "hm")
+        if (value := getattr(part, key)) is not None
+    }
+
+
+def _general_keys(record: RunRecord) -> list[str]:
+    """`imagenet/val` and `places/val` are told apart by their folders."""
+    names = [short_name(each.data) for each in record.general]
+    vague = {name for name in names if names.count(name) > 1 or name_key(name) in SIDE_WORDS}
+    return [
+        GENERAL + ("/".join(Path(each.data).parts[-2:]) if name in vague else name)
+        for name, each in zip(names, record.general, strict=True)
+    ]
+
+
+def _quoted(printed: Printed, record: RunRecord | None) -> dict[str, float]:
+    figures = {"forget_accuracy": printed.f, "retain_accuracy": printed.r, "hm": printed.hm}
+    figures |= zip(_general_keys(record) if record else (), printed.general, strict=False)
+    return {key: value for key, value in figures.items() if value is not None}
+
 
 _DEFAULT_FOLDER = "report"
 _WRITTEN = ".ovdu-report"

@@ -1,24 +1,156 @@
 """`sweep`: from a plan to a folder of runs."""
 
-from collections.abc import Iterable, Mapping
+import threading
+import traceback
+from collections.abc import Iterable, Mapping, Sequence
 from contextlib import nullcontext
+from dataclasses import dataclass, replace
+from functools import lru_cache
 from itertools import groupby
 from pathlib import Path
 from typing import Any
 
+from filelock import FileLock, Timeout
+
+from ovdu.commands.execution import execute, save
+from ovdu.commands.job import prepare_job
 from ovdu.errors import OvduError
 from ovdu.evaluation.metrics import Figures
+from ovdu.files import write_atomically
 from ovdu.models.devices import choose_device
-from ovdu.progress import working
-from ovdu.sharing import connected, parse_shard
-from ovdu.sweeps.bases import Bases
-from ovdu.sweeps.checking import Planned, check
-from ovdu.sweeps.cluster import run_on_cluster
+from ovdu.progress import track, warn, working
+from ovdu.runs.folder import claimed, writing_to
+from ovdu.sharing import connected, is_lost, parse_shard
+from ovdu.sweeps.checking import Bases, Planned, check
 from ovdu.sweeps.estimate import Pace
-from ovdu.sweeps.folder import enrol, is_finished, reconcile
-from ovdu.sweeps.identity import WEIGHTS
+from ovdu.sweeps.folder import (
+    JOBS,
+    LOCKS,
+    MANIFEST,
+    enrol,
+    failure_file,
+    is_finished,
+    reconcile,
+    require_enrolled,
+)
+from ovdu.sweeps.identity import WEIGHTS, Identity, describe_differences, identify
 from ovdu.sweeps.plan import Plan
-from ovdu.sweeps.working import Task, run_here
+
+
+@dataclass(frozen=True)
+class Task:
+    sweep: Path
+    name: str
+    values: dict[str, Any]
+    identity: Identity
+
+
+def run_here(tasks: Sequence[Task], bases: Bases) -> dict[str, str]:
+    """The failures, by job. A job that another process holds is left until last, and then waited for."""
+    failures: dict[str, str] = {}
+
+    def attempt(task: Task, *, wait: bool) -> None:
+        with working(f"Job {task.name}"):
+            if failure := run_task(task, bases, wait=wait):
+                failures[task.name] = failure
+                warn(f"The job {task.name} failed: {failure}")
+
+    held = []
+    for task in track(tasks, "Jobs"):
+        try:
+            attempt(task, wait=False)
+        except Timeout:
+            held.append(task)
+    for task in track(held, "Jobs that another process holds"):
+        attempt(task, wait=True)
+    return failures
+
+
+def run_task(task: Task, bases: Bases, *, wait: bool) -> str | None:
+    """Finish one job, or record why it failed and return the reason."""
+    with FileLock(task.sweep / LOCKS / task.name, timeout=-1 if wait else 0):
+        if is_finished(task.sweep, task.name):
+            return None
+        try:
+            _run(task, bases)
+        except (Exception, SystemExit) as error:  # a user's method may raise anything
+            bases.drop()
+            return record_failure(task, error)
+        failure_file(task.sweep, task.name).unlink(missing_ok=True)
+    return None
+
+
+def record_failure(task: Task, error: BaseException) -> str:
+    is_explained = isinstance(error, OvduError)
+    reason = " ".join((str(error) if is_explained else f"{type(error).__name__}: {error}").split())
+    path = failure_file(task.sweep, task.name)
+    with writing_to(task.sweep):
+        path.parent.mkdir(exist_ok=True)
+        write_atomically(path, f"{reason}\n\n{''.join(traceback.format_exception(error))}")
+    return reason
+
+
+def _run(task: Task, bases: Bases) -> None:
+    folder = task.sweep / JOBS / task.name
+    with claimed(folder):
+        require_enrolled(task.sweep, task.name)
+        job = prepare_job({**task.values, "device": bases.device})
+        base = bases.load(job.settings)
+        if base.fingerprint != task.identity[WEIGHTS]:  # a worker outlives a sweep, and a model may not
+            bases.drop()
+            base = bases.load(job.settings)
+        if difference := describe_differences(task.identity, identify(job, base)):
+            raise OvduError(
+                f"The job is not the one that was checked: {difference}. Leave data, models and methods "
+                "as they are during a sweep, and give every worker the same ones and the same ovdu."
+            )
+        result = execute(job, *bases.base_and_start(job.settings))
+        # Hashed afresh, since a user's method may have written into the weights.
+        if job.method.source_sha256 and replace(base, known_digests={}).fingerprint != task.identity[WEIGHTS]:
+            raise OvduError(
+                "The method changed the base model's weights in place. "
+                "Clone a tensor before changing it, and return the clone in the Edit."
+            )
+        save(result, folder, with_checkpoint=False)
+
+
+_one_job_at_a_time = threading.Lock()
+"""A worker's threads would share one base model and one device."""
+_bases_on = lru_cache(maxsize=1)(Bases)
+
+
+def run_on_cluster(tasks: Sequence[Task], client: Any, device: str | None) -> dict[str, str]:
+    """The failures, by job. Dask gives the job of a worker that died to another."""
+    from distributed import as_completed
+
+    if tasks and not client.nthreads():
+        warn("The scheduler has no worker yet. The jobs wait for one: start it with `dask worker ADDRESS`.")
+    futures = {
+        client.submit(_work, task, device, pure=False, priority=-place): task
+        for place, task in enumerate(tasks)
+    }
+    failures = {}
+    for future in track(as_completed(futures, loop=client.loop), "Jobs", len(futures)):
+        task = futures[future]
+        try:
+            failure = future.result()
+        except Exception as error:  # the job kept killing its workers
+            if is_lost(client, error):
+                raise
+            failure = None if is_finished(task.sweep, task.name) else record_failure(task, error)
+        if failure:
+            failures[task.name] = failure
+            warn(f"The job {task.name} failed: {failure}")
+    return failures
+
+
+def _work(task: Task, device: str | None) -> str | None:
+    if not (task.sweep / MANIFEST).is_file():
+        raise OvduError(
+            f"A worker cannot see {task.sweep}. Put --out on a file system that all of them share."
+        )
+    with _one_job_at_a_time:
+        return run_task(task, _bases_on(device), wait=True)
 
 
 class SweepSummary(Figures):

@@ -1,17 +1,27 @@
 """What a training is told: its schedule, its layers and its aids."""
 
 import math
-from typing import ClassVar, Literal, Self
+import tomllib
+from collections.abc import Mapping
+from importlib.resources import files
+from typing import Any, ClassVar, Literal, Self
 
 from pydantic import Field, PositiveInt
 
-from ovdu.config import Grid, MethodSettings
+from ovdu.config import Grid, MethodSettings, unset_if_none
 from ovdu.errors import OvduError
 from ovdu.examples import Examples
 from ovdu.methods.training.batches import draw_batches, shuffled_epochs
-from ovdu.methods.training.presets import preset
 from ovdu.models.model import Model
 from ovdu.models.tower import PIXELS
+
+PRESETS = tomllib.loads(files(__package__).joinpath("presets.toml").read_text(encoding="utf-8"))
+
+
+def preset(name: str, *tables: str) -> Mapping[str, Any]:
+    """What the preset changes in every training, and then what these tables of it do."""
+    changes = (PRESETS[name][table] for table in ("training", *tables))
+    return {key: unset_if_none(value) for table in changes for key, value in table.items()}
 
 
 class LoopSettings(MethodSettings):

@@ -6,16 +6,17 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from itertools import chain
+from typing import Any, TypeVar
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
+from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_contexts, noop_context_fn
 
 from ovdu.evaluation.embedding import batched
 from ovdu.examples import Examples
-from ovdu.methods.training.chunks import in_chunks
+from ovdu.methods.training.batches import Crops, Prefixes, perturbed
 from ovdu.methods.training.descent import Descent, TailMean, confine
-from ovdu.methods.training.inputs import Crops, Prefixes, perturbed
 from ovdu.methods.training.loop import Terms, run_steps
 from ovdu.methods.training.losses import anchor_loss
 from ovdu.methods.training.settings import LoopSettings, TrainSettings
@@ -27,6 +28,33 @@ from ovdu.models.prompts import prompted
 from ovdu.models.tokens import Tokens
 from ovdu.models.tower import PIXELS, Pooled
 from ovdu.progress import track
+
+T = TypeVar("T")
+U = TypeVar("U")
+
+
+def in_chunks(forward: Callable[[T], U], chunks: Sequence[T], room_bytes: int = 0) -> list[U]:
+    """`forward` of each chunk. Chunks keep their matrix products until `room_bytes` are spent.
+
+    Those are nearly all of a transformer's arithmetic and under half of its activations. So a batch that
+    fits costs little more than one that is never computed again.
+    """
+
+    def keeps(context: Any, operation: Any, *operands: Any, **_options: Any) -> bool:
+        nonlocal room_bytes
+        is_product = operation is torch.ops.aten.addmm.default
+        if is_product and not context.is_recompute:
+            _, rows, columns = operands
+            room_bytes -= len(rows) * columns.shape[1] * rows.element_size()
+        return is_product
+
+    def early(chunk: T) -> U:
+        contexts = partial(create_selective_checkpoint_contexts, keeps) if room_bytes > 0 else noop_context_fn
+        result: U = checkpoint(forward, chunk, use_reentrant=False, context_fn=contexts)
+        return result
+
+    return [*map(early, chunks[:-1]), forward(chunks[-1])]
+
 
 MEMORY_REMEDY = (
     "Lower micro_batch (--set micro_batch=2), which leaves the gradient as it is, or lower layers."

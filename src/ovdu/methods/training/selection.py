@@ -8,13 +8,26 @@ from typing import Any, Self
 
 from ovdu.config import Grid, MethodSettings
 from ovdu.errors import OvduError, unknown
+from ovdu.evaluation.embedding import embed_with_each
+from ovdu.evaluation.metrics import Scores, score
+from ovdu.evaluation.predictions import Encoded, answer
 from ovdu.examples import Examples
 from ovdu.methods.registry import Method
-from ovdu.methods.training.masked import MaskSettings
-from ovdu.methods.training.validation import validate
+from ovdu.methods.training.fisher import MaskSettings
 from ovdu.models.edit import Edit
 from ovdu.models.model import Model
 from ovdu.progress import track
+
+
+def validate(base: Model, edit: Edit, validation: Examples) -> Scores:
+    """The edited model's scores among the seen classes."""
+    edited = edit.apply(base)
+    _, embeddings = embed_with_each([base, edited], validation.samples)
+    answers = answer(
+        Encoded(edited, validation.samples, embeddings), validation.class_names, validation.templates
+    )
+    return score(validation.samples, answers.labels, validation.classes, validation.forget)
+
 
 TAU_GRID = (0.1, 0.3, 0.5, 0.7)
 _FEWEST_TO_HOLD_OUT = 4

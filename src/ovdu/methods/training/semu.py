@@ -15,10 +15,9 @@ from ovdu.methods.training.descent import Descent
 from ovdu.methods.training.fisher import forget_gradient
 from ovdu.methods.training.loop import Terms
 from ovdu.methods.training.losses import masked_mean
-from ovdu.methods.training.presets import preset
-from ovdu.methods.training.settings import TrainSettings
+from ovdu.methods.training.selection import validate
+from ovdu.methods.training.settings import TrainSettings, preset
 from ovdu.methods.training.trainer import Outputs, Trainer
-from ovdu.methods.training.validation import validate
 from ovdu.models.devices import send
 from ovdu.models.edit import Edit
 from ovdu.models.model import Model

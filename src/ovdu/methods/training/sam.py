@@ -9,11 +9,10 @@ from torch import Tensor
 
 from ovdu.config import Grid
 from ovdu.examples import Examples
-from ovdu.methods.training.baselines.neggrad import AscentSettings
 from ovdu.methods.training.descent import Descent, confine, gradient
-from ovdu.methods.training.fisher import forget_gradient
+from ovdu.methods.training.fisher import describe_mask, forget_gradient, top_mask
 from ovdu.methods.training.loop import Terms
-from ovdu.methods.training.masks import describe_mask, top_mask
+from ovdu.methods.training.tms import AscentSettings
 from ovdu.methods.training.trainer import Outputs, Trainer
 from ovdu.models.edit import Edit
 from ovdu.models.model import Model
