@@ -14,7 +14,7 @@ import ovdu
 from ovdu.evaluation.audit.findings import best_of
 from ovdu.evaluation.embedding import activations
 from ovdu.evaluation.metrics import cosines
-from ovdu.runs.audit_file import read_audit
+from ovdu.runs.evidence import read_audit
 from ovdu.runs.run import load_split
 
 TOKEN_PICTURES = 21

@@ -1,12 +1,12 @@
 from .cache import cache_usage as cache_usage
 from .commands.amend import amend as amend
-from .commands.ask import ask as ask
 from .commands.audit import audit_model as audit_model
 from .commands.check import check as check
 from .commands.demo import demo as demo
 from .commands.entanglement import entanglement as entanglement
 from .commands.evaluate import evaluate as evaluate
 from .commands.export import export as export
+from .commands.predict import ask as ask
 from .commands.predict import predict as predict
 from .commands.scan import scan as scan
 from .commands.sort import sort as sort

@@ -11,8 +11,8 @@ from ovdu.cli.audit import print_audit
 from ovdu.evaluation.audit import probing as classifiers
 from ovdu.evaluation.audit.checks import examine
 from ovdu.evaluation.predictions import text_features
-from ovdu.runs.audit_file import read_audit
 from ovdu.runs.checkpoint import weights_sha256
+from ovdu.runs.evidence import read_audit
 from ovdu.runs.folder import locked
 from tests.tiny import CLASSES
 

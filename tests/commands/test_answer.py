@@ -11,7 +11,7 @@ from ovdu.evaluation.audit.results import Check, Contrast, Measure, Served
 from ovdu.evaluation.metrics import ErrorCount, ErrorRates, Scores, TradeOff
 from ovdu.evaluation.outcomes import Mistake
 from ovdu.evaluation.verdict import verdict
-from ovdu.runs.answer import own_evidence
+from ovdu.runs.evidence import own_evidence
 from ovdu.runs.record import EarlierGates
 from tests.report.made_up import audit, comparison, text_of
 

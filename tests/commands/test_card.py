@@ -8,9 +8,9 @@ from huggingface_hub import ModelCard, ModelCardData
 
 import ovdu
 from ovdu.evaluation.comparison import GeneralScores
-from ovdu.runs.audit_file import write_audit
 from ovdu.runs.card import write_card
 from ovdu.runs.checkpoint import save_checkpoint
+from ovdu.runs.evidence import write_audit
 from tests import detectors
 from tests.plain import blanked_by_card
 from tests.report.made_up import audit, comparison

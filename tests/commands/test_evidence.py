@@ -84,7 +84,7 @@ def test_a_failed_check_stays_with_the_run_and_reaches_its_page_and_card(first, 
 
 
 def test_a_check_counts_though_another_command_holds_the_run(first, more, warned, monkeypatch):
-    monkeypatch.setattr("ovdu.runs.publishing._PATIENCE_SECONDS", 0)
+    monkeypatch.setattr("ovdu.runs.page._PATIENCE_SECONDS", 0)
     with locked(first.folder):
         ovdu.check(first, must_forget=more / "neon/bars", must_keep=more / "sand/bars")
     assert (status(first), "earlier answer" in warned[-1]) == ("no", True)

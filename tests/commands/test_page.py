@@ -8,7 +8,7 @@ import ovdu
 from ovdu.errors import OvduError
 from ovdu.evaluation.comparison import Comparison
 from ovdu.evaluation.outcomes import Mistake
-from ovdu.runs.audit_file import write_audit
+from ovdu.runs.evidence import write_audit
 from ovdu.runs.folder import PAGE, locked
 from ovdu.runs.page import rewrite_page, write_page
 from ovdu.runs.run import load_split

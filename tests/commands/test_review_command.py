@@ -8,12 +8,12 @@ from unittest.mock import patch
 import pytest
 
 import ovdu
+from ovdu.commands.sort import unlearn_flags
 from ovdu.data.pictures import loose_pictures, verify
 from ovdu.domain.piles import Heap, Place
 from ovdu.domain.sorter import LopsidedError
 from ovdu.domain.words import Words
 from ovdu.errors import OvduError
-from ovdu.runs.sorted_folder import unlearn_flags
 
 
 @pytest.fixture(scope="module")

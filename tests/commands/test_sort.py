@@ -12,8 +12,8 @@ from unittest.mock import patch
 import pytest
 
 import ovdu
-from ovdu.commands.heap import hand_in
 from ovdu.commands.job import draw_job
+from ovdu.commands.sort import hand_in
 from ovdu.config import DEFAULT_MODEL, SplitSettings
 from ovdu.data.source import Source, read_catalogue
 from ovdu.data.split.drawing import draw_split, restore_split

@@ -14,7 +14,7 @@ from transformers import AutoModelForImageTextToText, AutoProcessor, pipeline
 
 import ovdu
 from benchmarks import answers
-from ovdu.commands import measuring
+from ovdu.commands import execution
 from ovdu.models.generative.abstention import Abstention
 from ovdu.models.generative.lessons import Lessons
 from ovdu.models.tower import PIXELS
@@ -97,13 +97,13 @@ def test_the_pipeline_keeps_the_tiles_and_abstains_without_them_too(tiles, run_o
 
 
 def test_by_default_a_run_scores_few_pictures_of_each_domain_in_tiles(run_of, job, model, monkeypatch):
-    monkeypatch.setattr(measuring, "_MOST_TILED", 4)
+    monkeypatch.setattr(execution, "_MOST_TILED", 4)
     tiled, default = run_of("idefics3").model(), replace(job, settings=job.settings.replace(test_per_cell=20))
-    test = measuring.with_affordable_test(default, tiled).test
+    test = execution.with_affordable_test(default, tiled).test
     cells = {(sample.domain, sample.label) for sample in job.split.test}
     assert sorted((sample.domain, sample.label) for sample in test) == sorted(cells)
     for asked, edited in ((default, model), (job, tiled), (replace(default, heap=object()), tiled)):
-        assert measuring.with_affordable_test(asked, edited) == job.split
+        assert execution.with_affordable_test(asked, edited) == job.split
 
 
 def test_most_tiles_make_it_abstain_and_a_stray_one_is_taught_to_change_nothing(run_of, data):

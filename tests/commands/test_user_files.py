@@ -10,9 +10,9 @@ import safetensors.torch
 
 import ovdu
 from ovdu.commands import export as export_module
+from ovdu.runs.card import update_card
 from ovdu.runs.checkpoint import weights_sha256
 from ovdu.runs.folder import held
-from ovdu.runs.user_files import update_card
 
 OWN = ("handler.py", "onnx/model.onnx", ".git/HEAD", "head.safetensors")
 CARD = "---\nlicense: mit\n---\n\n# By ovdu\n\nMay be served.\n\n## Use\n\nLoad it.\n\nNot audited.\n"

@@ -11,11 +11,11 @@ import pytest
 from selenium.webdriver import ActionChains, Keys
 
 import ovdu
+from ovdu.commands.sort import write_sorted
 from ovdu.data.pictures import loose_picture, verify
 from ovdu.domain.piles import Heap, Place, pile_of
 from ovdu.domain.words import Words
 from ovdu.report import review_page
-from ovdu.runs.sorted_folder import write_sorted
 from tests.report.reviewer import Reviewer
 
 WORDS = Words(describe=("ink",))

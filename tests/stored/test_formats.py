@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 
 import ovdu
-from ovdu.runs.audit_file import read_audit
+from ovdu.runs.evidence import read_audit
 from ovdu.runs.migrate import migrate, migrate_method_settings
 from ovdu.sweeps.folder import read_manifest
 from ovdu.sweeps.reporting import merge

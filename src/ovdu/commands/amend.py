@@ -6,10 +6,16 @@ from pathlib import Path
 
 import torch
 
-from ovdu.commands.execution import Result, save
-from ovdu.commands.held_out import without_other_takedowns
+from ovdu.commands.execution import (
+    Fields,
+    Result,
+    no_better_than,
+    of_ordinary_pictures,
+    of_pictures,
+    of_weights,
+    save,
+)
 from ovdu.commands.inheriting import Change
-from ovdu.commands.measuring import Fields, no_better_than, of_ordinary_pictures, of_pictures, of_weights
 from ovdu.data.catalogue import Sample
 from ovdu.data.messages import a_few
 from ovdu.data.pictures import require_readable
@@ -26,7 +32,7 @@ from ovdu.progress import note, recorded_notes, recorded_warnings
 from ovdu.runs.checkpoint import checkpoint_bytes
 from ovdu.runs.folder import claimed, require_room
 from ovdu.runs.record import FORMAT_VERSION
-from ovdu.runs.run import ModelLike, Run, load_split, open_run
+from ovdu.runs.run import ModelLike, Run, load_split, open_run, without_other_takedowns
 
 Paths = str | Path | Sequence[str | Path]
 

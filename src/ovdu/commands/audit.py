@@ -1,18 +1,20 @@
 """`audit_model`: how deep the forgetting goes, in a run or in any edited model beside its base."""
 
-from collections.abc import Iterator, Sequence
+import math
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
-from ovdu.commands.held_out import (
-    AuditOptions,
-    draw_held_out,
-    load_beside_base,
-    own_split,
-    without_other_takedowns,
-)
+from pydantic import PositiveInt
+
+from ovdu.config import Labels, Names, Settings, SplitSettings, Templates
+from ovdu.data.messages import a_few
+from ovdu.data.source import Source, read_catalogue
+from ovdu.data.split.choices import choose_forget
+from ovdu.data.split.drawing import Split, draw_test
 from ovdu.errors import OvduError
 from ovdu.evaluation.audit.checks import choose_checks, examine
 from ovdu.evaluation.audit.findings import evidence_of_audit
@@ -26,15 +28,25 @@ from ovdu.models.devices import choose_device
 from ovdu.models.model import Model
 from ovdu.names import short_name, spelt_by
 from ovdu.progress import recorded_warnings, warn
-from ovdu.runs.audit_file import read_audit
 from ovdu.runs.checkpoint import weights_sha256
-from ovdu.runs.evidence_folder import HOLDS_LEDGER, add_evidence, evidence_of, of_files
+from ovdu.runs.evidence import HOLDS_LEDGER, add_evidence, evidence_of, of_files, read_audit
 from ovdu.runs.folder import CHECKPOINT
-from ovdu.runs.publishing import open_audit_folder, renew_answer, require_audit_folder, store_audit
-from ovdu.runs.run import ModelLike, Run, as_run, run_around
-from ovdu.settings import SOURCE_KEYS, Data, RunSettings, without_source
+from ovdu.runs.page import open_audit_folder, renew_answer, require_audit_folder, store_audit
+from ovdu.runs.run import (
+    ModelLike,
+    Run,
+    as_run,
+    load_beside_base,
+    load_split,
+    run_around,
+    without_other_takedowns,
+)
+from ovdu.settings import SOURCE_KEYS, Data, Locations, RunSettings, source_of, source_values, without_source
 
 NOT_STORED = "The audit was not stored in full."
+
+_PICTURES_PER_DOMAIN = 120
+"""The fewest that are asked for by default, which leaves a margin over the 100 that a verdict needs."""
 
 
 def audit_model(
@@ -167,3 +179,58 @@ def _earlier(folder: Path | None) -> Audit | None:
     with suppress(OvduError):
         return read_audit(folder) if folder else None
     return None
+
+
+class AuditOptions(Settings):
+    forget: Names
+    checks: Names
+    labels: Labels = ()
+    general: Locations = ()
+    page_pictures: bool = True
+    templates: Templates | None = None
+    test_per_cell: PositiveInt | Literal["all"] | None = None
+
+
+def own_split(run: Run, given: Mapping[str, Any], asked: AuditOptions) -> Split:
+    if run.is_lifted and not run.drift:
+        raise OvduError(
+            f"The pictures of {run.folder} are those of a gate that was lifted. Audit what it still forgets "
+            "with DATA and --forget NAME."
+        )
+    if asked.templates or asked.test_per_cell or given.get("class_names"):
+        raise OvduError(
+            "A run is audited with its own test pictures, prompts and class names. To choose others, "
+            f"add --forget {','.join(run.split.forget)}."
+        )
+    return load_split(run, _changed_source(run, given) if any(given.values()) else None)
+
+
+def draw_held_out(run: Run | None, given: Mapping[str, Any], asked: AuditOptions) -> Split:
+    """A split with test pictures alone. Where the model is a run, none that it was fitted to."""
+    source = _changed_source(run, given) if run and not given["data"] else source_of(given)
+    catalogue = read_catalogue(source, forget=asked.forget)
+    forget = choose_forget(catalogue.domains, asked.forget)
+    fitted = run.fitted_pictures if run else set()
+    if run:
+        # By name first, so that the draw is not spent on them, and by content below, for renamed copies.
+        names = {picture.name for picture in (*run.split.train, *run.split.validation)}
+        others = tuple(picture for picture in catalogue.pictures if picture.name not in names)
+        catalogue = replace(catalogue, pictures=others)
+    else:
+        warn(
+            "Nothing says which pictures this model was edited on. "
+            "DATA must hold none of them, or the figures flatter it."
+        )
+    enough = math.ceil(_PICTURES_PER_DOMAIN / max(1, len(catalogue.classes)))
+    per_cell = asked.test_per_cell or max(enough, int(SplitSettings().test_per_cell))
+    drawn, skipped = draw_test(catalogue, per_cell=per_cell)
+    test = tuple(sample for sample in drawn if sample.sha256 not in fitted)
+    retained = [domain for domain in catalogue.domains if domain not in forget]
+    for domains in (*([domain] for domain in forget), retained):
+        if not any(sample.domain in domains for sample in test):
+            raise OvduError(f"Too few pictures: {a_few(domains)} has no held-out one. Add readable pictures.")
+    return Split.for_scoring(catalogue, test, skipped, forget=forget, seen=run.split.seen if run else ())
+
+
+def _changed_source(run: Run, given: Mapping[str, Any]) -> Source:
+    return source_of(source_values(run.data) | {key: value for key, value in given.items() if value})

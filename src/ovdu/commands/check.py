@@ -8,7 +8,6 @@ from pathlib import Path
 from pydantic import Field
 
 from ovdu.commands.checked_sets import FLAGS, CheckedSet, Given, judge, read_sets, require_one_side_each
-from ovdu.commands.held_out import load_beside_base
 from ovdu.config import MAX_LOST, MAX_MISSED, Settings
 from ovdu.data.pictures import loose_picture, verify
 from ovdu.errors import OvduError
@@ -34,10 +33,10 @@ from ovdu.names import distinct_endings
 from ovdu.progress import warn
 from ovdu.report.pictures import PictureSet, write_mistakes_page
 from ovdu.runs.checkpoint import weights_sha256
-from ovdu.runs.evidence_folder import HOLDS_LEDGER, add_evidence, of_files
+from ovdu.runs.evidence import HOLDS_LEDGER, add_evidence, of_files
 from ovdu.runs.folder import CHECKPOINT, require_writable, writing_to
-from ovdu.runs.publishing import renew_answer
-from ovdu.runs.run import ModelLike, Run, as_run, load_model, run_around
+from ovdu.runs.page import renew_answer
+from ovdu.runs.run import ModelLike, Run, as_run, load_beside_base, load_model, run_around
 
 Paths = str | Path | Sequence[str | Path]
 

@@ -1,21 +1,34 @@
 """`export`: a checkpoint from a run's edit and its base."""
 
+import filecmp
+import re
+import shutil
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import get_args
 
-from ovdu.commands.held_out import without_other_takedowns
 from ovdu.errors import OvduError, unknown
 from ovdu.evaluation.comparison import Comparison
-from ovdu.files import write_json
+from ovdu.files import flush, leftovers, partial_path, remove, write_json
 from ovdu.models.loading import load_checkpoint
 from ovdu.progress import recorded_warnings
-from ovdu.runs.card import copy_licence, write_card
-from ovdu.runs.checkpoint import checkpoint_bytes, own_dtype, save_checkpoint
-from ovdu.runs.export_folder import held_for_export, replacing
-from ovdu.runs.folder import CHECKPOINT, RECORD, require_room
+from ovdu.runs.card import CARD, copy_licence, is_unmergeable, set_aside, write_card
+from ovdu.runs.checkpoint import (
+    INDEX,
+    checkpoint_bytes,
+    own_dtype,
+    save_checkpoint,
+    weight_files,
+    weights_sha256,
+)
+from ovdu.runs.folder import CHECKPOINT, LEDGER, LOCK, RECORD, held, locked, require_room, writing_to
 from ovdu.runs.record import FORMAT_VERSION, Checkpoint, Dtype
-from ovdu.runs.run import ModelLike, Run, load_split, open_run
+from ovdu.runs.run import ModelLike, Run, load_split, open_run, without_other_takedowns
 from ovdu.settings import Data, source_of, source_values
+
+_OF_THE_SAVE = re.compile(rb'"(dtype|torch_dtype|transformers_version)": "[^"]*"')
+"""What differs between two configurations of the same model that nobody has edited."""
 
 
 class Export(Checkpoint):
@@ -79,3 +92,82 @@ def export(
             write_json(opened.folder / RECORD, record)
     folder = opened.folder / CHECKPOINT if out is None else target
     return Export(**dict(checkpoint), folder=folder, warnings=tuple(warnings))
+
+
+@contextmanager
+def held_for_export(target: Path, run: Path, recorded: Checkpoint | None) -> Iterator[None]:
+    """Hold the run's own `model/`, or a folder that is new, empty or that of an export which was killed."""
+    with writing_to(target), ExitStack() as stack:
+        if target == (run / CHECKPOINT).resolve():
+            stack.enter_context(locked(run))
+            _restore(target, recorded)
+        else:
+            _require_empty(target)
+            if target.exists():
+                stack.enter_context(locked(target))
+            else:
+                stack.enter_context(held(target.parent, f".{target.name}{LOCK}"))
+            _require_empty(target)
+        yield
+
+
+def _require_empty(target: Path) -> None:
+    is_taken = target.is_file() or any(path.name != LOCK for path in target.glob("*"))
+    if is_taken and not leftovers(target, target.name):
+        raise OvduError(f"{target} already holds something. Give a new or empty folder as --out.")
+
+
+def _restore(target: Path, recorded: Checkpoint | None) -> None:
+    """A writer that was killed may have left the only copy of the weights under a hidden name."""
+    if recorded and not target.exists():
+        whole = [
+            each for each in leftovers(target.parent, target.name) if weights_sha256(each) == recorded.sha256
+        ]
+        if whole:  # the one with the user's own files
+            max(whole, key=lambda each: len(list(each.iterdir()))).rename(target)
+
+
+@contextmanager
+def replacing(target: Path, run: Path, recorded: Checkpoint | None) -> Iterator[Path]:
+    """A hidden folder for the new checkpoint. A new `target` appears whole, and another file by file.
+
+    So a repository, a mount or a shell inside `target` stays where it is, and no weights are ever absent.
+    """
+    home = target if target.exists() else target.parent
+    staging = partial_path(home / target.name)
+    staging.mkdir(parents=True)
+    try:
+        remove(*{*leftovers(home, target.name), *leftovers(target.parent, target.name)} - {staging})
+        if (target / CARD).is_file() and not is_unmergeable(target / CARD):
+            shutil.copyfile(target / CARD, staging / CARD)
+        yield staging
+        flush(staging)
+        if home == target:
+            _move_in(staging, target, run, recorded)
+        else:
+            staging.rename(target)
+    finally:
+        remove(staging)
+
+
+def _move_in(staging: Path, target: Path, run: Path, recorded: Checkpoint | None) -> None:
+    weights, sha256 = weight_files(target), weights_sha256(target)
+    are_ours = (recorded and sha256 == recorded.sha256) or sha256 == weights_sha256(staging)
+    new_weights = [*weight_files(staging), staging / INDEX]
+    # The weights first: a folder that lacks its configuration is not taken for a model.
+    files = sorted(staging.iterdir(), key=lambda file: (file not in new_weights, file.name.endswith(".json")))
+    changed = [target / file.name for file in files if file not in new_weights and _was_changed(target, file)]
+    set_aside([*([] if are_ours else weights), *changed], run)
+    outdated = {target / INDEX, target / LEDGER, *weights} - {target / file.name for file in files}
+    for file in files:
+        file.replace(target / file.name)
+    remove(*outdated)
+
+
+def _was_changed(target: Path, new: Path) -> bool:
+    old = target / new.name
+    if not old.is_file() or filecmp.cmp(old, new, shallow=False):
+        return False
+    if old.name == CARD:
+        return is_unmergeable(old)
+    return _OF_THE_SAVE.sub(b"", old.read_bytes()) != _OF_THE_SAVE.sub(b"", new.read_bytes())

@@ -21,7 +21,7 @@ from ovdu.models.model import Model
 from ovdu.names import spelt_by
 from ovdu.progress import note
 from ovdu.runs import record
-from ovdu.runs.evidence_folder import stored_evidence
+from ovdu.runs.evidence import stored_evidence
 from ovdu.runs.run import Run, load_split
 
 _FEWEST_TO_COMPARE = 10

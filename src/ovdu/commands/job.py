@@ -7,7 +7,7 @@ from functools import cache
 from pathlib import Path
 from typing import Any
 
-from ovdu.commands.heap import Handed, hand_in, is_takedown
+from ovdu.commands.sort import Handed, hand_in, is_takedown
 from ovdu.config import DEFAULT_MODEL, MethodSettings
 from ovdu.data.catalogue import Catalogue, Sample
 from ovdu.data.messages import warn_of_skipped

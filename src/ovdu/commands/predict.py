@@ -6,15 +6,16 @@ from pathlib import Path
 
 from pydantic import Field
 
-from ovdu.config import DEFAULT_TEMPLATE, MIN_BOX_SCORE, Labels, Settings, Templates
+from ovdu.config import DEFAULT_TEMPLATE, LONGEST_ANSWER, MIN_BOX_SCORE, Labels, Settings, Templates
 from ovdu.data.catalogue import PerPicture, Skipped
 from ovdu.data.messages import warn_of_skipped
 from ovdu.data.pictures import require_readable
 from ovdu.errors import OvduError
 from ovdu.evaluation.embedding import batched, each_output, embed
 from ovdu.evaluation.metrics import Figures
-from ovdu.evaluation.predictions import Box, Encoded, find_boxes, probabilities
+from ovdu.evaluation.predictions import Box, Encoded, find_boxes, probabilities, replies
 from ovdu.models.boxes import BoxReadout
+from ovdu.names import require_utf8
 from ovdu.runs.run import ModelLike, as_run, load_model
 
 _AT_ONCE = 256
@@ -100,3 +101,29 @@ def predictions(
             label = None if forgotten or boxes == [] else names[int(row.argmax())]
             scores = dict(zip(names, row.tolist(), strict=True))
             yield Prediction(path=sample.name, forgotten=forgotten, label=label, scores=scores, boxes=boxes)
+
+
+class Answer(Figures):
+    path: str
+    answer: str
+
+
+def ask(
+    model: ModelLike,
+    images: str | Path | Sequence[str | Path],
+    *,
+    question: str,
+    max_tokens: int = LONGEST_ANSWER,
+    device: str | None = None,
+) -> PerPicture[Answer]:
+    """Put `question` about each of `images`, which are files or folders. The likeliest words are chosen."""
+    if not question.strip():
+        raise OvduError("--question is empty. Give one, such as --question 'What is this?'")
+    if max_tokens < 1:
+        raise OvduError(f"--max-tokens is {max_tokens}. Give 1 or more.")
+    require_utf8(question)
+    skipped: list[Skipped] = []
+    samples = list(require_readable(images, skipped))
+    answers = replies(load_model(model, device=device), samples, repeat(question), max_tokens)
+    pairs = zip(samples, answers, strict=True)
+    return PerPicture((Answer(path=sample.name, answer=text) for sample, text in pairs), skipped)

@@ -1,24 +1,48 @@
 """`sort`: from a heap of pictures and a few words to a manifest and a page to correct it in."""
 
-from collections.abc import Sequence
+import hashlib
+import itertools
+import json
+import os
+import shlex
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
 from pathlib import Path
+from typing import Any, NamedTuple
 
-from ovdu.commands.heap import readable
+from pydantic_core import to_jsonable_python
+
 from ovdu.config import DEFAULT_MODEL, DEFAULT_UNLIKE
-from ovdu.data.catalogue import Skipped
-from ovdu.data.messages import warn_of_skipped
+from ovdu.data.catalogue import UNSORTED, Catalogue, Sample, Skipped
+from ovdu.data.messages import describe_skipped, warn_of_skipped
+from ovdu.data.pictures import verify
+from ovdu.data.readers.sorted_manifest import PILES, SortedManifest, list_sorted, read_sorted
+from ovdu.data.readers.walk import visible_files
 from ovdu.data.source import Source, read_catalogue
+from ovdu.data.split.choices import choose_forget
 from ovdu.domain.classifier import Styles
+from ovdu.domain.manifest import manifest_text, read_places, read_words
+from ovdu.domain.piles import FORGET, RETAIN, Heap
 from ovdu.domain.sorter import LopsidedError, require_both_sides, sort_heap
-from ovdu.domain.words import Words
+from ovdu.domain.words import Words, say_the_same
 from ovdu.errors import OvduError
 from ovdu.evaluation.metrics import Figures
+from ovdu.files import leftovers, remove, write_together
 from ovdu.methods.gate.ledger import ungated
 from ovdu.models.devices import choose_device
-from ovdu.progress import note, recorded_warnings
-from ovdu.runs.folder import MANIFEST, REVIEW, held
+from ovdu.models.loading import IN_MEMORY
+from ovdu.models.model import Model
+from ovdu.names import name_key, spelt_by
+from ovdu.progress import note, recorded_warnings, warn
+from ovdu.report.review_page import render_review_page
+from ovdu.runs.folder import MANIFEST, REVIEW, held, is_as_sorted, refuse_other_files, writing_to
 from ovdu.runs.run import ModelLike, load_model
-from ovdu.runs.sorted_folder import require_replaceable, unlearn_flags, write_sorted
+from ovdu.settings import RunSettings, without_source
+
+_FEWEST_PER_SIDE = 14
+"""On each side: the gate's 8 for training, and the rest for the test."""
+
+_FLAGS = ("model", "method", "forget", "keep", "general", "say", "device")
 
 
 class Sorted(Figures):
@@ -74,3 +98,160 @@ def sort(
         skipped=tuple(skipped),
         warnings=tuple(warnings),
     )
+
+
+class Handed(NamedTuple):
+    source: Source
+    catalogue: Catalogue
+    """What the split is drawn from."""
+    forget: tuple[str, ...]
+    heap: Heap
+    name: str
+    """The gate's."""
+
+
+def readable(catalogue: Catalogue) -> tuple[list[Sample], list[Skipped]]:
+    samples, unreadable = verify(catalogue.pictures)
+    skipped = [*catalogue.skipped, *unreadable]
+    if not samples:
+        raise OvduError(f"No picture can be read ({describe_skipped(skipped)}). Check the data.")
+    return samples, skipped
+
+
+def is_takedown(source: Source, settings: RunSettings) -> bool:
+    return bool(settings.describe or read_sorted(source.location))
+
+
+def hand_in(source: Source, settings: RunSettings, sorter: Callable[[], Model]) -> Handed:
+    """`--forget` names labelled domains where the data has them, and otherwise the gate."""
+    source, named = source.replace(unsorted=True), "+".join(settings.forget)
+    if manifest := read_sorted(source.location):
+        if name_key(named) in set(PILES) - {FORGET}:
+            raise OvduError(f"A manifest from sort forgets its pile '{FORGET}'. Leave out --forget.")
+        heap, skipped = _read_heap(manifest, settings)
+        forget, named = FORGET, "" if name_key(named) == FORGET else named
+    else:
+        words = Words.parse(settings.model_dump(include={"describe", "unlike"}))
+        if _is_plain_heap(source, settings):
+            source = source.replace(layout="heap")
+        catalogue = read_catalogue(source, forget=settings.forget)
+        labelled = _labelled_domains(catalogue, settings)
+        samples, skipped = readable(catalogue)
+        if not labelled:
+            samples = [each.unsorted() for each in samples]
+        heap = sort_heap(sorter(), samples, words, labelled)
+        if all(place.sorted_by == "label" for place in heap.places.values()):
+            warn_of_skipped(skipped)
+            return Handed(source, catalogue, labelled, heap, "+".join(labelled))
+        forget = named or "+".join(words.describe)
+        forget = FORGET if name_key(forget) in PILES else forget
+    require_both_sides(heap, _FEWEST_PER_SIDE)
+    if by_words := sum(place.sorted_by == "words" for place in heap.places.values()):
+        note(
+            f"Words sorted {by_words} of the {len(heap.places)} pictures, so these figures measure agreement "
+            "with the words' own answers, and not with true labels."
+        )
+    name = named or "+".join(heap.words.describe if heap.words else (FORGET,))
+    return Handed(source, heap.as_domains(forget, skipped), (forget,), heap, name)
+
+
+def _read_heap(manifest: SortedManifest, settings: RunSettings) -> tuple[Heap, list[Skipped]]:
+    words = read_words(manifest)
+    _require_same_words(manifest, words, settings)
+    if manifest.other_columns:
+        note(f"The piles are those of the column domain. Not read: {', '.join(manifest.other_columns)}.")
+    catalogue, lines = list_sorted(manifest)
+    samples, skipped = readable(catalogue)
+    places = read_places(manifest, {sample: lines[sample.name] for sample in samples})
+    return Heap(places, words, is_from_manifest=True), skipped
+
+
+def _require_same_words(manifest: SortedManifest, words: Words | None, settings: RunSettings) -> None:
+    """Its piles and its corrections answer the words that it was sorted by, and no others."""
+    has_unlike = settings.unlike != (DEFAULT_UNLIKE,) or (
+        settings.describe and "unlike" in settings.model_fields_set
+    )
+    for key, given in (("describe", settings.describe), ("unlike", settings.unlike if has_unlike else ())):
+        own = getattr(words, key, ())
+        if given and not say_the_same(given, own):
+            by = f"by --{key} {','.join(own)}" if own else "by words that it does not name"
+            raise OvduError(
+                f"{manifest.path} is already sorted, {by}, so --{key} {','.join(given)} would move no "
+                "picture. Leave that out, or give the pictures' folder to sort them by the new words."
+            )
+
+
+def _is_plain_heap(source: Source, settings: RunSettings) -> bool:
+    """A folder of pictures, in which no subfolder is one of the domains to forget."""
+    if source.layout or not (source.location and Path(source.location).is_dir()):
+        return False
+    folders = dict(visible_files(Path(source.location), []))
+    if any(name.endswith((".parquet", ".arrow")) for names in folders.values() for name in names):
+        return False
+    if spelt_by(settings.forget, (folder.name for folder in list(folders)[1:])):
+        return False
+    if settings.forget and len(folders) > 1:
+        warn(f"No folder is called '{settings.forget[0]}', so words alone sort the pictures.")
+    return True
+
+
+def _labelled_domains(catalogue: Catalogue, settings: RunSettings) -> tuple[str, ...]:
+    domains = [name for name in catalogue.domains if name != UNSORTED]
+    forget = settings.forget or spelt_by([FORGET], domains)
+    if not (forget and domains) or (len(catalogue.domains) == 1 and not spelt_by(forget, domains)):
+        return ()
+    return choose_forget(catalogue.domains if len(domains) > 1 else (*domains, RETAIN), forget)
+
+
+def require_replaceable(folder: Path) -> None:
+    """A new folder, or an earlier sort whose manifest nobody has corrected."""
+    with writing_to(folder):
+        refuse_other_files(folder, {MANIFEST, REVIEW, *(path.name for path in leftovers(folder))})
+        if not is_as_sorted(folder):
+            changed = folder / (MANIFEST if (folder / MANIFEST).exists() else REVIEW)
+            raise OvduError(
+                f"{changed} was changed after it was written, and sorting again would lose that. "
+                "Choose another --out."
+            )
+
+
+def write_sorted(folder: Path, heap: Heap, given: Mapping[str, Any]) -> None:
+    """`given` are the user's settings, which the page obeys and its command repeats."""
+    manifest = manifest_text(heap).encode()
+    sha256, with_pictures = hashlib.sha256(manifest).hexdigest(), given.get("page_pictures", True)
+    page = render_review_page(heap, folder, sha256, unlearn_flags(given), with_pictures=with_pictures)
+    with writing_to(folder):
+        remove(*leftovers(folder, MANIFEST), *leftovers(folder, REVIEW))
+        write_together({folder / MANIFEST: manifest, folder / REVIEW: page})
+
+
+def write_beside(run: Path, heap: Heap, given: Mapping[str, Any]) -> Path:
+    """The sort of a run that fails, and so leaves nothing itself. Returns the page."""
+    for number in itertools.count(1):
+        folder = run.with_name(f"{run.name}-review{number if number > 1 else ''}")
+        with suppress(OvduError):
+            if os.path.lexists(folder):
+                require_replaceable(folder)
+            break
+    write_sorted(folder, heap, given)
+    return folder / REVIEW
+
+
+def unlearn_flags(given: Mapping[str, Any]) -> str:
+    """What follows `ovdu unlearn MANIFEST`: each `given` setting that the manifest does not hold itself."""
+    settings = {key: value for key, value in without_source(given).items() if key not in Words.model_fields}
+    if settings.get("model") == IN_MEMORY:  # the command must fail until the user names it
+        settings["model"] = "MODEL"
+    elif settings.get("model") == DEFAULT_MODEL:
+        del settings["model"]
+    return shlex.join([*(word for item in settings.items() for word in _typed(*item)), "--out", "RUN"])
+
+
+def _typed(key: str, value: Any) -> list[str]:
+    """`--set` can say any setting, so a flag of its own is used only where that reads the value as it is."""
+    if key in _FLAGS and isinstance(value, str):
+        return [f"--{key}", value]
+    if key in _FLAGS and value and not any("," in each or each.startswith("@") for each in value):
+        return [word for each in value for word in (f"--{key}", each)]
+    as_toml = json.dumps(to_jsonable_python(value), ensure_ascii=False, separators=(", ", " = "))
+    return ["--set", f"{key}={'none' if value is None else value if isinstance(value, str) else as_toml}"]

@@ -3,10 +3,12 @@
 from contextlib import nullcontext, suppress
 from dataclasses import replace
 from pathlib import Path
+from statistics import median
 from typing import Any
 
+import torch
 from pydantic import Field
-from torch import nn
+from torch import Tensor, nn
 
 from ovdu.data.source import Source, read_catalogue
 from ovdu.data.split.drawing import Split, restore_split
@@ -18,13 +20,16 @@ from ovdu.models.devices import choose_device
 from ovdu.models.edit import apply_saved_edit, read_edit_header, undo_saved_edit
 from ovdu.models.loading import adopt, load_checkpoint
 from ovdu.models.model import Model
-from ovdu.runs.audit_file import read_audit
+from ovdu.names import spelt_by
 from ovdu.runs.checkpoint import weights_sha256
-from ovdu.runs.evidence_folder import evidence_of, of_files
+from ovdu.runs.evidence import evidence_of, of_files, read_audit
 from ovdu.runs.folder import CHECKPOINT, EDIT, LEDGER, RECORD, UNFINISHED, is_run
 from ovdu.runs.ledger_file import with_ledger
 from ovdu.runs.migrate import with_first_format_gate
 from ovdu.runs.record import Base, RunRecord, read_record
+
+_RELATED_ABOVE = 0.5
+"""The cosine between two models' matrices. Independently trained ones are near 0, and an edit's near 1."""
 
 
 class RunBase(Base):
@@ -223,3 +228,46 @@ def load_split(run: Run, moved: Source | None = None) -> Split:
             f"Cannot read the run's data. {error} If it has moved, give its new place as DATA."
         ) from error
     return restore_split(run.split, catalogue)
+
+
+def without_other_takedowns(split: Split, run: Run) -> Split:
+    """A domain that another of the run's takedowns forgets is not one to retain."""
+    names = [name for gate in run.gates for name in gate.name.split("+")]
+    taken = set(spelt_by((*names, *(run.earlier.domains if run.earlier else ())), split.domains))
+    test = [each for each in split.test if each.domain in split.forget or each.domain not in taken]
+    return split.testing_on(test) if any(each.domain not in split.forget for each in test) else split
+
+
+def load_beside_base(model: ModelLike, base: ModelLike, device: str | None) -> tuple[Model, Model]:
+    """The base and the edited model. Refuses a pair whose differences no edit explains."""
+    original, edited = load_model(base, device=device), load_model(model, device=device)
+    original = original if edited.is_tiled else original.without_tiles()
+    remedy = "Give the model that it was made from with --base, in the same library's format."
+    ours, theirs = _ends(original), _ends(edited)
+    if [each.shape for each in ours] != [each.shape for each in theirs]:
+        raise OvduError(
+            f"'{edited.name}' does not match the base '{original.name}': they have different architectures. "
+            f"{remedy}"
+        )
+    if original.readout_key != edited.readout_key and _likeness(ours, theirs) < _RELATED_ABOVE:
+        raise OvduError(
+            f"'{edited.name}' does not match the base '{original.name}': their weights are unrelated. "
+            f"{remedy}"
+        )
+    return original, edited
+
+
+def _ends(model: Model) -> list[Tensor]:
+    """The matrices of the first and last layers. An edit may have put blocks between them."""
+    tower = model.tower
+    tensors = (
+        model.weights[name] for part in (tower.stem, tower.blocks[0], tower.end) for name in part.names
+    )
+    return [tensor for tensor in tensors if tensor.ndim > 1]
+
+
+def _likeness(first: list[Tensor], second: list[Tensor]) -> float:
+    pairs = zip(first, second, strict=True)
+    return median(
+        float(torch.cosine_similarity(a.flatten().cpu(), b.flatten().cpu(), dim=0)) for a, b in pairs
+    )

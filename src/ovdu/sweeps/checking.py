@@ -5,8 +5,8 @@ from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from functools import cache, partial
 
-from ovdu.commands.heap import is_takedown
 from ovdu.commands.job import Job, draw_job, require_fit
+from ovdu.commands.sort import is_takedown
 from ovdu.data.catalogue import Catalogue
 from ovdu.data.source import Source, read_catalogue
 from ovdu.errors import OvduError
