@@ -31,7 +31,7 @@ from ovdu.evaluation.embedding import embed
 from ovdu.methods.registry import _BUILT_IN_MODULES, find_method
 from ovdu.models.devices import choose_device
 from ovdu.models.guards import quietly
-from tests import detectors, talkers, tiny
+from tests import detectors, tiny, vlms
 
 FORGET, KEEP = "ink", "sand"
 SPLIT = {"forget": FORGET, "shots": 6, "seen_fraction": 1, "test_per_cell": 3, "validation_per_cell": 0}
@@ -168,7 +168,7 @@ def run_all(trial: Trial, size: str, cpu_seconds: float) -> None:
     for family in ("siglip", "clip"):
         write_untrained(family, size, folder / family)
     # Only a trained model can be tuned to abstain, so these two are small at either size.
-    talkers.write_model("idefics3", folder / "idefics3")
+    vlms.write_model("idefics3", folder / "idefics3")
     detectors.write_detector("owlvit", folder / "owlvit")
 
     edits = [("siglip", method) for method in _BUILT_IN_MODULES]

@@ -14,8 +14,8 @@ import torch
 
 import ovdu
 from ovdu.models.generative import abstention, library
-from tests.talkers import build
 from tests.tiny import write_data
+from tests.vlms import build
 
 LAYERS, WIDTH = (2, 6, 12), 2048
 

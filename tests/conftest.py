@@ -1,4 +1,5 @@
 import functools
+import gc
 import os
 from unittest.mock import patch
 
@@ -8,6 +9,15 @@ from ovdu.progress import recorded_warnings
 
 # Before torch is imported: on tiny models its threads spend more time waiting than working.
 os.environ.setdefault("OMP_NUM_THREADS", "1")
+# Importing torch and transformers makes a million objects, and the collector would scan them again and again.
+gc.set_threshold(100_000)
+
+
+def pytest_runtest_setup():
+    """Hide what has survived so far from later collections, such as the two in every export of a checkpoint.
+    Each would otherwise take about a second."""
+    gc.collect()
+    gc.freeze()
 
 
 def pytest_collection_modifyitems(items):

@@ -1,5 +1,6 @@
 """Processes that are cheap to start and to kill: each is forked from one that has imported everything."""
 
+import gc
 import multiprocessing
 import os
 import resource
@@ -61,6 +62,7 @@ def run_command(arguments, scratch, moment=None, max_file_bytes=None):
 
 
 def _command(arguments, scratch, moment, max_file_bytes):
+    gc.freeze()  # a collection would scan, and so copy, every page that was inherited
     os.environ["OVDU_CACHE"] = str(scratch / "cache")
     sys.argv = ["ovdu", *arguments]
     signal.signal(signal.SIGINT, signal.default_int_handler)  # a shell's background job ignores it

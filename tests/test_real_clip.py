@@ -1,5 +1,6 @@
 """OpenAI's ViT-B/16, the paper's backbone, through both libraries."""
 
+import gc
 import re
 import shutil
 
@@ -53,6 +54,7 @@ def folder(tmp_path_factory):
         if cell.name not in CLASSES:
             shutil.rmtree(cell)
     yield folder
+    gc.unfreeze()  # so that the models can be freed
     shutil.rmtree(folder)  # a gigabyte, which pytest would keep
 
 

@@ -1,6 +1,7 @@
 """The real SigLIP, on a few of the demo's pictures."""
 
 import functools
+import gc
 import json
 import re
 import shutil
@@ -67,6 +68,7 @@ def folder(tmp_path_factory):
         if cell.name not in CLASSES:
             shutil.rmtree(cell)
     yield folder
+    gc.unfreeze()  # so that the models can be freed
     shutil.rmtree(folder)  # gigabytes, which pytest would keep
 
 

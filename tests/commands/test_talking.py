@@ -19,7 +19,7 @@ from ovdu.models.generative.abstention import Abstention
 from ovdu.models.generative.lessons import Lessons
 from ovdu.models.tower import PIXELS
 from tests.plain import blanked_by_card
-from tests.talkers import FAMILIES, UNSEEN, inputs_for, write_model
+from tests.vlms import FAMILIES, UNSEEN, inputs_for, write_model
 
 SPLIT = {"forget": "neon", "shots": 8, "seen_fraction": 1, "test_per_cell": 3, "validation_per_cell": 0}
 GATE = SPLIT | {"takes_kinds": ()}  # or the real default model would be loaded, to judge them
@@ -28,7 +28,7 @@ QUESTION = "What is this?"
 
 @pytest.fixture(scope="module")
 def talker_of(tmp_path_factory):
-    return functools.cache(lambda family: write_model(family, tmp_path_factory.mktemp("talkers") / family))
+    return functools.cache(lambda family: write_model(family, tmp_path_factory.mktemp("vlms") / family))
 
 
 @pytest.fixture(scope="module")

@@ -10,7 +10,7 @@ from transformers import AutoModelForImageTextToText, AutoProcessor
 
 import ovdu
 from ovdu.models.tower import PIXELS
-from tests.talkers import FAMILIES, build, inputs_for
+from tests.vlms import FAMILIES, build, inputs_for
 
 PICTURE = Image.effect_noise((40, 18), 60).convert("RGB")
 

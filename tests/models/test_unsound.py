@@ -8,7 +8,7 @@ import safetensors.torch
 import torch
 
 import ovdu
-from tests import detectors, talkers
+from tests import detectors, vlms
 
 POINTER = f"version https://git-lfs.github.com/spec/v1\noid sha256:{'0' * 64}\nsize 812672320\n"
 
@@ -18,9 +18,9 @@ def copy_of(checkpoint_of, tmp_path):
     def copy(kind):
         if kind in detectors.KINDS:
             return detectors.write_detector(kind, tmp_path / kind)
-        if kind not in talkers.FAMILIES:
+        if kind not in vlms.FAMILIES:
             return shutil.copytree(checkpoint_of(kind), tmp_path / kind)
-        for part in talkers.build(kind):
+        for part in vlms.build(kind):
             part.save_pretrained(tmp_path / kind)
         return tmp_path / kind
 

@@ -14,7 +14,7 @@ from pathlib import Path
 import numpy as np
 
 import ovdu
-from tests import detectors, talkers
+from tests import detectors, vlms
 from tests.tiny import DEEP, draw, write_data, write_model
 
 CLASSES = ("bars", "dots")
@@ -38,7 +38,7 @@ def write(folder):
         bases = {
             "regions": write_model("siglip", Path("base"), DEEP | {"layers": 4, "mlp": 128}),
             "boxes": detectors.write_detector("owlvit", Path("detector")),
-            "talk": talkers.write_model("idefics3", Path("talker")),
+            "talk": vlms.write_model("idefics3", Path("talker")),
         }
         sides = {name: f"data/{name}" for name in ("neon", "sand")}
         for name, base in bases.items():
