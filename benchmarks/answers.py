@@ -23,7 +23,7 @@ from PIL import Image, ImageDraw
 
 from benchmarks.askers import Ask, in_llama_cpp, in_transformers, with_tiles
 from ovdu.config import DEFAULT_SAY
-from ovdu.data.pasting import pasted
+from ovdu.data.views import pasted
 from ovdu.models.generative.prompter import is_same_answer
 
 QUESTIONS = (

@@ -30,7 +30,7 @@ from ovdu.data.pictures import require_readable
 from ovdu.evaluation.embedding import embed
 from ovdu.methods.registry import _BUILT_IN_MODULES, find_method
 from ovdu.models.devices import choose_device
-from ovdu.models.guards import quietly
+from ovdu.models.loading import quietly
 from tests import detectors, tiny, vlms
 
 FORGET, KEEP = "ink", "sand"

@@ -21,8 +21,7 @@ from torchvision.transforms import v2
 
 import ovdu
 from ovdu.commands.job import Job, draw_job
-from ovdu.data.ordinary import as_sample
-from ovdu.data.pictures import load
+from ovdu.data.pictures import as_sample, load
 from ovdu.evaluation.embedding import batched
 from ovdu.examples import Examples
 from ovdu.methods.training.descent import gradient

@@ -16,7 +16,7 @@ from ovdu.config import DEFAULT_TEMPLATE
 from ovdu.data.demo import write_demo_pictures
 from ovdu.data.pictures import loose_picture, verify
 from ovdu.data.source import Source, read_catalogue
-from ovdu.data.split.drawing import draw_test
+from ovdu.data.split import draw_test
 from ovdu.evaluation.audit.probing import probe
 from ovdu.evaluation.embedding import activations, embed
 from ovdu.evaluation.predictions import text_features

@@ -3,9 +3,10 @@
 import difflib
 import errno
 import importlib
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from types import ModuleType
 
+_SHOWN = 4
 _CHOICES_SHOWN = 60
 _LONGEST_DETAIL = 700
 _DEEPEST_CAUSE = 20
@@ -60,3 +61,8 @@ def import_extra(module: str, *, extra: str, purpose: str) -> ModuleType:
         return importlib.import_module(module)
     except ImportError as error:
         raise OvduError(f"{purpose} needs the '{extra}' extra ({error}). {install_command(extra)}") from error
+
+
+def a_few(items: Sequence[str]) -> str:
+    rest = f" and {len(items) - _SHOWN} more" if len(items) > _SHOWN else ""
+    return ", ".join(items[:_SHOWN]) + rest

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from ovdu.data.catalogue import Sample
-from ovdu.data.split.drawing import Split
+from ovdu.data.split import Split
 from ovdu.evaluation.predictions import text_features
 from ovdu.models.model import Model
 

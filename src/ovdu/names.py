@@ -38,7 +38,7 @@ def match_name(kind: str, name: str, choices: Iterable[str]) -> str:
     return by_key[name_key(name)]
 
 
-def spelt_by(names: Iterable[str], choices: Iterable[str]) -> tuple[str, ...]:
+def matching_choices(names: Iterable[str], choices: Iterable[str]) -> tuple[str, ...]:
     """The choices that any of `names` spells, in their own order."""
     keys = set(map(name_key, names))
     return tuple(choice for choice in choices if name_key(choice) in keys)

@@ -1,10 +1,12 @@
 """Progress and warnings. The library prints nothing: it tells whoever listens."""
 
-from collections.abc import Iterable, Iterator, Sized
+from collections.abc import Iterable, Iterator, Sequence, Sized
 from contextlib import contextmanager
 from contextvars import ContextVar
 from functools import partial
 from typing import TypeVar
+
+from ovdu.errors import a_few
 
 T = TypeVar("T")
 
@@ -78,3 +80,9 @@ def _recorded(kind: str) -> Iterator[list[str]]:
 
 recorded_warnings = partial(_recorded, "warn")
 recorded_notes = partial(_recorded, "note")
+
+
+def warn_of(problem: str, items: Sequence[str]) -> None:
+    """One warning that counts `items` and names the first few, if there are any."""
+    if items:
+        warn(f"{problem} ({len(items)}): {a_few(items)}.")

@@ -10,7 +10,7 @@ import pytest
 from PIL import Image
 
 import ovdu
-from ovdu.data.ordinary import KINDS
+from ovdu.data.builtin import KINDS
 from ovdu.runs.folder import locked
 from tests.report.made_up import text_of
 from tests.tiny import CLASSES, draw, write_data

@@ -10,17 +10,16 @@ import pytest
 import ovdu
 from ovdu.commands.sort import unlearn_flags
 from ovdu.data.pictures import loose_pictures, verify
-from ovdu.domain.piles import Heap, Place
-from ovdu.domain.sorter import LopsidedError
-from ovdu.domain.words import Words
+from ovdu.domain.sorting import OneSidedSortError, PseudoLabel, SortedPictures
+from ovdu.domain.vocabulary import Words
 from ovdu.errors import OvduError
 
 
 @pytest.fixture(scope="module")
 def heap(data):
     samples = verify(list(loose_pictures([data]))[:8])[0]
-    places = {each: Place("forget" if at % 2 else "retain", 0.0) for at, each in enumerate(samples)}
-    return Heap(places, Words(describe=("ink",)))
+    places = {each: PseudoLabel("forget" if at % 2 else "retain", 0.0) for at, each in enumerate(samples)}
+    return SortedPictures(places, Words(describe=("ink",)))
 
 
 @pytest.mark.parametrize(
@@ -46,7 +45,7 @@ def test_the_pages_command_gives_the_same_settings_in_another_folder(
         (tmp_path / name).mkdir()
     (tmp_path / "settings.toml").write_text('page_pictures = false\nkeep = ["my photos"]\nseed = 5')
     monkeypatch.chdir(tmp_path)
-    with patch("ovdu.commands.unlearn.draw_job", side_effect=LopsidedError("Stopped.", heap)) as draw_job:
+    with patch("ovdu.commands.unlearn.draw_job", side_effect=OneSidedSortError("Stopped.", heap)) as draw_job:
         with pytest.raises(OvduError, match=r"review\.html"):
             ovdu.unlearn(data, describe="ink", layout="heap", out="run", **settings)
         page = (tmp_path / "run-review/review.html").read_text()
@@ -68,6 +67,6 @@ def test_the_usual_settings_are_written_as_a_person_would_type_them():
 
 
 def test_a_sort_by_a_gated_run_leads_to_a_further_takedown_on_that_run(heap, data, gate_run, tmp_path):
-    with patch("ovdu.commands.sort.sort_heap", return_value=heap):
+    with patch("ovdu.commands.sort.sort_pictures", return_value=heap):
         flags = ovdu.sort(data, describe="ink", model=gate_run.folder, out=tmp_path).unlearn_flags
     assert shlex.split(flags) == ["--model", str(gate_run.folder), "--out", "RUN"]

@@ -16,7 +16,7 @@ from ovdu.commands.job import draw_job
 from ovdu.commands.sort import hand_in
 from ovdu.config import DEFAULT_MODEL, SplitSettings
 from ovdu.data.source import Source, read_catalogue
-from ovdu.data.split.drawing import draw_split, restore_split
+from ovdu.data.split import draw_split, restore_split
 from ovdu.domain.manifest import manifest_text
 from ovdu.methods.gate import amending
 from ovdu.runs.folder import UNFINISHED
@@ -59,7 +59,7 @@ def handed(manifest, **words):
 
 
 def piles_of(heap):
-    return {each.picture.location: (place.pile, place.sorted_by) for each, place in heap.places.items()}
+    return {each.picture.location: (place.label, place.sorted_by) for each, place in heap.labels.items()}
 
 
 def gone(run, folder):
@@ -110,18 +110,18 @@ def test_a_manifest_from_a_spreadsheet_gives_the_same_piles(sorted_heap, tmp_pat
     (saved := tmp_path / "saved.csv").write_text(
         "\r".join(["My review", "Path;Domain;Score;Style", ";;", *lines]), "utf-8-sig"
     )
-    assert handed(saved).heap.places == handed(sorted_heap.manifest).heap.places
+    assert handed(saved).heap.labels == handed(sorted_heap.manifest).heap.labels
 
 
 def test_a_manifest_carries_styles_and_may_lack_them(sorted_heap, tmp_path):
     heap, styles = handed(sorted_heap.manifest).heap, cycle(("x-ray", "", "=pen, ink"))
-    places = {sample: replace(place, style=next(styles)) for sample, place in heap.places.items()}
-    (saved := tmp_path / "saved.csv").write_bytes(manifest_text(replace(heap, places=places)).encode())
-    assert handed(saved).heap.places == places
+    places = {sample: replace(place, style=next(styles)) for sample, place in heap.labels.items()}
+    (saved := tmp_path / "saved.csv").write_bytes(manifest_text(replace(heap, labels=places)).encode())
+    assert handed(saved).heap.labels == places
     rows = rows_of(saved)
     assert {row.pop("style") for row in rows} == {"x-ray", "", "'=pen, ink"}
     unnamed = {sample: replace(place, style="") for sample, place in places.items()}
-    assert handed(write_rows(saved, rows)).heap.places == unnamed
+    assert handed(write_rows(saved, rows)).heap.labels == unnamed
 
 
 def test_words_alone_give_a_checkpoint_and_its_sort(heap, deep_checkpoint_of, cli, tmp_path):

@@ -108,7 +108,7 @@ def test_by_default_a_run_scores_few_pictures_of_each_domain_in_tiles(run_of, jo
 
 def test_most_tiles_make_it_abstain_and_a_stray_one_is_taught_to_change_nothing(run_of, data):
     model = ovdu.load_model(run_of("idefics3"))
-    readout, speaker, prompter = model.readout, model.readout.speaker, model.readout.prompter
+    readout, speaker, prompter = model.readout, model.readout.language_model, model.readout.prompter
     blank, kept = (
         readout.features(
             model.tower, model.weights, model.advance(pixels, PIXELS, readout.depth(model.tower))
@@ -129,7 +129,7 @@ def test_an_answer_beside_a_missed_tile_is_tuned_against_and_then_warned_of(
     run_of, data, warned, monkeypatch
 ):
     model = ovdu.load_model(run_of("idefics3"))
-    readout, speaker = model.readout, model.readout.speaker
+    readout, speaker = model.readout, model.readout.language_model
     blank, kept = (
         readout.features(
             model.tower, model.weights, model.advance(pixels, PIXELS, readout.depth(model.tower))

@@ -7,7 +7,7 @@ from PIL import Image
 from ovdu.config import SplitSettings
 from ovdu.data.copies import copy_groups
 from ovdu.data.pictures import verify
-from ovdu.data.split.drawing import draw_split
+from ovdu.data.split import draw_split
 from tests.data.trees import DOMAINS, in_memory, paths, saved
 from tests.tiny import draw
 

@@ -47,7 +47,7 @@ def test_mini_domainnet_is_read_from_its_usual_place(tmp_path, monkeypatch):
 
 def test_reading_data_imports_no_heavy_library():
     code = (
-        "import sys, ovdu.data.inspection, ovdu.data.split.drawing; "
+        "import sys, ovdu.data.inspection, ovdu.data.split; "
         "assert not {'torch', 'datasets'} & set(sys.modules)"
     )
     subprocess.run([sys.executable, "-c", code], check=True)

@@ -7,13 +7,12 @@ import torch
 import torch.nn.functional as F
 
 import ovdu
-from ovdu.data.ordinary import KINDS
+from ovdu.data.builtin import KINDS
 from ovdu.domain import classifier
 from ovdu.domain import vocabulary as module
 from ovdu.domain.classifier import Classifier, Domain
-from ovdu.domain.sorter import score_pictures
-from ovdu.domain.vocabulary import STYLES, Vocabulary
-from ovdu.domain.words import Words, require_legible
+from ovdu.domain.sorting import score_pictures
+from ovdu.domain.vocabulary import STYLES, Vocabulary, Words, require_known_script
 
 NAMES = list(STYLES)
 DRAWN, WIDTH = len(NAMES), len(NAMES) + 30
@@ -159,6 +158,6 @@ def test_the_classifier_mends_a_picture_that_the_words_misname():
 
 
 def test_words_in_a_script_that_the_tokenizer_lacks_are_refused(model):
-    require_legible(model, Words(describe=("café sign", "line drawing")))
+    require_known_script(model, Words(describe=("café sign", "line drawing")))
     with pytest.raises(ovdu.OvduError, match=r"cannot read '线稿'.*English"):
-        require_legible(model, Words(describe=("线稿",)))
+        require_known_script(model, Words(describe=("线稿",)))

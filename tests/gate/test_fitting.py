@@ -10,7 +10,7 @@ from transformers import AutoModel, AutoProcessor
 from transformers.image_utils import load_image
 
 import ovdu
-from ovdu.data.ordinary import KINDS
+from ovdu.data.builtin import KINDS
 from ovdu.methods.gate.fitting import fit_detector
 from ovdu.methods.gate.ledger import Gate, Ledger, PoolGate
 from ovdu.methods.gate.material import Material

@@ -109,9 +109,12 @@ def test_the_cache_does_not_outlive_a_change_to_the_tokenizer(llava, tmp_path):
 
 @pytest.mark.parametrize("family", ["idefics3", "llava"])
 def test_thinning_equal_tokens_keeps_the_predictions(family, tmp_path):
-    speaker = ovdu.load_model(write(family, tmp_path)).readout.speaker
+    speaker = ovdu.load_model(write(family, tmp_path)).readout.language_model
     prompter = speaker.prompter
-    asked = [prompter.asking(text).answered(prompter.words("a photo")) for text in ("What is this?", "I see")]
+    asked = [
+        prompter.asking(text).answered(prompter.answer_tokens("a photo"))
+        for text in ("What is this?", "I see")
+    ]
     count = prompter.picture_tokens(asked[0])
     features = torch.randn(32, generator=torch.Generator().manual_seed(0)).expand(1, count, -1)
     whole, weighted, dropped = (
@@ -124,9 +127,9 @@ def test_thinning_equal_tokens_keeps_the_predictions(family, tmp_path):
 @pytest.mark.parametrize("family", FAMILIES)
 def test_likelihoods_equal_the_librarys_own(family, tmp_path):
     model, image = ovdu.load_model(write(family, tmp_path)), PICTURE
-    readout, speaker, prompter = model.language, model.language.speaker, model.language.prompter
+    readout, speaker, prompter = model.language, model.language.language_model, model.language.prompter
     tokens = model.advance(model.library.preprocess(image), PIXELS, readout.depth(model.tower))
-    answers = [prompter.words(text) for text in ("a photo of a dots", "a bars", "I cannot see")]
+    answers = [prompter.answer_tokens(text) for text in ("a photo of a dots", "a bars", "I cannot see")]
     asked = prompter.asking("What is this?", image.size)
     ours = speaker.log_likelihoods(
         readout.features(model.tower, model.weights, tokens), list(map(asked.answered, answers))

@@ -11,7 +11,7 @@ import torch.nn.functional as F
 from PIL import Image, ImageOps
 
 from ovdu.data.catalogue import Picture, Sample
-from ovdu.data.split.drawing import Split
+from ovdu.data.split import Split
 from ovdu.evaluation.audit.results import Audit, Check, Contrast, Estimate, Measure
 from ovdu.evaluation.comparison import Comparison, Reading
 from ovdu.evaluation.evidence import Evidence, Finding, open_questions

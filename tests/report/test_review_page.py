@@ -13,8 +13,8 @@ from selenium.webdriver import ActionChains, Keys
 import ovdu
 from ovdu.commands.sort import write_sorted
 from ovdu.data.pictures import loose_picture, verify
-from ovdu.domain.piles import Heap, Place, pile_of
-from ovdu.domain.words import Words
+from ovdu.domain.sorting import PseudoLabel, SortedPictures, label_for_score
+from ovdu.domain.vocabulary import Words
 from ovdu.report import review_page
 from tests.report.reviewer import Reviewer
 
@@ -29,8 +29,11 @@ def heap(data, tmp_path_factory):
     files[0] = Path(shutil.copy(files[0], tmp_path_factory.mktemp("heap") / 'a "b",\n#<i>é.png'))
     scores = [-0.3 if place < 5 else 1.0 if "ink" in file.parts else -1.0 for place, file in enumerate(files)]
     styles = [file.parts[-3] if place else AWKWARD_STYLE for place, file in enumerate(files)]
-    places = (Place(pile_of(score), score, style=style) for score, style in zip(scores, styles, strict=True))
-    return Heap(dict(zip(verify(map(loose_picture, files))[0], places, strict=True)), WORDS)
+    places = (
+        PseudoLabel(label_for_score(score), score, style=style)
+        for score, style in zip(scores, styles, strict=True)
+    )
+    return SortedPictures(dict(zip(verify(map(loose_picture, files))[0], places, strict=True)), WORDS)
 
 
 @pytest.fixture
@@ -186,7 +189,11 @@ def test_fifty_thousand_pictures_are_shown_by_the_page_and_moved_and_undone_as_o
         replace(first, picture=loose_picture(tmp_path / f"{number}.png"), sha256=str(number))
         for number in range(50_000)
     )
-    write_sorted(tmp_path / "many", Heap(dict.fromkeys(many, Place("retain", -1.0, style="map")), WORDS), {})
+    write_sorted(
+        tmp_path / "many",
+        SortedPictures(dict.fromkeys(many, PseudoLabel("retain", -1.0, style="map")), WORDS),
+        {},
+    )
     page.open("many")
     page.press("af")
     assert (page.moved, page.find("#show-all b").text) == (120, "50,000")
@@ -212,7 +219,7 @@ def test_one_step_moves_a_piles_whole_style_and_one_undo_takes_it_back(page, hea
     assert page.find("#style-count").text == "63 neon"
     page.find("#move-style [value=forget]").click()
     assert page.styles["forget"] == [["neon", "63"], ["ink", "59"]]
-    neon = [each.picture.location for each, place in heap.places.items() if place.style == "neon"]
+    neon = [each.picture.location for each, place in heap.labels.items() if place.style == "neon"]
     assert corrections(page.save()) == dict.fromkeys(neon, "forget") | {neon[0]: "unsure"}
     page.find("#undo").click()
     assert page.moved == 1
@@ -221,8 +228,8 @@ def test_one_step_moves_a_piles_whole_style_and_one_undo_takes_it_back(page, hea
 
 
 def test_a_sort_that_names_no_style_shows_none(page, heap, tmp_path):
-    places = {each: replace(place, style="") for each, place in heap.places.items()}
-    write_sorted(tmp_path / "unnamed", Heap(places, WORDS), {})
+    places = {each: replace(place, style="") for each, place in heap.labels.items()}
+    write_sorted(tmp_path / "unnamed", SortedPictures(places, WORDS), {})
     page.open("unnamed")
     page.press("f")
     assert (page.moved, page.find("#styles").is_displayed()) == (1, False)
@@ -235,8 +242,10 @@ def test_undo_outlives_a_reload_and_a_new_sort(page, heap, tmp_path):
     page.find("#undo").click()
     assert list(corrections(page.save()).values()) == ["forget", "forget"]
     first, second = heap.samples[:2]
-    places = {each: place for each, place in heap.places.items() if each != second}
-    write_sorted(tmp_path / "sorted", Heap(places | {first: Place("unsure", -0.1)}, WORDS), {})
+    places = {each: place for each, place in heap.labels.items() if each != second}
+    write_sorted(
+        tmp_path / "sorted", SortedPictures(places | {first: PseudoLabel("unsure", -0.1)}, WORDS), {}
+    )
     page.browser.refresh()
     page.press("z", Keys.CONTROL)
     assert (page.moved, page.find("#show-unsure b").text) == (0, "1")
@@ -280,8 +289,8 @@ def test_loading_keeps_newer_moves_and_counts_what_it_changed(page):
 
 def test_the_piles_of_an_earlier_sort_are_not_loaded_as_corrections(page, heap, tmp_path):
     first, second = heap.samples[:2]
-    places = {first: Place("forget", 0.1), second: Place("forget", -0.3, "user")}
-    write_sorted(tmp_path / "earlier", Heap(heap.places | places, WORDS), {})
+    places = {first: PseudoLabel("forget", 0.1), second: PseudoLabel("forget", -0.3, "user")}
+    write_sorted(tmp_path / "earlier", SortedPictures(heap.labels | places, WORDS), {})
     assert "Added 1 correction " in page.load(tmp_path / "earlier/manifest.csv")
     assert corrections(page.save()) == {second.picture.location: "forget"}
 
@@ -290,7 +299,9 @@ def test_exact_copies_move_together(page, heap, tmp_path):
     first = heap.samples[0]
     copy = replace(first, picture=loose_picture(tmp_path / "copy.png"))
     both = first.picture.location, copy.picture.location
-    write_sorted(tmp_path / "copies", Heap(heap.places | {copy: Place("retain", -2.0)}, WORDS), {})
+    write_sorted(
+        tmp_path / "copies", SortedPictures(heap.labels | {copy: PseudoLabel("retain", -2.0)}, WORDS), {}
+    )
     page.open("copies")
     page.press("f")
     assert page.find("#message").text == "Moved 2 pictures to forget, counting 1 exact copy."

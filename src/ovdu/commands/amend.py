@@ -17,10 +17,9 @@ from ovdu.commands.execution import (
 )
 from ovdu.commands.inheriting import Change
 from ovdu.data.catalogue import Sample
-from ovdu.data.messages import a_few
 from ovdu.data.pictures import require_readable
-from ovdu.data.split.drawing import Split
-from ovdu.errors import OvduError
+from ovdu.data.split import Split
+from ovdu.errors import OvduError, a_few
 from ovdu.evaluation.comparison import Comparison
 from ovdu.evaluation.metrics import Scores
 from ovdu.evaluation.outcomes import Outcomes

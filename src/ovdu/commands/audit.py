@@ -11,11 +11,9 @@ from typing import Any, Literal
 from pydantic import PositiveInt
 
 from ovdu.config import Labels, Names, Settings, SplitSettings, Templates
-from ovdu.data.messages import a_few
 from ovdu.data.source import Source, read_catalogue
-from ovdu.data.split.choices import choose_forget
-from ovdu.data.split.drawing import Split, draw_test
-from ovdu.errors import OvduError
+from ovdu.data.split import Split, choose_forget, draw_test
+from ovdu.errors import OvduError, a_few
 from ovdu.evaluation.audit.checks import choose_checks, examine
 from ovdu.evaluation.audit.findings import evidence_of_audit
 from ovdu.evaluation.audit.results import Audit
@@ -26,7 +24,7 @@ from ovdu.evaluation.verdict import verdict
 from ovdu.methods.gate.traces import holds_gate
 from ovdu.models.devices import choose_device
 from ovdu.models.model import Model
-from ovdu.names import short_name, spelt_by
+from ovdu.names import matching_choices, short_name
 from ovdu.progress import recorded_warnings, warn
 from ovdu.runs.checkpoint import weights_sha256
 from ovdu.runs.evidence import HOLDS_LEDGER, add_evidence, evidence_of, of_files, read_audit
@@ -169,7 +167,9 @@ def _with_audit(run: Run | None, audit: Audit, edited: Model, *, is_fresh: bool)
         known = [Evidence(source="test", weights=audit.edited_fingerprint, findings=untried)]
         return [*known, evidence_of_audit(audit, (), audit.edited_fingerprint, is_fresh=True)]
     known = evidence_of(run, run.folder, _earlier(run.folder))
-    named = tuple(name for name in takedowns(known) if is_fresh and spelt_by(name.split("+"), audit.forget))
+    named = tuple(
+        name for name in takedowns(known) if is_fresh and matching_choices(name.split("+"), audit.forget)
+    )
     about = named or takedowns(known)[:1]
     return [*known, evidence_of_audit(audit, about, run.edited_fingerprint or "", is_fresh=is_fresh)]
 

@@ -8,10 +8,10 @@ from PIL import Image, ImageDraw
 
 from ovdu.commands.job import draw_job
 from ovdu.config import DEFAULT_TEMPLATE
+from ovdu.data.builtin.canvas import FOR_FITTING, HELD_OUT, opened
+from ovdu.data.builtin.photos import photograph
 from ovdu.data.demo import draw_emoji
-from ovdu.data.ordinary import as_sample
-from ovdu.data.ordinary.photographed import photograph
-from ovdu.data.ordinary.sources import FOR_FITTING, HELD_OUT, opened
+from ovdu.data.pictures import as_sample
 from ovdu.evaluation.embedding import embed
 from ovdu.evaluation.outcomes import Outcomes, region
 from ovdu.evaluation.predictions import Encoded, probabilities

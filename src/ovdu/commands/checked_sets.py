@@ -7,12 +7,11 @@ from typing import NamedTuple
 
 import torch
 
-from ovdu.data.catalogue import Sample, Skipped
+from ovdu.data.catalogue import Sample, Skipped, describe_skipped
 from ovdu.data.copies import copy_groups
-from ovdu.data.messages import a_few, describe_skipped
+from ovdu.data.listing import picture_files
 from ovdu.data.pictures import is_transparent, loose_picture, verify
-from ovdu.data.readers.walk import picture_files
-from ovdu.errors import OvduError
+from ovdu.errors import OvduError, a_few
 from ovdu.evaluation.evidence import SetResult, Side
 from ovdu.evaluation.metrics import ErrorCount
 from ovdu.evaluation.outcomes import Mistake, Outcomes, mistakes_in

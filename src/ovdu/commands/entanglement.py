@@ -8,11 +8,9 @@ from pathlib import Path
 from typing import Any
 
 from ovdu.config import DEFAULT_MODEL, EntanglementSettings
-from ovdu.data.catalogue import Catalogue, Sample
-from ovdu.data.messages import warn_of_skipped
+from ovdu.data.catalogue import Catalogue, Sample, warn_of_skipped
 from ovdu.data.source import read_catalogue
-from ovdu.data.split.choices import choose_forget
-from ovdu.data.split.drawing import draw_test
+from ovdu.data.split import choose_forget, draw_test
 from ovdu.errors import OvduError
 from ovdu.evaluation.audit.entanglement import Entanglement, measure_layers
 from ovdu.files import as_json, write_together

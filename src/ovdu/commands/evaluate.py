@@ -8,16 +8,14 @@ from pydantic import Field, PositiveInt
 
 from ovdu.config import DEFAULT_TEMPLATE, Names, Settings, Templates
 from ovdu.data.catalogue import Skipped
-from ovdu.data.messages import warn_of
 from ovdu.data.source import Source, read_catalogue
-from ovdu.data.split.drawing import Split, draw_test, restore_split
-from ovdu.data.split.record import holds_split
+from ovdu.data.split import Split, draw_test, holds_split, restore_split
 from ovdu.errors import OvduError
 from ovdu.evaluation.comparison import Comparison, Reading
 from ovdu.evaluation.embedding import embed
 from ovdu.evaluation.metrics import ErrorRates, Scores
-from ovdu.names import match_name, spelt_by
-from ovdu.progress import recorded_warnings
+from ovdu.names import match_name, matching_choices
+from ovdu.progress import recorded_warnings, warn_of
 from ovdu.runs.run import (
     ModelLike,
     Run,
@@ -105,7 +103,7 @@ def evaluate(
 
 def _draw(source: Source, run: Run | None, asked: _Options) -> Split:
     catalogue = read_catalogue(source, forget=asked.forget, class_folders=not asked.forget)
-    if run and not run.split.classes and spelt_by(run.split.forget, catalogue.classes):
+    if run and not run.split.classes and matching_choices(run.split.forget, catalogue.classes):
         catalogue = read_catalogue(source, forget=run.split.forget)  # those folders were domains
     if run and holds_split(run.split, catalogue):
         split = restore_split(run.split, catalogue)
@@ -115,5 +113,7 @@ def _draw(source: Source, run: Run | None, asked: _Options) -> Split:
             else split
         )
     samples, skipped = draw_test(catalogue, per_cell=asked.test_per_cell, seed=asked.seed)
-    forget, seen = (spelt_by(run.split.forget, catalogue.domains), run.split.seen) if run else ((), ())
+    forget, seen = (
+        (matching_choices(run.split.forget, catalogue.domains), run.split.seen) if run else ((), ())
+    )
     return Split.for_scoring(catalogue, samples, skipped, forget=forget, seen=seen)

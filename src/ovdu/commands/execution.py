@@ -15,11 +15,10 @@ from torch import Tensor
 from ovdu.commands.inheriting import Change
 from ovdu.commands.job import Job
 from ovdu.config import SplitSettings
+from ovdu.data.builtin import held_out_pictures
 from ovdu.data.catalogue import Sample
-from ovdu.data.messages import warn_of
-from ovdu.data.ordinary import held_out_pictures
-from ovdu.data.split.drawing import Split
-from ovdu.domain.piles import Heap
+from ovdu.data.split import Split
+from ovdu.domain.sorting import SortedPictures
 from ovdu.errors import OvduError
 from ovdu.evaluation.audit.subject import spread
 from ovdu.evaluation.comparison import Comparison, score_general
@@ -33,7 +32,7 @@ from ovdu.methods.gate.method import GateEdit
 from ovdu.methods.training.selection import select
 from ovdu.models.edit import Edit, write_edit
 from ovdu.models.model import Model
-from ovdu.progress import note, recorded_notes, recorded_warnings, warn
+from ovdu.progress import note, recorded_notes, recorded_warnings, warn, warn_of
 from ovdu.runs.card import copy_licence, tiles_note, write_card
 from ovdu.runs.checkpoint import own_dtype, save_checkpoint
 from ovdu.runs.evidence import add_evidence, evidence_of, own_evidence
@@ -89,7 +88,7 @@ def execute(job: Job, base: Model, start: Model) -> Result:
             own = {sample: sample.domain in split.forget for sample in (*split.test, *held_out)}
             inherited, figures["changed_sides"] = change.inherit(own)
         _tell_of(comparison)
-    sorted_by = {place.sorted_by for place in job.heap.places.values()} if job.heap else set()
+    sorted_by = {place.sorted_by for place in job.heap.labels.values()} if job.heap else set()
     record = RunRecord(
         data=job.source,
         settings=job.settings,
@@ -301,7 +300,7 @@ def beside_earlier_gates(
     return dict.fromkeys(compress(samples, counts)), earlier
 
 
-def coverage_of(heap: Heap, base: Model, edited: Model, set_aside: Collection[Sample]) -> Coverage:
+def coverage_of(heap: SortedPictures, base: Model, edited: Model, set_aside: Collection[Sample]) -> Coverage:
     """Every picture that was handed in with a side, through the weights."""
     left_out = {sample.sha256 for sample in set_aside}
     samples = [sample for sample in heap.samples if heap.side(sample) and sample.sha256 not in left_out]

@@ -8,7 +8,6 @@ from pathlib import Path
 import torch
 
 from ovdu.data.catalogue import Sample
-from ovdu.data.messages import warn_of
 from ovdu.data.pictures import loose_picture, verify
 from ovdu.errors import OvduError
 from ovdu.evaluation.comparison import GeneralScores, draw_general, score_general
@@ -18,8 +17,8 @@ from ovdu.evaluation.metrics import ErrorCount
 from ovdu.evaluation.outcomes import Outcomes
 from ovdu.methods.gate.ledger import GateRecord, ledger_of
 from ovdu.models.model import Model
-from ovdu.names import spelt_by
-from ovdu.progress import note
+from ovdu.names import matching_choices
+from ovdu.progress import note, warn_of
 from ovdu.runs import record
 from ovdu.runs.evidence import stored_evidence
 from ovdu.runs.run import Run, load_split
@@ -169,7 +168,7 @@ class Change:
         """Whether the change may be meant to put most of these pictures on their other side."""
         if pictures.side == "forget":
             return bool(self.lifted) and evidence.source == "check"
-        is_named = spelt_by([Path(pictures.name).name], {each.domain for each in self.forgets})
+        is_named = matching_choices([Path(pictures.name).name], {each.domain for each in self.forgets})
         is_given = any(each.sha256 in pictures.files for each in self.forgets)
         return bool(self.forgets) and bool(is_named or is_given or self._are_of_the_new_domain(at_hand))
 

@@ -9,13 +9,11 @@ from typing import Any
 
 from ovdu.commands.sort import Handed, hand_in, is_takedown
 from ovdu.config import DEFAULT_MODEL, MethodSettings
-from ovdu.data.catalogue import Catalogue, Sample
-from ovdu.data.messages import warn_of_skipped
+from ovdu.data.catalogue import Catalogue, Sample, warn_of_skipped
 from ovdu.data.pictures import loose_pictures, verify
 from ovdu.data.source import read_catalogue
-from ovdu.data.split.choices import choose_forget
-from ovdu.data.split.drawing import Split, draw_split
-from ovdu.domain.piles import Heap
+from ovdu.data.split import Split, choose_forget, draw_split
+from ovdu.domain.sorting import SortedPictures
 from ovdu.errors import OvduError
 from ovdu.evaluation.comparison import GeneralSet, draw_general
 from ovdu.evaluation.evidence import FEWEST
@@ -44,7 +42,7 @@ class Job(Request):
     general: tuple[GeneralSet, ...]
     warnings: tuple[str, ...]
     notes: tuple[str, ...]
-    heap: Heap | None
+    heap: SortedPictures | None
     """Every picture that was handed in, where the gate must cover them all."""
     inherited: frozenset[str]
     """The hashes of the pictures that the model's earlier edits were fitted to."""

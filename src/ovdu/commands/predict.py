@@ -7,8 +7,7 @@ from pathlib import Path
 from pydantic import Field
 
 from ovdu.config import DEFAULT_TEMPLATE, LONGEST_ANSWER, MIN_BOX_SCORE, Labels, Settings, Templates
-from ovdu.data.catalogue import PerPicture, Skipped
-from ovdu.data.messages import warn_of_skipped
+from ovdu.data.catalogue import PerPicture, Skipped, warn_of_skipped
 from ovdu.data.pictures import require_readable
 from ovdu.errors import OvduError
 from ovdu.evaluation.embedding import batched, each_output, embed

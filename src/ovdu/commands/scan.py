@@ -18,8 +18,7 @@ from typing import Any
 from filelock import FileLock
 from pydantic import ValidationError
 
-from ovdu.data.catalogue import Sample, Skipped
-from ovdu.data.messages import no_pictures, warn_of_skipped
+from ovdu.data.catalogue import Sample, Skipped, no_pictures, warn_of_skipped
 from ovdu.data.pictures import examine, loose_picture, loose_pictures, map_pictures
 from ovdu.errors import OvduError
 from ovdu.evaluation.embedding import batched

@@ -13,18 +13,23 @@ from typing import Any, NamedTuple
 from pydantic_core import to_jsonable_python
 
 from ovdu.config import DEFAULT_MODEL, DEFAULT_UNLIKE
-from ovdu.data.catalogue import UNSORTED, Catalogue, Sample, Skipped
-from ovdu.data.messages import describe_skipped, warn_of_skipped
+from ovdu.data.catalogue import UNSORTED, Catalogue, Sample, Skipped, describe_skipped, warn_of_skipped
+from ovdu.data.listing import visible_files
 from ovdu.data.pictures import verify
-from ovdu.data.readers.sorted_manifest import PILES, SortedManifest, list_sorted, read_sorted
-from ovdu.data.readers.walk import visible_files
+from ovdu.data.readers.manifest import PSEUDO_LABELS, SortedManifest, list_sorted, read_sorted
 from ovdu.data.source import Source, read_catalogue
-from ovdu.data.split.choices import choose_forget
+from ovdu.data.split import choose_forget
 from ovdu.domain.classifier import Styles
-from ovdu.domain.manifest import manifest_text, read_places, read_words
-from ovdu.domain.piles import FORGET, RETAIN, Heap
-from ovdu.domain.sorter import LopsidedError, require_both_sides, sort_heap
-from ovdu.domain.words import Words, say_the_same
+from ovdu.domain.manifest import manifest_text, read_pseudo_labels, read_words
+from ovdu.domain.sorting import (
+    FORGET,
+    RETAIN,
+    OneSidedSortError,
+    SortedPictures,
+    require_both_sides,
+    sort_pictures,
+)
+from ovdu.domain.vocabulary import Words, are_same_phrases
 from ovdu.errors import OvduError
 from ovdu.evaluation.metrics import Figures
 from ovdu.files import leftovers, remove, write_together
@@ -32,7 +37,7 @@ from ovdu.methods.gate.ledger import ungated
 from ovdu.models.devices import choose_device
 from ovdu.models.loading import IN_MEMORY
 from ovdu.models.model import Model
-from ovdu.names import name_key, spelt_by
+from ovdu.names import matching_choices, name_key
 from ovdu.progress import note, recorded_warnings, warn
 from ovdu.report.review_page import render_review_page
 from ovdu.runs.folder import MANIFEST, REVIEW, held, is_as_sorted, refuse_other_files, writing_to
@@ -82,12 +87,12 @@ def sort(
         if not loaded.readout.has_one_embedding:
             note(f"'{loaded.name}' {loaded.readout.manner}, so {DEFAULT_MODEL} does the sorting.")
             loaded = load_model(DEFAULT_MODEL, device=device)
-        heap = sort_heap(loaded, samples, words)
+        heap = sort_pictures(loaded, samples, words)
         require_replaceable(target)
         write_sorted(target, heap, given)
     try:
         require_both_sides(heap)
-    except LopsidedError as error:
+    except OneSidedSortError as error:
         raise OvduError(f"{error} Look at {target / REVIEW}") from error
     return Sorted(
         manifest=target / MANIFEST,
@@ -105,7 +110,7 @@ class Handed(NamedTuple):
     catalogue: Catalogue
     """What the split is drawn from."""
     forget: tuple[str, ...]
-    heap: Heap
+    heap: SortedPictures
     name: str
     """The gate's."""
 
@@ -126,7 +131,7 @@ def hand_in(source: Source, settings: RunSettings, sorter: Callable[[], Model]) 
     """`--forget` names labelled domains where the data has them, and otherwise the gate."""
     source, named = source.replace(unsorted=True), "+".join(settings.forget)
     if manifest := read_sorted(source.location):
-        if name_key(named) in set(PILES) - {FORGET}:
+        if name_key(named) in set(PSEUDO_LABELS) - {FORGET}:
             raise OvduError(f"A manifest from sort forgets its pile '{FORGET}'. Leave out --forget.")
         heap, skipped = _read_heap(manifest, settings)
         forget, named = FORGET, "" if name_key(named) == FORGET else named
@@ -139,31 +144,31 @@ def hand_in(source: Source, settings: RunSettings, sorter: Callable[[], Model]) 
         samples, skipped = readable(catalogue)
         if not labelled:
             samples = [each.unsorted() for each in samples]
-        heap = sort_heap(sorter(), samples, words, labelled)
-        if all(place.sorted_by == "label" for place in heap.places.values()):
+        heap = sort_pictures(sorter(), samples, words, labelled)
+        if all(place.sorted_by == "label" for place in heap.labels.values()):
             warn_of_skipped(skipped)
             return Handed(source, catalogue, labelled, heap, "+".join(labelled))
         forget = named or "+".join(words.describe)
-        forget = FORGET if name_key(forget) in PILES else forget
+        forget = FORGET if name_key(forget) in PSEUDO_LABELS else forget
     require_both_sides(heap, _FEWEST_PER_SIDE)
-    if by_words := sum(place.sorted_by == "words" for place in heap.places.values()):
+    if by_words := sum(place.sorted_by == "words" for place in heap.labels.values()):
         note(
-            f"Words sorted {by_words} of the {len(heap.places)} pictures, so these figures measure agreement "
+            f"Words sorted {by_words} of the {len(heap.labels)} pictures, so these figures measure agreement "
             "with the words' own answers, and not with true labels."
         )
     name = named or "+".join(heap.words.describe if heap.words else (FORGET,))
     return Handed(source, heap.as_domains(forget, skipped), (forget,), heap, name)
 
 
-def _read_heap(manifest: SortedManifest, settings: RunSettings) -> tuple[Heap, list[Skipped]]:
+def _read_heap(manifest: SortedManifest, settings: RunSettings) -> tuple[SortedPictures, list[Skipped]]:
     words = read_words(manifest)
     _require_same_words(manifest, words, settings)
     if manifest.other_columns:
         note(f"The piles are those of the column domain. Not read: {', '.join(manifest.other_columns)}.")
     catalogue, lines = list_sorted(manifest)
     samples, skipped = readable(catalogue)
-    places = read_places(manifest, {sample: lines[sample.name] for sample in samples})
-    return Heap(places, words, is_from_manifest=True), skipped
+    places = read_pseudo_labels(manifest, {sample: lines[sample.name] for sample in samples})
+    return SortedPictures(places, words, is_from_manifest=True), skipped
 
 
 def _require_same_words(manifest: SortedManifest, words: Words | None, settings: RunSettings) -> None:
@@ -173,7 +178,7 @@ def _require_same_words(manifest: SortedManifest, words: Words | None, settings:
     )
     for key, given in (("describe", settings.describe), ("unlike", settings.unlike if has_unlike else ())):
         own = getattr(words, key, ())
-        if given and not say_the_same(given, own):
+        if given and not are_same_phrases(given, own):
             by = f"by --{key} {','.join(own)}" if own else "by words that it does not name"
             raise OvduError(
                 f"{manifest.path} is already sorted, {by}, so --{key} {','.join(given)} would move no "
@@ -188,7 +193,7 @@ def _is_plain_heap(source: Source, settings: RunSettings) -> bool:
     folders = dict(visible_files(Path(source.location), []))
     if any(name.endswith((".parquet", ".arrow")) for names in folders.values() for name in names):
         return False
-    if spelt_by(settings.forget, (folder.name for folder in list(folders)[1:])):
+    if matching_choices(settings.forget, (folder.name for folder in list(folders)[1:])):
         return False
     if settings.forget and len(folders) > 1:
         warn(f"No folder is called '{settings.forget[0]}', so words alone sort the pictures.")
@@ -197,8 +202,8 @@ def _is_plain_heap(source: Source, settings: RunSettings) -> bool:
 
 def _labelled_domains(catalogue: Catalogue, settings: RunSettings) -> tuple[str, ...]:
     domains = [name for name in catalogue.domains if name != UNSORTED]
-    forget = settings.forget or spelt_by([FORGET], domains)
-    if not (forget and domains) or (len(catalogue.domains) == 1 and not spelt_by(forget, domains)):
+    forget = settings.forget or matching_choices([FORGET], domains)
+    if not (forget and domains) or (len(catalogue.domains) == 1 and not matching_choices(forget, domains)):
         return ()
     return choose_forget(catalogue.domains if len(domains) > 1 else (*domains, RETAIN), forget)
 
@@ -215,7 +220,7 @@ def require_replaceable(folder: Path) -> None:
             )
 
 
-def write_sorted(folder: Path, heap: Heap, given: Mapping[str, Any]) -> None:
+def write_sorted(folder: Path, heap: SortedPictures, given: Mapping[str, Any]) -> None:
     """`given` are the user's settings, which the page obeys and its command repeats."""
     manifest = manifest_text(heap).encode()
     sha256, with_pictures = hashlib.sha256(manifest).hexdigest(), given.get("page_pictures", True)
@@ -225,7 +230,7 @@ def write_sorted(folder: Path, heap: Heap, given: Mapping[str, Any]) -> None:
         write_together({folder / MANIFEST: manifest, folder / REVIEW: page})
 
 
-def write_beside(run: Path, heap: Heap, given: Mapping[str, Any]) -> Path:
+def write_beside(run: Path, heap: SortedPictures, given: Mapping[str, Any]) -> Path:
     """The sort of a run that fails, and so leaves nothing itself. Returns the page."""
     for number in itertools.count(1):
         folder = run.with_name(f"{run.name}-review{number if number > 1 else ''}")

@@ -11,7 +11,7 @@ from ovdu.commands.execution import execute, save
 from ovdu.commands.job import draw_job, require_fit
 from ovdu.commands.sort import write_beside, write_sorted
 from ovdu.config import parse_names, unset_if_none
-from ovdu.domain.sorter import LopsidedError
+from ovdu.domain.sorting import OneSidedSortError
 from ovdu.errors import OvduError
 from ovdu.files import read_toml
 from ovdu.methods.gate.method import InseparableError
@@ -73,7 +73,7 @@ def unlearn(
     with claimed(folder, _inputs(request)):
         try:
             job = draw_job(request, load=lambda: models()[1])
-        except LopsidedError as error:
+        except OneSidedSortError as error:
             page = write_beside(folder, error.heap, _given(request, values))
             raise OvduError(f"{error} Look at {page}") from error
         base, start = models()

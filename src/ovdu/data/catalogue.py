@@ -10,8 +10,9 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Literal, Protocol, TypeVar
 
-from ovdu.errors import OvduError
+from ovdu.errors import OvduError, a_few
 from ovdu.names import as_words, cell_key, name_key
+from ovdu.progress import warn
 
 T = TypeVar("T")
 
@@ -159,3 +160,17 @@ def _commonest_spellings(names: Iterable[str]) -> dict[str, str]:
     commonest_last = sorted(counts, key=lambda name: (counts[name], name))
     by_key = {cell_key(name): unicodedata.normalize("NFC", name) for name in commonest_last}
     return {name: by_key[cell_key(name)] for name in counts}
+
+
+def describe_skipped(skipped: Sequence[Skipped]) -> str:
+    return a_few([f"{entry.path}: {entry.reason}" for entry in skipped])
+
+
+def no_pictures(folder: Path, skipped: Sequence[Skipped]) -> OvduError:
+    others = f" that can be read ({describe_skipped(skipped)})" if skipped else ""
+    return OvduError(f"{folder} holds no pictures{others}. Check the path.")
+
+
+def warn_of_skipped(skipped: Sequence[Skipped]) -> None:
+    if skipped:
+        warn(f"Skipped files ({len(skipped)}): {describe_skipped(skipped)}.")

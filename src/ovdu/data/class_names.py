@@ -7,13 +7,12 @@ from dataclasses import replace
 from pathlib import Path
 
 from ovdu.data.catalogue import Catalogue
-from ovdu.data.messages import a_few, warn_of
-from ovdu.data.readers.delimited import DELIMITERS, delimited_rows, find_header
-from ovdu.data.readers.layout import is_wnid
-from ovdu.errors import OvduError, import_extra
+from ovdu.data.readers.folders import is_wnid
+from ovdu.data.readers.rows import DELIMITERS, delimited_rows, find_header
+from ovdu.errors import OvduError, a_few, import_extra
 from ovdu.files import read_text
 from ovdu.names import cell_key, name_key
-from ovdu.progress import note
+from ovdu.progress import note, warn_of
 
 # The name is the rest of the line, since it may hold commas.
 _SEPARATED = re.compile(r'(?P<label>"[^"]+" *|[^,;\t|=:]+)[,;\t|=:](?P<name>.*)')

@@ -10,8 +10,8 @@ from pydantic import BaseModel, ConfigDict
 from ovdu.data.catalogue import Sample, Skipped
 from ovdu.data.copies import copy_groups
 from ovdu.data.pictures import verify
+from ovdu.data.sampling import missing_cells
 from ovdu.data.source import Source, read_catalogue
-from ovdu.data.split.cells import missing_cells
 from ovdu.progress import recorded_warnings
 
 

@@ -6,6 +6,7 @@ import math
 import os
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass, field
 from itertools import islice
 from pathlib import Path
 from typing import TypeVar
@@ -13,10 +14,8 @@ from typing import TypeVar
 import numpy as np
 from PIL import Image, ImageOps, UnidentifiedImageError
 
-from ovdu.data.catalogue import Picture, Sample, Skipped
-from ovdu.data.formats import FORMATS, MAX_PIXELS, why_no_picture, why_unknown
-from ovdu.data.messages import describe_skipped, no_pictures, warn_of_skipped
-from ovdu.data.readers.walk import picture_files
+from ovdu.data.catalogue import Picture, Sample, Skipped, describe_skipped, no_pictures, warn_of_skipped
+from ovdu.data.listing import FORMATS, MAX_PIXELS, picture_files, why_no_picture, why_unknown
 from ovdu.errors import OvduError, detail
 from ovdu.names import require_utf8
 from ovdu.progress import track
@@ -203,3 +202,22 @@ def require_readable(
             f"Cannot read every picture ({describe_skipped(unreadable)}). Replace those, or leave them out."
         )
     return (Sample(loose_picture(Path(each[_HASH_LENGTH:])), each[:_HASH_LENGTH]) for each in found)
+
+
+@dataclass(frozen=True)
+class _InMemory:
+    name: str
+    data: bytes = field(repr=False)
+
+    def read_bytes(self) -> bytes:
+        return self.data
+
+    def __str__(self) -> str:
+        return self.name
+
+
+def as_sample(image: Image.Image, name: str = "", domain: str = "") -> Sample:
+    file = io.BytesIO()
+    image.save(file, "JPEG", quality=92)
+    picture = Picture(name, domain, None, None, _InMemory(name, file.getvalue()))
+    return Sample(picture, hashlib.sha256(file.getvalue()).hexdigest())

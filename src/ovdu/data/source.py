@@ -10,19 +10,15 @@ from typing import Any, Literal, Self
 from pydantic import Field, model_validator
 
 from ovdu.config import Settings
-from ovdu.data.catalogue import Catalogue, Skipped
+from ovdu.data.catalogue import Catalogue, Skipped, describe_skipped, no_pictures
 from ovdu.data.class_names import name_classes
-from ovdu.data.formats import ARCHIVE
-from ovdu.data.messages import a_few, describe_skipped, no_pictures
+from ovdu.data.listing import ARCHIVE, Tree, scan_tree
 from ovdu.data.readers import tables
-from ovdu.data.readers.columns import NO_COLUMN, ROLE_NAMES, SIDES, NoPicturesError
-from ovdu.data.readers.folders import read_domain_folders, read_tree
-from ovdu.data.readers.layout import Layout
+from ovdu.data.readers.folders import Layout, read_domain_folders, read_tree
 from ovdu.data.readers.list_files import find_lists, read_lists
-from ovdu.data.readers.manifest import MANIFEST_SUFFIXES, read_manifest
-from ovdu.data.readers.sorted_manifest import list_sorted, read_sorted
-from ovdu.data.readers.walk import Tree, scan_tree
-from ovdu.errors import OvduError, unknown
+from ovdu.data.readers.manifest import MANIFEST_SUFFIXES, list_sorted, read_manifest, read_sorted
+from ovdu.data.readers.rows import NO_COLUMN, ROLE_NAMES, SIDES, NoPicturesError
+from ovdu.errors import OvduError, a_few, unknown
 from ovdu.names import loose_key, name_key
 
 _FILE_SUFFIXES = (*MANIFEST_SUFFIXES, ".txt", ".parquet")

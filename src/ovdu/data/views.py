@@ -3,8 +3,9 @@
 import io
 from collections.abc import Callable
 from dataclasses import dataclass, replace
+from random import Random
 
-from PIL import Image, ImageOps
+from PIL import Image, ImageEnhance, ImageOps
 
 _JPEG_QUALITY = 30
 _SHRUNK_SIDE = 96
@@ -42,3 +43,27 @@ RECOMPRESSED = View(f"JPEG at quality {_JPEG_QUALITY}", recompress)
 SHRUNK = View(f"shrunk to {_SHRUNK_SIDE} pixels", _shrink)
 MIRRORED = View("mirrored", ImageOps.mirror)
 GREYSCALE = View("greyscale", lambda image: image.convert("L").convert("RGB"))
+
+
+_SCENE_SIDE = 448
+_SIDES = 0.25, 0.65
+"""The insert's, as a share of the scene's."""
+_TILT_DEGREES = 12
+
+
+def pasted(insert: Image.Image, scene: Image.Image, chance: Random) -> tuple[Image.Image, Image.Image]:
+    """The scene, made square, with the insert somewhere in it; and the mask of where that is."""
+    side = int(_SCENE_SIDE * chance.uniform(*_SIDES))
+    board = ImageOps.fit(insert, (side, int(side * chance.uniform(0.8, 1.1))))
+    board = ImageEnhance.Brightness(board).enhance(chance.choice((1, chance.uniform(0.65, 1))))
+    tilt = chance.choice((0, chance.uniform(-_TILT_DEGREES, _TILT_DEGREES)))
+    board = board.convert("RGBA").rotate(tilt, Image.Resampling.BICUBIC, expand=True)
+    layer, square = (
+        Image.new("RGBA", (_SCENE_SIDE, _SCENE_SIDE)),
+        ImageOps.fit(scene, (_SCENE_SIDE, _SCENE_SIDE)),
+    )
+    layer.paste(
+        board, (chance.randint(0, _SCENE_SIDE - board.width), chance.randint(0, _SCENE_SIDE - board.height))
+    )
+    square.paste(layer, mask=layer)
+    return recompress(square, chance.randint(40, 95)), layer.getchannel("A")

@@ -15,7 +15,7 @@ from typing import Self
 import torch
 from torch import Tensor
 
-from ovdu.data.ordinary import KINDS
+from ovdu.data.builtin import KINDS
 from ovdu.domain.vocabulary import STYLES, Vocabulary, families_of, too_general, with_families
 from ovdu.evaluation.metrics import Figures
 

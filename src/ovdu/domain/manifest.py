@@ -9,23 +9,23 @@ from pathlib import Path
 
 from ovdu.config import DEFAULT_UNLIKE
 from ovdu.data.catalogue import Sample
-from ovdu.data.readers.sorted_manifest import COLUMNS, SortedManifest
-from ovdu.domain.piles import SIDES, Heap, Place, pile_of
-from ovdu.domain.words import Words
+from ovdu.data.readers.manifest import COLUMNS, SortedManifest
+from ovdu.domain.sorting import SIDES, PseudoLabel, SortedPictures, label_for_score
+from ovdu.domain.vocabulary import Words
 from ovdu.errors import OvduError
 from ovdu.files import as_cell
 from ovdu.names import name_key
 
 
-def manifest_row(heap: Heap, sample: Sample) -> tuple[str | float, ...]:
+def manifest_row(heap: SortedPictures, sample: Sample) -> tuple[str | float, ...]:
     """Paths are absolute: a browser saves to its own folder, and no spreadsheet takes one for a formula."""
-    place, words = heap.places[sample], (heap.words.describe, heap.words.unlike) if heap.words else ((), ())
+    place, words = heap.labels[sample], (heap.words.describe, heap.words.unlike) if heap.words else ((), ())
     path = Path(sample.picture.location).as_posix()
     texts = *map(",".join, words), place.style
-    return path, place.pile, place.score, place.sorted_by, *map(as_cell, texts)
+    return path, place.label, place.score, place.sorted_by, *map(as_cell, texts)
 
 
-def manifest_text(heap: Heap) -> str:
+def manifest_text(heap: SortedPictures) -> str:
     file = io.StringIO()
     csv.writer(file).writerows([COLUMNS, *(manifest_row(heap, each) for each in heap.most_doubtful_first())])
     return file.getvalue()
@@ -46,7 +46,7 @@ def read_words(manifest: SortedManifest) -> Words | None:
     return Words.parse({"describe": describe, "unlike": phrases("unlike") or DEFAULT_UNLIKE})
 
 
-def read_places(manifest: SortedManifest, lines: Mapping[Sample, int]) -> dict[Sample, Place]:
+def read_pseudo_labels(manifest: SortedManifest, lines: Mapping[Sample, int]) -> dict[Sample, PseudoLabel]:
     """A correction holds for every copy of its picture, since no model can tell them apart."""
     places = {
         sample: _place(sample.domain, manifest.rows[line], f"{manifest.path}, line {line}")
@@ -54,20 +54,20 @@ def read_places(manifest: SortedManifest, lines: Mapping[Sample, int]) -> dict[S
     }
     corrected: dict[str, Sample] = {}
     for sample, place in places.items():
-        if place.sorted_by == "user" and SIDES[place.pile]:
+        if place.sorted_by == "user" and SIDES[place.label]:
             first = corrected.setdefault(sample.sha256, sample)
-            if first.domain != place.pile:
+            if first.domain != place.label:
                 raise OvduError(
                     f"{manifest.path}, lines {lines[first]} and {lines[sample]}, move copies of one picture "
-                    f"to {first.domain} and to {place.pile}. Give both the same pile."
+                    f"to {first.domain} and to {place.label}. Give both the same pile."
                 )
     for sample, place in places.items():
         if moved := corrected.get(sample.sha256):
-            places[sample] = replace(place, pile=moved.domain, sorted_by="user")
+            places[sample] = replace(place, label=moved.domain, sorted_by="user")
     return places
 
 
-def _place(pile: str, row: Mapping[str, str], where: str) -> Place:
+def _place(pile: str, row: Mapping[str, str], where: str) -> PseudoLabel:
     """A pile that the score would not give was chosen by a person, in the page or in a spreadsheet."""
     sorted_by, written = name_key(row.get("sorted_by", "")), row.get("score", "").strip()
     try:
@@ -78,7 +78,7 @@ def _place(pile: str, row: Mapping[str, str], where: str) -> Place:
         raise OvduError(f"{where}: the score '{written}' is not a number. Correct it, or leave it empty.")
     style = " ".join(row.get("style", "").strip().removeprefix("'").split())
     if sorted_by == "user":
-        return Place(pile, score, "user", style)
+        return PseudoLabel(pile, score, "user", style)
     if sorted_by == "label" or not written:
-        return Place(pile, score, "label", style)
-    return Place(pile, score, "words" if pile == pile_of(score) else "user", style)
+        return PseudoLabel(pile, score, "label", style)
+    return PseudoLabel(pile, score, "words" if pile == label_for_score(score) else "user", style)

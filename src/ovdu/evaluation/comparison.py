@@ -11,8 +11,7 @@ from torch import Tensor
 
 from ovdu.data.catalogue import Catalogue, Sample
 from ovdu.data.source import Source, read_catalogue
-from ovdu.data.split.choices import require_rivals
-from ovdu.data.split.drawing import Split, draw_test
+from ovdu.data.split import Split, draw_test, require_two_classes
 from ovdu.errors import OvduError
 from ovdu.evaluation.embedding import embed_with_each, outputs
 from ovdu.evaluation.metrics import CONFIDENT_ABOVE, ErrorRates, Figures, Scores, cosines, score
@@ -123,7 +122,7 @@ def draw_general(
         raise OvduError(
             f"--general {location} has no classes to score. Give <class>/ folders or a labelled set."
         )
-    require_rivals(catalogue.classes)
+    require_two_classes(catalogue.classes)
     drawn, _ = draw_test(catalogue, per_cell="all", limit=most)
     samples = tuple(sample for sample in drawn if sample.sha256 not in trained_on)
     if not samples:

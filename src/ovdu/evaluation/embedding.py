@@ -86,9 +86,7 @@ def read_tokens(
     def deepest_start(sample: Sample) -> _Start:
         for start in range(depth, PIXELS, -1):
             if entry := cache.get(cache_key(keys[start], sample, view)):
-                return _Start(
-                    sample, start, Tokens(entry["tokens"], entry.get("mask"), (len(entry["tokens"]),))
-                )
+                return _Start(sample, start, Tokens(entry["tokens"], (len(entry["tokens"]),)))
         pixels = model.library.preprocess(view.apply(load(sample, drop_alpha=view.drops_alpha)))
         if view.tile is not None:
             pixels = Tokens.of(pixels.values[view.tile % len(pixels.values), None])
@@ -104,10 +102,9 @@ def read_tokens(
             inputs = Tokens.join([batch[place].tokens for place in places]).to(device)
             found.update(zip(places, model.advance(inputs, start, depth).split(), strict=True))
         for place, item in enumerate(batch):
-            values, mask = found[place].values, found[place].mask
+            values = found[place].values
             if keep and item.depth < depth and cache.has_room_for(len(samples) * values.nbytes):
-                entry = {"tokens": values} if mask is None else {"tokens": values, "mask": mask}
-                cache.put(cache_key(keys[depth], item.sample, view), entry)
+                cache.put(cache_key(keys[depth], item.sample, view), {"tokens": values})
         return list(read(Tokens.join([found[place] for place in range(len(batch))])))
 
     size, cores = batch_size(model), torch.get_num_threads()

@@ -13,8 +13,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from ovdu.data.builtin import held_out_pictures
 from ovdu.data.catalogue import Sample
-from ovdu.data.ordinary import held_out_pictures
 from ovdu.data.pictures import is_transparent
 from ovdu.data.views import ORIGINAL, WITHOUT_ALPHA, View
 from ovdu.errors import OvduError

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from ovdu.cache import content_key, shared_cache
 from ovdu.data.catalogue import Sample
-from ovdu.data.formats import FORMATS
+from ovdu.data.listing import FORMATS
 from ovdu.data.pictures import load
 from ovdu.data.views import ORIGINAL, View
 from ovdu.evaluation.embedding import batch_size, batched, output_key, outputs
@@ -84,7 +84,7 @@ SHORT_ANSWER = 20
 
 def replies(model: Model, samples: Sequence[Sample], questions: Iterable[str], longest: int) -> list[str]:
     """To one question about each picture, in at most `longest` tokens. `questions` may be endless."""
-    speaker, prompter, found = model.language.speaker, model.language.prompter, []
+    speaker, prompter, found = model.language.language_model, model.language.prompter, []
     for sample, question in zip(track(samples, "Asking about pictures"), questions, strict=False):
 
         def reply(features: Tensor, size: Size | None, question: str = question) -> Tensor:

@@ -7,13 +7,14 @@ from pathlib import Path
 from typing import Any, Self
 
 import safetensors.torch
+import torch
 from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
 from ovdu.errors import OvduError
 from ovdu.files import require_known_version, write_atomically
-from ovdu.models.differences import differences, prefixed, restored, under
 from ovdu.models.model import Model
+from ovdu.models.parts import Weights
 from ovdu.models.prompts import prompted
 
 FORMAT_VERSION = 2
@@ -105,3 +106,35 @@ def undo_saved_edit(path: Path, edited: Model) -> Model:
 
 def _added_blocks(metadata: Mapping[str, str]) -> range:
     return range(*json.loads(metadata.get("added_blocks", "[0]")))
+
+
+def differences(tensors: Weights, others: Weights) -> dict[str, Tensor]:
+    """Each tensor's changed positions and values, or all of it where that is less."""
+    stored: dict[str, Tensor] = {}
+    for name, tensor in tensors.items():
+        # As integers, so that a zero which only changed its sign counts too.
+        changed = (tensor.view(torch.int32) != others[name].view(torch.int32)).flatten().nonzero()[:, 0]
+        if 2 * len(changed) < tensor.numel():
+            stored |= {f"index/{name}": changed.int(), f"value/{name}": tensor.flatten()[changed]}
+        else:
+            stored[f"whole/{name}"] = tensor
+    return stored
+
+
+def restored(stored: Weights, others: Weights) -> dict[str, Tensor]:
+    """The inverse of `differences`, on the CPU."""
+    patched = {
+        name: others[name].cpu().put(places.long(), stored[f"value/{name}"])
+        for name, places in under("index", stored).items()
+    }
+    return patched | under("whole", stored)
+
+
+def under(prefix: str, tensors: Weights) -> dict[str, Tensor]:
+    """The tensors whose names start with `prefix/`, by the rest of their names."""
+    start = f"{prefix}/"
+    return {name.removeprefix(start): tensor for name, tensor in tensors.items() if name.startswith(start)}
+
+
+def prefixed(prefix: str, tensors: Weights) -> dict[str, Tensor]:
+    return {f"{prefix}/{name}": tensor for name, tensor in tensors.items()}

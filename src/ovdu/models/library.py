@@ -1,6 +1,8 @@
-"""What an adapter to transformers or open_clip provides."""
+"""A library's model with more blocks in its tower, or fewer."""
 
-from collections.abc import Callable, Collection
+import copy
+from collections.abc import Callable, Collection, Sequence
+from itertools import chain
 from pathlib import Path
 from typing import Any, Protocol, Self
 
@@ -9,12 +11,35 @@ from PIL import Image
 from torch import nn
 
 from ovdu.errors import OvduError
-from ovdu.models.families.names import Scope
+from ovdu.models.families import Scope
 from ovdu.models.parts import Weights
 from ovdu.models.readout import Readout
-from ovdu.models.rearranging import Order
 from ovdu.models.tokens import Tokens
 from ovdu.models.tower import Tower
+
+Order = Sequence[int | None]
+"""For each block of the new tower: its index in the old one, or None for a new block."""
+
+
+def rearranged(native: nn.Module, path: str, order: Order) -> Any:
+    """A copy that shares its tensors, with the list of blocks at `path` in that order.
+
+    A new block is all zeros, and so adds nothing to the stream.
+    """
+    shared = {id(tensor): tensor for tensor in chain(native.parameters(), native.buffers())}
+    result = copy.deepcopy(native, shared)
+    blocks: Any = result.get_submodule(path)
+    chosen = [_zeroed(blocks[0]) if index is None else blocks[index] for index in order]
+    del blocks[:]
+    blocks.extend(chosen)
+    return result
+
+
+def _zeroed(block: nn.Module) -> nn.Module:
+    new = copy.deepcopy(block)
+    for tensor in new.parameters():
+        tensor.detach().zero_()
+    return new
 
 
 class Library(Protocol):

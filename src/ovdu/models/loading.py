@@ -1,29 +1,38 @@
 """From a hub id, a folder, an open_clip name or a module in memory to a `Model`."""
 
 import copy
+import pickle
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+import torch
+from huggingface_hub.errors import (
+    GatedRepoError,
+    HfHubHTTPError,
+    LocalEntryNotFoundError,
+    RepositoryNotFoundError,
+)
 from torch import nn
 
-from ovdu.errors import OvduError, import_extra
+from ovdu.errors import OvduError, causes, detail, import_extra, refused_path
 from ovdu.files import read_json, refuse_placeholders
 from ovdu.models.devices import SMALLER_MODEL, choose_device, explaining_memory
-from ovdu.models.guards import loading
-from ovdu.models.hub import SETTINGS, folder_of
-from ovdu.models.library import Library, unmerged_adapter, unsupported
-from ovdu.models.model import Model
-from ovdu.models.proof import require_working
-from ovdu.models.weight_files import (
+from ovdu.models.hub import (
     OF_OPEN_CLIP,
+    SETTINGS,
     file_and_tag,
+    folder_of,
     folder_with_weights,
     refuse_other_formats,
     require_tensor_files,
 )
+from ovdu.models.library import Library, unmerged_adapter, unsupported
+from ovdu.models.model import Model
+from ovdu.models.self_test import require_working
 from ovdu.progress import recorded_warnings, warn, working
 
 IN_MEMORY = "(in memory)"
@@ -131,7 +140,7 @@ def adopt(
         elif not hasattr(native, "config"):
             raise unsupported(type(module).__name__, "it is neither from transformers nor from open_clip")
         else:
-            from ovdu.models.processor_files import load_processor
+            from ovdu.models.hub import load_processor
             from ovdu.models.transformers_library import kind_of, wrap
 
             kind_of(origin or IN_MEMORY, native.config.to_dict())
@@ -174,3 +183,71 @@ def _proven(model: Model) -> Model:
     with working("Trying the model"), loading(model.name):
         require_working(model)
     return replace(model, known_digests=model.digests)
+
+
+_LOG_IN = "run `hf auth login` or set HF_TOKEN"
+_OF_THE_NETWORK = ConnectionError, TimeoutError, LocalEntryNotFoundError, HfHubHTTPError
+
+
+@contextmanager
+def quietly() -> Iterator[None]:
+    """Hold back transformers' own notes and progress bars."""
+    from transformers.utils import logging
+
+    verbosity, had_bars = logging.get_verbosity(), logging.is_progress_bar_enabled()
+    logging.set_verbosity_error()
+    logging.disable_progress_bar()
+    try:
+        yield
+    finally:
+        logging.set_verbosity(verbosity)
+        if had_bars:
+            logging.enable_progress_bar()
+
+
+@contextmanager
+def loading(name: str) -> Iterator[None]:
+    """Load quietly, without touching the global generator, and explain a failure."""
+    try:
+        with quietly(), torch.random.fork_rng(devices=[]), explaining_memory(SMALLER_MODEL):
+            yield
+    except OvduError:
+        raise
+    except GatedRepoError as error:
+        raise OvduError(
+            f"The model '{name}' needs a login. Accept its terms on its page on the hub, and then {_LOG_IN}."
+        ) from error
+    except RepositoryNotFoundError as error:
+        raise OvduError(
+            f"There is no folder '{name}', and the hub shows no such model. Check the name. A private model "
+            f"needs a login: {_LOG_IN}."
+        ) from error
+    except Exception as error:  # the hub, safetensors and both libraries each raise their own types
+        if "trust_remote_code" in str(error):
+            raise unsupported(name, "it needs code of its own, which ovdu never runs") from error
+        raise OvduError(f"Cannot load the model '{name}': {_explanation(error)}") from error
+
+
+def _explanation(error: Exception) -> str:
+    if refusal := refused_path(error):
+        return (
+            f"the system refuses {refusal}. Check its permissions. Downloads go to a cache in the home "
+            "folder, and HF_HOME moves that."
+        )
+    if any(isinstance(each, pickle.UnpicklingError) for each in causes(error)):
+        found = re.search(r"GLOBAL (\S+)", str(error))
+        return (
+            f"its weights file is damaged or holds more than tensors{f' ({found[1]})' if found else ''}, and "
+            "ovdu runs no code from a model. Use the same weights as a .safetensors file."
+        )
+    if any(map(_is_of_the_network, causes(error))):
+        return (
+            f"{detail(error)}\nCheck the name. A hub model needs the network once: after a broken download, "
+            "run the command again."
+        )
+    return detail(error)
+
+
+def _is_of_the_network(error: BaseException) -> bool:
+    from_a_client = type(error).__module__.startswith(("http", "urllib", "requests", "ssl"))
+    return from_a_client or isinstance(error, _OF_THE_NETWORK)

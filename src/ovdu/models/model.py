@@ -14,10 +14,9 @@ from torch import Tensor
 from ovdu.cache import content_key
 from ovdu.errors import OvduError
 from ovdu.models.generative.readout import LanguageReadout
-from ovdu.models.library import Library
+from ovdu.models.library import Library, Order
 from ovdu.models.parts import Weights
 from ovdu.models.readout import Readout, TextReadout
-from ovdu.models.rearranging import Order
 from ovdu.models.tokens import Tokens
 from ovdu.models.tower import PIXELS, Pooled, Tower
 

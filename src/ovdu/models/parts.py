@@ -3,13 +3,17 @@
 They hold no tensors. So one description serves the base model, every edit of it and per-picture gradients.
 """
 
-from collections.abc import Callable, Iterator, Mapping
+import copy
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, fields
 from functools import cached_property
+from itertools import chain
+from typing import Any
 
 import torch
 import torch.nn.functional as F
-from torch import Tensor
+from torch import Tensor, nn
+from torch.func import functional_call
 
 Weights = Mapping[str, Tensor]
 
@@ -77,14 +81,13 @@ class Attention(Part):
     output: Linear
     heads: int
 
-    def mixed(self, weights: Weights, inputs: Tensor, mask: Tensor | None = None) -> Tensor:
+    def mixed(self, weights: Weights, inputs: Tensor) -> Tensor:
         """All heads' outputs side by side, before the output layer."""
         query, key, value = (
             layer(weights, inputs).unflatten(-1, (self.heads, -1)).transpose(1, 2)
             for layer in (self.query, self.key, self.value)
         )
-        visible = None if mask is None else mask[:, None, None]
-        return F.scaled_dot_product_attention(query, key, value, visible).transpose(1, 2).flatten(2)
+        return F.scaled_dot_product_attention(query, key, value).transpose(1, 2).flatten(2)
 
     def for_one_token(self, weights: Weights, asker: Tensor, context: Tensor) -> Tensor:
         return self.for_few_tokens(weights, asker[:, None], context)[:, 0]
@@ -119,3 +122,42 @@ class Mlp(Part):
 
     def hidden(self, weights: Weights, stream: Tensor) -> Tensor:
         return self.activation(self.up(weights, self.norm(weights, stream)))
+
+
+Call = Callable[[Any, Tensor], Tensor]
+"""(module, values) → values."""
+
+
+class NativeModule:
+    """`prefix` is what the module's tensors are named under in the whole model."""
+
+    def __init__(self, module: nn.Module, prefix: str, call: Call) -> None:
+        self._module, self.prefix, self._call = module, prefix, call
+        self._idle: list[nn.Module] = []
+
+    def __repr__(self) -> str:
+        """Enters cache keys."""
+        return repr(self._module)
+
+    def __call__(self, weights: Weights, names: Iterable[str], values: Tensor) -> Tensor:
+        # A call swaps the module's tensors while it lasts, so each thread needs a shell of its own.
+        try:
+            shell = self._idle.pop()
+        except IndexError:
+            shell = _Shell(self._module, self._call)
+        own = {f"module.{name.removeprefix(self.prefix)}": weights[name] for name in names}
+        result: Tensor = functional_call(shell, own, (values,), tie_weights=False)
+        self._idle.append(shell)
+        return result
+
+
+class _Shell(nn.Module):
+    """A copy of a module that shares its tensors."""
+
+    def __init__(self, module: nn.Module, call: Call) -> None:
+        super().__init__()
+        shared = {id(tensor): tensor for tensor in chain(module.parameters(), module.buffers())}
+        self.module, self._call = copy.deepcopy(module, shared), call
+
+    def forward(self, values: Tensor) -> Tensor:
+        return self._call(self.module, values)

@@ -3,12 +3,10 @@
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-import torch
 from torch import Tensor
 
 from ovdu.errors import OvduError
-from ovdu.models.borrowed import Borrowed
-from ovdu.models.parts import Attention, Linear, Mlp, Norm, Part, Weights
+from ovdu.models.parts import Attention, Linear, Mlp, NativeModule, Norm, Part, Weights
 from ovdu.models.tokens import Tokens
 
 PIXELS = -1
@@ -17,7 +15,7 @@ PIXELS = -1
 
 @dataclass(frozen=True)
 class Stem(Part):
-    module: Borrowed = field(repr=False)
+    module: NativeModule = field(repr=False)
     """Kept out of cache keys: it may hold the blocks too, whose number changes nothing in the stem."""
     patches: Linear
     positions: str
@@ -26,25 +24,22 @@ class Stem(Part):
 
     def __call__(self, weights: Weights, pixels: Tokens) -> Tokens:
         # The convolution's output is transposed, and every residual sum would keep that slow layout.
-        return pixels.holding(self.module(weights, self.names, pixels.values, pixels.mask).contiguous())
+        return pixels.holding(self.module(weights, self.names, pixels.values).contiguous())
 
 
 @dataclass(frozen=True)
 class Block(Part):
-    module: Borrowed
+    module: NativeModule
     norm: Norm
     attention: Attention
     mlp: Mlp
 
     def __call__(self, weights: Weights, tokens: Tokens) -> Tokens:
-        values, mask = tokens.values, tokens.mask
-        # Added to the scores: the one form that every attention kernel takes.
-        bias = None if mask is None else torch.where(mask, 0, -torch.inf).to(values.dtype)[:, None, None]
-        return tokens.holding(self.module(weights, self.names, values, bias))
+        return tokens.holding(self.module(weights, self.names, tokens.values))
 
-    def attend(self, weights: Weights, stream: Tensor, mask: Tensor | None = None) -> tuple[Tensor, Tensor]:
+    def attend(self, weights: Weights, stream: Tensor) -> tuple[Tensor, Tensor]:
         """The heads' outputs side by side, and the stream that then enters the MLP."""
-        mixed = self.attention.mixed(weights, self.norm(weights, stream), mask)
+        mixed = self.attention.mixed(weights, self.norm(weights, stream))
         return mixed, stream + self.attention.output(weights, mixed)
 
 

@@ -17,21 +17,30 @@ from transformers import (
 
 from ovdu.errors import OvduError
 from ovdu.models.boxes import BoxReadout
-from ovdu.models.families import clip, generative, owl, siglip
+from ovdu.models.families import (
+    GENERATIVE_FAMILIES,
+    clip_in_transformers,
+    owl_in_transformers,
+    siglip_in_transformers,
+)
 from ovdu.models.generative.library import GenerativeLibrary, require_editable
-from ovdu.models.library import Library, describe, unsupported, without_text_tower
+from ovdu.models.hub import (
+    OF_TRANSFORMERS,
+    folder_with_weights,
+    load_processor,
+    refuse_unfitting_tensors,
+    save_processor,
+)
+from ovdu.models.library import Library, Order, describe, rearranged, unsupported, without_text_tower
 from ovdu.models.parts import Weights
-from ovdu.models.processor_files import load_processor, save_processor
 from ovdu.models.readout import Readout, TextReadout
-from ovdu.models.rearranging import Order, rearranged
 from ovdu.models.tokens import Tokens
-from ovdu.models.weight_files import OF_TRANSFORMERS, folder_with_weights, refuse_unfitting_tensors
 
 _DETECTORS = ("owlvit", "owlv2")
 _FAMILIES = {
-    "clip": clip.in_transformers,
-    "siglip": siglip.in_transformers,
-    **dict.fromkeys(_DETECTORS, owl.in_transformers),
+    "clip": clip_in_transformers,
+    "siglip": siglip_in_transformers,
+    **dict.fromkeys(_DETECTORS, owl_in_transformers),
 }
 
 
@@ -112,7 +121,7 @@ def load(name: str, commit: str | None, folder: Path, config: dict[str, Any]) ->
 
 def wrap(native: Any, processor: Any, folder: Path | None = None) -> Library:
     """`native` may change its type. `folder` holds the files that it was loaded from."""
-    if native.config.model_type in generative.FAMILIES:
+    if native.config.model_type in GENERATIVE_FAMILIES:
         return GenerativeLibrary(native, processor, folder)
     return TransformersLibrary(native.float(), processor, folder)
 
@@ -128,13 +137,13 @@ def kind_of(name: str, config: dict[str, Any]) -> Any:
             f"({config['mm_vision_tower']}), and so would not use an edited one. Use its conversion to "
             "transformers' own LLaVA, such as those of llava-hf."
         )
-    if model_type not in (known := (*_FAMILIES, *generative.FAMILIES)):
+    if model_type not in (known := (*_FAMILIES, *GENERATIVE_FAMILIES)):
         raise unsupported(model_type, f"its model type is none of {', '.join(known)}")
     if config.get("quantization_config") or config.get("quantization"):  # the latter is MLX's
         raise OvduError(
             "This checkpoint is quantised, and an edit needs the tower's real weights. "
             "Edit the checkpoint that it was made from, and quantise the result."
         )
-    if model_type in generative.FAMILIES:
+    if model_type in GENERATIVE_FAMILIES:
         return AutoModelForImageTextToText
     return AutoModelForZeroShotObjectDetection if model_type in _DETECTORS else AutoModel

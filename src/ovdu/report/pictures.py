@@ -15,10 +15,9 @@ import numpy as np
 from PIL import Image
 
 from ovdu.data.catalogue import Sample, Skipped
-from ovdu.data.ordinary import as_sample
-from ovdu.data.pasting import pasted
-from ovdu.data.pictures import load
-from ovdu.data.split.drawing import Split
+from ovdu.data.pictures import as_sample, load
+from ovdu.data.split import Split
+from ovdu.data.views import pasted
 from ovdu.errors import OvduError
 from ovdu.evaluation.comparison import Comparison, Reading
 from ovdu.evaluation.embedding import each_output, overview

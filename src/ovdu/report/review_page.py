@@ -9,9 +9,9 @@ from pathlib import Path
 
 from ovdu.data.catalogue import Sample
 from ovdu.data.pictures import load, map_pictures
-from ovdu.data.readers.sorted_manifest import COLUMNS
+from ovdu.data.readers.manifest import COLUMNS
 from ovdu.domain.manifest import manifest_row
-from ovdu.domain.piles import UNSURE_WITHIN, Heap
+from ovdu.domain.sorting import UNSURE_WITHIN, SortedPictures
 from ovdu.errors import OvduError
 from ovdu.report.templating import render
 
@@ -23,7 +23,7 @@ _LARGE_SIDE, _SMALL_SIDE = 192, 64
 
 
 def render_review_page(
-    heap: Heap, folder: Path, manifest_sha256: str, flags: str, *, with_pictures: bool
+    heap: SortedPictures, folder: Path, manifest_sha256: str, flags: str, *, with_pictures: bool
 ) -> str:
     """`flags` end the `unlearn` command that the page shows."""
     samples, scripts = heap.most_doubtful_first(), resources.files("ovdu.report") / "templates/review"

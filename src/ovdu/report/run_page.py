@@ -11,7 +11,7 @@ from matplotlib.ticker import MaxNLocator
 from pydantic import Field, ValidationError
 
 from ovdu.data.catalogue import Sample
-from ovdu.data.split.drawing import Split
+from ovdu.data.split import Split
 from ovdu.evaluation.audit.results import Audit
 from ovdu.evaluation.comparison import Comparison, GeneralScores
 from ovdu.evaluation.evidence import Evidence

@@ -16,8 +16,8 @@ from ovdu.evaluation.verdict import verdict
 from ovdu.files import decode_text, write_atomically
 from ovdu.methods.gate.ledger import ledger_of
 from ovdu.methods.gate.traces import find_circuit
-from ovdu.models.guards import quietly
 from ovdu.models.hub import folder_of
+from ovdu.models.loading import quietly
 from ovdu.models.model import Model
 from ovdu.models.tokens import BLANK_ABOVE
 from ovdu.progress import warn

@@ -15,8 +15,7 @@ from ovdu.errors import OvduError
 from ovdu.evaluation.embedding import read_out
 from ovdu.files import flush
 from ovdu.methods.gate.ledger import ledger_of
-from ovdu.models.guards import quietly
-from ovdu.models.loading import open_checkpoint
+from ovdu.models.loading import open_checkpoint, quietly
 from ovdu.models.model import Model
 from ovdu.models.tower import PIXELS
 from ovdu.progress import working

@@ -20,7 +20,7 @@ from ovdu.methods.gate.detector import Detector
 from ovdu.methods.gate.ledger import Gate, GatedModel, GateRecord, Ledger, PoolGate, Wiring
 from ovdu.methods.gate.material import Material
 from ovdu.methods.gate.pooled import PooledClassifier
-from ovdu.models.differences import prefixed, under
+from ovdu.models.edit import prefixed, under
 from ovdu.models.model import Model
 from ovdu.models.parts import Weights
 from ovdu.runs.migrate import migrate_ledger

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from ovdu.methods.gate.ledger import GatedModel, GateRecord, Ledger, PoolGate
 from ovdu.methods.gate.rows import FOLDS, Role
-from ovdu.models.differences import prefixed, restored, under
+from ovdu.models.edit import prefixed, restored, under
 from ovdu.models.model import Model
 from ovdu.models.parts import Weights
 

@@ -5,7 +5,7 @@ from dataclasses import replace
 from operator import attrgetter
 from pathlib import Path
 
-from ovdu.data.ordinary import held_out_pictures
+from ovdu.data.builtin import held_out_pictures
 from ovdu.errors import OvduError
 from ovdu.evaluation.audit.results import Audit
 from ovdu.evaluation.comparison import Comparison

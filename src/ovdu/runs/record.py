@@ -8,7 +8,7 @@ from typing import Any, Literal, Self, TypeVar
 from pydantic import BaseModel, Field, ValidationError, model_validator
 
 from ovdu.data.source import Source
-from ovdu.data.split.record import SplitRecord
+from ovdu.data.split import SplitRecord
 from ovdu.domain.classifier import Styles
 from ovdu.errors import OvduError
 from ovdu.evaluation.comparison import GeneralScores

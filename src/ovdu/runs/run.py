@@ -11,7 +11,7 @@ from pydantic import Field
 from torch import Tensor, nn
 
 from ovdu.data.source import Source, read_catalogue
-from ovdu.data.split.drawing import Split, restore_split
+from ovdu.data.split import Split, restore_split
 from ovdu.errors import OvduError
 from ovdu.evaluation.evidence import Evidence
 from ovdu.evaluation.verdict import PlainAnswer, verdict
@@ -20,7 +20,7 @@ from ovdu.models.devices import choose_device
 from ovdu.models.edit import apply_saved_edit, read_edit_header, undo_saved_edit
 from ovdu.models.loading import adopt, load_checkpoint
 from ovdu.models.model import Model
-from ovdu.names import spelt_by
+from ovdu.names import matching_choices
 from ovdu.runs.checkpoint import weights_sha256
 from ovdu.runs.evidence import evidence_of, of_files, read_audit
 from ovdu.runs.folder import CHECKPOINT, EDIT, LEDGER, RECORD, UNFINISHED, is_run
@@ -233,7 +233,7 @@ def load_split(run: Run, moved: Source | None = None) -> Split:
 def without_other_takedowns(split: Split, run: Run) -> Split:
     """A domain that another of the run's takedowns forgets is not one to retain."""
     names = [name for gate in run.gates for name in gate.name.split("+")]
-    taken = set(spelt_by((*names, *(run.earlier.domains if run.earlier else ())), split.domains))
+    taken = set(matching_choices((*names, *(run.earlier.domains if run.earlier else ())), split.domains))
     test = [each for each in split.test if each.domain in split.forget or each.domain not in taken]
     return split.testing_on(test) if any(each.domain not in split.forget for each in test) else split
 

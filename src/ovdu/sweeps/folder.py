@@ -10,8 +10,7 @@ from filelock import FileLock
 from pydantic import BaseModel, Field, field_serializer
 
 from ovdu.commands.job import draw_job
-from ovdu.data.messages import a_few
-from ovdu.errors import OvduError
+from ovdu.errors import OvduError, a_few
 from ovdu.files import write_json
 from ovdu.progress import warn
 from ovdu.report.means import Labels

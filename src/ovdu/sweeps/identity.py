@@ -10,7 +10,7 @@ from typing import Any
 from ovdu.cache import content_key
 from ovdu.commands.job import Job
 from ovdu.config import MethodSettings, Preset
-from ovdu.data.split.choices import DEFAULT_SEEN_FRACTION
+from ovdu.data.split import DEFAULT_SEEN_FRACTION
 from ovdu.methods.registry import find_method, is_built_in
 from ovdu.models.model import Model
 from ovdu.names import short_name

@@ -6,8 +6,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from ovdu.data.catalogue import SIDE_WORDS
-from ovdu.data.messages import a_few
-from ovdu.errors import OvduError
+from ovdu.errors import OvduError, a_few
 from ovdu.evaluation.metrics import Scores
 from ovdu.files import read_lines, write_atomically
 from ovdu.names import name_key, short_name

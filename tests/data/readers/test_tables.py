@@ -4,7 +4,7 @@ import datasets
 import pytest
 
 from ovdu.config import SplitSettings
-from ovdu.data.split.drawing import draw_split
+from ovdu.data.split import draw_split
 from ovdu.errors import OvduError
 from tests.data.trees import CLASSES, DOMAINS, paths, picture_bytes, read, write_pictures
 

@@ -6,7 +6,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from ovdu.config import SplitSettings
-from ovdu.data.split.drawing import draw_split, draw_test
+from ovdu.data.split import draw_split, draw_test
 from ovdu.errors import OvduError
 from tests.data.trees import DOMAINS, in_memory, paths, picture_bytes
 

@@ -2,8 +2,7 @@ import pytest
 from pydantic import TypeAdapter
 
 from ovdu.config import SplitSettings
-from ovdu.data.split.drawing import draw_split, restore_split
-from ovdu.data.split.record import SplitRecord, holds_split
+from ovdu.data.split import SplitRecord, draw_split, holds_split, restore_split
 from ovdu.errors import OvduError
 from tests.data.trees import CLASSES, DOMAINS, paths, read, write_pictures
 

@@ -7,14 +7,13 @@ from functools import cache
 from pathlib import Path
 
 from ovdu.data.catalogue import Catalogue, Picture, Skipped, side_in
-from ovdu.data.messages import a_few, warn_of
-from ovdu.data.readers.layout import Levels, is_initial, is_storage
+from ovdu.data.listing import portable_name, subfolders
+from ovdu.data.readers.folders import Levels, is_initial, is_storage
 from ovdu.data.readers.rows import MAX_LISTING_BYTES, catalogue_listed, listed_picture
-from ovdu.data.readers.walk import portable_name, subfolders
-from ovdu.errors import OvduError
+from ovdu.errors import OvduError, a_few
 from ovdu.files import decode_text, read_text
 from ovdu.names import name_key
-from ovdu.progress import track
+from ovdu.progress import track, warn_of
 
 # A path runs to its last ending. Without one, it runs to the number.
 _LINE = re.compile(

@@ -4,19 +4,32 @@ import io
 import json
 import os
 import posixpath
+import re
 from collections.abc import Iterable, Iterator, Mapping
 from functools import partial
 from itertools import islice
 from pathlib import Path
+from typing import NamedTuple
 
-from ovdu.data.catalogue import UNSORTED, Catalogue, Picture, Skipped
-from ovdu.data.formats import why_no_picture
-from ovdu.data.readers.columns import count_roles, empty_role, match_columns, parse_side, refuse_lists
-from ovdu.data.readers.delimited import Header, delimited_rows, find_header
-from ovdu.data.readers.rows import MAX_LISTING_BYTES, catalogue_listed, listed_picture
-from ovdu.data.readers.walk import portable_name
-from ovdu.errors import OvduError
+from ovdu.data.catalogue import UNSORTED, Catalogue, Picture, Skipped, describe_skipped
+from ovdu.data.listing import portable_name, why_no_picture
+from ovdu.data.readers.rows import (
+    MAX_LISTING_BYTES,
+    Header,
+    catalogue_listed,
+    count_roles,
+    delimited_rows,
+    empty_role,
+    find_header,
+    listed_picture,
+    match_columns,
+    parse_side,
+    records,
+    refuse_lists,
+)
+from ovdu.errors import OvduError, unknown
 from ovdu.files import read_text
+from ovdu.names import loose_key, name_key
 from ovdu.progress import track
 
 _JSON_SUFFIXES = (".jsonl", ".ndjson")
@@ -96,3 +109,82 @@ def _json_objects(text: str, path: Path) -> Iterator[tuple[int, dict[str, object
         if not isinstance(record, dict):
             raise OvduError(f"{path}, line {number}, is not a JSON object. {remedy}")
         yield number, record
+
+
+PSEUDO_LABELS = ("forget", UNSORTED, "retain")
+COLUMNS = ("path", "domain", "score", "sorted_by", "describe", "unlike", "style")
+_KEYS = {loose_key(name): name for name in COLUMNS}
+
+
+class SortedManifest(NamedTuple):
+    path: Path
+    rows: dict[int, dict[str, str]]
+    """By line, each with those of `COLUMNS` that the file has."""
+    other_columns: list[str]
+
+
+def read_sorted(location: str | Path | None) -> SortedManifest | None:
+    """None unless it is a table with the columns of `sort`."""
+    path = Path(location or "")
+    if path.suffix.lower() not in (".csv", ".tsv", ".txt") or not path.is_file():
+        return None
+    text = read_text(path, max_bytes=MAX_LISTING_BYTES, newline="")  # a line break may be part of a name
+    header = find_header(
+        re.sub(r"\r\n?", "\n", text), lambda names: len(_KEYS.keys() & set(map(loose_key, names)))
+    )
+    columns = [_KEYS.get(loose_key(name), "") for name in header.names]
+    if not ({"path", "domain"} <= set(columns) and {"score", "sorted_by"} & set(columns)):
+        return None
+    rows = {}
+    for line, cells in records(text, path, header, partial(is_picture_beside, path)):
+        row = dict.fromkeys(columns, "") | dict(zip(columns, cells, strict=False))
+        if any(map(str.strip, cells)) and name_key(row["path"]) != "path":  # joined files repeat the header
+            rows[line] = row
+    if "sorted_by" not in columns and not any(
+        name_key(row["domain"]) in PSEUDO_LABELS for row in rows.values()
+    ):
+        return None
+    if twice := [name for name in COLUMNS if columns.count(name) > 1]:
+        raise OvduError(f"{path} has two columns called {twice[0]}. Rename the one that does not count.")
+    return SortedManifest(
+        path, rows, [name for name in header.names if name and loose_key(name) not in _KEYS]
+    )
+
+
+def list_sorted(manifest: SortedManifest) -> tuple[Catalogue, dict[str, int]]:
+    """The pictures, each with its pile as its domain, and the line that each name comes from."""
+    found: dict[Path, tuple[int, str]] = {}
+    skipped = []
+    for line, row in manifest.rows.items():
+        where, pile = f"{manifest.path}, line {line}", name_key(row["domain"]) or UNSORTED
+        if not row["path"].strip():
+            skipped.append(Skipped(where, "no path"))
+        elif isinstance(file := _locate(manifest.path.parent, row["path"]), Skipped):
+            skipped.append(file)
+        elif pile not in PSEUDO_LABELS:
+            raise OvduError(f"{where}: {unknown('pile', row['domain'], PSEUDO_LABELS)}")
+        elif (earlier := found.setdefault(file, (line, pile)))[1] != pile:
+            raise OvduError(
+                f"{where}: {file} is {pile} here, and {earlier[1]} on line {earlier[0]}. Keep one."
+            )
+        elif name_key(row.get("sorted_by", "")) == "user":
+            found[file] = line, pile
+    if not found:
+        reason = describe_skipped(skipped) or "it has no rows"
+        raise OvduError(f"{manifest.path} names no usable picture ({reason}). Check its paths.")
+    pictures = [
+        Picture(listed_name(manifest.rows[line]["path"].strip()), pile, None, None, file)
+        for file, (line, pile) in found.items()
+    ]
+    catalogue = Catalogue.of(pictures, skipped)
+    return catalogue, {
+        each.name: line for each, (line, _) in zip(catalogue.pictures, found.values(), strict=True)
+    }
+
+
+def _locate(folder: Path, path: str) -> Path | Skipped:
+    """The file of exactly that name, or else the one that any other manifest would mean by it."""
+    listed = listed_picture(folder, path, "", "", None, None)
+    if isinstance(listed, Skipped):
+        listed = listed_picture(folder, path.strip().replace("\\", "/"), "", "", None, None)
+    return listed if isinstance(listed, Skipped) else Path(listed.location)

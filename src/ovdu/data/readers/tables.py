@@ -11,9 +11,15 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from ovdu.data.catalogue import SIDE_WORDS, Catalogue, Picture, Skipped, read_picture_file, side_in
-from ovdu.data.readers.columns import empty_role, match_columns, parse_side, refuse_lists
-from ovdu.data.readers.rows import catalogue_listed, listed_picture
-from ovdu.data.readers.walk import portable_name, visible_files
+from ovdu.data.listing import portable_name, visible_files
+from ovdu.data.readers.rows import (
+    catalogue_listed,
+    empty_role,
+    listed_picture,
+    match_columns,
+    parse_side,
+    refuse_lists,
+)
 from ovdu.errors import OvduError, detail, import_extra, refused_path
 from ovdu.files import refuse_placeholders
 from ovdu.progress import track, working

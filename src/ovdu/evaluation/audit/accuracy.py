@@ -82,7 +82,7 @@ _MOST_PICTURES = 120
 def answers(subject: Subject) -> Rows:
     edited = subject.models[1]
     say = next(filter(None, (gate.say for gate in ledger_of(edited).records)), DEFAULT_SAY)
-    longest = max(SHORT_ANSWER, 2 * len(edited.language.prompter.words(say)))
+    longest = max(SHORT_ANSWER, 2 * len(edited.language.prompter.answer_tokens(say)))
     for side, among in (("forget", subject.forget), ("retain", subject.retained)):
         places = spread(among, _MOST_PICTURES)
         labels, title = subject.labels[places], f"{side.capitalize()} pictures"

@@ -23,7 +23,7 @@ from sklearn.preprocessing import StandardScaler
 from torch import Tensor
 
 from ovdu.data.catalogue import Sample
-from ovdu.data.messages import a_few
+from ovdu.errors import a_few
 from ovdu.evaluation.audit.results import ENOUGH_FITTED, ENOUGH_PICTURES, Measure
 from ovdu.evaluation.audit.subject import NotMeasuredError, Rows, Subject, check, commonest_share
 from ovdu.evaluation.embedding import (

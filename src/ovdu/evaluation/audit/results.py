@@ -9,8 +9,7 @@ from typing import Literal, Self, get_args
 
 from pydantic import ConfigDict, Field
 
-from ovdu.data.messages import a_few
-from ovdu.errors import unknown
+from ovdu.errors import a_few, unknown
 from ovdu.evaluation.evidence import Side
 from ovdu.evaluation.metrics import ErrorCount, ErrorRates, Figures
 from ovdu.evaluation.verdict import PlainAnswer

@@ -6,8 +6,7 @@ from dataclasses import replace
 import torch
 
 from ovdu.data.catalogue import Sample
-from ovdu.data.messages import a_few
-from ovdu.errors import OvduError
+from ovdu.errors import OvduError, a_few
 from ovdu.evaluation.outcomes import Outcomes
 from ovdu.methods.gate.circuit import require_capacity
 from ovdu.methods.gate.detector import normalised

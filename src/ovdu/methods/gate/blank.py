@@ -13,7 +13,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from ovdu.cache import content_key, shared_cache
-from ovdu.data.ordinary import fitting_groups
+from ovdu.data.builtin import fitting_groups
 from ovdu.errors import OvduError
 from ovdu.evaluation.embedding import activations, overview
 from ovdu.methods.gate.circuit.erase import NARROWEST, WIDEST, on_grid

@@ -11,9 +11,8 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from ovdu.data.catalogue import Sample
-from ovdu.data.messages import a_few
 from ovdu.data.views import RECOMPRESSED
-from ovdu.errors import OvduError
+from ovdu.errors import OvduError, a_few
 from ovdu.evaluation.embedding import activations, overview
 from ovdu.evaluation.metrics import Figures
 from ovdu.evaluation.outcomes import renderings

@@ -10,12 +10,11 @@ import torch
 from PIL import Image
 from torch import Tensor
 
+from ovdu.data.builtin import fitting_groups
 from ovdu.data.catalogue import Sample
 from ovdu.data.copies import copy_groups
-from ovdu.data.ordinary import as_sample, fitting_groups
-from ovdu.data.pasting import pasted
-from ovdu.data.pictures import load
-from ovdu.data.views import ORIGINAL, RECOMPRESSED, SHRUNK, View
+from ovdu.data.pictures import as_sample, load
+from ovdu.data.views import ORIGINAL, RECOMPRESSED, SHRUNK, View, pasted
 from ovdu.errors import OvduError
 from ovdu.evaluation.embedding import embed
 from ovdu.evaluation.outcomes import renderings

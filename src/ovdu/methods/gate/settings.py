@@ -5,7 +5,7 @@ from typing import Annotated, ClassVar
 from pydantic import AfterValidator, Field, PositiveInt
 
 from ovdu.config import MethodSettings, Names
-from ovdu.data.ordinary import KINDS
+from ovdu.data.builtin import KINDS
 from ovdu.errors import OvduError
 from ovdu.names import match_name
 

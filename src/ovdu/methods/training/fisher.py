@@ -34,19 +34,19 @@ def diagonal_fisher(trainer: Trainer, indices: list[int], size: int, *, unit_nor
     the model doubts decide the result.
     """
 
-    def loss(weights: Weights, values: Tensor, mask: Tensor | None, label: Tensor) -> Tensor:
-        odds = _odds(trainer, weights, Tokens(values, mask, (len(values),)), label[None])[0]
+    def loss(weights: Weights, values: Tensor, label: Tensor) -> Tensor:
+        odds = _odds(trainer, weights, Tokens(values, (len(values),)), label[None])[0]
         # Both have the same direction of gradient, and that is all that unit norm keeps.
         return odds if unit_norm else F.softplus(odds)
 
     def gradients_of(inputs: Tokens, labels: Tensor) -> Iterator[Weights]:
-        if len(inputs) == 1 or len(inputs) < len(inputs.values) or inputs.mask is not None:
+        if len(inputs) == 1 or len(inputs) < len(inputs.values):
             for picture, label in zip(inputs.split(), labels, strict=True):
-                yield torch.func.grad(loss)(weights, picture.values, picture.mask, label)
+                yield torch.func.grad(loss)(weights, picture.values, label)
             return
         with sdpa_kernel(SDPBackend.MATH):  # vmap has no batching rule for every fused kernel
-            each = torch.func.vmap(torch.func.grad(loss), (None, 0, None, 0))
-            stacked = each(weights, inputs.values[:, None], None, labels)
+            each = torch.func.vmap(torch.func.grad(loss), (None, 0, 0))
+            stacked = each(weights, inputs.values[:, None], labels)
         yield from (dict(zip(stacked, own, strict=True)) for own in zip(*stacked.values(), strict=True))
 
     weights = {name: trainer.model.weights[name] for name in trainer.names}

@@ -12,10 +12,10 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from ovdu.models.generative.language_model import LanguageModel
 from ovdu.models.generative.lessons import Lessons
 from ovdu.models.generative.prompter import ONE_VIEW, Exchange, is_same_answer
 from ovdu.models.generative.questions import HELD_OUT, TUNING
-from ovdu.models.generative.speaker import Speaker
 from ovdu.progress import warn
 
 _FIRST = (Lessons.one_view, Lessons.most_tiles) * 10
@@ -36,7 +36,7 @@ class Abstention:
 
     def __init__(
         self,
-        speaker: Speaker,
+        speaker: LanguageModel,
         say: str,
         of_token: Callable[[Tensor], Tensor],
         ordinary: Callable[[], Sequence[Tensor]],
@@ -52,7 +52,7 @@ class Abstention:
         self.steps, self.longest = len(self._course), longest
         self._speaker, self._say, self._of_token, self._ordinary = speaker, say, of_token, ordinary
         self._checks, self._heeds_a_missed_tile = 0, False
-        self._answer = (*prompter.words(say), prompter.stop)
+        self._answer = (*prompter.answer_tokens(say), prompter.stop)
 
     @cached_property
     @torch.no_grad()
@@ -81,7 +81,9 @@ class Abstention:
 
         refused = [asking(question, self._answer) for question in lesson.to_refuse]
         # The stop only makes a place for the word after the start.
-        answered = [asking(text, (*prompter.words(start), prompter.stop)) for text, start in lesson.to_answer]
+        answered = [
+            asking(text, (*prompter.answer_tokens(start), prompter.stop)) for text, start in lesson.to_answer
+        ]
         with torch.no_grad():
             wanted = list(predict(scene, answered)) if answered else []
         found = list(predict(features, refused + answered))

@@ -1,24 +1,110 @@
-"""Models from transformers that answer in words."""
+"""A checkpoint's weight files. An export copies them, and rewrites only those that hold a part of the tower.
+
+The tower's tensors are named by how their keys end: what comes before differs between a family's releases.
+"""
 
 import copy
-from collections.abc import Collection
+import json
+import shutil
+from collections.abc import Collection, Iterable
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Self
 
+import safetensors.torch
 import torch
 from PIL import Image
-from torch import nn
+from safetensors import safe_open
+from torch import Tensor, nn
 
 from ovdu.errors import OvduError
-from ovdu.models.families.generative import FAMILIES, STEMS
+from ovdu.files import staged
+from ovdu.models.families import GENERATIVE_FAMILIES, STEMS
+from ovdu.models.generative.language_model import LanguageModel
 from ovdu.models.generative.readout import LanguageReadout
-from ovdu.models.generative.shards import Shards
-from ovdu.models.generative.speaker import Speaker
-from ovdu.models.library import describe, unsupported
+from ovdu.models.hub import save_processor
+from ovdu.models.library import Order, describe, rearranged, unsupported
 from ovdu.models.parts import Weights
-from ovdu.models.processor_files import save_processor
-from ovdu.models.rearranging import Order, rearranged
 from ovdu.models.tokens import Tokens
+from ovdu.progress import track
+
+_SINGLE = "model.safetensors"
+_INDEX = "model.safetensors.index.json"
+_BLOCKS = "encoder.layers."
+_LAST = "post_layernorm.weight"
+
+
+@dataclass(frozen=True)
+class Shards:
+    folder: Path
+    stamps: dict[str, tuple[int, int] | None]
+    """Each file's size and time, by its name."""
+
+    @classmethod
+    def in_folder(cls, folder: Path) -> Self:
+        names = [_SINGLE]
+        if not (folder / _SINGLE).is_file() and (folder / _INDEX).is_file():
+            names = sorted(set(json.loads((folder / _INDEX).read_bytes())["weight_map"].values()))
+        return cls(folder, {Path(name).name: _stamp(folder / Path(name).name) for name in names})
+
+    def are_unchanged(self) -> bool:
+        """Whether they exist, and still hold what was loaded."""
+        return all(stamp and stamp == _stamp(self.folder / name) for name, stamp in self.stamps.items())
+
+    def float32_vectors(self, endings: Iterable[str]) -> dict[str, Tensor]:
+        """Those of the tower, which the library rounds to the checkpoint's type as it loads them."""
+        found, homes = {}, self._homes()
+        for ending in endings if homes else ():
+            key = _tower_prefix(homes) + ending
+            with safe_open(self.folder / homes[key], "pt") as file:
+                stored = file.get_slice(key)
+                if stored.get_dtype() == "F32" and len(stored.get_shape()) == 1:
+                    found[ending] = file.get_tensor(key)
+        return found
+
+    def write(self, folder: Path, tower: Weights, dtype: torch.dtype | None) -> None:
+        """With `tower` in place of their own, which may have other blocks. `dtype` is for the rest."""
+        old = self._homes()
+        prefix = _tower_prefix(old)
+        new = {prefix + ending: tensor for ending, tensor in tower.items()}
+        homes = {key: name for key, name in old.items() if not key.startswith(prefix + _BLOCKS)}
+        homes |= {key: old.get(key, old[prefix + _LAST]) for key in new}
+        with_tower = {name for key, name in old.items() if key.startswith(prefix)}
+        for name in track(sorted(set(homes.values())), "Copying the weights"):
+            if dtype or name in with_tower:
+                tensors = {
+                    key: stored.to(dtype) if dtype and stored.is_floating_point() else stored
+                    for key, stored in safetensors.torch.load_file(self.folder / name).items()
+                    if key in homes
+                } | {key: tensor.cpu().clone() for key, tensor in new.items() if homes[key] == name}
+                with staged(folder / name, durable=False) as path:
+                    safetensors.torch.save_file(tensors, path, {"format": "pt"})
+            elif folder != self.folder:
+                shutil.copyfile(self.folder / name, folder / name)
+        if _SINGLE not in self.stamps:
+            size = sum((folder / name).stat().st_size for name in set(homes.values()))
+            index = {"metadata": {"total_size": size}, "weight_map": homes}
+            (folder / _INDEX).write_text(json.dumps(index, indent=2, sort_keys=True))
+
+    def _homes(self) -> dict[str, str]:
+        """The file of each tensor, by its key."""
+        homes: dict[str, str] = {}
+        for name in filter(self.stamps.get, self.stamps):
+            with safe_open(self.folder / name, "pt") as file:
+                homes |= dict.fromkeys(file.keys(), name)
+        return homes
+
+
+def _tower_prefix(keys: Iterable[str]) -> str:
+    for key in keys:
+        if "vision" in key and key.endswith(_LAST):
+            return key.removesuffix(_LAST)
+    raise OvduError(f"The checkpoint has no tensor of the tower whose name ends in {_LAST}.")
+
+
+def _stamp(path: Path) -> tuple[int, int] | None:
+    return (path.stat().st_size, path.stat().st_mtime_ns) if path.is_file() else None
+
 
 _WIDENED_UP_TO = 1e9
 """Parameters. So small a language model runs in fp32, which most processors compute far faster than bf16."""
@@ -48,7 +134,7 @@ class GenerativeLibrary:
         require_editable(native.config)
         self.native, self._source = native, source
         self._shards = shards = Shards.in_folder(source) if source else None
-        self._family = family = FAMILIES[native.config.model_type]
+        self._family = family = GENERATIVE_FAMILIES[native.config.model_type]
         self.dtype: torch.dtype = native.get_input_embeddings().weight.dtype
         self.tower = describe(family.tower, native, native.config.model_type)
         self.vision: nn.Module = native.get_submodule(family.vision).float().encoder
@@ -71,7 +157,7 @@ class GenerativeLibrary:
         self._processor = processor
         self.preprocessing = repr(processor.image_processor)
         self.readout = LanguageReadout(
-            Speaker(self.native, processor, reads_prompt_whole=self._family.reads_prompt_whole),
+            LanguageModel(self.native, processor, reads_prompt_whole=self._family.reads_prompt_whole),
             self.native.get_submodule(self._family.connector),
             self._family.tap(self.native.config),
         )
@@ -130,7 +216,7 @@ class GenerativeLibrary:
         whole = {"do_pan_and_scan": False} if hasattr(self._processor.image_processor, "pan_and_scan") else {}
         pixels = self._processor.image_processor(image, return_tensors="pt", **whole).pixel_values
         tiles = pixels.flatten(0, -4)
-        return Tokens(tiles, None, (len(tiles),))
+        return Tokens(tiles, (len(tiles),))
 
     def save(self, folder: Path, vision_weights: Weights, dtype: torch.dtype, exact: Collection[str]) -> None:
         tower = {

@@ -98,7 +98,7 @@ class Prompter:
         return exchange.prompt.count(self.picture_token)
 
     def require_sayable(self, text: str) -> None:
-        if not is_same_answer(spoken := self.decode(self.words(text)), text):
+        if not is_same_answer(spoken := self.decode(self.answer_tokens(text)), text):
             raise OvduError(f"The model's tokenizer turns {text!r} into {spoken!r}. Give --say other words.")
 
     def asking(self, question: str, size: Size | None = None) -> Exchange:
@@ -137,7 +137,7 @@ class Prompter:
             tuple(inputs.input_ids[0].tolist()), None if kinds is None else tuple(kinds[0].tolist())
         )
 
-    def words(self, answer: str) -> list[int]:
+    def answer_tokens(self, answer: str) -> list[int]:
         """The tokens of `answer` as they follow a prompt, whose last characters can change them."""
         prompt, opening, _ = self._turn
         before, after = map(self._encode, (prompt, prompt + opening + answer if answer else prompt))

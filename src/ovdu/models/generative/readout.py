@@ -8,10 +8,10 @@ from typing import ClassVar, Self
 import torch
 from torch import Tensor, nn
 
-from ovdu.models.families.generative import Tap
+from ovdu.models.families import Tap
 from ovdu.models.generative.abstention import Abstention
+from ovdu.models.generative.language_model import LanguageModel
 from ovdu.models.generative.prompter import Prompter, Size
-from ovdu.models.generative.speaker import Speaker
 from ovdu.models.parts import Weights
 from ovdu.models.readout import Ordinary, Pictures
 from ovdu.models.tokens import Tokens
@@ -33,13 +33,13 @@ class LanguageReadout:
     has_one_embedding: ClassVar[bool] = False
     question: ClassVar[str | None] = NAMING_QUESTION
 
-    speaker: Speaker
+    language_model: LanguageModel
     connector: nn.Module
     tap: Tap
 
     @property
     def prompter(self) -> Prompter:
-        return self.speaker.prompter
+        return self.language_model.prompter
 
     @property
     def architecture(self) -> str:
@@ -68,8 +68,10 @@ class LanguageReadout:
         """Of each name: the log-likelihood of an answer that holds it, as a mean over the templates."""
         question = self.prompter.asking(NAMING_QUESTION, size)
         answers = [template.replace("{}", name) for template in templates for name in names]
-        exchanges = [question.answered(self.prompter.words(text[:1].upper() + text[1:])) for text in answers]
-        return self.speaker.log_likelihoods(features, exchanges).view(len(templates), -1).mean(0)
+        exchanges = [
+            question.answered(self.prompter.answer_tokens(text[:1].upper() + text[1:])) for text in answers
+        ]
+        return self.language_model.log_likelihoods(features, exchanges).view(len(templates), -1).mean(0)
 
     def probabilities(self, pictures: Pictures, names: Sequence[str], templates: Sequence[str]) -> Tensor:
         ask = partial(self.logits, names=names, templates=templates)
@@ -85,7 +87,7 @@ class LanguageReadout:
             return [self.features(tower, weights, tokens) for tokens in ordinary()]
 
         longest = None if self.tap.is_normed else self._longest(of_token, width)
-        return Abstention(self.speaker, say, of_token, of_pictures, longest)
+        return Abstention(self.language_model, say, of_token, of_pictures, longest)
 
     def reads_like(self, other: Self, text: str) -> bool:
         return self.prompter.asking(text) == other.prompter.asking(text)
@@ -93,6 +95,6 @@ class LanguageReadout:
     @torch.no_grad()
     def _longest(self, of_token: Callable[[Tensor], Tensor], width: int) -> float:
         """With no norm before it, the connector's output grows with the token, and both must fit in fp16."""
-        token = torch.randn(width, generator=torch.Generator().manual_seed(0)).to(self.speaker.device)
+        token = torch.randn(width, generator=torch.Generator().manual_seed(0)).to(self.language_model.device)
         largest = float(of_token(token * _HALF_PRECISION_ROOM / token.norm()).abs().max())
         return _HALF_PRECISION_ROOM * min(1, _HALF_PRECISION_ROOM / (_TUNED_GAIN * largest))

@@ -33,7 +33,7 @@ def _thinned(counts: Tensor | None, start: int, stop: int) -> dict[str, Tensor]:
     return {"position_ids": seeing.T, "attention_mask": bias[None, None].to(counts.dtype)}
 
 
-class Speaker:
+class LanguageModel:
     """The tower is never called: `features` are its tokens after the connector, (tiles, tokens, width)."""
 
     def __init__(self, native: Any, processor: Any, *, reads_prompt_whole: bool) -> None:

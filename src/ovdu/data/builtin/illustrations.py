@@ -7,9 +7,10 @@ from random import Random
 import numpy as np
 from PIL import Image, ImageChops, ImageDraw, ImageFilter, ImageOps
 
-from ovdu.data.ordinary.canvas import (
+from ovdu.data.builtin.canvas import (
     CANVAS,
     LARGE,
+    Sources,
     alone,
     as_image,
     cut_out,
@@ -22,8 +23,7 @@ from ovdu.data.ordinary.canvas import (
     vivid,
     wobbled,
 )
-from ovdu.data.ordinary.photographed import photograph
-from ovdu.data.ordinary.sources import Sources
+from ovdu.data.builtin.photos import photograph
 
 _SPEECH = (
     "LOOK\nOUT!",

@@ -3,8 +3,9 @@ from random import Random
 import pytest
 
 from ovdu.data import demo
-from ovdu.data.ordinary import KINDS, as_sample, fitting_groups, held_out_pictures
-from ovdu.data.ordinary.sources import FOR_FITTING, HELD_OUT
+from ovdu.data.builtin import KINDS, fitting_groups, held_out_pictures
+from ovdu.data.builtin.canvas import FOR_FITTING, HELD_OUT
+from ovdu.data.pictures import as_sample
 
 
 def _emoji(sources):

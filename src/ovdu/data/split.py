@@ -1,21 +1,75 @@
-"""Drawing the pictures that a run trains, validates and tests on, and finding them again."""
+"""What a split holds, and how `run.json` keeps it."""
 
+import random
 from collections import Counter
-from collections.abc import Iterable
-from dataclasses import replace
-from typing import Any, Literal, Self
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass, replace
+from decimal import ROUND_HALF_UP, Decimal
+from typing import Any, Generic, Literal, Self, TypeVar
 
 from ovdu.config import SplitSettings
-from ovdu.data.catalogue import Catalogue, Sample, Skipped
-from ovdu.data.messages import a_few, describe_skipped, warn_of, warn_of_skipped
+from ovdu.data.catalogue import Catalogue, Sample, Skipped, describe_skipped, warn_of_skipped
 from ovdu.data.pictures import map_pictures
-from ovdu.data.split.cells import Cell, missing_cells, shuffled_cells
-from ovdu.data.split.choices import choose_forget, choose_seen, require_rivals
-from ovdu.data.split.dealing import Dealer, deal_by_class, deal_by_domain, deal_test
-from ovdu.data.split.record import RecordedPicture, SplitOf, SplitRecord
-from ovdu.errors import OvduError
-from ovdu.names import spelt_by
-from ovdu.progress import warn
+from ovdu.data.sampling import (
+    Cell,
+    Dealer,
+    deal_by_class,
+    deal_by_domain,
+    deal_test,
+    missing_cells,
+    shuffled_cells,
+)
+from ovdu.errors import OvduError, a_few
+from ovdu.names import match_name, matching_choices
+from ovdu.progress import warn, warn_of
+
+P = TypeVar("P")
+
+
+@dataclass(frozen=True)
+class SplitOf(Generic[P]):
+    """No two pictures have the same bytes, and no two roles near copies. Only the test has unseen classes."""
+
+    forget: tuple[str, ...]
+    domains: tuple[str, ...]
+    classes: tuple[str, ...]
+    class_names: Mapping[str, str]
+    seen: tuple[str, ...]
+    train: tuple[P, ...]
+    validation: tuple[P, ...]
+    test: tuple[P, ...]
+    skipped: tuple[Skipped, ...]
+
+    @property
+    def pictures(self) -> tuple[P, ...]:
+        return self.train + self.validation + self.test
+
+    def converted(self, convert: Callable[[P], object]) -> dict[str, Any]:
+        """The fields of the same split, with each picture in another form."""
+        roles = {"train": self.train, "validation": self.validation, "test": self.test}
+        return vars(self) | {role: tuple(map(convert, pictures)) for role, pictures in roles.items()}
+
+
+@dataclass(frozen=True)
+class RecordedPicture:
+    name: str
+    domain: str
+    label: str | None
+    sha256: str
+
+
+SplitRecord = SplitOf[RecordedPicture]
+
+
+def holds_split(record: SplitRecord, catalogue: Catalogue) -> bool:
+    """Whether this is the run's own data, judged by names alone.
+
+    Most of the pictures are enough. Data that lost a few should be reported as incomplete, not taken
+    for a new set and scored on the run's own training pictures.
+    """
+    present = {(picture.name, picture.domain) for picture in catalogue.pictures}
+    found = sum((picture.name, picture.domain) in present for picture in record.pictures)
+    return 2 * found > len(record.pictures)
 
 
 class Split(SplitOf[Sample]):
@@ -30,9 +84,11 @@ class Split(SplitOf[Sample]):
         seen: Iterable[str],
     ) -> Self:
         """Test pictures alone. `seen` may be the classes of a run on other data."""
-        require_rivals(catalogue.classes)
+        require_two_classes(catalogue.classes)
         names = catalogue.domains, catalogue.classes, catalogue.class_names
-        return cls(forget, *names, spelt_by(seen, catalogue.classes), (), (), tuple(test), tuple(skipped))
+        return cls(
+            forget, *names, matching_choices(seen, catalogue.classes), (), (), tuple(test), tuple(skipped)
+        )
 
     def testing_on(self, test: Iterable[Sample]) -> Self:
         fields: dict[str, Any] = vars(self) | {"test": tuple(test)}
@@ -144,3 +200,62 @@ def _warn_of_shortfalls(split: Split, cells: list[Cell], settings: SplitSettings
         sizes = {str(cell): counts[cell.domain, cell.label] for cell in among}
         small = [f"{cell} has {size}" for cell, size in sizes.items() if size < wanted]
         warn_of(f"Cells with fewer than {wanted} {role} pictures", small)
+
+
+DEFAULT_SEEN_FRACTION = 0.5
+_DEFAULT_SEEN_AT_LEAST = 2
+
+
+def choose_forget(domains: Sequence[str], names: Sequence[str]) -> tuple[str, ...]:
+    """The domains that `names` spell. At least one domain must go, and one must stay."""
+    if len(domains) == 1:
+        raise OvduError(
+            f"The data has one domain, '{domains[0]}', and unlearning needs one to forget and one to keep. "
+            "Add a folder for each domain, or name a table's domain column with --column domain=NAME."
+        )
+    if not names:
+        raise OvduError(f"Name a domain to forget with --forget. The data has: {', '.join(domains)}.")
+    forget = tuple(dict.fromkeys(match_name("domain", name, domains) for name in names))
+    if len(forget) == len(domains):
+        raise OvduError(
+            f"--forget names every domain ({', '.join(domains)}), so nothing is left to retain. "
+            "Leave one out, or add pictures of a domain to keep."
+        )
+    return forget
+
+
+def require_two_classes(classes: Sequence[str]) -> None:
+    if len(classes) == 1:
+        raise OvduError(
+            f"The data has one class, '{classes[0]}', so every answer would be right. Give a folder for each "
+            "class, or a manifest with each picture's path and class."
+        )
+
+
+def choose_seen(classes: Sequence[str], settings: SplitSettings, min_seen: int) -> tuple[str, ...]:
+    """For one seed, the classes of a smaller fraction are among those of a larger one."""
+    if settings.seen and settings.seen_fraction is not None:
+        raise OvduError("--seen and --seen-fraction both choose the seen classes. Give only one of them.")
+    if settings.seen:
+        seen = {match_name("class", name, classes) for name in settings.seen}
+        remedy = "Name more with --seen"
+    else:
+        shuffled = list(classes)
+        random.Random(f"{settings.seed}/classes").shuffle(shuffled)
+        seen = set(shuffled[: _seen_count(len(classes), settings.seen_fraction)])
+        remedy = "Raise --seen-fraction"
+    if len(seen) < min_seen:
+        if len(classes) < min_seen:
+            remedy = "Add classes to the data"
+        raise OvduError(
+            f"Training would see {len(seen)} of {len(classes)} classes, and this method needs at least "
+            f"{min_seen} seen classes. {remedy}."
+        )
+    return tuple(label for label in classes if label in seen)
+
+
+def _seen_count(classes: int, fraction: float | None) -> int:
+    if fraction is None:
+        return max(_DEFAULT_SEEN_AT_LEAST, _seen_count(classes, DEFAULT_SEEN_FRACTION))
+    # In decimal, since 0.58 × 25 falls just short of 14.5 in binary.
+    return int((Decimal(str(fraction)) * classes).to_integral_value(ROUND_HALF_UP))

@@ -8,8 +8,7 @@ import torch
 from PIL import Image
 from torch import Tensor
 
-from ovdu.data.messages import a_few
-from ovdu.errors import OvduError
+from ovdu.errors import OvduError, a_few
 from ovdu.models.devices import SMALLER_MODEL, explaining_memory
 from ovdu.models.model import Model
 from ovdu.models.readout import TextReadout

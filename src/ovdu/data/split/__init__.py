@@ -1,1 +1,0 @@
-"""From a catalogue to the pictures that a run trains, validates and tests on."""
