@@ -203,7 +203,7 @@ def test_a_faulty_grid_is_refused_before_any_training(given, message, data):
         prepare_job({"data": data, "forget": "ink", "shots": 2, "test_per_cell": 2, "select": True}, method)
 
 
-def test_the_plain_preset_has_no_aid_and_gives_every_method_the_same_search(data):
+def test_the_plain_preset_has_no_regulariser_and_gives_every_method_the_same_search(data):
     def job_of(method, preset="plain"):
         return prepare_job({"data": data, "forget": "ink", "method": method, "preset": preset})
 

@@ -39,7 +39,7 @@ def test_fisher_equals_the_loop_at_any_depth_and_batch_size(kind, unit_norm, mod
             assert_close(fast, slow, rtol=1e-2, atol=1e-5 * largest)
 
 
-def test_a_sure_model_keeps_the_direction_of_its_gradient():
+def test_a_confident_model_keeps_the_direction_of_its_gradient():
     logits = torch.tensor([200.0, 0.0, 0.0], requires_grad=True)
     log_odds_against(logits, torch.tensor(0)).backward()
     assert logits.grad.tolist() == [-1, 0.5, 0.5]

@@ -44,7 +44,7 @@ def test_both_gradients_and_the_sharpening_step_of_a_known_function():
     )
     here = 3 * start**2
     uphill = 3 * (start + 0.5 * here / here.norm()) ** 2
-    torch.testing.assert_close((flat(found.here), flat(found.uphill)), (here, uphill))
+    torch.testing.assert_close((flat(found.plain), flat(found.perturbed)), (here, uphill))
     assert torch.equal(flat(weights), start)
     mask = {name: tensor > 0 for name, tensor in tensors(2).items()}
     torch.testing.assert_close(flat(sharpening(found, mask)), 2 * here - flat(mask) * uphill)

@@ -37,12 +37,12 @@ def test_micro_batches_keep_the_whole_batchs_gradient(kind, layers, model_of, jo
     assert_close(ragged, whole, atol=1e-5, rtol=1e-3)
 
 
-def test_products_are_computed_again_only_for_chunks_that_have_no_room():
+def test_products_are_computed_again_only_for_chunks_beyond_the_memory_budget():
     weight, bias = torch.ones(4, 4, requires_grad=True), torch.ones(4)
     chunks = torch.ones(4, 2, 4).unbind()
 
-    def computed_again(room_bytes):
-        outputs = in_chunks(lambda chunk: F.linear(chunk, weight, bias).sin(), chunks, room_bytes)
+    def computed_again(saved_bytes):
+        outputs = in_chunks(lambda chunk: F.linear(chunk, weight, bias).sin(), chunks, saved_bytes)
         with FlopCounterMode(display=False) as counter:
             torch.stack(outputs).sum().backward()
         return counter.get_flop_counts()["Global"].get(torch.ops.aten.addmm, 0) / (2 * 2 * 4 * 4)
@@ -51,7 +51,7 @@ def test_products_are_computed_again_only_for_chunks_that_have_no_room():
 
 
 @pytest.mark.parametrize("kind", ["siglip", "open_clip"])
-def test_training_from_prefixes_follows_a_plain_loop(kind, model_of, checkpoint_of, job):
+def test_training_from_cached_inputs_follows_a_plain_loop(kind, model_of, checkpoint_of, job):
     train, plain = job.train, load_plain(checkpoint_of(kind))
     settings = NegGradSettings(**RECIPE | {"layers": 2, "steps": 4, "batch_size": 12, "learning_rate": 1e-4})
     trainer = Trainer(model_of(kind), train, settings)

@@ -1,1 +1,1 @@
-"""The paper: its method and baselines, and the one training loop that they share."""
+"""The paper's method (TMS), its baselines, and the training code that they share."""

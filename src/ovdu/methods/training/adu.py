@@ -1,4 +1,7 @@
-"""ADU (Kawamura et al., 2025): prompts that tell domains apart, and sow doubt on the forgotten ones."""
+"""ADU (Kawamura et al., 2025): learn prompts that separate the domains and raise the forget ones' entropy.
+
+L = CE(retain) − H(forget) + γ·CE(domain classifier) − λ·MMD²(between domains). The model stays frozen.
+"""
 
 import math
 from itertools import combinations
@@ -24,16 +27,13 @@ from ovdu.models.model import Model
 from ovdu.progress import warn
 
 _WARM_UP_RATE = 1e-5
-_PROMPT_SPREAD = 0.02
+_PROMPT_STD = 0.02
 
 
 class AduSettings(LoopSettings):
     """The defaults follow the authors' code, where it differs from their paper."""
 
-    grid: ClassVar[Grid] = {
-        "domain_weight": (3, 10, 30),
-        "mmd_weight": (0, 0.5, 2, 10),
-    }
+    grid: ClassVar[Grid] = {"domain_weight": (3, 10, 30), "mmd_weight": (0, 0.5, 2, 10)}
 
     text_prompts: Literal["learned", "fixed"] = "learned"
     """`fixed` keeps the run's templates."""
@@ -41,7 +41,7 @@ class AduSettings(LoopSettings):
     first_prompted: PositiveInt | Literal["pool"] = 1
     """The first vision block that gets prompts. Without `augment`, those before it run once a picture."""
     prompt_depth: PositiveInt = 9
-    """The last block of each tower that gets prompts, as far as it has them."""
+    """The last block of each tower that gets prompts, if the tower is that deep."""
     pool_prompts: bool = True
     """SigLIP's pooling head reads the prompts, as CLIP's class token does."""
     instance_prompts: bool = True
@@ -51,7 +51,9 @@ class AduSettings(LoopSettings):
     domain_weight: float = Field(30, ge=0)
     """γ, the weight of the domain classifier's cross-entropy."""
     mmd_weight: float = Field(0.5, ge=0)
+    """λ, the weight of the squared MMD."""
     mmd_input: Literal["logits", "embeddings"] = "logits"
+    """What the MMD compares: the domain classifier's outputs, or its inputs."""
     head_outputs: Literal["cells", "domains"] = "cells"
     """With `cells` the domain classifier has domains × classes outputs, and only the first are targets."""
     augment: bool = True
@@ -102,7 +104,7 @@ class AduSettings(LoopSettings):
 
 
 def certainty(logits: Tensor, kind: Literal["entropy", "uniform"]) -> Tensor:
-    """For each picture. Both kinds are least where all classes are equally likely."""
+    """Each picture's negative entropy, or its cross-entropy to the uniform distribution."""
     if kind == "uniform":
         return -logits.log_softmax(-1).mean(-1)
     probabilities = logits.softmax(-1)
@@ -120,7 +122,7 @@ def squared_mmd(first: Tensor, second: Tensor) -> Tensor:
 
 
 def mean_squared_mmd(features: Tensor, domains: Tensor) -> Tensor:
-    """Over the pairs of domains that each have two pictures or more. `domains` is on the CPU."""
+    """The mean over the pairs of domains that have two pictures or more each. `domains` is on the CPU."""
     members = [(domains == domain).nonzero()[:, 0] for domain in domains.unique()]
     groups = [features[send(indices, features.device)] for indices in members if len(indices) > 1]
     pairs = [squared_mmd(*pair) for pair in combinations(groups, 2)]
@@ -128,7 +130,7 @@ def mean_squared_mmd(features: Tensor, domains: Tensor) -> Tensor:
 
 
 def learning_rates(peak: float, steps: int, warm_up: float) -> list[float]:
-    """A constant warm-up, and then half a cosine from `peak`."""
+    """A constant warm-up, followed by cosine decay from `peak`."""
     early = int(warm_up * steps + 1e-9)
     cosine = [peak * (1 + math.cos(math.pi * step / (steps - early))) / 2 for step in range(steps - early)]
     return [min(peak, _WARM_UP_RATE)] * early + cosine
@@ -160,7 +162,7 @@ def adu(model: Model, train: Examples, validation: Examples, settings: AduSettin
 
 def _new_prompts(model: Model, settings: AduSettings, generator: torch.Generator) -> dict[str, Tensor]:
     def draw(blocks: int, width: int) -> Tensor:
-        return _PROMPT_SPREAD * torch.randn((blocks, settings.prompt_tokens, width), generator=generator)
+        return _PROMPT_STD * torch.randn((blocks, settings.prompt_tokens, width), generator=generator)
 
     width = model.tower.width(model.weights)
     tensors = {prompts.VISION: draw(len(settings.prompted_depths(model)), width)}
@@ -172,7 +174,7 @@ def _new_prompts(model: Model, settings: AduSettings, generator: torch.Generator
 
 
 def _new_head(embeddings: Tensor, outputs: int, generator: torch.Generator) -> dict[str, Tensor]:
-    """The weight and bias that `nn.Linear` would draw."""
+    """The domain classifier, initialised as `nn.Linear` would be, but from the run's own generator."""
     bound = embeddings.shape[-1] ** -0.5
     return {
         name: torch.empty(shape).uniform_(-bound, bound, generator=generator).to(embeddings.device)

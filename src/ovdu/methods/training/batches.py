@@ -1,4 +1,4 @@
-"""The pictures of each step."""
+"""Which pictures each training step uses, and their input to the first trainable layer."""
 
 import math
 import random
@@ -18,48 +18,50 @@ from ovdu.models.tower import PIXELS
 from ovdu.progress import track
 
 _PICTURES_PER_CLASS = 8
+_HELD_BYTES = 2**29
 
 
-class _Deck:
-    """Deals its items in shuffled passes, and never the same one twice in a hand."""
+class _Sampler:
+    """Samples without replacement, and reshuffles when it runs out. One draw never holds an item twice."""
 
     def __init__(self, items: Sequence[int], generator: random.Random) -> None:
         self._items, self._generator = items, generator
         self._left: list[int] = []
 
-    def deal(self, count: int) -> list[int]:
-        hand, self._left = self._left[:count], self._left[count:]
-        if len(hand) < count:
-            fresh = self._generator.sample(self._items, len(self._items))
-            more = [item for item in fresh if item not in hand][: count - len(hand)]
-            hand += more
-            self._left = [item for item in fresh if item not in more]
-        return hand
+    def draw(self, count: int) -> list[int]:
+        drawn, self._left = self._left[:count], self._left[count:]
+        if len(drawn) < count:
+            shuffled = self._generator.sample(self._items, len(self._items))
+            more = [item for item in shuffled if item not in drawn][: count - len(drawn)]
+            drawn += more
+            self._left = [item for item in shuffled if item not in more]
+        return drawn
 
 
 def draw_batches(train: Examples, batch_size: int, steps: int) -> list[list[int]]:
-    """Indices into `train`, among which equations 5 and 6 find their pairs: two classes or more, each with a
-    forget picture and two retain pictures at least. Beyond that the sides keep the data's proportions."""
-    generator = random.Random(f"{train.seed}/batches")
-    piles: dict[int, tuple[list[int], list[int]]] = {}
-    for index, (label, is_forget) in enumerate(
-        zip(train.labels.tolist(), train.is_forget.tolist(), strict=True)
-    ):
-        piles.setdefault(label, ([], []))[is_forget].append(index)
-    decks = {label: [_Deck(pile, generator) for pile in sides] for label, sides in piles.items()}
-    classes = _Deck(sorted(piles), generator)
+    """Class-balanced batches of indices into `train`.
 
-    smallest_group = min(_PICTURES_PER_CLASS, len(train) // len(piles))
-    class_count = min(len(piles), max(2, batch_size // smallest_group))
-    group = batch_size // class_count
-    forget_count = max(1, min(group - 2, round(group * float(train.is_forget.float().mean()))))
-    counts = (max(2, group - forget_count), forget_count)
+    Equations 5 and 6 need pairs, so a batch has at least two classes, each with at least one forget picture
+    and two retain pictures. Beyond that, forget and retain pictures keep their proportions in the data.
+    """
+    generator = random.Random(f"{train.seed}/batches")
+    by_class: dict[int, tuple[list[int], list[int]]] = {}
+    for index, label in enumerate(train.labels.tolist()):
+        by_class.setdefault(label, ([], []))[int(train.is_forget[index])].append(index)
+    samplers = {label: [_Sampler(side, generator) for side in sides] for label, sides in by_class.items()}
+    classes = _Sampler(sorted(by_class), generator)
+
+    fewest_per_class = min(_PICTURES_PER_CLASS, len(train) // len(by_class))
+    class_count = min(len(by_class), max(2, batch_size // fewest_per_class))
+    per_class = batch_size // class_count
+    forget_count = max(1, min(per_class - 2, round(per_class * float(train.is_forget.float().mean()))))
+    counts = (max(2, per_class - forget_count), forget_count)
     return [
         [
             index
-            for label in classes.deal(class_count)
-            for deck, count in zip(decks[label], counts, strict=True)
-            for index in deck.deal(count)
+            for label in classes.draw(class_count)
+            for sampler, count in zip(samplers[label], counts, strict=True)
+            for index in sampler.draw(count)
         ]
         for _ in range(steps)
     ]
@@ -72,11 +74,8 @@ def shuffled_epochs(train: Examples, batch_size: int, steps: int) -> list[list[i
     return [order[start::count] for order in epochs for start in range(count)][:steps]
 
 
-_HELD_BYTES = 2**29
-
-
-class Prefixes:
-    """What the frozen layers make of each picture. Some are held, and the rest read back from the cache."""
+class CachedInputs:
+    """The frozen layers' output for each picture. What does not fit in memory is read from the disk cache."""
 
     def __init__(self, model: Model, samples: Sequence[Sample], depth: int) -> None:
         self._model, self._samples, self._depth = model, samples, depth
@@ -84,7 +83,7 @@ class Prefixes:
         self._prepared: set[int] = set()
 
     def prepare(self, indices: Iterable[int]) -> None:
-        """Do the slow part now, with progress."""
+        """Run the frozen layers now, under a progress bar of their own, and not inside the first steps."""
         new = sorted(set(indices) - self._prepared)
         self._prepared.update(new)
         for index, tokens in zip(track(new, "Running the frozen layers"), self._read(new), strict=True):
@@ -103,10 +102,10 @@ class Prefixes:
 def perturbed(
     tokens: Tokens, sample: int | None, noise: float, generator: torch.Generator, added: int = 0
 ) -> Tokens:
-    """Each picture as a `sample` of its tokens, all moved one random way, by `noise` times their own spread.
+    """Augment in token space: keep `sample` tokens of each picture, and add noise · std(token) · z to each.
 
-    A few pictures then stand for the region around them, where those of other classes lie. The last `added`
-    tokens are learned prompts, which stay as they are.
+    One Gaussian vector z is drawn for each picture. A few training pictures then cover the region around
+    them, where the unseen classes lie. The last `added` tokens are learned prompts, and stay unchanged.
     """
     views = []
     for whole in tokens.values:
@@ -114,13 +113,13 @@ def perturbed(
         # The first token stays, since CLIP reads its class token there.
         others = torch.randperm(len(values) - 1, generator=generator)[: sample and sample - 1] + 1
         chosen = values[send(F.pad(others.sort().values, (1, 0)), values.device)]
-        way = send(torch.randn(values.shape[-1], generator=generator), values.device)
-        views.append(torch.cat([chosen + noise * chosen.std(-1, keepdim=True) * way, prompts]))
+        direction = send(torch.randn(values.shape[-1], generator=generator), values.device)
+        views.append(torch.cat([chosen + noise * chosen.std(-1, keepdim=True) * direction, prompts]))
     return tokens.holding(torch.stack(views))
 
 
-class Crops:
-    """What the frozen layers make of each picture, cropped and flipped anew at each `step`."""
+class CroppedInputs:
+    """The frozen layers' output for a random crop and flip of each picture, which changes with `step`."""
 
     def __init__(self, model: Model, samples: Sequence[Sample], depth: int, seed: int) -> None:
         from torchvision.transforms import v2  # slow to import, and no default run crops
@@ -132,7 +131,7 @@ class Crops:
         self._augment = v2.Compose([crop, v2.RandomHorizontalFlip()])
 
     def prepare(self, indices: Iterable[int]) -> None:
-        """Nothing is kept."""
+        """Crops differ in every step, so nothing can be computed ahead."""
 
     @torch.no_grad()
     def __getitem__(self, indices: Sequence[int]) -> Tokens:
@@ -140,7 +139,7 @@ class Crops:
         return self._model.advance(pixels.to(self._model.device), PIXELS, self._depth)
 
     def _crop(self, sample: Sample) -> Tokens:
-        """The same however often a step reads it, and whatever was read before."""
+        """Seeded by the step and the picture, so that SAM's two passes over a batch see the same crop."""
         seed = random.Random(f"{self._seed}/crops/{self.step}/{sample.sha256}").getrandbits(32)
         with torch.random.fork_rng(devices=()):  # torchvision takes no generator
             torch.default_generator.manual_seed(seed)

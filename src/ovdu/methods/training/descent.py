@@ -1,4 +1,4 @@
-"""Turning gradients into steps."""
+"""Optimiser steps on a mapping of named tensors, which stands in for a module's parameters."""
 
 from collections.abc import Iterable
 from itertools import repeat
@@ -10,13 +10,13 @@ from ovdu.models.parts import Weights
 
 
 def gradient(loss: Tensor, weights: Weights) -> dict[str, Tensor]:
-    """Zero for a weight that the loss does not read."""
+    """The gradient for each named weight. It is zero for a weight that the loss does not depend on."""
     found = torch.autograd.grad(loss, list(weights.values()), materialize_grads=True)
     return dict(zip(weights, found, strict=True))
 
 
 class Descent:
-    """AdamW, or SGD if it is given a `momentum`. `rate` is one for all steps, or one for each."""
+    """AdamW, or SGD if a `momentum` is given. `rate` is a constant learning rate, or one for each step."""
 
     def __init__(
         self, parameters: Weights, rate: float | Iterable[float], decay: float, momentum: float | None = None
@@ -30,7 +30,7 @@ class Descent:
         )
 
     def step(self, gradients: Weights | None = None) -> None:
-        """Along `gradients`, or else along those that a backward pass has left."""
+        """Take one step with `gradients`, or else with those that `backward()` has accumulated."""
         for name, values in (gradients or {}).items():
             self._parameters[name].grad = values.contiguous()
         self._optimiser.param_groups[0]["lr"] = next(self._rates)
@@ -39,7 +39,7 @@ class Descent:
 
 
 class TailMean:
-    """The mean of `weights` over the steps after the first `skipped`. Until then, `weights` themselves."""
+    """Weight averaging: `values` is the mean of `weights` over the steps after the first `skipped`."""
 
     def __init__(self, weights: Weights, skipped: int) -> None:
         self.values = self._weights = weights
@@ -55,6 +55,6 @@ class TailMean:
 
 @torch.no_grad()
 def confine(weights: Weights, mask: Weights, before: Weights) -> None:
-    """Give the weights outside `mask` their bits back, which undoes weight decay too."""
+    """Restore the weights outside `mask`. Masking only the gradient would let weight decay change them."""
     for name, allowed in mask.items():
         torch.where(allowed, weights[name], before[name], out=weights[name])

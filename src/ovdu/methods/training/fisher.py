@@ -1,4 +1,7 @@
-"""Statistics of the base model's gradients: the diagonal Fisher information (equation 2), and their sum."""
+"""The Fisher mask (equations 2 to 4, and appendix A.2), and fine-tuning under it.
+
+The mask allows a weight to change only if the forget domains depend on it more than the retained ones do.
+"""
 
 import random
 from collections.abc import Iterable, Iterator, Mapping, Sequence
@@ -26,17 +29,25 @@ from ovdu.models.parts import Weights
 from ovdu.models.tokens import Tokens
 from ovdu.names import match_name
 
+Threshold = Annotated[float, Field(ge=-1, lt=1)]
+Share = Annotated[float, Field(ge=0, le=1)]
+Scale = Annotated[float, Field(gt=0, le=1)]
+
+EPSILON = 1e-20
+"""A confident model's Fisher values lie far below the usual 1e-8."""
+_DEFAULT_TAU = 0.3
+
 
 def diagonal_fisher(trainer: Trainer, indices: list[int], size: int, *, unit_norm: bool) -> dict[str, Tensor]:
-    """The mean of each picture's squared cross-entropy gradient, `size` pictures at a time.
+    """Equation 2: the mean of each picture's squared cross-entropy gradient, `size` pictures at a time.
 
-    With `unit_norm` each picture's gradient is first scaled to length one. Otherwise the few pictures that
-    the model doubts decide the result.
+    With `unit_norm`, each picture's gradient is first scaled to length one. Otherwise the few pictures that
+    the model is unsure of dominate the result.
     """
 
     def loss(weights: Weights, values: Tensor, label: Tensor) -> Tensor:
         odds = _odds(trainer, weights, Tokens(values, (len(values),)), label[None])[0]
-        # Both have the same direction of gradient, and that is all that unit norm keeps.
+        # The log odds' gradient has the direction of the cross-entropy's, and does not underflow.
         return odds if unit_norm else F.softplus(odds)
 
     def gradients_of(inputs: Tokens, labels: Tensor) -> Iterator[Weights]:
@@ -76,16 +87,13 @@ def _odds(trainer: Trainer, weights: Weights, inputs: Tokens, labels: Tensor) ->
     return log_odds_against(trainer.model.text.logits(embeddings, trainer.text), labels)
 
 
-EPSILON = 1e-20
-
-
 def sensitivity_ratio(forget: Weights, retain: Weights, epsilon: float = EPSILON) -> dict[str, Tensor]:
-    """Equation 3: 1 where only the forget domain needs a weight, −1 where only the retained ones do."""
+    """Equation 3: ρ = (F_f − F_r) / (F_f + F_r + ε). It is 1 where only the forget domain needs a weight."""
     return {name: (forget[name] - retain[name]) / (forget[name] + retain[name] + epsilon) for name in forget}
 
 
 def threshold_mask(ratio: Weights, tau: float) -> dict[str, Tensor]:
-    """Equation 4."""
+    """Equation 4: ρ > τ."""
     return {name: values > tau for name, values in ratio.items()}
 
 
@@ -102,15 +110,15 @@ def top_mask(scores: Weights, count: int) -> dict[str, Tensor]:
     return {name: part.view_as(values) for (name, values), part in zip(scores.items(), parts, strict=True)}
 
 
-def share_mask(ratio: Weights, density: float) -> dict[str, Tensor]:
-    """Equation 4, with the threshold at which this share of the weights passes."""
-    return top_mask(ratio, max(1, round(density * sum(values.numel() for values in ratio.values()))))
+def share_mask(scores: Weights, density: float) -> dict[str, Tensor]:
+    """This share of the weights, those with the highest scores."""
+    return top_mask(scores, max(1, round(density * sum(values.numel() for values in scores.values()))))
 
 
 def rank_matched_mask(
     by_domain: Mapping[str, Weights], mixed: Weights, retain: Weights, thresholds: Mapping[str, float]
 ) -> dict[str, Tensor]:
-    """Appendix A.2: as many weights as each domain's own mask has on average, ranked on the mixed set."""
+    """Appendix A.2: rank by ρ of all forget domains together, and take the mean size of their own masks."""
     sizes = [
         mask_size(threshold_mask(sensitivity_ratio(fisher, retain), thresholds[domain]))
         for domain, fisher in by_domain.items()
@@ -131,13 +139,6 @@ def describe_mask(model: Model, mask: Weights) -> dict[str, Any]:
     return {"mask_density": density(list(mask)), "mask_density_by_layer": by_layer}
 
 
-Threshold = Annotated[float, Field(ge=-1, lt=1)]
-Share = Annotated[float, Field(ge=0, le=1)]
-Scale = Annotated[float, Field(gt=0, le=1)]
-
-_DEFAULT_TAU = 0.3
-
-
 class MaskSettings(TrainSettings):
     paper_preset = preset("paper", "mask")
     plain_preset = preset("plain", "mask")
@@ -145,15 +146,15 @@ class MaskSettings(TrainSettings):
     tau: Threshold | dict[str, Threshold] = _DEFAULT_TAU
     """τ of equation 4, or one for each forget domain."""
     density: float | None = Field(None, gt=0, le=1)
-    """If set, it decides the mask in place of τ: this share of the weights, with the highest ratios."""
+    """If set, it overrides τ: the mask is this share of the weights, those with the highest ρ."""
     fisher_batches: PositiveInt = 10
-    """Fisher reads at most this many batches of each forget domain, and of the retained pictures."""
+    """The Fisher information uses at most this many batches of each forget domain, and of the rest."""
     fisher_unit_norm: bool = True
     """Scale each picture's gradient to length one before squaring it."""
     averaged_share: Share = 0
     """The edit is the mean of the weights over this last share of the steps."""
     edit_scale: Scale = 1
-    """So much of the change from the base is kept."""
+    """α of the final interpolation with the base: w = w_base + α·(w_trained − w_base)."""
 
     def thresholds(self, forget: Sequence[str]) -> dict[str, float]:
         if not isinstance(self.tau, dict):
@@ -204,7 +205,7 @@ def _fisher_mask(trainer: Trainer, settings: MaskSettings) -> dict[str, Tensor]:
 
 
 def _fisher(trainer: Trainer, indices: list[int], settings: MaskSettings) -> Weights:
-    """One domain at a time, so that jobs which forget different ones share each one's."""
+    """Computed and cached for each domain, so that jobs which forget different domains can share it."""
     by_domain: dict[str, list[int]] = {}
     for index in indices:
         by_domain.setdefault(trainer.train.samples[index].domain, []).append(index)
@@ -212,7 +213,7 @@ def _fisher(trainer: Trainer, indices: list[int], settings: MaskSettings) -> Wei
 
 
 def _mean(parts: Iterable[tuple[Weights, int]]) -> Weights:
-    """Of means, each over so many pictures. One is held at a time, since each is as large as the tower."""
+    """A running weighted mean of (tensors, count) pairs, since each is as large as the tower."""
     mean: dict[str, Tensor] = {}
     total = 0
     for part, count in parts:
@@ -224,7 +225,7 @@ def _mean(parts: Iterable[tuple[Weights, int]]) -> Weights:
 
 def _cached_fisher(trainer: Trainer, indices: list[int], settings: MaskSettings) -> dict[str, Tensor]:
     model, train = trainer.model, trainer.train
-    # Each picture of a chunk has a gradient of its own, which a processor's caches cannot hold.
+    # Per-picture gradients of a whole chunk overflow a CPU's caches, so there one at a time is faster.
     size = 1 if model.device.type == "cpu" else max(1, settings.micro_batch // 2)
     key = content_key(
         "fisher",

@@ -10,7 +10,7 @@ from torch import Tensor
 from ovdu.config import Grid
 from ovdu.examples import Examples
 from ovdu.methods.training.descent import Descent, confine, gradient
-from ovdu.methods.training.fisher import describe_mask, forget_gradient, top_mask
+from ovdu.methods.training.fisher import describe_mask, forget_gradient, share_mask
 from ovdu.methods.training.loop import Terms
 from ovdu.methods.training.tms import AscentSettings
 from ovdu.methods.training.trainer import Outputs, Trainer
@@ -30,7 +30,7 @@ class SamSettings(AscentSettings):
     alpha: float = Field(0.99, ge=0, le=1)
     """The weight of the retain cross-entropy. The forget cross-entropy has the rest."""
     rho: float = Field(0.1, ge=0)
-    """The radius within which the worst loss is sought."""
+    """ρ, the radius around the weights within which SAM looks for the highest loss."""
     adaptive: bool = False
     """ASAM: the radius scales with each weight's size."""
     mask_fraction: float = Field(0.1, gt=0, lt=1)
@@ -46,9 +46,9 @@ class SamSettings(AscentSettings):
 
 class Gradients(NamedTuple):
     terms: Terms
-    here: Weights
+    plain: Weights
     """g₀ = ∇L(w)."""
-    uphill: Weights
+    perturbed: Weights
     """g₁ = ∇L(w + ε)."""
 
 
@@ -64,21 +64,22 @@ def sharpness_gradients(
     loss: Callable[[Weights], Terms], weights: Weights, rho: float, *, adaptive: bool
 ) -> Gradients:
     terms = loss(weights)
-    here = gradient(terms["total"], weights)
-    shift = perturbation(weights, here, rho, adaptive=adaptive)
+    plain = gradient(terms["total"], weights)
+    shift = perturbation(weights, plain, rho, adaptive=adaptive)
     shifted = {name: weight + shift[name] for name, weight in weights.items()}
-    return Gradients(terms, here, gradient(loss(shifted)["total"], shifted))
+    return Gradients(terms, plain, gradient(loss(shifted)["total"], shifted))
 
 
 def sharpening(gradients: Gradients, mask: Weights) -> dict[str, Tensor]:
-    """2g₀ − m⊙g₁. Inside the mask it descends the loss and climbs its sharpness."""
-    return {name: 2 * gradients.here[name] - mask[name] * gradients.uphill[name] for name in mask}
+    """2g₀ − m⊙g₁. Inside the mask, a step along it lowers the loss and raises its sharpness."""
+    return {name: 2 * gradients.plain[name] - mask[name] * gradients.perturbed[name] for name in mask}
 
 
 def forget_mask(gradients: Weights, fraction: float, *, largest: bool) -> dict[str, Tensor]:
-    """Ranked by the size of the summed forget gradient, over all tensors."""
-    scores = {name: values.abs() if largest else -values.abs() for name, values in gradients.items()}
-    return top_mask(scores, max(1, round(fraction * sum(values.numel() for values in scores.values()))))
+    """The share of the weights whose forget gradient has the largest, or the smallest, magnitude."""
+    return share_mask(
+        {name: each.abs() if largest else -each.abs() for name, each in gradients.items()}, fraction
+    )
 
 
 def sam(model: Model, train: Examples, validation: Examples, settings: SamSettings) -> Edit:
@@ -97,7 +98,7 @@ def sam(model: Model, train: Examples, validation: Examples, settings: SamSettin
 
     def neggrad_step(batch: list[int]) -> Terms:
         found = gradients(batch)
-        descent.step(found.uphill)
+        descent.step(found.perturbed)
         return found.terms
 
     if settings.variant == "neggrad":
@@ -114,11 +115,11 @@ def sam(model: Model, train: Examples, validation: Examples, settings: SamSettin
         confine(weights, own if settings.confine else {}, before)
 
     def minmax_step(batch: list[int]) -> Terms:
-        # On one side's pictures, the other side's terms of the loss are zero.
+        # One step on the retain pictures and one on the forget pictures. Each has only its own loss terms.
         sides = []
         if pictures := [index for index in batch if index not in forget_indices]:
             sides.append(retain := gradients(pictures))
-            move(descent, {name: others[name] * retain.uphill[name] for name in others}, others)
+            move(descent, {name: others[name] * retain.perturbed[name] for name in others}, others)
         if pictures := [index for index in batch if index in forget_indices]:
             sides.append(forget := gradients(pictures))
             move(sharpener, sharpening(forget, mask), mask)

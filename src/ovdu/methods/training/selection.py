@@ -18,26 +18,25 @@ from ovdu.models.edit import Edit
 from ovdu.models.model import Model
 from ovdu.progress import track
 
-
-def validate(base: Model, edit: Edit, validation: Examples) -> Scores:
-    """The edited model's scores among the seen classes."""
-    edited = edit.apply(base)
-    _, embeddings = embed_with_each([base, edited], validation.samples)
-    answers = answer(
-        Encoded(edited, validation.samples, embeddings), validation.class_names, validation.templates
-    )
-    return score(validation.samples, answers.labels, validation.classes, validation.forget)
-
-
 TAU_GRID = (0.1, 0.3, 0.5, 0.7)
-_FEWEST_TO_HOLD_OUT = 4
-"""Seen classes. Training takes two, and no fewer can stand for the unseen ones."""
 _DRAWS = 20
 
 
+def validate(base: Model, edit: Edit, validation: Examples) -> Scores:
+    """The edited model's scores among the seen classes, so that no unseen class informs a choice."""
+    edited = edit.apply(base)
+    _, embeddings = embed_with_each([base, edited], validation.samples)
+    encoded = Encoded(edited, validation.samples, embeddings)
+    answers = answer(encoded, validation.class_names, validation.templates)
+    return score(validation.samples, answers.labels, validation.classes, validation.forget)
+
+
 def held_out_classes(train: Examples) -> list[str]:
-    """A third of the seen classes, and two at least. None where they are few, or a part would lack a side."""
-    if len(train.classes) < _FEWEST_TO_HOLD_OUT:
+    """The seen classes that stand in for unseen ones during the search: a third of them, and at least two.
+
+    Training needs two classes as well, and both parts need every forget domain and a retained one.
+    """
+    if len(train.classes) < 4:
         return []
     generator = random.Random(f"{train.seed}/select")
     for _ in range(_DRAWS):
@@ -57,9 +56,9 @@ class Search:
 
     grid: Grid
     thresholds: Sequence[float] = ()
-    """Of the Fisher mask, for each forget domain alone."""
+    """The Fisher mask's values of τ, which are tried for each forget domain separately."""
     held_out: Sequence[str] = ()
-    """The seen classes that it keeps out of its trainings."""
+    """The seen classes that the candidates are not trained on."""
 
     @classmethod
     def of(cls, settings: MethodSettings, preset: str = "default", held_out: Sequence[str] = ()) -> Self:
@@ -86,7 +85,7 @@ def require_selectable(method: Method, search: Search, validation: Examples) -> 
     if not validation.classes or not _has_every_side(validation):
         raise OvduError(
             "--select needs validation pictures, with classes, of each forget domain and of a retained one. "
-            "Add pictures, or lower --shots or --test-per-cell, which are served first."
+            "Add pictures, or lower --shots or --test-per-cell, which take their pictures first."
         )
 
 
@@ -98,53 +97,40 @@ def select(
     settings: MethodSettings,
     search: Search,
 ) -> tuple[MethodSettings, Edit]:
-    """First τ for each forget domain alone, then the method's grid. The best validation HM wins.
+    """Search τ for each forget domain, and then the method's grid. The highest validation HM wins.
 
-    Where classes are held out, their training pictures validate too, and the winner is trained again on all.
+    The training pictures of held-out classes join the validation set. The winner is then trained on all.
     """
-    trials, held_out = _Trials(method, model, []), search.held_out
-    fitted = train.of_classes(set(train.classes) - set(held_out))
-    judged = replace(validation, samples=validation.samples + train.of_classes(held_out).samples)
-    if search.thresholds:
-        thresholds, settings = {}, settings.replace(density=None)
-        for domain in train.forget:
-            alone = (each.forgetting_only([domain]) for each in (fitted, judged))
-            best, _ = trials.best(settings, [{"tau": tau} for tau in search.thresholds], *alone)
-            thresholds[domain] = best["tau"]
-        settings = settings.replace(tau=thresholds)
-    best, edit = trials.best(settings, search.candidates, fitted, judged)
-    settings = settings.replace(**best)
-    if held_out:
-        edit = method(model, train, validation, settings)
-    return settings, edit.noting(selection=trials.trials, held_out_classes=held_out)
+    trials: list[dict[str, Any]] = []
 
-
-@dataclass(frozen=True)
-class _Trials:
-    method: Method
-    model: Model
-    trials: list[dict[str, Any]]
-
-    def best(
-        self,
-        settings: MethodSettings,
-        candidates: list[dict[str, Any]],
-        train: Examples,
-        validation: Examples,
+    def best_of(
+        candidates: list[dict[str, Any]], fitted: Examples, scored: Examples
     ) -> tuple[dict[str, Any], Edit]:
         winner: tuple[float, dict[str, Any], Edit] | None = None
         for changes in track(candidates, "Selecting settings"):
-            trial = {"forget": list(train.forget), "settings": changes}
+            trials.append({"forget": list(fitted.forget), "settings": changes})
             try:
-                shown = validation.of_classes(train.classes)
-                edit = self.method(self.model, train, shown, settings.replace(**changes))
-                hm = validate(self.model, edit, validation).hm or 0.0
-            except OvduError as error:  # an empty mask or a diverged loss rules out this candidate alone
-                self.trials.append(trial | {"error": str(error)})
+                edit = method(model, fitted, scored.of_classes(fitted.classes), settings.replace(**changes))
+                hm = trials[-1]["hm"] = validate(model, edit, scored).hm or 0.0
+            except OvduError as error:  # an empty mask or a diverged loss rules out only this candidate
+                trials[-1]["error"] = str(error)
                 continue
-            self.trials.append(trial | {"hm": hm})
             if winner is None or hm > winner[0]:
                 winner = hm, changes, edit
         if winner is None:
-            raise OvduError(f"Every candidate of --select failed. The last: {self.trials[-1]['error']}")
+            raise OvduError(f"Every candidate of --select failed. The last: {trials[-1]['error']}")
         return winner[1:]
+
+    fitted = train.of_classes(set(train.classes) - set(search.held_out))
+    scored = replace(validation, samples=validation.samples + train.of_classes(search.held_out).samples)
+    if search.thresholds:
+        taus, settings = {}, settings.replace(density=None)
+        for domain in train.forget:
+            alone = (each.forgetting_only([domain]) for each in (fitted, scored))
+            taus[domain] = best_of([{"tau": tau} for tau in search.thresholds], *alone)[0]["tau"]
+        settings = settings.replace(tau=taus)
+    best, edit = best_of(search.candidates, fitted, scored)
+    settings = settings.replace(**best)
+    if search.held_out:
+        edit = method(model, train, validation, settings)
+    return settings, edit.noting(selection=trials, held_out_classes=search.held_out)

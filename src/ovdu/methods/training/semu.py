@@ -1,4 +1,7 @@
-"""SEMU (Sendera et al., 2025): teach wrong labels, inside the forget gradient's top subspaces."""
+"""SEMU (Sendera et al., 2025): train on wrong labels, within the forget gradient's top singular subspaces.
+
+With the truncated SVD U·Σ·Vᵀ of a layer's forget gradient, the new weight is W + U·R·Vᵀ, and only R trains.
+"""
 
 from collections.abc import Mapping, Sequence
 from typing import ClassVar, NamedTuple
@@ -42,7 +45,7 @@ class SemuSettings(TrainSettings):
     explained_variance: float = Field(0.95, gt=0, le=1)
     """The share of each gradient's squared singular values that its subspace may hold."""
     rank: PositiveInt | None = None
-    """If set, it is that of every subspace, as far as its matrix allows."""
+    """If set, it overrides `explained_variance`: every subspace has this rank, where its matrix allows."""
     project: bool = True
     """Take each weight's own direction out of its gradient."""
     squared_norm: bool = True
@@ -50,7 +53,7 @@ class SemuSettings(TrainSettings):
     train_on_retain: bool = False
     """Mix retain pictures, with their true labels, into the cross-entropy."""
     patience: PositiveInt | None = None
-    """Stop after so many epochs without a gain on the validation pictures."""
+    """Stop early after this many epochs without a gain on the validation pictures."""
 
     def require_runnable(self, model: Model, validation: Examples) -> None:
         super().require_runnable(model, validation)
@@ -75,7 +78,7 @@ def project_out(gradient: Tensor, weight: Tensor, *, squared_norm: bool) -> Tens
 
 
 def top_subspace(gradients: Tensor, explained_variance: float, rank: int | None = None) -> Subspace:
-    """For (stack, outputs, inputs). The stack shares its largest rank, and the core starts at zero."""
+    """The truncated SVD of (stack, outputs, inputs). All matrices get the largest rank that any needs."""
     left, values, right = torch.linalg.svd(gradients, full_matrices=False)
     explained = values.cpu().double().square().cumsum(-1)
     rank = rank or max(1, int((explained / explained[:, -1:] <= explained_variance).sum(-1).max()))
@@ -85,7 +88,7 @@ def top_subspace(gradients: Tensor, explained_variance: float, rank: int | None 
 
 
 def wrong_labels(labels: Tensor, classes: int, generator: torch.Generator) -> Tensor:
-    """A uniform draw, where the right class gives way to the next."""
+    """Uniform random labels. One that happens to be right is replaced by the next class."""
     drawn = torch.randint(classes, labels.shape, generator=generator)
     return (drawn + (drawn == labels)) % classes
 
@@ -96,7 +99,7 @@ def semu(model: Model, train: Examples, validation: Examples, settings: SemuSett
     subspaces = _subspaces(trainer, settings)
     cores = {f"{layer.weight}[{layer.share[0]}]": space.core for layer, space in subspaces.items()}
     generator = torch.Generator().manual_seed(train.seed)
-    targets, merits = train.labels.clone(), []
+    targets, history = train.labels.clone(), []
 
     def relabel() -> None:
         targets[train.is_forget] = wrong_labels(train.labels[train.is_forget], len(train.classes), generator)
@@ -115,8 +118,8 @@ def semu(model: Model, train: Examples, validation: Examples, settings: SemuSett
         if not settings.patience:
             return False
         scores = validate(model, build(), validation)
-        merits.append((100 - (scores.forget_accuracy or 0) + (scores.retain_accuracy or 0)) / 2)
-        return epochs_without_gain(merits) >= settings.patience
+        history.append((100 - (scores.forget_accuracy or 0) + (scores.retain_accuracy or 0)) / 2)
+        return epochs_without_gain(history) >= settings.patience
 
     relabel()
     descent = Descent(cores, settings.learning_rate, settings.weight_decay, settings.momentum)
@@ -124,12 +127,12 @@ def semu(model: Model, train: Examples, validation: Examples, settings: SemuSett
     return edit.noting(ranks={name: core.shape[-1] for name, core in cores.items()})
 
 
-def epochs_without_gain(merits: Sequence[float]) -> int:
+def epochs_without_gain(history: Sequence[float]) -> int:
     best = 0
-    for epoch, merit in enumerate(merits):
-        if merit >= merits[best] + _LEAST_GAIN:
+    for epoch, value in enumerate(history):
+        if value >= history[best] + _LEAST_GAIN:
             best = epoch
-    return len(merits) - 1 - best
+    return len(history) - 1 - best
 
 
 def _subspaces(trainer: Trainer, settings: SemuSettings) -> dict[Linear, Subspace]:

@@ -1,4 +1,4 @@
-"""What a training is told: its schedule, its layers and its aids."""
+"""The settings that the trained methods share, and the presets that change them."""
 
 import math
 import tomllib
@@ -19,26 +19,26 @@ PRESETS = tomllib.loads(files(__package__).joinpath("presets.toml").read_text(en
 
 
 def preset(name: str, *tables: str) -> Mapping[str, Any]:
-    """What the preset changes in every training, and then what these tables of it do."""
+    """The values of a preset: its `training` table in `presets.toml`, overridden by each of `tables`."""
     changes = (PRESETS[name][table] for table in ("training", *tables))
     return {key: unset_if_none(value) for table in changes for key, value in table.items()}
 
 
 class LoopSettings(MethodSettings):
-    """What every training has. As it stands, it runs shuffled epochs through the whole tower."""
+    """The schedule of any training. Unless a subclass says otherwise, it runs through the whole tower."""
 
     learning_rate: float = Field(2e-3, gt=0)
     weight_decay: float = Field(1e-2, ge=0)
     batch_size: int = Field(24, ge=6)
     steps: PositiveInt = 48
     epochs: PositiveInt | None = None
-    """If set, it decides the number of steps."""
+    """If set, it overrides `steps`."""
     augment: bool = False
-    """Crop and flip each picture at random, anew at each step. The frozen layers then run at each, too."""
+    """Crop and flip each picture at random in every step. The frozen layers then run in every step too."""
     micro_batch: PositiveInt = 8
-    """Pictures whose activations are held at once. It bounds memory and leaves the gradient as it is."""
+    """How many pictures' activations are held at once. It bounds memory and does not change the gradient."""
     precision: Literal["auto", "float32", "bfloat16"] = "auto"
-    """Of the forward pass in training, over fp32 weights. `auto` is bfloat16 on CUDA alone."""
+    """The forward pass's precision. Weights stay in fp32. `auto` is bfloat16 on CUDA only."""
 
     def for_model(self, model: Model) -> Self:
         """With a value for each setting that depends on the kind of tower."""
@@ -51,6 +51,7 @@ class LoopSettings(MethodSettings):
         return shuffled_epochs(train, self.batch_size, self.steps_for(train))
 
     def first_depth(self, model: Model) -> int:
+        """The first layer that gradients must reach. The layers before it are frozen."""
         return PIXELS
 
     def require_runnable(self, model: Model, validation: Examples) -> None:
@@ -63,7 +64,7 @@ class LoopSettings(MethodSettings):
 
 
 class TrainSettings(LoopSettings):
-    """For training the weights of the last layers."""
+    """The settings for fine-tuning the last layers."""
 
     paper_preset = preset("paper")
     plain_preset = preset("plain")
@@ -72,14 +73,14 @@ class TrainSettings(LoopSettings):
     layers: PositiveInt | Literal["all"] = 1
     """How many of the last layers train. The last is SigLIP's pooling head, or CLIP's last block."""
     anchor: float = Field(30, ge=0)
-    """The weight that holds retained embeddings at the base model's."""
+    """The weight of the loss that keeps retained embeddings close to the base model's."""
     token_sample: int | None = Field(None, ge=2)
-    """Each step sees so many of a picture's tokens. Unset: all."""
+    """Token dropout: each step sees this many of a picture's tokens. If unset, it sees all."""
     token_noise: float = Field(0.0, ge=0)
-    """Each step moves a picture's tokens one random way, by this share of their spread."""
+    """The size of the Gaussian noise on a picture's tokens, relative to their standard deviation."""
 
     def batches_for(self, train: Examples) -> list[list[int]]:
-        """The anchor's pictures of `keep` come last, numbered on from the others."""
+        """Each batch ends with some `--keep` pictures for the anchor. Their indices start at `len(train)`."""
         count = min(len(train.keep), self.batch_size // 4) if self.anchor else 0
         return [
             batch + [len(train) + (step * count + offset) % len(train.keep) for offset in range(count)]

@@ -1,4 +1,8 @@
-"""Targeted Manifold Scattering (equations 7 and 8), the paper's method."""
+"""The paper's method, Targeted Manifold Scattering (TMS), and the two baselines that it builds on.
+
+`neggrad` descends on the retain pictures' cross-entropy and ascends on the forget pictures' (equation 1).
+`neggrad_fisher` does so under the Fisher mask. `tms` adds two losses on the features (equations 5 to 8).
+"""
 
 from typing import Annotated, ClassVar, Literal, Self
 
@@ -19,7 +23,7 @@ class AscentSettings(TrainSettings):
     paper_preset = preset("paper", "ascent")
 
     forget_cap: float | None = Field(30, ge=1)
-    """The forget cross-entropy at which ascent ends. Unset: equation 1 as written, with no pacing."""
+    """The forget cross-entropy at which the ascent ends. If unset, the loss is equation 1 as written."""
     cap_each: bool = False
     """Whether each forget picture must reach that cap, and not only their mean."""
 
@@ -29,13 +33,10 @@ class AscentSettings(TrainSettings):
 
 
 class NegGradSettings(AscentSettings):
-    grid: ClassVar[Grid] = {
-        "forget_weight": (0.1, 0.25, 0.5, 0.75),
-        "anchor": (0, 30, 300),
-    }
+    grid: ClassVar[Grid] = {"forget_weight": (0.1, 0.25, 0.5, 0.75), "anchor": (0, 30, 300)}
 
     forget_weight: float | None = Field(None, ge=0, le=1)
-    """λ_ce of equation 8. Unset: the forget pictures' share of each batch."""
+    """λ_ce of equation 8. If unset, it is the forget pictures' share of each batch."""
 
     def loss(self, outputs: Outputs) -> Terms:
         return self.ascent(outputs, self.forget_weight)
@@ -59,13 +60,10 @@ Auto = Literal["auto"]
 
 
 class TmsSettings(NegGradFisherSettings):
-    grid: ClassVar[Grid] = {
-        "lambda_pref": (0.5, 1, 2, 5),
-        "m_confuse": (0.3, 0.5, 0.75),
-    }
+    grid: ClassVar[Grid] = {"lambda_pref": (0.5, 1, 2, 5), "m_confuse": (0.3, 0.5, 0.75)}
 
-    # No one set suits both kinds of tower: SigLIP's leaves CLIP's photos recognised, and CLIP's costs SigLIP
-    # its retained pictures. `for_model` narrows these to the types that they override.
+    # No single set of values suits both towers: with SigLIP's, CLIP still recognises photos, and with CLIP's,
+    # SigLIP loses retain accuracy. `for_model` replaces `auto` with the values in presets.toml.
     anchor: NonNegativeFloat | Auto = "auto"  # type: ignore[assignment]
     token_sample: Annotated[int, Field(ge=2)] | Auto | None = "auto"  # type: ignore[assignment]
     token_noise: NonNegativeFloat | Auto = "auto"  # type: ignore[assignment]
@@ -73,12 +71,17 @@ class TmsSettings(NegGradFisherSettings):
     averaged_share: Share | Auto = "auto"  # type: ignore[assignment]
     edit_scale: Scale | Auto = "auto"  # type: ignore[assignment]
     lambda_pref: float = Field(2, ge=0)
-    """The weight of the two scattering losses beside the cross-entropies."""
+    """The weight of the two scattering losses, relative to the cross-entropies."""
     beta: float = Field(0.1, gt=0)
+    """β, the inverse temperature of equations 5 and 6."""
     m_retain: float = 0
+    """The margin of the retention loss (equation 5)."""
     m_confuse: float = 0.5
+    """The margin of the confusion loss (equation 6)."""
     w_retain: float = Field(1, ge=0)
+    """The weight of the retention loss. The paper's ablation sets it to 0."""
     w_confuse: float = Field(1, ge=0)
+    """The weight of the confusion loss. The paper's ablation sets it to 0."""
 
     def for_model(self, model: Model) -> Self:
         suited = PRESETS["auto"]["clip" if model.tower.stem.class_token else "siglip"]

@@ -1,4 +1,4 @@
-"""Fine-tuning on labelled pictures: their batches, the forward pass and the update."""
+"""Fine-tuning on labelled pictures: the forward pass, the anchor loss and the update."""
 
 import math
 import random
@@ -15,7 +15,7 @@ from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_conte
 
 from ovdu.evaluation.embedding import batched
 from ovdu.examples import Examples
-from ovdu.methods.training.batches import Crops, Prefixes, perturbed
+from ovdu.methods.training.batches import CachedInputs, CroppedInputs, perturbed
 from ovdu.methods.training.descent import Descent, TailMean, confine
 from ovdu.methods.training.loop import Terms, run_steps
 from ovdu.methods.training.losses import anchor_loss
@@ -32,43 +32,41 @@ from ovdu.progress import track
 T = TypeVar("T")
 U = TypeVar("U")
 
+MEMORY_REMEDY = "Lower micro_batch (--set micro_batch=2), which does not change the gradient, or layers."
+_TEXTS_PER_PICTURE = 4
+"""The activations of this many prompts take about as much memory as those of one picture."""
+_SAVED_BYTES_PER_PICTURE = 400 * 2**20
+"""A CPU is short of compute and not of memory, so it saves this much for each picture of `micro_batch`.
+By default, that holds the matrix products of the paper's batch in a ViT-B/16."""
 
-def in_chunks(forward: Callable[[T], U], chunks: Sequence[T], room_bytes: int = 0) -> list[U]:
-    """`forward` of each chunk. Chunks keep their matrix products until `room_bytes` are spent.
 
-    Those are nearly all of a transformer's arithmetic and under half of its activations. So a batch that
-    fits costs little more than one that is never computed again.
+def in_chunks(forward: Callable[[T], U], chunks: Sequence[T], saved_bytes: int = 0) -> list[U]:
+    """Run `forward` on each chunk with gradient checkpointing, so that a loss can see the whole batch.
+
+    Up to `saved_bytes` of matrix products are saved instead of recomputed. They are nearly all of a
+    transformer's arithmetic and under half of its activations, so a batch that fits is hardly slowed.
     """
 
-    def keeps(context: Any, operation: Any, *operands: Any, **_options: Any) -> bool:
-        nonlocal room_bytes
+    def is_saved(context: Any, operation: Any, *operands: Any, **_options: Any) -> bool:
+        nonlocal saved_bytes
         is_product = operation is torch.ops.aten.addmm.default
         if is_product and not context.is_recompute:
             _, rows, columns = operands
-            room_bytes -= len(rows) * columns.shape[1] * rows.element_size()
+            saved_bytes -= len(rows) * columns.shape[1] * rows.element_size()
         return is_product
 
-    def early(chunk: T) -> U:
-        contexts = partial(create_selective_checkpoint_contexts, keeps) if room_bytes > 0 else noop_context_fn
-        result: U = checkpoint(forward, chunk, use_reentrant=False, context_fn=contexts)
-        return result
+    def checkpointed(chunk: T) -> Any:
+        policy = (
+            partial(create_selective_checkpoint_contexts, is_saved) if saved_bytes > 0 else noop_context_fn
+        )
+        return checkpoint(forward, chunk, use_reentrant=False, context_fn=policy)
 
-    return [*map(early, chunks[:-1]), forward(chunks[-1])]
-
-
-MEMORY_REMEDY = (
-    "Lower micro_batch (--set micro_batch=2), which leaves the gradient as it is, or lower layers."
-)
-_TEXTS_PER_PICTURE = 4
-"""So many prompts' activations take about the memory of one picture's."""
-_ROOM_BYTES = 400 * 2**20
-"""For each picture of `micro_batch`, on a CPU, where arithmetic is scarcer than memory. At the default, that
-holds the matrix products of the paper's batch in a ViT-B/16."""
+    return [*map(checkpointed, chunks[:-1]), forward(chunks[-1])]
 
 
 @dataclass(frozen=True)
 class Outputs:
-    """One batch through the model that is being trained."""
+    """What the model in training gives for one batch. A method's loss is a function of this."""
 
     features: Tensor
     """(pictures, width), before the projection."""
@@ -81,14 +79,14 @@ class Outputs:
     anchor: Tensor
     """The anchor loss, already weighted."""
     indices: Sequence[int] = ()
-    """Each picture's place in the training examples."""
+    """Each picture's index in the training examples."""
 
 
 Loss = Callable[[Outputs], Terms]
 
 
 class Trainer:
-    """Batches of `train`, run from a prefix that is computed once or, with `augment`, from fresh pixels."""
+    """Runs batches of `train` through the trainable layers, which are those from `depth` on."""
 
     def __init__(self, model: Model, train: Examples, settings: LoopSettings) -> None:
         settings = settings.for_model(model)
@@ -97,20 +95,14 @@ class Trainer:
         self.names = model.tower.names(self.depth)
         self.text = train.text_features(model)
         self.batches = settings.batches_for(train)
-        samples = (*train.samples, *train.keep)
-        source = model, samples, self.depth
-        self.inputs = Crops(*source, train.seed) if settings.augment else Prefixes(*source)
-        self._anchor = settings.anchor if isinstance(settings, TrainSettings) else 0
-        self._perturb = None
-        if (
-            isinstance(settings, TrainSettings)
-            and self.depth != PIXELS
-            and (settings.token_sample or settings.token_noise)
-        ):
-            added = model.tower.added_tokens(model.weights, self.depth)
-            self._perturb = partial(
-                perturbed, sample=settings.token_sample, noise=settings.token_noise, added=added
-            )
+        source = model, (*train.samples, *train.keep), self.depth
+        self.inputs = CroppedInputs(*source, train.seed) if settings.augment else CachedInputs(*source)
+        self._anchor, self._perturb = 0.0, None
+        if isinstance(settings, TrainSettings):
+            self._anchor, sample, noise = settings.anchor, settings.token_sample, settings.token_noise
+            if self.depth != PIXELS and (sample or noise):
+                added = model.tower.added_tokens(model.weights, self.depth)
+                self._perturb = partial(perturbed, sample=sample, noise=noise, added=added)
         self._inputs_vary = settings.augment or self._perturb is not None
         self._base_embeddings: dict[int, Tensor] = {}
 
@@ -118,7 +110,7 @@ class Trainer:
         return {name: self.model.weights[name].clone().requires_grad_() for name in self.names}
 
     def labelled_chunks(self, indices: list[int], size: int, task: str) -> Iterable[tuple[Tokens, Tensor]]:
-        """The inputs and labels of these pictures, for a statistic of the base model."""
+        """The inputs and labels of these pictures, for computing gradient statistics of the base model."""
         self.inputs.prepare(indices)
         for chunk in batched(track(indices, task), size):
             yield self.inputs[chunk], send(self.train.labels[chunk], self.model.device)
@@ -127,12 +119,12 @@ class Trainer:
         chunks = self._chunks(batch)
         pooled = self._pool(model, chunks)
         embeddings = F.normalize(pooled.embedding, dim=-1)
-        labelled = [index for index in batch if index < len(self.train)]
+        labelled = [index for index in batch if index < len(self.train)]  # the rest serve only the anchor
         count = len(labelled)
         is_forget = send(self.train.is_forget[labelled], model.device)
         anchor = embeddings.new_zeros(())
         if self._anchor:
-            base = self._of_base(batch, chunks)
+            base = self._anchor_targets(batch, chunks)
             anchor = self._anchor * anchor_loss(embeddings, base, F.pad(is_forget, (0, len(batch) - count)))
         return Outputs(
             features=pooled.feature[:count],
@@ -145,7 +137,7 @@ class Trainer:
         )
 
     def _text_of(self, model: Model) -> Tensor:
-        """A readout that learns reads the class names anew at each step."""
+        """The class embeddings. With learned text prompts, they are encoded again in every step."""
         if model.readout is self.model.readout:
             return self.text
         rows = model.text.tokenize(self.train.class_names, self.train.templates)[:, 0]
@@ -157,12 +149,13 @@ class Trainer:
         chunks = [self.inputs[chunk] for chunk in batched(batch, size)]
         if not self._perturb:
             return chunks
-        # Seeded by the batch, so that a method which reads it twice sees the same.
+        # Seeded by the batch, so that SAM's two passes over it see the same noise.
         generator = torch.Generator().manual_seed(random.Random(f"{self.train.seed}/{batch}").getrandbits(32))
         return [self._perturb(chunk, generator=generator) for chunk in chunks]
 
     @torch.no_grad()
-    def _of_base(self, batch: list[int], chunks: list[Tokens]) -> Tensor:
+    def _anchor_targets(self, batch: list[int], chunks: list[Tokens]) -> Tensor:
+        """The base model's embeddings of the same inputs, augmentation included."""
         if self._inputs_vary:
             return torch.cat([self.model.forward(chunk, self.depth).embedding for chunk in chunks])
         return torch.stack([self._base_embeddings[index] for index in batch])
@@ -171,25 +164,23 @@ class Trainer:
         device, precision = model.device.type, self.settings.precision
         if precision == "auto" and device == "cuda" and torch.cuda.is_bf16_supported(False):
             precision = "bfloat16"
-        room_bytes = _ROOM_BYTES * self.settings.micro_batch if device == "cpu" else 0
-        # A cached cast would make a chunk's second computation differ from its first.
+        saved_bytes = _SAVED_BYTES_PER_PICTURE * self.settings.micro_batch if device == "cpu" else 0
+        # Autocast's cache would make a checkpointed chunk's recomputation differ from its first pass.
         with torch.autocast(device, torch.bfloat16, enabled=precision == "bfloat16", cache_enabled=False):
-            pooled = in_chunks(partial(model.forward, start=self.depth), chunks, room_bytes)
+            pooled = in_chunks(partial(model.forward, start=self.depth), chunks, saved_bytes)
         return Pooled(*map(torch.cat, zip(*pooled, strict=True)))
 
     def terms(self, loss: Loss, model: Model, batch: list[int]) -> Terms:
         """`loss` on one batch, with the anchor added."""
         outputs = self.forward(model, batch)
         terms = loss(outputs)
-        return (
-            terms | {"anchor": outputs.anchor, "total": terms["total"] + outputs.anchor}
-            if self._anchor
-            else terms
-        )
+        if not self._anchor:
+            return terms
+        return terms | {"anchor": outputs.anchor, "total": terms["total"] + outputs.anchor}
 
     @torch.no_grad()
     def prepare(self) -> None:
-        """Compute what the batches need of the base model."""
+        """Compute the inputs and the anchor's targets once, where they are the same in every step."""
         used = sorted(set(chain.from_iterable(self.batches)))
         self.inputs.prepare(used)
         fixed = used if self._anchor and not self._inputs_vary else ()
@@ -206,7 +197,7 @@ class Trainer:
         def steps() -> Iterator[Terms]:
             self.prepare()
             for number, batch in enumerate(track(self.batches, "Training"), 1):
-                if isinstance(self.inputs, Crops):
+                if isinstance(self.inputs, CroppedInputs):
                     self.inputs.step = number
                 yield step(batch)
                 if number % per_epoch == 0 and end_epoch():
@@ -234,7 +225,7 @@ class Trainer:
         return build().noting(curves=curves)
 
     def minimise(self, loss: Loss, mask: Weights | None = None, averaged_share: float = 0) -> Edit:
-        """AdamW on the weights that train, or on those of them in `mask`."""
+        """Minimise `loss` with AdamW, over the trainable weights or those of them in `mask`."""
         weights = self.trainable_copies()
         descent = Descent(weights, self.settings.learning_rate, self.settings.weight_decay)
         mean = TailMean(weights, skipped=round((1 - averaged_share) * len(self.batches)))
