@@ -1,7 +1,7 @@
 """Peak memory of a gate on generative models of growing size, and a line through it to 7B.
 
 Run `python -m benchmarks.large` in a clone. The models are untrained LLaVAs in bf16, with a small tower. They
-cannot learn an answer, so it is tuned for one round of lessons and not tried.
+cannot learn an answer, so it is tuned for one round of scenarios and not tried.
 """
 
 import subprocess
@@ -13,7 +13,8 @@ import numpy as np
 import torch
 
 import ovdu
-from ovdu.models.generative import abstention, library
+from ovdu.methods.gate import abstention
+from ovdu.models.generative import library
 from tests.tiny import write_data
 from tests.vlms import build
 
@@ -31,7 +32,7 @@ def write(folder: Path, layers: int) -> None:
 
 def edit(folder: Path) -> None:
     library._WIDENED_UP_TO, abstention.Abstention.fault = 0, lambda *_: None
-    abstention._FIRST, abstention._ROUNDS = (), 1
+    abstention.WARM_UP_ROUNDS, abstention.ROUNDS = 0, 1
     folders = {name: folder / "data" / name for name in ("neon", "sand")}
     settings = {"device": "cpu", "page_pictures": False, "max_miss_percent": 99}
     ovdu.unlearn(folders, forget="neon", model=folder / "model", out=folder / "run", **settings)

@@ -15,7 +15,7 @@ from benchmarks.picture_sets import picture_sets
 from benchmarks.takedowns import samples
 from ovdu.evaluation.outcomes import Outcomes
 from ovdu.methods.gate.amending import pinned
-from ovdu.methods.gate.ledger import ledger_of, with_gates
+from ovdu.methods.gate.ledger import ledger_of
 
 
 @torch.no_grad()
@@ -27,7 +27,7 @@ def main() -> None:
     sets, (base, before) = picture_sets(asked.data), ovdu.open_run(asked.run).base_and_model(None, None)
     photos, paintings = sets["PACS photos"], sets["paintings"]
     pins = samples(photos.given[::4]), samples(paintings.given[::4])
-    after = with_gates(before, pinned(base, ledger_of(before), "paintings", *pins))
+    after = pinned(base, ledger_of(before), "paintings", *pins)
     print(f"All {sum(map(len, pins))} pins hold.")
     test = samples([*paintings.test, *photos.test])
     is_forget = torch.arange(len(test)) < len(paintings.test)

@@ -15,8 +15,7 @@ from transformers import AutoModelForImageTextToText, AutoProcessor, pipeline
 import ovdu
 from benchmarks import answers
 from ovdu.commands import execution
-from ovdu.models.generative.abstention import Abstention
-from ovdu.models.generative.lessons import Lessons
+from ovdu.methods.gate.abstention import Abstention, Scenarios
 from ovdu.models.tower import PIXELS
 from tests.plain import blanked_by_card
 from tests.vlms import FAMILIES, UNSEEN, inputs_for, write_model
@@ -120,8 +119,8 @@ def test_most_tiles_make_it_abstain_and_a_stray_one_is_taught_to_change_nothing(
     assert squeezed(prompter.decode(reply)) == squeezed(UNSEEN)
 
     # The lesson, and not its outcome: whether so small a model learns it depends on the processor's rounding.
-    abstention = Abstention(speaker, UNSEEN, lambda tile: tile, lambda: [kept[:1]], None)
-    step = abstention._course.index(Lessons.stray_tile)
+    abstention = Abstention(speaker, UNSEEN, lambda tile: tile, [kept[:1]])
+    step = abstention._schedule.index(Scenarios.stray_tile)
     assert abs(abstention.loss(kept[:1], step)) < 1e-5 < abstention.loss(blank[:1], step)
 
 
@@ -137,15 +136,15 @@ def test_an_answer_beside_a_missed_tile_is_tuned_against_and_then_warned_of(
         for each in ("neon", "sand")
         for pixels in [model.library.preprocess(Image.open(data / each / "bars" / "015.png"))]
     )
-    predictions, taught, missed_tile = speaker.predictions, [], Lessons.missed_tile
+    predictions, taught, missed_tile = speaker.predictions, [], Scenarios.missed_tile
 
     def heeding_any_readable_tile(features, *arguments, **options):
         is_readable = any(tile.equal(kept[0]) for tile in features)
         return predictions(kept.expand_as(features) if is_readable else features, *arguments, **options)
 
     monkeypatch.setattr(speaker, "predictions", heeding_any_readable_tile)
-    monkeypatch.setattr(Lessons, "missed_tile", lambda self: taught.append(self) or missed_tile(self))
-    abstention = Abstention(speaker, UNSEEN, lambda tile: tile, lambda: [kept], None)
+    monkeypatch.setattr(Scenarios, "missed_tile", lambda self: taught.append(self) or missed_tile(self))
+    abstention = Abstention(speaker, UNSEEN, lambda tile: tile, [kept])
     warned.clear()
     for count in (1, 2):
         assert "four of five tiles blank" in abstention.fault(blank)

@@ -1,4 +1,4 @@
-"""What a detector is fitted on, and what it learns of it."""
+"""What a classifier is fitted on, and what it learns of it."""
 
 from types import SimpleNamespace
 
@@ -11,17 +11,15 @@ from transformers.image_utils import load_image
 
 import ovdu
 from ovdu.data.builtin import KINDS
-from ovdu.methods.gate.fitting import fit_detector
+from ovdu.methods.gate.amending import _joint_fit
 from ovdu.methods.gate.ledger import Gate, Ledger, PoolGate
-from ovdu.methods.gate.material import Material
-from ovdu.methods.gate.rows import FOLDS, Role, ordinary_rows
-from ovdu.methods.gate.tally import neighbours
-from ovdu.methods.gate.wiring import _joint_fit
+from ovdu.methods.gate.token_classifier import fit_token_classifier, neighbours
+from ovdu.methods.gate.token_data import FOLDS, Role, TokenData, built_in_rows
 from tests.tiny import write_data
 
 
 def made_up(seed):
-    """A token of the domain is shifted one way or the opposite, which no linear detector can find."""
+    """A token of the domain is shifted one way or the opposite, which no linear classifier can find."""
     generator, roles = torch.Generator().manual_seed(seed), torch.tensor(list(Role)).repeat_interleave(32)
     covered = torch.zeros(len(roles), 14, 14)
     for row in (roles == Role.PASTED).nonzero()[:, 0]:
@@ -32,64 +30,68 @@ def made_up(seed):
     signs = torch.randint(2, inside.shape, generator=generator) * 2 - 1
     tokens[..., :8] += (2 * inside * signs)[..., None] * torch.tensor([1, -1]).repeat(4)
     tokens = torch.nn.functional.layer_norm(tokens, (32,)).half()
-    return Material(tokens, covered.flatten(1), roles, torch.arange(len(roles)) % FOLDS, roles != Role.PASTED)
+    return TokenData(
+        tokens, covered.flatten(1), roles, torch.arange(len(roles)) % FOLDS, roles != Role.PASTED
+    )
 
 
-def fitted(material, **options):
-    return fit_detector(material, neighbours(196).expand(len(material.roles), -1, -1), 0.01, 0, **options)
+def fitted(data_set, **options):
+    return fit_token_classifier(
+        data_set, neighbours(196).expand(len(data_set.roles), -1, -1), 1, 0, **options
+    )
 
 
-def fitted_jointly(materials, ordinary, earlier=()):
+def fitted_jointly(data_sets, ordinary, earlier=()):
     record = SimpleNamespace(name="earlier", false_alarm_percent=1)
-    gates = [Gate(record, fitted(each).detector, each, None) for each in materials]
-    stream = SimpleNamespace(around=lambda tokens: neighbours(196).expand(len(tokens), -1, -1))
+    gates = [Gate(record, fitted(each).classifier, each, None) for each in data_sets]
+    stream = SimpleNamespace(attention=lambda tokens: neighbours(196).expand(len(tokens), -1, -1))
     return _joint_fit(Ledger((*earlier, *gates)), ordinary, stream)
 
 
-def test_a_detector_blanks_new_pictures_and_regions_and_spares_the_rest():
-    detector, new = fitted(made_up(0)).detector, made_up(1)
-    blank, is_pasted = detector.blanks(new.tokens).float(), new.roles == Role.PASTED
+def test_a_classifier_blanks_new_pictures_and_regions_and_spares_the_rest():
+    classifier, new = fitted(made_up(0)).classifier, made_up(1)
+    blank, is_pasted = classifier.blanks(new.tokens).float(), new.roles == Role.PASTED
     assert blank[new.roles == Role.FORGET].all()
-    assert blank[(new.roles == Role.RETAIN) | (new.roles == Role.ORDINARY)].mean() < 0.002
+    assert blank[(new.roles == Role.RETAIN) | (new.roles == Role.BUILT_IN)].mean() < 0.002
     assert blank[is_pasted][new.covered[is_pasted] == 1].mean() > 0.8
     assert blank[is_pasted][new.covered[is_pasted] == 0].mean() < 0.3
 
 
 def test_a_large_region_does_not_take_its_scene_with_it():
-    def with_large_regions(material):
-        is_pasted, covered = material.roles == Role.PASTED, torch.zeros(14, 14)
+    def with_large_regions(data_set):
+        is_pasted, covered = data_set.roles == Role.PASTED, torch.zeros(14, 14)
         covered[:9, :9] = 1
         inside = covered.flatten() == 1
-        tokens = material.tokens[material.roles == Role.RETAIN].flip(1)
-        tokens[:, inside] = material.tokens[material.roles == Role.FORGET][:, inside].flip(0)
-        material.tokens[is_pasted], material.covered[is_pasted] = tokens, covered.flatten()
-        return material
+        tokens = data_set.tokens[data_set.roles == Role.RETAIN].flip(1)
+        tokens[:, inside] = data_set.tokens[data_set.roles == Role.FORGET][:, inside].flip(0)
+        data_set.tokens[is_pasted], data_set.covered[is_pasted] = tokens, covered.flatten()
+        return data_set
 
-    detector, new = fitted(with_large_regions(made_up(0))).detector, with_large_regions(made_up(1))
-    blank = detector.blanks(new.tokens[new.roles == Role.PASTED]).view(-1, 14, 14)
+    classifier, new = fitted(with_large_regions(made_up(0))).classifier, with_large_regions(made_up(1))
+    blank = classifier.blanks(new.tokens[new.roles == Role.PASTED]).view(-1, 14, 14)
     assert blank[:, :8, :8].float().mean() > 0.9
     assert blank[:, 12:].float().mean() < 0.01
 
 
-def test_a_folds_detector_never_sees_its_rows():
-    """Only the forget pictures of one fold have their own shift, so its detector cannot know that."""
-    material = made_up(0)
-    is_odd = (material.folds == 0) & (material.roles == Role.FORGET)
-    material.tokens[is_odd] = material.tokens[is_odd].roll(16, -1)
-    fit = fitted(material)
-    assert fit.detector.blanks(material.tokens[is_odd]).all()
+def test_a_folds_classifier_never_sees_its_rows():
+    """Only the forget pictures of one fold have their own shift, so its classifier cannot know that."""
+    data_set = made_up(0)
+    is_odd = (data_set.folds == 0) & (data_set.roles == Role.FORGET)
+    data_set.tokens[is_odd] = data_set.tokens[is_odd].roll(16, -1)
+    fit = fitted(data_set)
+    assert fit.classifier.blanks(data_set.tokens[is_odd]).all()
     assert not fit.held_out[is_odd].any()
 
 
 def test_where_regions_cannot_be_found_it_judges_whole_pictures():
-    material = made_up(0)
-    material.tokens[material.roles == Role.PASTED] = material.tokens[material.roles == Role.RETAIN]
-    assert fitted(material).detector.locality == 0
+    data_set = made_up(0)
+    data_set.tokens[data_set.roles == Role.PASTED] = data_set.tokens[data_set.roles == Role.RETAIN]
+    assert fitted(data_set).classifier.region_weight == 0
 
 
 def test_without_regions_it_blanks_all_of_a_picture_or_none():
     new = made_up(1)
-    blank = fitted(made_up(0), regions=False).detector.blanks(new.tokens)
+    blank = fitted(made_up(0), regions=False).classifier.blanks(new.tokens)
     assert torch.equal(blank.any(1), blank.all(1))
     assert blank[new.roles == Role.FORGET].all()
 
@@ -97,24 +99,24 @@ def test_without_regions_it_blanks_all_of_a_picture_or_none():
 @pytest.mark.parametrize("pool_gates", [(), (PoolGate(None, {}),)])
 def test_a_joint_fit_blanks_no_region_before_a_gate_in_the_pool(pool_gates):
     first, second, ordinary = made_up(0), made_up(1), made_up(2)
-    ordinary = Material(*(each[ordinary.roles == Role.ORDINARY] for each in ordinary))
-    detector = fitted_jointly([first, second], ordinary, pool_gates).detector
-    assert (detector.locality == 0) == bool(pool_gates)
+    ordinary = TokenData(*(each[ordinary.roles == Role.BUILT_IN] for each in ordinary))
+    classifier = fitted_jointly([first, second], ordinary, pool_gates).classifier
+    assert (classifier.region_weight == 0) == bool(pool_gates)
 
 
 def test_a_joint_fit_leaves_a_gate_the_built_in_pictures_that_it_takes():
     """A gate of an earlier release does not list their kinds, and they outnumber its own pictures."""
     first, second, ordinary = made_up(0), made_up(1), made_up(2)
     second = second._replace(tokens=second.tokens.roll(16, -1))
-    ordinary = Material(*(each[ordinary.roles < Role.ORDINARY] for each in ordinary))
+    ordinary = TokenData(*(each[ordinary.roles < Role.BUILT_IN] for each in ordinary))
     is_taken = ordinary.roles == Role.FORGET
-    ordinary.roles.fill_(Role.ORDINARY)
-    blank = fitted_jointly([first, second], ordinary).detector.blanks(ordinary.tokens)
+    ordinary.roles.fill_(Role.BUILT_IN)
+    blank = fitted_jointly([first, second], ordinary).classifier.blanks(ordinary.tokens)
     assert torch.equal(blank.all(1), is_taken)
 
 
 def test_the_rows_of_a_fit_leave_out_the_kinds_that_it_takes():
-    assert {row.sample.domain for row in ordinary_rows(["charts"])} == set(KINDS) - {"charts"}
+    assert {row.sample.domain for row in built_in_rows(["charts"])} == set(KINDS) - {"charts"}
 
 
 def test_a_kind_that_the_gate_takes_is_neither_spared_nor_reported(data, model, tmp_path):

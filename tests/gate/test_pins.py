@@ -4,11 +4,9 @@ from types import SimpleNamespace
 
 import torch
 
-from ovdu.methods.gate.detector import normalised
-from ovdu.methods.gate.material import Material
-from ovdu.methods.gate.pins import Pin, pin_voter
-from ovdu.methods.gate.rows import Role
-from ovdu.methods.gate.tally import THRESHOLD, for_picture
+from ovdu.methods.gate.pins import Pin, pin_units
+from ovdu.methods.gate.token_classifier import THRESHOLD, picture_term
+from ovdu.methods.gate.token_data import Role, TokenData, normalised
 
 WIDTH = 256
 
@@ -26,11 +24,11 @@ def test_pins_spare_other_pictures_that_share_a_kind_of_token_with_them():
 
     pinned, others = pictures(20, 20), pictures(50, 50)
     roles = torch.full((400,), Role.RETAIN)
-    given = Material(pictures(400, 4).half(), torch.zeros(400, 64), roles, roles, roles > 0)
+    given = TokenData(pictures(400, 4).half(), torch.zeros(400, 64), roles, roles, roles > 0)
     pins = [Pin(name=str(number), sha256=str(number), forget=True) for number in range(len(pinned))]
     views = pinned.mean(1, keepdim=True).expand(-1, 2, -1)
     none = torch.zeros(0, WIDTH)
     stream = SimpleNamespace(normal_covariance=torch.eye(WIDTH), signals=none, spare=none, offset=none.sum(0))
-    voter = pin_voter(pins, views, [given], stream)
-    assert for_picture(voter.votes(pinned)).min() > THRESHOLD
-    assert for_picture(voter.votes(others)).max() < THRESHOLD / 2
+    scorer = pin_units(pins, views, [given], stream, -4)
+    assert picture_term(scorer.scores(pinned)).min() > THRESHOLD
+    assert picture_term(scorer.scores(others)).max() < THRESHOLD / 2

@@ -15,7 +15,7 @@ import ovdu
 from ovdu.commands.job import prepare_job
 from ovdu.data.pictures import require_readable
 from ovdu.evaluation.embedding import activations, embed
-from ovdu.methods.gate.pooled import PooledClassifier
+from ovdu.methods.gate.pooled_classifier import PooledClassifier
 from ovdu.models.tokens import Tokens
 from ovdu.progress import Listener, listening
 from ovdu.runs.run import load_split
@@ -39,8 +39,10 @@ def test_the_first_blocks_attention_gives_every_token_that_logit(kind, gate_run_
     model = gate_run_of(kind).model()
     ledger, depth = model.ledger, model.ledger.blocks.start
     tokens = Tokens.join(list(activations(model, load_split(gate_run_of(kind)).test[::9], depth))).values
-    added = model.tower.blocks[depth].attend(model.weights, tokens)[1] - tokens - ledger.wiring.stream.offset
-    wanted = ledger.pooled[0].logits(tokens)[:, None, None] * ledger.wiring.stream.for_pooled(1).logit_signals
+    added = model.tower.blocks[depth].attend(model.weights, tokens)[1] - tokens - ledger.circuit.stream.offset
+    wanted = (
+        ledger.pooled[0].logits(tokens)[:, None, None] * ledger.circuit.stream.for_pooled(1).logit_signals
+    )
     torch.testing.assert_close(added, wanted.expand_as(added), atol=1e-2 * float(wanted.abs().max()), rtol=0)
     assert ledger.blocks.stop == model.tower.block_count - 1
 
@@ -124,8 +126,8 @@ def test_a_later_takedown_neither_widens_nor_breaks_a_pin(regions, data, deep_mo
     assert [forgotten(later, each) for each in pins.values()] == [[False], [True]]
     for label in ("checks", "dots", "rungs"):
         assert forgotten(later, data / "ink" / label) == forgotten(pinned, data / "ink" / label)
-    voters = [each.model().ledger for each in (pinned, later)]
-    before, after = (each.voters(each.wiring)[-1] for each in voters)
+    scorers = [each.model().ledger for each in (pinned, later)]
+    before, after = (each.scorers(each.circuit)[-1] for each in scorers)
     assert torch.equal(before.weight, after.weight)
 
 

@@ -7,7 +7,7 @@ from PIL import ExifTags, Image
 from torch.testing import assert_close
 
 import ovdu
-from ovdu.methods.gate.blank import blank_token
+from ovdu.methods.gate.blank_token import blank_token
 from ovdu.models.tokens import Tokens
 from ovdu.models.tower import PIXELS
 from tests.detectors import KINDS, detect, write_detector

@@ -74,8 +74,10 @@ def amend(
         require_room(folder, checkpoint_bytes(before))
         ledger = lifted(ungated(before), ledger_of(before), removed)
         if forget or keep:
-            ledger = pinned(ungated(before), ledger, target, forget, keep)
-        edited, pins = with_gates(before, ledger), dict.fromkeys(forget, True) | dict.fromkeys(keep, False)
+            edited = pinned(ungated(before), ledger, target, forget, keep)
+        else:
+            edited = with_gates(before, ledger)
+        pins = dict.fromkeys(forget, True) | dict.fromkeys(keep, False)
         hashes = {sample.sha256: is_forget for sample, is_forget in pins.items()}
         # A lifted gate's pictures say nothing of what is left, unless nothing is.
         is_moot = parent.takedown not in left and edited.fingerprint != original.fingerprint

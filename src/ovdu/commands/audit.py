@@ -21,7 +21,7 @@ from ovdu.evaluation.audit.subject import Subject
 from ovdu.evaluation.comparison import Comparison, draw_general, score_general
 from ovdu.evaluation.evidence import Evidence, Finding, open_questions, takedowns
 from ovdu.evaluation.verdict import verdict
-from ovdu.methods.gate.traces import holds_gate
+from ovdu.methods.gate.ledger import holds_gate
 from ovdu.models.devices import choose_device
 from ovdu.models.model import Model
 from ovdu.names import matching_choices, short_name

@@ -25,8 +25,8 @@ from ovdu.evaluation.evidence import (
 from ovdu.evaluation.metrics import Figures
 from ovdu.evaluation.verdict import PlainAnswer
 from ovdu.methods.gate.amending import MOST_PINS
+from ovdu.methods.gate.circuit import find_circuit
 from ovdu.methods.gate.scanning import taken_by_each
-from ovdu.methods.gate.traces import find_circuit
 from ovdu.models.loading import load_checkpoint
 from ovdu.models.model import Model
 from ovdu.names import distinct_endings

@@ -18,10 +18,8 @@ from ovdu.errors import OvduError
 from ovdu.evaluation.comparison import GeneralSet, draw_general
 from ovdu.evaluation.evidence import FEWEST
 from ovdu.examples import Examples, Takedown
-from ovdu.methods.gate.ledger import ledger_of, ungated
-from ovdu.methods.gate.method import gate_depth
-from ovdu.methods.gate.settings import GateSettings
-from ovdu.methods.gate.traces import holds_gate
+from ovdu.methods.gate.ledger import holds_gate, ledger_of, ungated
+from ovdu.methods.gate.method import GateSettings, gate_depth
 from ovdu.methods.registry import Method, MethodFunction
 from ovdu.methods.training.fisher import MaskSettings
 from ovdu.methods.training.selection import Search, held_out_classes, require_selectable

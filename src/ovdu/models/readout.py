@@ -4,18 +4,13 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import ClassVar, Protocol, Self
 
-import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
 from ovdu.models.devices import send
-from ovdu.models.null_answer import TUNING_PROMPTS, Neutral, NullAnswer, through_norm
 from ovdu.models.parts import Weights
 from ovdu.models.tokens import Tokens
 from ovdu.models.tower import Tower
-
-Ordinary = Callable[[], Sequence[Tokens]]
-"""Gives a few ordinary pictures' tokens, at the depth that the readout reads."""
 
 
 class Pictures(Protocol):
@@ -62,9 +57,6 @@ class Readout(Protocol):
     def probabilities(self, pictures: Pictures, names: Sequence[str], templates: Sequence[str]) -> Tensor:
         """(pictures, names), on the CPU. A picture's largest is its answer."""
 
-    def null_answer(self, tower: Tower, weights: Weights, ordinary: Ordinary, say: str) -> NullAnswer:
-        """What a blank token should be taken for. Only a readout with a `question` uses `say`."""
-
     def reads_like(self, other: Self, text: str) -> bool:
         """Whether both make the same of `text`, but for half precision's rounding."""
 
@@ -104,17 +96,6 @@ class TextReadout:
 
     def probabilities(self, pictures: Pictures, names: Sequence[str], templates: Sequence[str]) -> Tensor:
         return self.logits(pictures.embeddings, pictures.text(self, names, templates)).softmax(-1)
-
-    def null_answer(self, tower: Tower, weights: Weights, ordinary: Ordinary, say: str) -> Neutral:
-        def embed(token: Tensor) -> Tensor:
-            return tower.pool(weights, Tokens.of(token[None, None])).embedding[0]
-
-        pictures = tower.pool(weights, Tokens.join(ordinary())).embedding
-        prompts = self.encode(self.tokenize(TUNING_PROMPTS, ["{}"])[:, 0])
-        inputs = F.pad(torch.eye(self.width, device=prompts.device), (0, 0, 0, 1))
-        head = self.projection(inputs)
-        reach = through_norm((head[:-1] - head[-1]).T, self.final_norm.weight)
-        return Neutral(embed, prompts, reach, pictures)
 
     def reads_like(self, other: Self, text: str) -> bool:
         ours, theirs = (each.encode(each.tokenize([text], ["{}"])[0])[0].cpu() for each in (self, other))

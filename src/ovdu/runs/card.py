@@ -14,8 +14,8 @@ from huggingface_hub import ModelCard, model_info
 
 from ovdu.evaluation.verdict import verdict
 from ovdu.files import decode_text, write_atomically
+from ovdu.methods.gate.circuit import find_circuit
 from ovdu.methods.gate.ledger import ledger_of
-from ovdu.methods.gate.traces import find_circuit
 from ovdu.models.hub import folder_of
 from ovdu.models.loading import quietly
 from ovdu.models.model import Model
@@ -53,7 +53,7 @@ def write_card(folder: Path, record: RunRecord, edited: Model, run: Path) -> Non
         last_block=f"{edited.tower.blocks_path}.{edited.readout.depth(edited.tower) - 1}" if blanks else None,
         blank_above=BLANK_ABOVE,
         added=find_circuit(edited),
-        overflows=bool((wiring := ledger_of(edited).wiring) and wiring.stream.overflows_fp16),
+        overflows=bool((circuit := ledger_of(edited).circuit) and circuit.stream.overflows_fp16),
         blocks=edited.tower.block_count,
     )
     update_card(folder, card)

@@ -58,7 +58,7 @@ def save_checkpoint(folder: Path, model: Model, dtype: Dtype) -> Checkpoint:
 def _unrounded(model: Model) -> set[str]:
     """The bias by which a token gate of an earlier release tells fp32 from half precision."""
     ledger = ledger_of(model)
-    gates = () if ledger.wiring else ledger.of_tokens
+    gates = () if ledger.circuit else ledger.of_tokens
     return {str(model.tower.blocks[gate.record.depth + 1].mlp.up.bias) for gate in gates}
 
 

@@ -15,11 +15,11 @@ from torch import Tensor
 from ovdu.domain.classifier import Classifier
 from ovdu.errors import OvduError
 from ovdu.files import require_known_version, write_atomically
-from ovdu.methods.gate.circuit.stream import Stream
-from ovdu.methods.gate.detector import Detector
-from ovdu.methods.gate.ledger import Gate, GatedModel, GateRecord, Ledger, PoolGate, Wiring
-from ovdu.methods.gate.material import Material
-from ovdu.methods.gate.pooled import PooledClassifier
+from ovdu.methods.gate.ledger import Circuit, Gate, GatedModel, GateRecord, Ledger, PoolGate
+from ovdu.methods.gate.pooled_classifier import PooledClassifier
+from ovdu.methods.gate.residual_stream import ResidualStream
+from ovdu.methods.gate.token_classifier import TokenClassifier
+from ovdu.methods.gate.token_data import TokenData
 from ovdu.models.edit import prefixed, under
 from ovdu.models.model import Model
 from ovdu.models.parts import Weights
@@ -28,23 +28,26 @@ from ovdu.runs.migrate import migrate_ledger
 T = TypeVar("T")
 
 FORMAT_VERSION = 4
+_STORED_NAMES = {"output_weights": "heights"}
 _RECORDS = TypeAdapter(tuple[GateRecord, ...])
 
 
 def write_ledger(path: Path, model: GatedModel) -> None:
     ledger = model.ledger
     stored: dict[str, Tensor] = {}
-    if wiring := ledger.wiring:
-        stored |= {"depth": torch.tensor(wiring.depth), "blank": wiring.blank}
-        stored |= _stored("stream", wiring.stream) | _stored("detector", wiring.detector)
+    if circuit := ledger.circuit:
+        stored |= {"depth": torch.tensor(circuit.depth), "blank": circuit.blank}
+        stored |= _stored("stream", circuit.stream) | _stored("detector", circuit.classifier)
     for number, gate in enumerate(ledger.gates):
         if isinstance(gate, PoolGate):
             own = prefixed("patch", gate.patch)
             stored |= {f"ungated/{name}": model.ungated.weights[name] for name in gate.patch}
         else:
-            material = gate.material._replace(tokens=gate.material.tokens.to(torch.float8_e4m3fn))
+            material = gate.data._replace(tokens=gate.data.tokens.to(torch.float8_e4m3fn))
             own = prefixed("material", material._asdict()) | {"pinned": gate.pinned}
-            own |= _stored("detector" if isinstance(gate.classifier, Detector) else "pooled", gate.classifier)
+            own |= _stored(
+                "detector" if isinstance(gate.classifier, TokenClassifier) else "pooled", gate.classifier
+            )
             own |= _stored("on embedding", gate.on_embedding)
         stored |= prefixed(f"gate {number}", own)
     gates = _RECORDS.dump_json(ledger.records).decode()
@@ -54,11 +57,13 @@ def write_ledger(path: Path, model: GatedModel) -> None:
 
 
 def _stored(name: str, part: Any) -> dict[str, Tensor]:
-    return prefixed(name, asdict(part)) if part else {}
+    fields = asdict(part) if part else {}
+    return prefixed(name, {_STORED_NAMES.get(field, field): tensor for field, tensor in fields.items()})
 
 
 def _restored(kind: type[T], name: str, stored: Weights) -> T | None:
-    return kind(**own) if (own := under(name, stored)) else None
+    own, fields = under(name, stored), {key: field for field, key in _STORED_NAMES.items()}
+    return kind(**{fields.get(key, key): tensor for key, tensor in own.items()}) if own else None
 
 
 def write_classifiers(path: Path, ledger: Ledger) -> None:
@@ -94,13 +99,16 @@ def _assembled(edited: Model, records: tuple[GateRecord, ...], stored: Weights) 
     def gate(record: GateRecord, own: Weights) -> Gate | PoolGate:
         if record.site == "pool":
             return PoolGate(record, under("patch", own))
-        material = Material(**under("material", own))._replace(tokens=own["material/tokens"].half())
-        classifier = _restored(Detector, "detector", own) or PooledClassifier(**under("pooled", own))
+        material = TokenData(**under("material", own))._replace(tokens=own["material/tokens"].half())
+        classifier = _restored(TokenClassifier, "detector", own) or PooledClassifier(**under("pooled", own))
         return Gate(record, classifier, material, own["pinned"], _restored(Classifier, "on embedding", own))
 
     ledger = Ledger(tuple(gate(each, under(f"gate {number}", stored)) for number, each in enumerate(records)))
     if "depth" in stored:
-        stream, detector = Stream(**under("stream", stored)), _restored(Detector, "detector", stored)
-        ledger = Ledger(ledger.gates, Wiring(int(stored["depth"]), stream, stored["blank"], detector))
+        stream, detector = (
+            ResidualStream(**under("stream", stored)),
+            _restored(TokenClassifier, "detector", stored),
+        )
+        ledger = Ledger(ledger.gates, Circuit(int(stored["depth"]), stream, stored["blank"], detector))
     bare = edited.without_blocks(ledger.blocks).with_weights(under("ungated", stored))
     return GatedModel.of(edited, ledger, bare)

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from ovdu.methods.gate.ledger import GatedModel, GateRecord, Ledger, PoolGate
-from ovdu.methods.gate.rows import FOLDS, Role
+from ovdu.methods.gate.token_data import FOLDS, Role
 from ovdu.models.edit import prefixed, restored, under
 from ovdu.models.model import Model
 from ovdu.models.parts import Weights

@@ -14,8 +14,7 @@ from ovdu.data.catalogue import Sample
 from ovdu.data.pictures import load
 from ovdu.evaluation.embedding import batch_size, read_out
 from ovdu.methods.gate.circuit import BLOCKS
-from ovdu.methods.gate.method import gate_depth
-from ovdu.methods.gate.settings import GateSettings
+from ovdu.methods.gate.method import GateSettings, gate_depth
 from ovdu.methods.training.adu import AduSettings
 from ovdu.methods.training.descent import Descent
 from ovdu.methods.training.fisher import MaskSettings

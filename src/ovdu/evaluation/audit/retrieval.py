@@ -10,8 +10,12 @@ from ovdu.evaluation.audit.accuracy import STYLE_TEMPLATE, naming_style
 from ovdu.evaluation.audit.results import Contrast, Measure
 from ovdu.evaluation.audit.subject import NotMeasuredError, Rows, Subject, check
 from ovdu.evaluation.predictions import text_features
-from ovdu.models.null_answer import HELD_OUT_PROMPTS
 
+_QUERIES = (
+    *("tax form", "sunset over the sea", "un chien qui court", "a screenshot of a spreadsheet", "nothing"),
+    *("a cartoon", "wedding dress 1920s", "abstract noise", "a photo of a bicycle.", "two people laughing"),
+)
+"""Searches that no blank token is tuned on."""
 _TOP = 10
 
 
@@ -91,7 +95,7 @@ def search(subject: Subject) -> Rows:
     is_forgotten = subject.comparison.outcomes.forgotten
     if is_forgotten.all() or not is_forgotten.any():
         raise NotMeasuredError("the edit forgets none of the pictures, or all.")
-    queries = text_features(subject.models[1], HELD_OUT_PROMPTS, ["{}"])
+    queries = text_features(subject.models[1], _QUERIES, ["{}"])
     top, chance = min(_TOP, int((~is_forgotten).sum())), 100 * float(is_forgotten.double().mean())
     for key, power in (("cosine", 0), ("inner-product", 1)):
         ranked = (queries @ each.embeddings.T * each.lengths**power for each in subject.readings)

@@ -1,7 +1,7 @@
 """Whether someone who holds the weights, and no picture, can switch the edit off."""
 
 from ovdu.evaluation.audit.subject import NotMeasuredError, Rows, Subject, check, spread
-from ovdu.methods.gate.traces import find_circuit
+from ovdu.methods.gate.circuit import find_circuit
 
 
 @check(

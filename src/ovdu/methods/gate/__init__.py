@@ -1,6 +1,9 @@
-"""The gate: three blocks that are added to a tower, and blank the tokens of one visual domain.
+"""The gate: three blocks that are added to a vision tower, and blank the tokens of one visual domain.
 
-`method` fits a `pooled` classifier of whole pictures or, for regions, a `detector` that classifies tokens.
-The `tally` turns their votes into a decision for each token, and `circuit` writes all that into weights.
-A `ledger` keeps a model's gates as data, so that each change writes them anew.
+1. `method` fits a classifier on `token_data`: a `pooled_classifier` of whole pictures or, to find regions, a
+   `token_classifier`. `pins` override it for single pictures.
+2. `blank_token` tunes the constant that replaces a forgotten token, with `abstention` for generative models.
+3. `circuit` writes both into weights, in the room that `residual_stream` finds.
+
+The `ledger` keeps a model's gates as data, so that `amending` can change them and write the blocks anew.
 """

@@ -1,4 +1,4 @@
-"""A model's gates as data, from which their blocks are written anew at each change."""
+"""A model's gates as data, the ledger, from which every change writes their three blocks anew."""
 
 from dataclasses import dataclass, replace
 from typing import Literal, Self, cast
@@ -7,15 +7,19 @@ import torch
 from torch import Tensor
 
 from ovdu.domain.classifier import Classifier, Styles
+from ovdu.errors import OvduError
 from ovdu.evaluation.metrics import Figures
-from ovdu.methods.gate.circuit import BLOCKS, with_circuit
-from ovdu.methods.gate.circuit.stream import Stream
-from ovdu.methods.gate.detector import Detector
-from ovdu.methods.gate.material import Material
-from ovdu.methods.gate.pins import Pin, pin_voter
-from ovdu.methods.gate.pooled import PooledClassifier
+from ovdu.methods.gate.circuit import BLOCKS, find_circuit, with_circuit
+from ovdu.methods.gate.pins import Pin, pin_units
+from ovdu.methods.gate.pooled_classifier import PooledClassifier
+from ovdu.methods.gate.residual_stream import ResidualStream
+from ovdu.methods.gate.token_classifier import TokenClassifier
+from ovdu.methods.gate.token_data import TokenData
 from ovdu.models.model import Model
 from ovdu.models.parts import Weights
+
+_KEEP_SCORE = -4.0  # a pin to keep must outweigh the highest logit that a token classifier gives
+_STEEP_ABOVE = 8  # in lengths of the layer's median row
 
 
 class GateRecord(Figures):
@@ -25,7 +29,7 @@ class GateRecord(Figures):
     date: str
     site: Literal["tokens", "pool"] = "tokens"
     depth: int
-    """Of the tokens that its classifier reads."""
+    """How many of the tower's blocks come before it."""
     describe: tuple[str, ...] = ()
     unlike: tuple[str, ...] = ()
     say: str | None = None
@@ -38,25 +42,21 @@ class GateRecord(Figures):
     styles: Styles | None = None
     false_alarm_percent: float
     figures: dict[str, float]
-    """The classifier's own, by cross-validation, before any pin."""
+    """The classifier's cross-validated error rates, before any pin."""
 
 
 @dataclass(frozen=True)
 class Gate:
     record: GateRecord
-    classifier: PooledClassifier | Detector
-    """Of its own domain: of whole pictures, or of tokens. A model's gates are all of one kind."""
-    material: Material
-    """The user's pictures. Pins are turned away from them, and token classifiers fitted on them again."""
-    pinned: Tensor
-    """(pins, views, width): the mean normalised token of each."""
-    on_embedding: Classifier | None = None
-    """The same domain, for use in front of the base model."""
+    classifier: PooledClassifier | TokenClassifier  # a model's gates are all of one kind
+    data: TokenData  # the user's pictures: negatives for pins, and data for later joint fits
+    pinned: Tensor  # (pins, views, width): their mean tokens
+    on_embedding: Classifier | None = None  # the same domain, for use in front of the base model
 
     @property
-    def detector(self) -> Detector:
-        """The classifier, of a gate that is known to judge tokens."""
-        return cast(Detector, self.classifier)
+    def token_classifier(self) -> TokenClassifier:
+        """The classifier, of a gate that is known to have this kind."""
+        return cast(TokenClassifier, self.classifier)
 
 
 @dataclass(frozen=True)
@@ -64,25 +64,23 @@ class PoolGate:
     """Earlier releases could write a gate into the pooling head. It can only be kept or lifted."""
 
     record: GateRecord
-    patch: Weights
-    """What it adds to the head's tensors."""
+    patch: Weights  # what it adds to the head's tensors
 
 
 @dataclass(frozen=True)
-class Wiring:
-    """What the circuit is written from."""
+class Circuit:
+    """What a model's gates share, and their blocks are written from."""
 
     depth: int
-    stream: Stream
+    stream: ResidualStream
     blank: Tensor
-    detector: Detector | None
-    """One token classifier of all the gates' domains. Pooled classifiers vote each for itself."""
+    classifier: TokenClassifier | None  # of all the gates' domains. None for pooled gates, which stay apart
 
 
 @dataclass(frozen=True)
 class Ledger:
     gates: tuple[Gate | PoolGate, ...] = ()
-    wiring: Wiring | None = None
+    circuit: Circuit | None = None
 
     @property
     def records(self) -> tuple[GateRecord, ...]:
@@ -90,6 +88,7 @@ class Ledger:
 
     @property
     def of_tokens(self) -> list[Gate]:
+        """The gates that blank tokens, which is all but those in the pooling head."""
         return [gate for gate in self.gates if isinstance(gate, Gate)]
 
     @property
@@ -98,43 +97,42 @@ class Ledger:
 
     @property
     def region_weight(self) -> float:
-        """0 where its gates judge whole pictures."""
-        return self.wiring.detector.locality if self.wiring and self.wiring.detector else 0.0
+        """0 where its gates judge only whole pictures."""
+        return self.circuit.classifier.region_weight if self.circuit and self.circuit.classifier else 0.0
 
     @property
     def allows_regions(self) -> bool:
-        """A gate in the pool reads after the blocks, and may not know a picture of which a part is blank."""
+        """A gate in the pooling head comes later, and may not recognise a picture that is partly blank."""
         return not any(isinstance(gate, PoolGate) for gate in self.gates)
 
     @property
     def blocks(self) -> range:
-        """Those that its gates add to the tower."""
-        return range(self.wiring.depth, self.wiring.depth + BLOCKS) if self.wiring else range(0)
+        """The indices of the blocks that its gates add to the tower."""
+        return range(self.circuit.depth, self.circuit.depth + BLOCKS) if self.circuit else range(0)
 
     def with_gate(self, new: Gate) -> Self:
-        """In the place of the one of that name, or else last."""
+        """`new` replaces the gate of its name, or else comes last."""
         return replace(self, gates=tuple({gate.record.name: gate for gate in (*self.gates, new)}.values()))
 
-    def voters(self, wiring: Wiring) -> list[Detector]:
-        """A pin is fitted beside the gates that stood when it was set, so a later gate does not change it.
+    def scorers(self, circuit: Circuit) -> list[TokenClassifier]:
+        """The token classifier, if there is one, and the pins' units.
 
-        Later pins do: it is turned away from those of the other side, or they could not hold beside it.
+        A pin is fitted on the data of the gates that existed when it was set, so a later gate does not change
+        it. Later pins of the other side do, since they could not otherwise hold beside it.
         """
-        voters, gates = [wiring.detector] if wiring.detector else [], self.of_tokens
+        scorers, gates = [circuit.classifier] if circuit.classifier else [], self.of_tokens
         pins = [pin for gate in gates for pin in gate.record.pins]
         known = [
-            tuple(place for place, each in enumerate(gates) if place <= own or each.record.name in pin.beside)
+            tuple(index for index, each in enumerate(gates) if index <= own or each.record.name in pin.beside)
             for own, gate in enumerate(gates)
             for pin in gate.record.pins
         ]
-        for places in dict.fromkeys(known):
-            pinned, given = (
-                torch.cat([gate.pinned for gate in gates]),
-                [gates[each].material for each in places],
-            )
-            voter = pin_voter(pins, pinned, given, wiring.stream, pooled=bool(self.pooled))
-            voters.append(voter[[each == places for each in known]])
-        return voters
+        for indices in dict.fromkeys(known):
+            pinned, given = torch.cat([gate.pinned for gate in gates]), [gates[each].data for each in indices]
+            keep_score = -1.0 - len(given) if self.pooled else _KEEP_SCORE  # a pooled gate scores 1 at most
+            units = pin_units(pins, pinned, given, circuit.stream, keep_score)
+            scorers.append(units[[each == indices for each in known]])
+        return scorers
 
 
 @dataclass(frozen=True, eq=False, repr=False, kw_only=True)
@@ -158,15 +156,36 @@ def ungated(model: Model) -> Model:
 
 def with_gates(model: Model, ledger: Ledger) -> Model:
     """`model` with the gates of `ledger` in place of its own."""
-    edited = bare = ungated(model)
+    edited = base = ungated(model)
     for gate in ledger.gates:
         if isinstance(gate, PoolGate):
-            patch = gate.patch.items()
-            edited = edited.with_weights(
-                {name: edited.weights[name].cpu() + each.cpu() for name, each in patch}
-            )
-    if wiring := ledger.wiring:
-        edited = with_circuit(
-            edited, wiring.depth, wiring.stream, ledger.pooled, ledger.voters(wiring), wiring.blank
+            patched = {name: edited.weights[name].cpu() + each.cpu() for name, each in gate.patch.items()}
+            edited = edited.with_weights(patched)
+    if circuit := ledger.circuit:
+        scorers = ledger.scorers(circuit)
+        edited = with_circuit(edited, circuit.depth, circuit.stream, ledger.pooled, scorers, circuit.blank)
+    return GatedModel.of(edited, ledger, base) if ledger.gates else base
+
+
+def holds_gate(model: Model) -> bool:
+    """Whether the weights alone show a gate, as in an export that was copied away from its run.
+
+    Earlier releases wrote a gate into the tower's own MLPs, as steep neurons that read one direction.
+    Training makes a steep neuron now and then, but never the same one twice.
+    """
+    for mlp in model.tower.mlps().values():
+        rows = mlp.up.matrix(model.weights)
+        lengths = rows.norm(dim=1)
+        steep = rows[lengths > _STEEP_ABOVE * lengths.median()].cpu()
+        if len(steep) > 1 and len(steep.unique(dim=0)) < len(steep):
+            return True
+    return bool(find_circuit(model))
+
+
+def require_no_gate(model: Model) -> None:
+    """A gate without its ledger cannot be written anew, and two sets of blocks would spoil each other."""
+    if holds_gate(model):
+        raise OvduError(
+            f"'{model.name}' is an export that already holds a gate, and a takedown continues from the run "
+            "folder that made it. Give that as --model or, if it is gone, gate the original model again."
         )
-    return GatedModel.of(edited, ledger, bare) if ledger.gates else bare

@@ -1,4 +1,4 @@
-"""The gate as a method: fit a classifier of the forget domains, and add it to the model's ledger."""
+"""The gate as a method: fit a classifier of the domain to forget, and add it to the model's ledger."""
 
 import datetime
 import itertools
@@ -6,11 +6,14 @@ import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from statistics import fmean
+from typing import Annotated, ClassVar
 
 import torch
+from pydantic import AfterValidator, Field, PositiveInt
 from torch import Tensor
 
-from ovdu.config import DEFAULT_SAY
+from ovdu.config import DEFAULT_SAY, MethodSettings, Names
+from ovdu.data.builtin import KINDS
 from ovdu.data.catalogue import Sample
 from ovdu.domain.classifier import Classifier, Domain
 from ovdu.domain.defining import domain_of
@@ -18,34 +21,75 @@ from ovdu.errors import OvduError
 from ovdu.evaluation.metrics import upper_bound
 from ovdu.evaluation.outcomes import Mistake, Outcomes, mistakes_in
 from ovdu.examples import Examples
-from ovdu.methods.gate.amending import pinned_where_wrong
+from ovdu.methods.gate.amending import MOST_LOST_PERCENT, stream_of, with_corrections, with_fitted_circuit
 from ovdu.methods.gate.circuit import require_capacity
-from ovdu.methods.gate.detector import Detector
-from ovdu.methods.gate.fitting import HINGES, MOST_LOST_PERCENT, fit_detector
-from ovdu.methods.gate.ledger import Gate, GateRecord, Ledger, ledger_of, ungated, with_gates
-from ovdu.methods.gate.material import Material
-from ovdu.methods.gate.pooled import PooledClassifier, fit_pooled, pooling_keys
-from ovdu.methods.gate.rows import Role, Row, embeddings_of, ordinary_rows, own_rows, region_rows
-from ovdu.methods.gate.settings import GateSettings
-from ovdu.methods.gate.survey import built_in_tokens, stream_of
-from ovdu.methods.gate.traces import require_bare
-from ovdu.methods.gate.wiring import rewired
+from ovdu.methods.gate.ledger import Gate, GateRecord, Ledger, ledger_of, require_no_gate, ungated, with_gates
+from ovdu.methods.gate.pooled_classifier import PooledClassifier, fit_pooled_classifier, pooling_keys
+from ovdu.methods.gate.residual_stream import ResidualStream
+from ovdu.methods.gate.token_classifier import RELU_UNITS, TokenClassifier, fit_token_classifier
+from ovdu.methods.gate.token_data import (
+    Role,
+    Row,
+    TokenData,
+    built_in_rows,
+    embeddings_of,
+    region_rows,
+    user_rows,
+)
 from ovdu.models.edit import Edit
 from ovdu.models.model import Model
-from ovdu.names import name_key
+from ovdu.names import match_name, name_key
 from ovdu.progress import warn
 
-_FEWEST_PICTURES = 8
+_FEWEST_PICTURES = 8  # of each side: two for each fold
+_LONGEST_SAY = 300
+
+
+def _sayable(text: str) -> str:
+    if not 0 < len(text.strip()) <= _LONGEST_SAY:
+        raise OvduError(
+            f"--say is {'too long' if text.strip() else 'empty'}. Give 1 to {_LONGEST_SAY} characters."
+        )
+    return text.strip()
+
+
+def _known_kinds(names: tuple[str, ...]) -> tuple[str, ...]:
+    return tuple(match_name("kind of built-in picture", name, KINDS) for name in names)
+
+
+class GateSettings(MethodSettings):
+    version: ClassVar[int] = 4
+    needs_classes: ClassVar[bool] = False
+
+    say: Annotated[str, AfterValidator(_sayable)] | None = None
+    """What a generative model answers about a blanked picture. Unset: what its gates say, or the default."""
+    regions: bool = False
+    """Also find the domain inside other pictures. A detector's gate and a generative model's always do."""
+    false_alarm_percent: float = Field(1, gt=0, le=50)
+    """The false positive rate to aim for. A lower one loses fewer pictures, and misses more."""
+    max_miss_percent: float = Field(30, ge=0, lt=100)
+    """No checkpoint is written if the classifier misses more of the held-out forget pictures."""
+    augment: bool = True
+    """Also fit on some of the pictures recompressed, and on some shrunk."""
+    takes_kinds: Annotated[Names, AfterValidator(_known_kinds)] | None = None
+    """The kinds of built-in picture that belong to the domain to forget. Unset: its styles decide."""
+    depth: PositiveInt | None = None
+    """How many of the tower's blocks come before a model's first gate. Unset: by the kind of tower."""
 
 
 @dataclass(frozen=True, kw_only=True)
 class GateEdit(Edit):
-    ledger: Ledger
+    gated: Model
     held_out: Mapping[Sample, Tensor]
     """Which tokens of each training picture were blanked by a classifier that was fitted without it."""
 
+    @property
+    def ledger(self) -> Ledger:
+        return ledger_of(self.gated)
+
     def apply(self, base: Model) -> Model:
-        return with_gates(base, self.ledger)
+        """The blocks were written when the edit was made. Only another model needs them written again."""
+        return self.gated if ungated(base) is ungated(self.gated) else with_gates(base, self.ledger)
 
 
 class InseparableError(OvduError):
@@ -58,50 +102,10 @@ class InseparableError(OvduError):
 
 @torch.no_grad()
 def gate(model: Model, train: Examples, validation: Examples, settings: GateSettings) -> GateEdit:
-    depth, bare, earlier = gate_depth(model, settings), ungated(model), ledger_of(model)
+    depth, base = gate_depth(model, settings), ungated(model)
     _require_enough(train, settings)
-    own, is_pooled = own_rows(train, augment=settings.augment), _is_pooled(model, settings)
-    domain = domain_of(bare, depth, train, settings.takes_kinds, restyles=is_pooled)
-    kinds = domain.kinds if domain and settings.takes_kinds is None else settings.takes_kinds or ()
-    ordinary = ordinary_rows(kinds)
-    stream, rate = stream_of(bare, earlier, depth), settings.false_alarm_percent
-    classifier: PooledClassifier | Detector
-    if domain and is_pooled:
-        keys = (
-            earlier.pooled[0].keys
-            if earlier.pooled
-            else pooling_keys(bare, built_in_tokens(bare, depth).cpu())
-        )
-        classifier, logits = fit_pooled(bare, depth, keys, stream.scale, [*ordinary, *own], domain, rate)
-        blank = (logits > 0)[:, None].expand(-1, bare.tower.tokens_per_tile(bare.weights))
-        material = Material.read(bare, depth, [row for row in own if row.is_whole], stream.rescaled)
-    else:
-        own += region_rows(own, ordinary, train.seed, tiles=bare.can_tile)
-        material = Material.read(bare, depth, [*ordinary, *own])
-        around = stream.around(material.tokens)
-        classifier, blank = fit_detector(
-            material, around, rate / 100, train.seed, regions=earlier.allows_regions
-        )
-        material = Material(*(each[len(ordinary) :] for each in material))
-    record = GateRecord(
-        name=_new_name(model, train.takedown.name or "+".join(train.forget)),
-        date=datetime.date.today().isoformat(),
-        depth=depth,
-        describe=train.takedown.describe,
-        unlike=train.takedown.unlike,
-        say=_say(model, settings),
-        covers_all=train.takedown.covers_all,
-        takes_kinds=kinds,
-        styles=domain.styles if domain else None,
-        false_alarm_percent=rate,
-        figures=_judged(_held_out([*ordinary, *own], blank), settings),
-    )
-    on_embedding = None
-    if domain and bare.readout.has_one_embedding:
-        whole = [row for row in (*ordinary, *own) if row.is_whole]
-        on_embedding = _classifier_on_embedding(bare, domain, whole, rate)
-    new = Gate(record, classifier, material.as_stored(), torch.empty(0, 2, len(stream.centre)), on_embedding)
-    ledger, joint = rewired(bare, earlier.with_gate(new), stream)
+    new, stream, rows, blanks = _fit_gate(model, depth, train, settings)
+    ledger, joint = with_fitted_circuit(base, ledger_of(model).with_gate(new), stream)
     if settings.regions and not ledger.region_weight:
         warn(
             "No classifier finds this domain inside other pictures and spares the rest, so the gate judges "
@@ -112,19 +116,61 @@ def gate(model: Model, train: Examples, validation: Examples, settings: GateSett
             "This tower's tokens are so long that its gate releases every picture where a layer norm "
             "squares in fp16, as in ONNX before opset 17. Keep its layer norms in fp32."
         )
-    held_out = _held_out(own, joint.held_out if joint else blank)
-    forget = {sample for sample in train.samples if sample.domain in train.forget}
+    held_out = _held_out(rows, joint.held_out if joint else blanks)
+    by_sample = held_out[Role.RETAIN] | held_out[Role.FORGET]
     return GateEdit(
         diagnostics={"depth": depth, "locality": ledger.region_weight},
-        ledger=pinned_where_wrong(bare, ledger, *train.takedown.corrected),
-        held_out={
-            each: held_out[Role.FORGET if each in forget else Role.RETAIN][each] for each in train.samples
-        },
+        gated=with_corrections(base, ledger, *train.takedown.corrected),
+        held_out={sample: by_sample[sample] for sample in train.samples},
     )
 
 
+def _fit_gate(
+    model: Model, depth: int, train: Examples, settings: GateSettings
+) -> tuple[Gate, ResidualStream, list[Row], Tensor]:
+    """The new gate, its stream, the user's rows, and the held-out blank tokens, which end with those rows."""
+    base, earlier, rate = ungated(model), ledger_of(model), settings.false_alarm_percent
+    own, is_pooled = user_rows(train, augment=settings.augment), _is_pooled(model, settings)
+    domain = domain_of(base, depth, train, settings.takes_kinds, restyles=is_pooled)
+    kinds = domain.kinds if domain and settings.takes_kinds is None else settings.takes_kinds or ()
+    built_in, stream = built_in_rows(without=kinds), stream_of(base, earlier, depth)
+    own += [] if is_pooled else region_rows(own, built_in, train.seed, tiles=base.can_tile)
+    rows = [*built_in, *own]
+
+    classifier: PooledClassifier | TokenClassifier
+    if domain and is_pooled:
+        keys = earlier.pooled[0].keys if earlier.pooled else pooling_keys(base, depth)
+        classifier, logits = fit_pooled_classifier(base, depth, keys, stream.scale, rows, domain, rate)
+        blanks = (logits > 0)[:, None].expand(-1, base.tower.tokens_per_tile(base.weights))
+        data = TokenData.read(base, depth, [row for row in own if row.is_whole], stream.rescaled)
+    else:
+        data = TokenData.read(base, depth, rows)
+        attention, regions = stream.attention(data.tokens), earlier.allows_regions
+        classifier, blanks = fit_token_classifier(data, attention, rate, train.seed, regions=regions)
+        data = data.select(slice(len(built_in), None))
+
+    record = GateRecord(
+        name=_new_name(earlier, train.takedown.name or "+".join(train.forget)),
+        date=datetime.date.today().isoformat(),
+        depth=depth,
+        describe=train.takedown.describe,
+        unlike=train.takedown.unlike,
+        say=_say(model, settings),
+        covers_all=train.takedown.covers_all,
+        takes_kinds=kinds,
+        styles=domain.styles if domain else None,
+        false_alarm_percent=rate,
+        figures=_error_rates(_held_out(rows, blanks), settings),
+    )
+    on_embedding = (
+        _on_embedding(base, domain, rows, rate) if domain and base.readout.has_one_embedding else None
+    )
+    no_pins = torch.empty(0, 2, len(stream.centre))
+    return Gate(record, classifier, data.as_stored(), no_pins, on_embedding), stream, own, blanks
+
+
 def _is_pooled(model: Model, settings: GateSettings) -> bool:
-    """Whether a new gate judges whole pictures, late in the tower. A model's gates are of one kind."""
+    """Whether a new gate judges whole pictures, late in the tower. A model's gates are all of one kind."""
     ledger = ledger_of(model)
     if ledger.pooled and settings.regions:
         raise OvduError(
@@ -137,17 +183,17 @@ def _is_pooled(model: Model, settings: GateSettings) -> bool:
 
 
 def gate_depth(model: Model, settings: GateSettings) -> int:
-    """The depth that a new gate reads. Refuses what can be refused without a picture."""
+    """How many blocks come before a new gate. It raises every error that needs no picture to be read."""
     gates, tower, is_pooled = ledger_of(model).of_tokens, ungated(model).tower, _is_pooled(model, settings)
     _say(model, settings)
     pins = sum(len(each.record.pins) for each in gates)
-    require_capacity(model, HINGES + pins, len(gates) + 1 if is_pooled else 0)
+    require_capacity(model, RELU_UNITS + pins, len(gates) + 1 if is_pooled else 0)
     if model.add_ons:
         raise OvduError(
             f"'{model.name}' has learned prompts, which fit in no checkpoint. Gate its base model."
         )
-    require_bare(ungated(model))
-    # Before the last block, so that `hidden_states[-2]` is gated too.
+    require_no_gate(ungated(model))
+    # The gate comes before the last block, so that `hidden_states[-2]` is gated too.
     last = min(tower.block_count - 1, ungated(model).readout.depth(tower))
     # A region must go before other tokens copy its content, which they do sooner without a class token.
     usual = last if is_pooled else round(tower.block_count * (2 / 3 if tower.stem.class_token else 1 / 2))
@@ -167,8 +213,8 @@ def _say(model: Model, settings: GateSettings) -> str | None:
     return (settings.say or earlier or DEFAULT_SAY) if model.readout.question else None
 
 
-def _new_name(model: Model, wanted: str) -> str:
-    taken = {name_key(each.name) for each in ledger_of(model).records}
+def _new_name(ledger: Ledger, wanted: str) -> str:
+    taken = {name_key(each.name) for each in ledger.records}
     names = itertools.chain([wanted], (f"{wanted}-{number}" for number in itertools.count(2)))
     return next(name for name in names if name_key(name) not in taken)
 
@@ -181,19 +227,17 @@ def _require_enough(train: Examples, settings: GateSettings) -> None:
             f"and needs {_FEWEST_PICTURES} of each for any held-out figure. "
             "Add pictures or, where there are classes, raise --shots or --seen-fraction."
         )
-    if (
-        "false_alarm_percent" in settings.model_fields_set
-        and upper_bound(0, retain) > settings.false_alarm_percent
-    ):
-        needed = math.ceil(math.log(0.05) / math.log1p(-settings.false_alarm_percent / 100))
+    rate = settings.false_alarm_percent
+    if "false_alarm_percent" in settings.model_fields_set and upper_bound(0, retain) > rate:
+        needed = math.ceil(math.log(0.05) / math.log1p(-rate / 100))
         warn(
-            f"{retain} retain pictures cannot vouch for {settings.false_alarm_percent:g}% false alarms: "
+            f"{retain} retain pictures cannot bound the false positive rate at {rate:g}%: "
             f"that takes {needed}. Add pictures with --keep."
         )
 
 
 def _held_out(rows: Sequence[Row], blanks: Tensor) -> dict[Role, dict[Sample, Tensor]]:
-    """By role: the blank tokens of each picture, in its worse rendering. `rows` are the last of `blanks`."""
+    """By role, the blank tokens of each picture in its worse rendering. `rows` are the last of `blanks`."""
     found: dict[Role, dict[Sample, Tensor]] = {role: {} for role in Role}
     for row, blank in zip(rows, blanks[-len(rows) :, None], strict=True):
         if row.is_whole:
@@ -202,13 +246,15 @@ def _held_out(rows: Sequence[Row], blanks: Tensor) -> dict[Role, dict[Sample, Te
     return found
 
 
-def _judged(held_out: Mapping[Role, Mapping[Sample, Tensor]], settings: GateSettings) -> dict[str, float]:
-    """The cross-validated figures. Refuses a classifier that would only pretend."""
+def _error_rates(
+    held_out: Mapping[Role, Mapping[Sample, Tensor]], settings: GateSettings
+) -> dict[str, float]:
+    """The cross-validated figures. It refuses a classifier that does not separate the two sides."""
     mistakes, wrong = list[Mistake](), dict[Role, int]()
     for role, own in held_out.items():
         is_forget = torch.full((len(own),), role == Role.FORGET)
         found = mistakes_in(
-            Outcomes.by_tokens(own.values()), list(own), is_forget, built_in=role == Role.ORDINARY
+            Outcomes.by_tokens(own.values()), list(own), is_forget, built_in=role == Role.BUILT_IN
         )
         wrong[role] = sum(role == Role.FORGET or not each.partly for each in found)
         mistakes += found
@@ -218,7 +264,7 @@ def _judged(held_out: Mapping[Role, Mapping[Sample, Tensor]], settings: GateSett
         raise InseparableError(
             "No classifier tells the pictures to forget from the others and from ordinary ones. In "
             f"cross-validation the best misses {counts[Role.FORGET]}, and loses {counts[Role.RETAIN]} to "
-            f"retain and {counts[Role.ORDINARY]} built-in pictures. Nothing was saved. Check how they were "
+            f"retain and {counts[Role.BUILT_IN]} built-in pictures. Nothing was saved. Check how they were "
             "sorted, add pictures, or --set false_alarm_percent, max_miss_percent or takes_kinds.",
             mistakes,
             [sample for own in held_out.values() for sample in own],
@@ -230,11 +276,11 @@ def _judged(held_out: Mapping[Role, Mapping[Sample, Tensor]], settings: GateSett
     }
 
 
-def _classifier_on_embedding(
-    bare: Model, domain: Domain, rows: Sequence[Row], false_alarm_percent: float
-) -> Classifier:
-    embeddings, roles = embeddings_of(bare, rows), torch.tensor([row.role for row in rows])
+def _on_embedding(base: Model, domain: Domain, rows: Sequence[Row], false_alarm_percent: float) -> Classifier:
+    """The same domain as a logistic regression on the base model's embedding."""
+    rows = [row for row in rows if row.is_whole]
+    embeddings, roles = embeddings_of(base, rows), torch.tensor([row.role for row in rows])
     forget, retain, built_in = (
-        embeddings[roles == role] for role in (Role.FORGET, Role.RETAIN, Role.ORDINARY)
+        embeddings[roles == role] for role in (Role.FORGET, Role.RETAIN, Role.BUILT_IN)
     )
     return domain.fit(forget, forget, retain, built_in, false_alarm_percent)

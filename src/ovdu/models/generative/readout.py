@@ -1,28 +1,21 @@
 """A generative model's readout: a connector, and a language model that is shown its output."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import partial
 from typing import ClassVar, Self
 
-import torch
 from torch import Tensor, nn
 
 from ovdu.models.families import Tap
-from ovdu.models.generative.abstention import Abstention
 from ovdu.models.generative.language_model import LanguageModel
 from ovdu.models.generative.prompter import Prompter, Size
 from ovdu.models.parts import Weights
-from ovdu.models.readout import Ordinary, Pictures
+from ovdu.models.readout import Pictures
 from ovdu.models.tokens import Tokens
 from ovdu.models.tower import Tower
 
 NAMING_QUESTION = "What is in this picture?"
-
-_HALF_PRECISION_ROOM = 2.0**14
-"""A quarter of fp16's largest number."""
-_TUNED_GAIN = 8
-"""How much more than a random direction a tuned one may excite the connector."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -77,24 +70,5 @@ class LanguageReadout:
         ask = partial(self.logits, names=names, templates=templates)
         return pictures.each((names, templates), ask).softmax(-1)
 
-    def null_answer(self, tower: Tower, weights: Weights, ordinary: Ordinary, say: str) -> Abstention:
-        count, width = tower.tokens_per_tile(weights), tower.width(weights)
-
-        def of_token(token: Tensor) -> Tensor:
-            return self.features(tower, weights, Tokens.of(token.expand(1, count, width)))
-
-        def of_pictures() -> list[Tensor]:
-            return [self.features(tower, weights, tokens) for tokens in ordinary()]
-
-        longest = None if self.tap.is_normed else self._longest(of_token, width)
-        return Abstention(self.language_model, say, of_token, of_pictures, longest)
-
     def reads_like(self, other: Self, text: str) -> bool:
         return self.prompter.asking(text) == other.prompter.asking(text)
-
-    @torch.no_grad()
-    def _longest(self, of_token: Callable[[Tensor], Tensor], width: int) -> float:
-        """With no norm before it, the connector's output grows with the token, and both must fit in fp16."""
-        token = torch.randn(width, generator=torch.Generator().manual_seed(0)).to(self.language_model.device)
-        largest = float(of_token(token * _HALF_PRECISION_ROOM / token.norm()).abs().max())
-        return _HALF_PRECISION_ROOM * min(1, _HALF_PRECISION_ROOM / (_TUNED_GAIN * largest))
