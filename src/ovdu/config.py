@@ -3,7 +3,7 @@
 import re
 from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Annotated, Any, ClassVar, Literal, Self
+from typing import TYPE_CHECKING, Annotated, Any, ClassVar, Literal, Self
 
 from pydantic import (
     AfterValidator,
@@ -18,6 +18,10 @@ from pydantic import (
 from ovdu.errors import OvduError, unknown
 from ovdu.files import read_lines, read_text
 from ovdu.names import name_key
+
+if TYPE_CHECKING:
+    from ovdu.examples import Examples
+    from ovdu.models.model import Model
 
 DEFAULT_MODEL = "google/siglip-base-patch16-224"
 DEFAULT_TEMPLATE = "a photo of a {}."
@@ -166,11 +170,21 @@ class EntanglementSettings(Settings):
 
 
 class MethodSettings(Settings):
-    """The base of a method's own settings. Its class variables describe the method."""
+    """The base class of a method's own settings.
+
+    Its class variables and methods are all that the rest of the package knows about a method.
+    """
 
     version: ClassVar[int] = 1
     """Raise it when the same settings come to give another edit, so that no sweep mixes the two."""
     needs_classes: ClassVar[bool] = True
+    """A method that needs no class labels also takes `--describe` and manifests from `sort`."""
+    cross_validates: ClassVar[bool] = False
+    """If true, the method is given every picture that words or a manifest sorted, and must return
+    `Edit.held_out`. Otherwise some of those pictures are held out as a test split."""
+    trains: ClassVar[bool] = True
+    """Whether it changes the tower's own weights, which could undo earlier takedowns. Such a method is
+    refused on a model that holds a gate, and is given `Examples.forgotten`."""
     paper_preset: ClassVar[Mapping[str, Any]] = {}
     """What `--preset paper` changes."""
     plain_preset: ClassVar[Mapping[str, Any]] = {}
@@ -185,3 +199,17 @@ class MethodSettings(Settings):
         """The values that stand in for the defaults."""
         paper = dict(cls.paper_preset)
         return {"default": {}, "paper": paper, "plain": {**paper, **cls.plain_preset}}[name]
+
+    def for_model(self, model: "Model") -> Self:
+        """Resolve the settings whose defaults depend on the model. The run records the result."""
+        return self
+
+    def require_model(self, model: "Model") -> None:
+        """Raise an `OvduError` if the method cannot edit this model. No picture has gone through it yet."""
+
+    def require_runnable(self, model: "Model", validation: "Examples") -> None:
+        """The same, for what also depends on the data. A sweep calls it before its first job."""
+
+    def advice(self, side: Literal["forget", "retain"]) -> str | None:
+        """A sentence on what to change when held-out forgetting, or retention, fails the verdict."""
+        return None

@@ -10,21 +10,31 @@ from torch import Tensor
 
 from ovdu.data.catalogue import Sample
 from ovdu.data.split import Split
+from ovdu.errors import OvduError
+from ovdu.evaluation.outcomes import Mistake
 from ovdu.evaluation.predictions import text_features
 from ovdu.models.model import Model
 
 
+class InseparableError(OvduError):
+    """A method cannot tell the two sides apart. The run writes a page of these `mistakes` among `samples`."""
+
+    def __init__(self, message: str, mistakes: Sequence[Mistake], samples: Sequence[Sample]) -> None:
+        super().__init__(message)
+        self.mistakes, self.samples = mistakes, samples
+
+
 @dataclass(frozen=True)
 class Takedown:
-    """What words add to the pictures."""
+    """What is known beyond the pictures, when words or a manifest sorted them."""
 
     name: str | None = None
     describe: tuple[str, ...] = ()
     unlike: tuple[str, ...] = ()
     covers_all: bool = False
-    """Whether no picture is held out."""
+    """Whether the method is given every picture, so that there is no test split."""
     corrected: tuple[Sequence[Sample], Sequence[Sample]] = (), ()
-    """The pictures that a reviewer put to forget, and to retain."""
+    """The training pictures that a reviewer marked to forget, and those marked to retain."""
 
 
 @dataclass(frozen=True)
@@ -40,6 +50,11 @@ class Examples:
     keep: tuple[Sample, ...] = ()
     """Unlabelled pictures of anything else that must stay as it is."""
     takedown: Takedown = field(default_factory=Takedown)
+    forgotten: tuple[Sample, ...] = ()
+    """The training pictures that earlier runs of this model forgot, as far as they can still be read.
+
+    They must stay forgotten, even where `samples` or `keep` has one of them as a picture to retain.
+    """
 
     @classmethod
     def of(
@@ -70,7 +85,7 @@ class Examples:
         return text_features(model, self.class_names, self.templates).to(model.device)
 
     def of_classes(self, classes: Collection[str]) -> Self:
-        """As if no other class had been seen."""
+        """The examples of these classes alone, as if no other class had been seen."""
         kept = {
             label: name
             for label, name in zip(self.classes, self.class_names, strict=True)
@@ -80,7 +95,7 @@ class Examples:
         return replace(self, samples=samples, classes=tuple(kept), class_names=tuple(kept.values()))
 
     def forgetting_only(self, domains: Collection[str]) -> Self:
-        """Without the pictures of the other forget domains."""
+        """The examples without the pictures of the other domains to forget."""
         kept = (
             sample for sample in self.samples if sample.domain in domains or sample.domain not in self.forget
         )

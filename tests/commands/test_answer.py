@@ -12,7 +12,7 @@ from ovdu.evaluation.metrics import ErrorCount, ErrorRates, Scores, TradeOff
 from ovdu.evaluation.outcomes import Mistake
 from ovdu.evaluation.verdict import verdict
 from ovdu.runs.evidence import own_evidence
-from ovdu.runs.record import EarlierGates
+from ovdu.runs.record import EarlierEdits
 from tests.report.made_up import audit, comparison, text_of
 
 
@@ -103,18 +103,18 @@ def test_it_gives_the_verdict_the_counts_and_each_permission(answer):
         ),
         ({"confidently_wrong": 12}, "no", "12 of 112 pictures to forget get a wrong class"),
         (
-            {"earlier": EarlierGates(domains=(), set_aside=40, released=5, forgotten=0, lost=0)},
+            {"earlier": EarlierEdits(domains=(), set_aside=40, released=5, forgotten=0, lost=0)},
             "no",
-            "5 of 40 pictures that earlier gates forgot",
+            "5 of 40 pictures that earlier edits forgot",
         ),
         ({"ordinary": {}}, "yes", "were not tried, and may be lost"),
         ({"blanks_regions": False}, "yes", "judges whole pictures"),
         ({"blanks_regions": None}, "yes", "inside another may still be recognised"),
         ({"gates": ()}, "not tested", "other prompts may undo"),
         (
-            {"earlier": EarlierGates(domains=("neon",), set_aside=40, forgotten=8, lost=10)},
+            {"earlier": EarlierEdits(domains=("neon",), set_aside=40, forgotten=8, lost=10)},
             "yes",
-            "Not counted: 40 more, which earlier gates take. The newest gate adds 100 forgotten, and 1 lost.",
+            "Not counted: 40 more, which earlier edits take. The newest edit adds 100 forgotten, and 1 lost.",
         ),
     ],
 )

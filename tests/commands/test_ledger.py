@@ -93,7 +93,7 @@ def test_a_third_takedown_needs_neither_earlier_run_nor_the_base(data, deep_chec
     )
     shutil.rmtree(tmp_path / "1")
     assert (third.drift.misses, third.earlier.domains) == (0, ("ink",))
-    assert "Earlier gates already take ink." in third.answer.text
+    assert "Earlier edits already take ink." in third.answer.text
     assert third.base().fingerprint == ovdu.load_model(deep_checkpoint_of("siglip")).fingerprint
     kept = ovdu.amend(third, must_keep=data / "ink" / "bars" / "000.png", out=tmp_path / "3")
     assert forgotten(kept, data / "ink" / "bars")[0] == (False, None)
@@ -155,7 +155,7 @@ def test_a_trained_edit_stays_as_a_fixed_layer_under_a_gate(data, deep_checkpoin
         data, forget="ink", model=deep_checkpoint_of("siglip"), out=tmp_path / "tms", **TMS
     )
     with pytest.raises(ovdu.OvduError, match="no ledger of gates"):
-        ovdu.amend(trained, remove="ink", out=tmp_path / "no")
+        ovdu.amend(trained, must_keep=data / "ink" / "bars", out=tmp_path / "no")
     folders = {name: data / name for name in ("neon", "sand")}
     gated = ovdu.unlearn(folders, forget="neon", model=trained, out=tmp_path / "gate")
     printed = json.loads(

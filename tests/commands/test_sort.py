@@ -13,7 +13,7 @@ import pytest
 
 import ovdu
 from ovdu.commands.job import draw_job
-from ovdu.commands.sort import hand_in
+from ovdu.commands.sort import read_takedown
 from ovdu.config import DEFAULT_MODEL, SplitSettings
 from ovdu.data.source import Source, read_catalogue
 from ovdu.data.split import draw_split, restore_split
@@ -55,7 +55,9 @@ def write_rows(manifest, rows):
 
 
 def handed(manifest, **words):
-    return hand_in(Source.of(manifest), RunSettings.parse(words), lambda: pytest.fail("it was sorted again"))
+    return read_takedown(
+        Source.of(manifest), RunSettings.parse(words), lambda: pytest.fail("it was sorted again")
+    )
 
 
 def piles_of(heap):
@@ -110,18 +112,18 @@ def test_a_manifest_from_a_spreadsheet_gives_the_same_piles(sorted_heap, tmp_pat
     (saved := tmp_path / "saved.csv").write_text(
         "\r".join(["My review", "Path;Domain;Score;Style", ";;", *lines]), "utf-8-sig"
     )
-    assert handed(saved).heap.labels == handed(sorted_heap.manifest).heap.labels
+    assert handed(saved).pictures.labels == handed(sorted_heap.manifest).pictures.labels
 
 
 def test_a_manifest_carries_styles_and_may_lack_them(sorted_heap, tmp_path):
-    heap, styles = handed(sorted_heap.manifest).heap, cycle(("x-ray", "", "=pen, ink"))
+    heap, styles = handed(sorted_heap.manifest).pictures, cycle(("x-ray", "", "=pen, ink"))
     places = {sample: replace(place, style=next(styles)) for sample, place in heap.labels.items()}
     (saved := tmp_path / "saved.csv").write_bytes(manifest_text(replace(heap, labels=places)).encode())
-    assert handed(saved).heap.labels == places
+    assert handed(saved).pictures.labels == places
     rows = rows_of(saved)
     assert {row.pop("style") for row in rows} == {"x-ray", "", "'=pen, ink"}
     unnamed = {sample: replace(place, style="") for sample, place in places.items()}
-    assert handed(write_rows(saved, rows)).heap.labels == unnamed
+    assert handed(write_rows(saved, rows)).pictures.labels == unnamed
 
 
 def test_words_alone_give_a_checkpoint_and_its_sort(heap, deep_checkpoint_of, cli, tmp_path):
@@ -137,13 +139,15 @@ def test_words_alone_give_a_checkpoint_and_its_sort(heap, deep_checkpoint_of, cl
 
 def test_labels_overrule_the_words(heap, data, deep_model, tmp_path):
     def sort(folder):
-        return hand_in(Source.of(folder), RunSettings.parse(WORDS | {"forget": "ink"}), lambda: deep_model)
+        return read_takedown(
+            Source.of(folder), RunSettings.parse(WORDS | {"forget": "ink"}), lambda: deep_model
+        )
 
     folder = Path(shutil.copytree(heap[0], tmp_path / "data"))
     (folder / "ink").mkdir()
     sand = next(name for name, domain in heap[1].items() if domain == "sand")
     sandy = (folder / sand).rename(folder / "ink/sandy.png")
-    found = sort(folder).heap
+    found = sort(folder).pictures
     assert piles_of(found)[str(sandy)] == ("forget", "label")
     assert found.most_doubtful_first()[0].name == "ink/sandy.png"
     assert sort(data).catalogue.classes
@@ -189,7 +193,7 @@ def test_the_default_model_sorts_for_a_clip(kind, sorts_for_itself, heap, deep_m
     with patch("ovdu.commands.job.load_model", return_value=deep_model) as load:
         job = draw_job(request, load=lambda: deep_model_of(kind))
     assert [call.args for call in load.call_args_list] == ([] if sorts_for_itself else [(DEFAULT_MODEL,)])
-    assert job.heap.counts["forget"] == list(heap[1].values()).count("ink")
+    assert job.sorted_pictures.counts["forget"] == list(heap[1].values()).count("ink")
 
 
 def test_a_sorter_that_cannot_be_loaded_is_named_as_such(heap, deep_model, tmp_path):
@@ -212,7 +216,7 @@ def test_whatever_sort_writes_is_read_again_with_a_reviewers_own_columns(heap, m
     extra = {"label": "", "File": "x", "split": "soon", "note": "two\nlines", "class": "?"}
     write_rows(manifest, [extra | row for row in rows])
     found = handed(manifest)
-    assert piles_of(found.heap) == {row["path"]: (row["domain"], "words") for row in rows}
+    assert piles_of(found.pictures) == {row["path"]: (row["domain"], "words") for row in rows}
     assert {Path(row["path"]) for row in rows} == set(folder.iterdir())
     split = draw_split(found.catalogue, SplitSettings(forget=found.forget))
     assert restore_split(split.record(), read_catalogue(found.source)).pictures == split.pictures
@@ -225,7 +229,7 @@ def test_every_correction_is_handed_over_and_holds_for_copies_and_the_unsure_are
     copy = rows[0] | {"path": str(shutil.copy(rows[0]["path"], tmp_path / "copy.png"))}
     rows[0]["domain"], rows[1]["domain"], rows[2]["domain"] = "Retain", "unsure", ""
     found = handed(write_rows(tmp_path / "saved.csv", [*rows, copy]))
-    assert [{each.picture.location for each in side} for side in found.heap.corrected()] == [
+    assert [{each.picture.location for each in side} for side in found.pictures.corrected()] == [
         set(),
         {rows[0]["path"], copy["path"]},
     ]

@@ -15,6 +15,7 @@ from transformers import AutoModelForImageTextToText, AutoProcessor, pipeline
 import ovdu
 from benchmarks import answers
 from ovdu.commands import execution
+from ovdu.examples import Takedown
 from ovdu.methods.gate.abstention import Abstention, Scenarios
 from ovdu.models.tower import PIXELS
 from tests.plain import blanked_by_card
@@ -101,7 +102,11 @@ def test_by_default_a_run_scores_few_pictures_of_each_domain_in_tiles(run_of, jo
     test = execution.with_affordable_test(default, tiled).test
     cells = {(sample.domain, sample.label) for sample in job.split.test}
     assert sorted((sample.domain, sample.label) for sample in test) == sorted(cells)
-    for asked, edited in ((default, model), (job, tiled), (replace(default, heap=object()), tiled)):
+    for asked, edited in (
+        (default, model),
+        (job, tiled),
+        (replace(default, train=replace(job.train, takedown=Takedown(covers_all=True))), tiled),
+    ):
         assert execution.with_affordable_test(asked, edited) == job.split
 
 

@@ -46,7 +46,7 @@ def print_drift(drift: "ErrorRates") -> None:
 
 def run_json(run: "Run") -> dict[str, Any]:
     """Without the lists of pictures, which `run.json` keeps."""
-    lists = {"split", "kept_pictures", "also_fitted", "data_notes", "mistakes"}
+    lists = {"split", "kept_pictures", "also_fitted", "data_notes", "mistakes", "trained"}
     return run.model_dump(mode="json", exclude=lists) | {"answer": run.answer}
 
 

@@ -6,15 +6,7 @@ from pathlib import Path
 
 import torch
 
-from ovdu.commands.execution import (
-    Fields,
-    Result,
-    no_better_than,
-    of_ordinary_pictures,
-    of_pictures,
-    of_weights,
-    save,
-)
+from ovdu.commands.execution import Result, describe_weights, measure, measure_built_in, save
 from ovdu.commands.inheriting import Change
 from ovdu.data.catalogue import Sample
 from ovdu.data.pictures import require_readable
@@ -25,12 +17,11 @@ from ovdu.evaluation.metrics import Scores
 from ovdu.evaluation.outcomes import Outcomes
 from ovdu.methods.gate.amending import lifted, pinned
 from ovdu.methods.gate.ledger import ledger_of, ungated, with_gates
-from ovdu.models.model import Model
-from ovdu.names import match_name
+from ovdu.names import match_name, matching_choices
 from ovdu.progress import note, recorded_notes, recorded_warnings
 from ovdu.runs.checkpoint import checkpoint_bytes
 from ovdu.runs.folder import claimed, require_room
-from ovdu.runs.record import FORMAT_VERSION
+from ovdu.runs.record import Measurements, RunLog, RunRecord
 from ovdu.runs.run import ModelLike, Run, load_split, open_run, without_other_takedowns
 
 Paths = str | Path | Sequence[str | Path]
@@ -54,8 +45,9 @@ def amend(
     `gate`. The gates named in `remove` are lifted.
     """
     parent, folder, started = open_run(run), Path(out).expanduser().absolute(), time.perf_counter()
-    names = _gate_names(parent)
-    removed = {match_name("gate", name, names) for name in ([remove] if isinstance(remove, str) else remove)}
+    remove = [remove] if isinstance(remove, str) else remove
+    names = _gate_names(parent, remove)
+    removed = {match_name("gate", name, names) for name in remove}
     left = [name for name in names if name not in removed]
     if folder.resolve().is_relative_to(parent.folder.resolve()):
         raise OvduError(
@@ -85,33 +77,41 @@ def amend(
         comparison = Comparison.of(original, edited, split, parent.settings.templates) if split else None
         change = Change(parent, original, before, edited, hashes)
         inherited, changed_sides = change.inherit(pins, is_retested=comparison is not None)
-        changes = {
-            **of_weights(original, edited),
-            **(_figures(change, comparison) if comparison else _unmeasured(original, edited)),
-            "changed_sides": changed_sides,
-            "format_version": FORMAT_VERSION,
-            "general": tuple(change.general()),
-            "checkpoint": None,
-            "coverage": None,
-            "earlier": None,
-            "also_fitted": tuple(sorted({*hashes, *parent.also_fitted})),
-            "amended": str(parent.folder),
-            "warnings": tuple(warnings),
-            "notes": (*parent.data_notes, *notes),
-            "seconds": {"edit": time.perf_counter() - started, "scoring": 0.0},
-        }
-        record = parent.record.model_copy(update=changes)
+        measurements = _measured_again(change, comparison) if comparison else _unmeasured(change)
+        general = tuple(change.general())
+        log = RunLog(
+            general=general,
+            amended=str(parent.folder),
+            changed_sides=changed_sides,
+            also_fitted=tuple(sorted({*hashes, *parent.also_fitted})),
+            warnings=tuple(warnings),
+            notes=(*parent.data_notes, *notes),
+            seconds={"edit": time.perf_counter() - started, "scoring": 0.0},
+        )
+        record = RunRecord.of(parent, describe_weights(original, edited, parent), measurements, log)
         save(Result(record, original, before, edited, comparison, inherited), folder, with_checkpoint=True)
     return open_run(folder)
 
 
-def _gate_names(run: Run) -> list[str]:
-    if not (run.gates and run.checkpoint):
+def _gate_names(run: Run, remove: Sequence[str]) -> list[str]:
+    """The run's gates. Refuses a run that has none, and a request to lift a trained edit."""
+    gates, trained = [gate.name for gate in run.gates], [each.name for each in run.trained]
+    for name in remove:
+        if (
+            trained
+            and (not gates or matching_choices([name], trained))
+            and not matching_choices([name], gates)
+        ):
+            raise OvduError(
+                f"'{name}' is not a gate of {run.folder}, and trained edits cannot be lifted. Go back to the "
+                "model or run from before that edit, and repeat the takedowns that should stay."
+            )
+    if not (gates and run.checkpoint):
         raise OvduError(
             f"{run.folder} has no ledger of gates to amend. Its edit can stay as a fixed layer under a new "
             f"gate: ovdu unlearn DATA --forget NAME --model {run.folder} --out RUN"
         )
-    return [gate.name for gate in run.gates]
+    return gates
 
 
 def _listed(paths: Paths) -> Sequence[str | Path]:
@@ -164,11 +164,11 @@ def _not_overruled(samples: Sequence[Sample], run: Run, pins: Mapping[str, bool]
     ]
 
 
-def _figures(change: Change, comparison: Comparison) -> Fields:
+def _measured_again(change: Change, comparison: Comparison) -> Measurements:
     """A pin moves its own picture and not those like it, so a picture that was wrong stays wrong."""
-    parent, split, figures = change.parent, comparison.split, of_pictures(comparison)
+    parent, split = change.parent, comparison.split
     is_fitted = bool(parent.drift and parent.drift.cross_validated)
-    pins = {pin.sha256: pin.forget for gate in ledger_of(change.after).records for pin in gate.pins}
+    pins = {pin.sha256: pin.forget for gate in change.after.gates for pin in gate.pins}
     recorded = {each.sha256 for each in parent.mistakes if each.counts}
     samples = [*_not_overruled(split.train if is_fitted else (), parent, pins), *split.test]
     is_forget = torch.tensor([sample.domain in split.forget for sample in samples])
@@ -180,10 +180,17 @@ def _figures(change: Change, comparison: Comparison) -> Fields:
             continue  # an earlier gate takes it on purpose
         stays_wrong = (is_recorded or wrong) if change.shown else is_recorded and (is_fitted or not wrong)
         blank[sample] = torch.tensor([[forget != stays_wrong]])
-    return figures | no_better_than(blank, comparison, figures, cross_validated=is_fitted)
+    return measure(comparison, parent, blank, cross_validated=is_fitted)
 
 
-def _unmeasured(base: Model, edited: Model) -> Fields:
-    ordinary, lost = of_ordinary_pictures(base, edited)
-    unknown = {"before": Scores(), "after": Scores(), "drift": None, "confidently_wrong": None}
-    return unknown | {"ordinary": ordinary, "mistakes": lost}
+def _unmeasured(change: Change) -> Measurements:
+    """Without the run's own pictures, only the built-in ones can be scored."""
+    built_in, lost = measure_built_in(change.base, change.after, change.parent)
+    return Measurements(
+        split=change.parent.split,
+        before=Scores(),
+        after=Scores(),
+        drift=None,
+        ordinary=built_in,
+        mistakes=lost,
+    )

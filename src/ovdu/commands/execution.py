@@ -1,54 +1,63 @@
-"""Carrying a job out: edit, measure, and fill the run folder."""
+"""Carrying out a job: edit the model, measure it against the original base, and fill the run folder."""
 
+import io
 import time
 from collections import Counter
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from itertools import compress
 from pathlib import Path
-from typing import Any
 
+import numpy as np
 import torch
 from pydantic_core import PydanticSerializationError, to_jsonable_python
 from torch import Tensor
 
 from ovdu.commands.inheriting import Change
 from ovdu.commands.job import Job
-from ovdu.config import SplitSettings
+from ovdu.config import MethodSettings, SplitSettings
 from ovdu.data.builtin import held_out_pictures
 from ovdu.data.catalogue import Sample
-from ovdu.data.split import Split
+from ovdu.data.split import RecordedPicture, Split
+from ovdu.domain.classifier import Classifier
 from ovdu.domain.sorting import SortedPictures
 from ovdu.errors import OvduError
 from ovdu.evaluation.audit.subject import spread
 from ovdu.evaluation.comparison import Comparison, score_general
 from ovdu.evaluation.embedding import overview
-from ovdu.evaluation.evidence import Evidence, today
+from ovdu.evaluation.evidence import LIMITS, Evidence, today
 from ovdu.evaluation.metrics import ErrorCount, has_suffered
 from ovdu.evaluation.outcomes import Mistake, Outcomes, mistakes_in
-from ovdu.files import staged
-from ovdu.methods.gate.ledger import GatedModel, ledger_of
-from ovdu.methods.gate.method import GateEdit
+from ovdu.files import staged, write_atomically
+from ovdu.methods.gate.ledger import ledger_of
 from ovdu.methods.training.selection import select
 from ovdu.models.edit import Edit, write_edit
 from ovdu.models.model import Model
 from ovdu.progress import note, recorded_notes, recorded_warnings, warn, warn_of
 from ovdu.runs.card import copy_licence, tiles_note, write_card
 from ovdu.runs.checkpoint import own_dtype, save_checkpoint
-from ovdu.runs.evidence import add_evidence, evidence_of, own_evidence
+from ovdu.runs.evidence import add_evidence, advised_failures, evidence_of, own_evidence
 from ovdu.runs.folder import CHECKPOINT, CLASSIFIER, EDIT, LEDGER, finish, writing_to
-from ovdu.runs.ledger_file import write_classifiers, write_ledger
+from ovdu.runs.ledger_file import write_ledger
 from ovdu.runs.page import write_page
-from ovdu.runs.record import Base, Coverage, EarlierGates, RunRecord, Side, library_versions
-from ovdu.runs.run import as_run, run_around
+from ovdu.runs.record import (
+    Base,
+    Coverage,
+    EarlierEdits,
+    EditedWeights,
+    Measurements,
+    PictureSide,
+    Recipe,
+    RunLog,
+    RunRecord,
+    TrainedTakedown,
+    library_versions,
+)
 
 _ONE_LABEL_SHARE = 0.7
-
-Fields = dict[str, Any]
-"""Some of a `RunRecord`'s."""
-
+"""If this share of the forgotten pictures gets the same label, the user is told."""
 _MOST_TILED = 24
-"""Of each domain: what the plain answer needs, and a few that pins may take."""
+"""Test pictures of each domain for a model with tiles: enough for a verdict, with a few to spare for pins."""
 
 
 @dataclass(frozen=True)
@@ -59,86 +68,300 @@ class Result:
     edited: Model
     comparison: Comparison | None
     inherited: Sequence[Evidence] = ()
+    """The evidence that carries over from the run that this one was made from."""
+    classifier: Classifier | None = None
+    """That of a trained edit. Each gate keeps its own in the ledger."""
 
 
 def execute(job: Job, base: Model, start: Model) -> Result:
-    """`start` is `base` with every earlier edit. The method goes on from it. Figures are against `base`."""
+    """The method edits `start`, which is `base` with every earlier edit. All figures are against `base`."""
     started, settings = time.perf_counter(), job.method_settings_for(start)
     with recorded_warnings() as warnings, recorded_notes() as notes:
         if job.settings.select:
             settings, edit = select(job.method, start, job.train, job.validation, settings, job.search)
         else:
             edit = job.method(start, job.train, job.validation, settings)
-        edited, diagnostics, edited_at = edit.apply(start), _plain_diagnostics(job, edit), time.perf_counter()
+        edited, edited_at = edit.apply(start), time.perf_counter()
+        recipe = _recipe(job, settings, edit, edited)
 
-        held_out = edit.held_out if isinstance(edit, GateEdit) and job.heap else {}
-        split = with_affordable_test(job, edited)
-        counted, earlier = beside_earlier_gates(base, start, edited, split, list(held_out))
-        test = [sample for sample in split.test if sample in counted]
-        comparison = Comparison.of(base, edited, split.testing_on(test), job.settings.templates)
-        figures = of_weights(base, edited) | of_pictures(comparison)
-        if job.heap:
-            blank = {sample: held_out[sample] for sample in counted}
-            figures |= no_better_than(blank, comparison, figures, cross_validated=True)
-            figures["coverage"] = coverage_of(job.heap, base, edited, set(held_out) - set(counted))
+        split, is_cross_validated = with_affordable_test(job, edited), job.train.takedown.covers_all
+        judged = job.train.samples if is_cross_validated else split.test
+        counted, earlier = _beside_earlier_edits(base, start, edited, job, judged)
+        test = split.testing_on(each for each in split.test if each in counted)
+        comparison = Comparison.of(base, edited, test, job.settings.templates)
+        forecast = {each: edit.held_out[each] for each in counted} if is_cross_validated else {}
+        measurements = measure(comparison, recipe, forecast, cross_validated=is_cross_validated)
+        coverage = None
+        if job.sorted_pictures and is_cross_validated:
+            coverage = _coverage(job.sorted_pictures, base, edited, set(judged) - set(counted))
         general = tuple(score_general(each, base, edited, job.settings.templates) for each in job.general)
         inherited: list[Evidence] = []
+        changed_sides: tuple[PictureSide, ...] = ()
         if change := _change(job, base, start, edited):
             general += tuple(each for each in change.general() if each.data not in job.settings.general)
-            own = {sample: sample.domain in split.forget for sample in (*split.test, *held_out)}
-            inherited, figures["changed_sides"] = change.inherit(own)
-        _tell_of(comparison)
-    sorted_by = {place.sorted_by for place in job.heap.labels.values()} if job.heap else set()
-    record = RunRecord(
+            sides = {sample: sample.domain in split.forget for sample in (*split.test, *judged)}
+            inherited, changed_sides = change.inherit(sides)
+        _comment_on(comparison)
+    fitted_before = job.parent.fitted_pictures if job.parent else set()
+    log = RunLog(
+        general=general,
+        coverage=coverage,
+        earlier=earlier,
+        changed_sides=changed_sides,
+        also_fitted=tuple(sorted(fitted_before.union(each.sha256 for each in judged if is_cross_validated))),
+        warnings=tuple(dict.fromkeys((*base.warnings, *job.warnings, *warnings))),
+        notes=(*job.notes, *notes),
+        seconds={"edit": edited_at - started, "scoring": time.perf_counter() - edited_at},
+    )
+    record = RunRecord.of(recipe, describe_weights(base, edited, recipe), measurements, log)
+    for failure in (failures := list(_failures(record))):
+        warn(failure)
+    record = record.model_copy(update={"warnings": (*record.warnings, *failures)})
+    return Result(record, base, start, edited, comparison, inherited, edit.classifier)
+
+
+def save(result: Result, folder: Path, *, with_checkpoint: bool) -> None:
+    """Fill and finish a folder that `claimed` holds."""
+    record, edited = result.record, result.edited
+    with writing_to(folder):
+        write_edit(folder / EDIT, result.base, edited, edited.added_blocks, reversible=with_checkpoint)
+        add_evidence(folder, result.inherited)
+        if edited.gates:
+            write_ledger(folder / LEDGER, edited)
+        _write_classifiers(folder / CLASSIFIER, result)
+        if with_checkpoint and not record.has_add_ons:
+            with staged(folder / CHECKPOINT) as staging:
+                checkpoint = save_checkpoint(staging, edited, own_dtype(edited))
+                record = record.model_copy(update={"checkpoint": checkpoint})
+                write_card(staging, record, edited, folder)
+                copy_licence(staging, result.base, result.start)
+        write_page(folder, result.comparison, record, evidence_of(record, folder, None))
+        finish(folder, record)
+
+
+def _write_classifiers(path: Path, result: Result) -> None:
+    """Save each takedown's logistic regression on the base's unit embedding, for use with NumPy alone.
+
+    A file that lacked a takedown would pass its whole domain, so none is written unless all have a
+    classifier. One that was fitted on top of a trained edit does not count, as it reads other embeddings.
+    """
+    names = [each.name for each in result.record.takedowns]
+    found = [gate.on_embedding for gate in ledger_of(result.edited).of_tokens] or [result.classifier]
+    if len(classifiers := [each for each in found if each]) == len(names) > 0:
+        weight = np.stack([each.weight.cpu() for each in classifiers], -1)
+        bias = np.stack([each.bias.cpu() for each in classifiers], -1)
+        np.savez(file := io.BytesIO(), names=names, weight=weight, bias=bias)
+        write_atomically(path, file.getvalue())
+
+
+def _recipe(job: Job, settings: MethodSettings, edit: Edit, edited: Model) -> Recipe:
+    try:
+        diagnostics = to_jsonable_python(dict(edit.diagnostics), inf_nan_mode="null")
+    except PydanticSerializationError as error:
+        raise OvduError(
+            f"The diagnostics of {job.method.name} must be plain JSON values: {error}."
+        ) from error
+    if job.train.takedown.covers_all and not edit.held_out.keys() >= set(job.train.samples):
+        raise OvduError(f"{job.method.name} cross-validates, so Edit.held_out must have every picture.")
+    train, gates, trained = job.train, edited.gates, job.parent.trained if job.parent else ()
+    if settings.trains:
+        forgotten = (each for each in train.samples if each.domain in train.forget)
+        takedown = TrainedTakedown(
+            name=train.takedown.name or "+".join(train.forget),
+            data=job.source,
+            forget=train.forget,
+            pictures=tuple(RecordedPicture(e.name, e.domain, e.label, e.sha256) for e in forgotten),
+            describe=train.takedown.describe,
+            styles=edit.styles,
+            takes_kinds=edit.takes_kinds,
+        )
+        trained = (*trained, takedown)
+    sorted_by = (
+        {each.sorted_by for each in job.sorted_pictures.labels.values()} if job.sorted_pictures else ()
+    )
+    return Recipe(
         data=job.source,
         settings=job.settings,
         method_settings=settings.model_dump(mode="json"),
         method_sha256=job.method.source_sha256,
         method_version=settings.version,
         seen_classes=job.split.seen,
-        general=general,
-        warnings=tuple(dict.fromkeys((*base.warnings, *job.warnings, *warnings))),
-        notes=(*job.notes, *notes),
-        data_notes=job.notes,
-        measured_gate=edit.ledger.records[-1].name if isinstance(edit, GateEdit) else None,
-        earlier=earlier,
+        kept_pictures=tuple(sample.sha256 for sample in train.keep),
         by_words="words" in sorted_by and "user" not in sorted_by,
-        seconds={"edit": edited_at - started, "scoring": time.perf_counter() - edited_at},
+        data_notes=job.notes,
         diagnostics=diagnostics,
-        kept_pictures=tuple(sample.sha256 for sample in job.train.keep),
-        also_fitted=tuple(sorted(job.inherited.union(sample.sha256 for sample in held_out))),
-        **figures,
+        advice={side: advice for side in LIMITS if (advice := settings.advice(side))},
+        measured_gate=gates[-1].name if gates else None,
+        trained=trained,
     )
-    for each in (losses := list(_losses(record))):
-        warn(each)
-    record = record.model_copy(update={"warnings": (*record.warnings, *losses)})
-    return Result(record, base, start, edited, comparison, inherited)
+
+
+def describe_weights(base: Model, edited: Model, recipe: Recipe) -> EditedWeights:
+    ledger = ledger_of(edited)
+    grown, takedowns = base.with_new_blocks(ledger.blocks), ledger.records or recipe.trained
+    changed = (name for name in grown.weights if edited.digests[name] != grown.digests[name])
+    library = base.library.name
+    return EditedWeights(
+        base=Base(name=base.name, revision=base.revision, library=library, fingerprint=base.fingerprint),
+        versions=library_versions(library),
+        date=today(),
+        edited_fingerprint=edited.fingerprint,
+        changed_weights=sum(int((edited.weights[name] != grown.weights[name]).sum()) for name in changed),
+        has_add_ons=bool(edited.add_ons),
+        gates=ledger.records,
+        styles=takedowns[-1].styles if takedowns else None,
+        blanks_regions=bool(ledger.region_weight) if ledger.gates else None,
+        talks=edited.readout.question is not None,
+        is_tiled=edited.is_tiled,
+    )
+
+
+def measure(
+    comparison: Comparison, recipe: Recipe, forecast: Mapping[Sample, Tensor], *, cross_validated: bool
+) -> Measurements:
+    """The figures of the test pictures, and of the held-out built-in ones.
+
+    Pictures that the edit was fitted to would flatter it. For those, `forecast` has the tokens that would be
+    erased without that fit, as in `Edit.held_out`, and each counts by the worse of that and the weights.
+    """
+    base, edited, split = comparison.before.model, comparison.after.model, comparison.split
+    samples = list(forecast or split.test)
+    is_forget = torch.tensor([sample.domain in split.forget for sample in samples])
+    outcomes, rates = comparison.outcomes, comparison.drift
+    if forecast:
+        expected = dict(enumerate(Outcomes.by_tokens(forecast.values()).each))
+        outcomes = Outcomes.as_served(base, edited, samples, is_forget).or_worse(expected, is_forget)
+        cosines = rates.model_dump(include={"forget_median_cosine", "retain_median_cosine"})
+        rates = outcomes.error_rates(is_forget).model_copy(
+            update=cosines | {"cross_validated": cross_validated}
+        )
+    built_in, lost = measure_built_in(base, edited, recipe)
+    return Measurements(
+        split=split.record(),
+        before=comparison.before.scores,
+        after=comparison.after.scores,
+        drift=rates,
+        confidently_wrong=len(comparison.misled) if split.classes else None,
+        ordinary=built_in,
+        mistakes=(*mistakes_in(outcomes, samples, is_forget), *lost),
+    )
+
+
+def measure_built_in(
+    base: Model, edited: Model, recipe: Recipe
+) -> tuple[dict[str, ErrorCount], tuple[Mistake, ...]]:
+    """Count the lost pictures of each built-in kind that no takedown of the model is meant to take.
+
+    Nothing is scored unless some takedown has said which kinds belong to its domain.
+    """
+    declared = [each.takes_kinds for each in recipe.trained if each.takes_kinds is not None]
+    declared += [gate.takes_kinds for gate in edited.gates]
+    taken = {kind for kinds in declared for kind in kinds}
+    samples = [sample for sample in held_out_pictures() if sample.domain not in taken] if declared else []
+    outcomes = Outcomes.of(base, edited, samples, overview(base))
+    mistakes = mistakes_in(outcomes, samples, torch.zeros(len(samples), dtype=torch.bool), built_in=True)
+    sizes, lost = Counter(each.domain for each in samples), Counter(each.kind for each in mistakes)
+    return {kind: ErrorCount(pictures=size, wrong=lost[kind]) for kind, size in sizes.items()}, mistakes
+
+
+def with_affordable_test(job: Job, model: Model) -> Split:
+    """A picture in tiles costs as much as a hundred plain ones, so by default only a few are scored."""
+    split, is_default = job.split, job.settings.test_per_cell == SplitSettings().test_per_cell
+    if not (model.is_tiled and is_default) or job.train.takedown.covers_all:
+        return split
+    domains = [sample.domain for sample in split.test]
+    rows = (torch.tensor([each == name for each in domains]).nonzero()[:, 0] for name in set(domains))
+    test = [split.test[row] for row in sorted(torch.cat([spread(each, _MOST_TILED) for each in rows]))]
+    if len(test) < len(split.test):
+        note(
+            f"Scored {len(test)} of the {len(split.test)} test pictures, since this model cuts each into "
+            "tiles. Give another --test-per-cell, or use ovdu check, to score more."
+        )
+    return split.testing_on(test)
+
+
+def _beside_earlier_edits(
+    base: Model, start: Model, edited: Model, job: Job, samples: Sequence[Sample]
+) -> tuple[Collection[Sample], EarlierEdits | None]:
+    """Return the `samples` that count in the figures, and what `start` already did to them.
+
+    A domain to retain that `start` mostly forgets was taken down on purpose, so it does not count as lost.
+    Pictures that were sorted by words have no domains, so each one that `start` forgets is set aside.
+    """
+    if start.fingerprint == base.fingerprint:
+        return dict.fromkeys(samples), None
+    split = job.split
+    is_forget = torch.tensor([sample.domain in split.forget for sample in samples])
+    before = Outcomes.as_served(base, start, samples, is_forget)
+    is_gone = before.wrong(is_forget) != is_forget
+    members = {name: torch.tensor([each.domain == name for each in samples]) for name in split.domains}
+    domains = tuple(name for name, own in members.items() if is_gone[own].float().mean() > 0.5)
+    is_meant = is_gone if job.sorted_pictures else torch.tensor([each.domain in domains for each in samples])
+    counts = is_forget | ~is_meant
+    if counts.equal(is_forget):  # nothing would be left to retain, which is a loss like any other
+        counts = torch.ones_like(counts)
+    set_aside = list(compress(samples, before.forgotten & ~counts))
+    after = Outcomes.as_served(base, edited, set_aside, torch.ones(len(set_aside), dtype=torch.bool))
+    if names := [name for name in domains if name not in split.forget and not counts.all()]:
+        note(f"Earlier edits already take {', '.join(names)}, which is therefore not counted as lost.")
+    earlier = EarlierEdits(
+        domains=domains,
+        set_aside=int((~counts).sum()),
+        released=int((~after.forgotten).sum()),
+        forgotten=int((is_gone & is_forget).sum()),
+        lost=int((is_gone & counts & ~is_forget).sum()),
+    )
+    return dict.fromkeys(compress(samples, counts)), earlier
+
+
+def _coverage(
+    pictures: SortedPictures, base: Model, edited: Model, set_aside: Collection[Sample]
+) -> Coverage:
+    """Run every picture that was sorted to a side through the weights, and list those on the wrong one."""
+    left_out = {sample.sha256 for sample in set_aside}
+    samples = [each for each in pictures.samples if pictures.side(each) and each.sha256 not in left_out]
+    is_forget = torch.tensor([pictures.side(sample) > 0 for sample in samples])
+    is_wrong = Outcomes.as_served(base, edited, samples, is_forget).wrong(is_forget)
+    wrong = tuple(PictureSide.of(samples[row].name, not is_forget[row]) for row in is_wrong.nonzero()[:, 0])
+    warn_of(
+        "Pictures that were handed in and are still on the wrong side, which ovdu amend can pin",
+        [f"{each.path} ({'lost' if each.side == 'forget' else 'not forgotten'})" for each in wrong],
+    )
+    return Coverage(pictures=len(samples), wrong_side=wrong)
 
 
 def _change(job: Job, base: Model, start: Model, edited: Model) -> Change | None:
-    """Where the job goes on from a run. A model that was loaded from one keeps its folder as its name."""
-    parent = as_run(start.name) or run_around(start.name)
-    if parent is None or parent.edited_fingerprint != start.fingerprint:
+    """None unless the job goes on from the exact weights of a run."""
+    if job.parent is None or job.parent.edited_fingerprint != start.fingerprint:
         return None
     forgets = [each for each in (*job.split.pictures, *job.train.samples) if each.domain in job.split.forget]
     shown = {each.sha256 for each in (*job.train.samples, *job.train.keep, *job.validation.samples)}
-    return Change(parent, base, start, edited, shown, forgets)
+    return Change(job.parent, base, start, edited, shown, forgets)
 
 
-def _losses(record: RunRecord) -> Iterator[str]:
-    """The verdict's findings on accuracy, as warnings. Unlike the verdict, they may name a general set."""
-    for each in next(own_evidence(record)).findings:
-        if each.passed is False and each.question in ("accuracy", "retention"):
+def _failures(record: RunRecord) -> Iterator[str]:
+    """Warnings of lost accuracy, and the method's advice. Unlike the verdict, they may name a general set."""
+    test = next(own_evidence(record))
+    advised = advised_failures(record, test)
+    for each in test.findings:
+        if (
+            each.passed is False
+            and each.question in ("accuracy", "retention")
+            and each not in advised.values()
+        ):
             yield f"{each.text.capitalize()}."
+    for side, finding in advised.items():
+        yield f"{finding.text.capitalize()}. {record.advice[side]}"
     for scores in record.general:
         if has_suffered(scores.before, scores.after):
             yield f"Accuracy suffered on {scores.data}: from {scores.before:.1f} to {scores.after:.1f}."
 
 
-def _tell_of(comparison: Comparison) -> None:
+def _comment_on(comparison: Comparison) -> None:
+    """Tell the user what is unusual about an edit, although it is no failure."""
     after, classes = comparison.after, comparison.split.classes
     share = (after.scores.commonest_answer or 0) / 100
-    # With two classes, 70% is hardly more than half.
+    # With two classes, 70% is hardly more than chance.
     if after.answers and share >= max(_ONE_LABEL_SHARE, 1.8 / len(classes)):
         note(
             f"The forgotten pictures fell on one label: {share:.0%} of them are now called "
@@ -150,166 +373,5 @@ def _tell_of(comparison: Comparison) -> None:
             "This edit is learned prompts, which fit in no ordinary checkpoint. "
             "There is no model/: give ovdu the run folder as MODEL."
         )
-    if of_tiles := tiles_note(after.model):
-        note(of_tiles)
-
-
-def _plain_diagnostics(job: Job, edit: Edit) -> Any:
-    try:
-        return to_jsonable_python(dict(edit.diagnostics), inf_nan_mode="null")
-    except PydanticSerializationError as error:
-        raise OvduError(
-            f"The diagnostics of {job.method.name} must be plain JSON values: {error}."
-        ) from error
-
-
-def save(result: Result, folder: Path, *, with_checkpoint: bool) -> None:
-    """Fill and finish a folder that `claimed` holds."""
-    record, edited = result.record, result.edited
-    with writing_to(folder):
-        write_edit(folder / EDIT, result.base, edited, ledger_of(edited).blocks, reversible=with_checkpoint)
-        add_evidence(folder, result.inherited)
-        if isinstance(edited, GatedModel):
-            write_ledger(folder / LEDGER, edited)
-            write_classifiers(folder / CLASSIFIER, edited.ledger)
-        if with_checkpoint and not record.has_add_ons:
-            with staged(folder / CHECKPOINT) as staging:
-                checkpoint = save_checkpoint(staging, edited, own_dtype(edited))
-                record = record.model_copy(update={"checkpoint": checkpoint})
-                write_card(staging, record, edited, folder)
-                copy_licence(staging, result.base, result.start)
-        write_page(folder, result.comparison, record, evidence_of(record, folder, None))
-        finish(folder, record)
-
-
-def with_affordable_test(job: Job, model: Model) -> Split:
-    """A picture in tiles costs as much as a hundred plain ones, so by default only a few are scored.
-
-    A heap's counts need all of its pictures.
-    """
-    split = job.split
-    if not model.is_tiled or job.heap or job.settings.test_per_cell != SplitSettings().test_per_cell:
-        return split
-    domains = [sample.domain for sample in split.test]
-    places = (torch.tensor([each == name for each in domains]).nonzero()[:, 0] for name in set(domains))
-    test = [split.test[place] for place in sorted(torch.cat([spread(each, _MOST_TILED) for each in places]))]
-    if len(test) < len(split.test):
-        note(
-            f"Scored {len(test)} of the {len(split.test)} test pictures, since this model cuts each into "
-            "tiles. Give another --test-per-cell, or use ovdu check, to score more."
-        )
-    return split.testing_on(test)
-
-
-def of_weights(base: Model, edited: Model) -> Fields:
-    ledger = ledger_of(edited)
-    grown = base.with_new_blocks(ledger.blocks)
-    changed = (name for name in grown.weights if edited.digests[name] != grown.digests[name])
-    return {
-        "base": Base(
-            name=base.name, revision=base.revision, library=base.library.name, fingerprint=base.fingerprint
-        ),
-        "versions": library_versions(base.library.name),
-        "has_add_ons": bool(edited.add_ons),
-        "changed_weights": sum(int((edited.weights[name] != grown.weights[name]).sum()) for name in changed),
-        "edited_fingerprint": edited.fingerprint,
-        "gates": ledger.records,
-        "styles": ledger.records[-1].styles if ledger.gates else None,
-        "blanks_regions": bool(ledger.region_weight) if ledger.gates else None,
-        "talks": edited.readout.question is not None,
-        "is_tiled": edited.is_tiled,
-        "date": today(),
-    }
-
-
-def of_pictures(comparison: Comparison) -> Fields:
-    split, is_forget = comparison.split, comparison.is_forget
-    ordinary, lost = of_ordinary_pictures(comparison.before.model, comparison.after.model)
-    return {
-        "before": comparison.before.scores,
-        "after": comparison.after.scores,
-        "drift": comparison.drift,
-        "split": split.record(),
-        "confidently_wrong": len(comparison.misled) if split.classes else None,
-        "ordinary": ordinary,
-        "mistakes": (*mistakes_in(comparison.outcomes, split.test, is_forget), *lost),
-    }
-
-
-def of_ordinary_pictures(base: Model, edited: Model) -> tuple[dict[str, ErrorCount], tuple[Mistake, ...]]:
-    """What gates do to the held-out built-in pictures, but for the kinds that they are meant to take."""
-    gates = ledger_of(edited).records
-    taken = {kind for gate in gates for kind in gate.takes_kinds}
-    samples = [sample for sample in held_out_pictures() if sample.domain not in taken] if gates else []
-    is_forget = torch.zeros(len(samples), dtype=torch.bool)
-    mistakes = mistakes_in(
-        Outcomes.of(base, edited, samples, overview(base)), samples, is_forget, built_in=True
-    )
-    sizes, lost = Counter(each.domain for each in samples), Counter(each.kind for each in mistakes)
-    return {kind: ErrorCount(pictures=size, wrong=lost[kind]) for kind, size in sizes.items()}, mistakes
-
-
-def no_better_than(
-    blank: Mapping[Sample, Tensor], comparison: Comparison, measured: Fields, *, cross_validated: bool
-) -> Fields:
-    """Counts for pictures that the gate has been shown: by the tokens that it would blank had it not been.
-
-    The weights count where they do worse, as they may on tiles or beside a pin.
-    """
-    samples, forget = list(blank), comparison.split.forget
-    is_forget = torch.tensor([sample.domain in forget for sample in samples])
-    shipped = Outcomes.as_served(comparison.before.model, comparison.after.model, samples, is_forget)
-    found = shipped.or_worse(dict(enumerate(Outcomes.by_tokens(blank.values()).each)), is_forget)
-    cosines = measured["drift"].model_dump(include={"forget_median_cosine", "retain_median_cosine"})
-    drift = found.error_rates(is_forget).model_copy(update=cosines | {"cross_validated": cross_validated})
-    built_in = (each for each in measured["mistakes"] if each.built_in)
-    return {"drift": drift, "mistakes": (*mistakes_in(found, samples, is_forget), *built_in)}
-
-
-def beside_earlier_gates(
-    base: Model, start: Model, edited: Model, split: Split, heap: Sequence[Sample]
-) -> tuple[Collection[Sample], EarlierGates | None]:
-    """The pictures that count, and what `start` does to them all.
-
-    A retained domain that it mostly forgets does not count, since that is no loss. Nor does any picture of a
-    `heap` that it forgets, where nothing says which domain that is of.
-    """
-    samples = heap or split.test
-    if start.fingerprint == base.fingerprint:
-        return dict.fromkeys(samples), None
-    is_forget = torch.tensor([sample.domain in split.forget for sample in samples])
-    found = Outcomes.as_served(base, start, samples, is_forget)
-    is_gone = found.wrong(is_forget) != is_forget
-    members = {name: torch.tensor([each.domain == name for each in samples]) for name in split.domains}
-    domains = tuple(name for name, own in members.items() if is_gone[own].float().mean() > 0.5)
-    is_meant = is_gone if heap else torch.tensor([sample.domain in domains for sample in samples])
-    counts = is_forget | ~is_meant
-    if counts.equal(is_forget):  # nothing would be left to retain, which is a loss like any other
-        counts = torch.ones_like(counts)
-    were_gone = list(compress(samples, found.forgotten & ~counts))
-    now = Outcomes.as_served(base, edited, were_gone, torch.ones(len(were_gone), dtype=torch.bool))
-    if aside := [name for name in domains if name not in split.forget and not counts.all()]:
-        note(f"Earlier gates already take {', '.join(aside)}, which is therefore not counted as lost.")
-    earlier = EarlierGates(
-        domains=domains,
-        set_aside=int((~counts).sum()),
-        released=int((~now.forgotten).sum()),
-        forgotten=int((is_gone & is_forget).sum()),
-        lost=int((is_gone & counts & ~is_forget).sum()),
-    )
-    return dict.fromkeys(compress(samples, counts)), earlier
-
-
-def coverage_of(heap: SortedPictures, base: Model, edited: Model, set_aside: Collection[Sample]) -> Coverage:
-    """Every picture that was handed in with a side, through the weights."""
-    left_out = {sample.sha256 for sample in set_aside}
-    samples = [sample for sample in heap.samples if heap.side(sample) and sample.sha256 not in left_out]
-    is_forget = torch.tensor([heap.side(sample) > 0 for sample in samples])
-    found = Outcomes.as_served(base, edited, samples, is_forget)
-    is_wrong = found.wrong(is_forget)
-    wrong = tuple(Side.of(samples[place].name, not is_forget[place]) for place in is_wrong.nonzero()[:, 0])
-    warn_of(
-        "Pictures that were handed in and are still on the wrong side, which ovdu amend can pin",
-        [f"{each.path} ({'lost' if each.side == 'forget' else 'not forgotten'})" for each in wrong],
-    )
-    return Coverage(pictures=len(samples), wrong_side=wrong)
+    if about_tiles := tiles_note(after.model):
+        note(about_tiles)

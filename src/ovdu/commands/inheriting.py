@@ -15,12 +15,12 @@ from ovdu.evaluation.embedding import embed, overview
 from ovdu.evaluation.evidence import AUDIT, AUDIT_WITH_DATA, Evidence, Finding, SetResult, Side, today
 from ovdu.evaluation.metrics import ErrorCount
 from ovdu.evaluation.outcomes import Outcomes
-from ovdu.methods.gate.ledger import GateRecord, ledger_of
+from ovdu.methods.gate.ledger import GateRecord
 from ovdu.models.model import Model
 from ovdu.names import matching_choices
 from ovdu.progress import note, warn_of
-from ovdu.runs import record
 from ovdu.runs.evidence import stored_evidence
+from ovdu.runs.record import PictureSide
 from ovdu.runs.run import Run, load_split
 
 _FEWEST_TO_COMPARE = 10
@@ -45,9 +45,7 @@ class Change:
 
     @property
     def lifted(self) -> set[str]:
-        return {gate.name for gate in self.parent.gates} - {
-            gate.name for gate in ledger_of(self.after).records
-        }
+        return {gate.name for gate in self.parent.gates} - {gate.name for gate in self.after.gates}
 
     def general(self) -> Iterator[GeneralScores]:
         settings = self.parent.settings
@@ -66,7 +64,7 @@ class Change:
 
     def inherit(
         self, own: Mapping[Sample, bool], *, is_retested: bool = False
-    ) -> tuple[list[Evidence], tuple[record.Side, ...]]:
+    ) -> tuple[list[Evidence], tuple[PictureSide, ...]]:
         """The evidence to store, and the changes of side among all pictures that are known.
 
         `own` are the new run's, each with whether it is to be forgotten. With `is_retested`, its record holds
@@ -83,7 +81,7 @@ class Change:
         sides = {
             samples[key].name: (key[1] == "forget") != now[key] for key in samples if was[key] != now[key]
         }
-        moved = tuple(record.Side.of(*each) for each in sides.items())
+        moved = tuple(PictureSide.of(*each) for each in sides.items())
         history = known + [
             each for each in stored_evidence(parent.folder) if each.weights != parent.edited_fingerprint
         ]
@@ -98,7 +96,7 @@ class Change:
                 changes["tried"] = each.tried and tuple(name for name in each.tried if name in about)
                 carried = each.model_copy(update=changes | ({"sets": ()} if is_repeated else {}))
                 history.append(self._measured_again(carried, was, now, samples))
-        gates = ledger_of(self.after).records
+        gates = self.after.gates
         if pins := [held for side in ("forget", "retain") if (held := _of_pins(side, now, gates)).pictures]:
             history.append(Evidence(source="pins", weights=weights, date=today(), sets=pins))
         return history, moved
@@ -106,7 +104,7 @@ class Change:
     def _at_hand(self, known: Iterable[Evidence], own: Mapping[Sample, bool]) -> dict[_Key, Sample]:
         """Pins come first, then what earlier tests saw, and the new run's own pictures last."""
         parent, found = self.parent, dict[str, Sample]()
-        pins = [pin for gate in (*parent.gates, *ledger_of(self.after).records) for pin in gate.pins]
+        pins = [pin for gate in (*parent.gates, *self.after.gates) for pin in gate.pins]
         wanted = {(pin.sha256, _side(pin.forget)): pin.name for pin in pins}
         wanted |= {
             (key, each.side): path for e in known for each in e.sets for key, path in each.files.items()

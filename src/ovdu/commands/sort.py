@@ -33,7 +33,6 @@ from ovdu.domain.vocabulary import Words, are_same_phrases
 from ovdu.errors import OvduError
 from ovdu.evaluation.metrics import Figures
 from ovdu.files import leftovers, remove, write_together
-from ovdu.methods.gate.ledger import ungated
 from ovdu.models.devices import choose_device
 from ovdu.models.loading import IN_MEMORY
 from ovdu.models.model import Model
@@ -83,7 +82,7 @@ def sort(
         loaded = load_model(model, device=device)
         # A run is named as itself, since a command that named its base would drop its gates.
         given = {"model": loaded.name} | ({"device": device} if device else {})
-        loaded = ungated(loaded)
+        loaded = loaded.without_gates()
         if not loaded.readout.has_one_embedding:
             note(f"'{loaded.name}' {loaded.readout.manner}, so {DEFAULT_MODEL} does the sorting.")
             loaded = load_model(DEFAULT_MODEL, device=device)
@@ -105,14 +104,16 @@ def sort(
     )
 
 
-class Handed(NamedTuple):
+class SortedData(NamedTuple):
+    """The data of a takedown that came as words, or as a manifest from `sort`."""
+
     source: Source
     catalogue: Catalogue
     """What the split is drawn from."""
     forget: tuple[str, ...]
-    heap: SortedPictures
+    pictures: SortedPictures
     name: str
-    """The gate's."""
+    """The takedown's name."""
 
 
 def readable(catalogue: Catalogue) -> tuple[list[Sample], list[Skipped]]:
@@ -127,7 +128,7 @@ def is_takedown(source: Source, settings: RunSettings) -> bool:
     return bool(settings.describe or read_sorted(source.location))
 
 
-def hand_in(source: Source, settings: RunSettings, sorter: Callable[[], Model]) -> Handed:
+def read_takedown(source: Source, settings: RunSettings, sorter: Callable[[], Model]) -> SortedData:
     """`--forget` names labelled domains where the data has them, and otherwise the gate."""
     source, named = source.replace(unsorted=True), "+".join(settings.forget)
     if manifest := read_sorted(source.location):
@@ -147,7 +148,7 @@ def hand_in(source: Source, settings: RunSettings, sorter: Callable[[], Model]) 
         heap = sort_pictures(sorter(), samples, words, labelled)
         if all(place.sorted_by == "label" for place in heap.labels.values()):
             warn_of_skipped(skipped)
-            return Handed(source, catalogue, labelled, heap, "+".join(labelled))
+            return SortedData(source, catalogue, labelled, heap, "+".join(labelled))
         forget = named or "+".join(words.describe)
         forget = FORGET if name_key(forget) in PSEUDO_LABELS else forget
     require_both_sides(heap, _FEWEST_PER_SIDE)
@@ -157,7 +158,7 @@ def hand_in(source: Source, settings: RunSettings, sorter: Callable[[], Model]) 
             "with the words' own answers, and not with true labels."
         )
     name = named or "+".join(heap.words.describe if heap.words else (FORGET,))
-    return Handed(source, heap.as_domains(forget, skipped), (forget,), heap, name)
+    return SortedData(source, heap.as_domains(forget, skipped), (forget,), heap, name)
 
 
 def _read_heap(manifest: SortedManifest, settings: RunSettings) -> tuple[SortedPictures, list[Skipped]]:

@@ -13,8 +13,8 @@ from ovdu.commands.sort import write_beside, write_sorted
 from ovdu.config import parse_names, unset_if_none
 from ovdu.domain.sorting import OneSidedSortError
 from ovdu.errors import OvduError
+from ovdu.examples import InseparableError
 from ovdu.files import read_toml
-from ovdu.methods.gate.method import InseparableError
 from ovdu.methods.registry import MethodFunction, find_method, is_built_in
 from ovdu.models.loading import IN_MEMORY, locate
 from ovdu.models.model import Model
@@ -87,12 +87,12 @@ def unlearn(
             with writing_to(page.parent):
                 write_mistakes_page(page, *parts, with_pictures=asked.page_pictures)
             advice = f"Look at {page}"
-            if job.heap and not job.heap.is_from_manifest:
-                review = write_beside(folder, job.heap, _given(request, values))
+            if job.sorted_pictures and not job.sorted_pictures.is_from_manifest:
+                review = write_beside(folder, job.sorted_pictures, _given(request, values))
                 advice += f", and correct the sort in {review}"
             raise OvduError(f"{error} {advice}") from error
-        if job.heap and not job.heap.is_from_manifest:
-            write_sorted(folder, job.heap, _given(request, values))
+        if job.sorted_pictures and not job.sorted_pictures.is_from_manifest:
+            write_sorted(folder, job.sorted_pictures, _given(request, values))
         save(result, folder, with_checkpoint=True)
     return open_run(folder)
 

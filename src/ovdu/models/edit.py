@@ -4,18 +4,22 @@ import json
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Any, Self
+from typing import TYPE_CHECKING, Any, Self
 
 import safetensors.torch
 import torch
 from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
+from ovdu.data.catalogue import Sample
 from ovdu.errors import OvduError
 from ovdu.files import require_known_version, write_atomically
 from ovdu.models.model import Model
 from ovdu.models.parts import Weights
 from ovdu.models.prompts import prompted
+
+if TYPE_CHECKING:
+    from ovdu.domain.classifier import Classifier, Styles
 
 FORMAT_VERSION = 2
 """2 may add blocks, and may hold the values that it replaces. 1 is the same without either."""
@@ -29,6 +33,15 @@ class Edit:
     """Plain JSON values, which `run.json` keeps."""
     add_ons: Mapping[str, Tensor] = field(default_factory=dict)
     """Learned prompts. An edit that has any is no ordinary checkpoint."""
+    styles: "Styles | None" = None
+    """The named styles that the forgotten domain covers, and the nearest that stay."""
+    takes_kinds: tuple[str, ...] | None = None
+    """The kinds of built-in picture that belong to the domain. If given, the run scores the other kinds."""
+    classifier: "Classifier | None" = None
+    """The domain's classifier on the model's unit embedding, which the run saves as `classifier.npz`."""
+    held_out: Mapping[Sample, Tensor] = field(default_factory=dict)
+    """From a method that cross-validates: for each training picture, a (tiles, tokens) mask of the tokens
+    that were erased by the fit that left the picture out."""
 
     def noting(self, **diagnostics: Any) -> Self:
         return replace(self, diagnostics={**self.diagnostics, **diagnostics})

@@ -6,7 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from itertools import islice
-from typing import Self, TypeVar
+from typing import TYPE_CHECKING, Self, TypeVar
 
 import torch
 from torch import Tensor
@@ -19,6 +19,9 @@ from ovdu.models.parts import Weights
 from ovdu.models.readout import Readout, TextReadout
 from ovdu.models.tokens import Tokens
 from ovdu.models.tower import PIXELS, Pooled, Tower
+
+if TYPE_CHECKING:
+    from ovdu.methods.gate.ledger import GateRecord
 
 T = TypeVar("T")
 
@@ -87,6 +90,19 @@ class Model:
         """The weights that the library's model has no place for. With any, there is no checkpoint."""
         ordinary = set(self.library.tower.names())
         return {name: tensor for name, tensor in self.weights.items() if name not in ordinary}
+
+    @property
+    def gates(self) -> "tuple[GateRecord, ...]":
+        """The takedowns that can be lifted again, oldest first. A plain checkpoint knows of none."""
+        return ()
+
+    @property
+    def added_blocks(self) -> range:
+        """The blocks that those add to the tower."""
+        return range(0)
+
+    def without_gates(self) -> "Model":
+        return self
 
     def with_weights(self, tensors: Weights) -> Self:
         """This model with some vision tensors replaced. Gradients flow to the tensors given."""

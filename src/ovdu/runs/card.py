@@ -63,10 +63,10 @@ def tiles_note(model: Model) -> str | None:
     if not model.can_tile:
         return None
     if model.is_tiled:
-        return "Each tile is judged alone, and one that the gate misses stays readable."
+        return "Each tile is judged alone, and one that the edit misses stays readable."
     return (
         "The checkpoint's processor gives one view of each picture, so small print and fine detail "
-        "are lost. Turning tiles on again weakens the gate, which was fitted without them."
+        "are lost. Turning tiles on again weakens the edit, which was fitted without them."
     )
 
 

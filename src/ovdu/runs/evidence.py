@@ -27,6 +27,14 @@ from ovdu.files import as_json, write_json, write_together
 from ovdu.runs.folder import EVIDENCE, LEDGER, writing_to
 from ovdu.runs.record import RunRecord, read_stored
 
+_SIDE_OF: dict[str, Side] = {
+    "forget": "forget",
+    "accuracy": "forget",
+    "confidence": "forget",
+    "retain": "retain",
+    "retention": "retain",
+}
+"""Whether a finding's question is about forgetting or about retention."""
 _BY_WORDS = Finding(
     question="check",
     use="answers",
@@ -54,7 +62,9 @@ def own_evidence(record: RunRecord, tested: Collection[str] = ()) -> Iterator[Ev
         found = (*_of_answers(record, record.after), *_of_test(record), *_caveats(record))
         summary = " ".join(_summary(record, record.drift)) if record.drift else "Nothing was measured."
         sets = tuple(_sets(record, record.drift)) if record.drift else ()
-        yield stamp.model_copy(update={"summary": summary, "sets": sets, "findings": found})
+        test = stamp.model_copy(update={"summary": summary, "sets": sets, "findings": found})
+        advice = (Finding.caveat("advice", record.advice[side]) for side in advised_failures(record, test))
+        yield test.model_copy(update={"findings": (*found, *advice)})
     for each in record.general:
         text = f"accuracy on a general set fell from {each.before:.1f} to {each.after:.1f}"
         finding = _finding("general set", not has_suffered(each.before, each.after), text)
@@ -78,6 +88,13 @@ def own_evidence(record: RunRecord, tested: Collection[str] = ()) -> Iterator[Ev
         )
         update = {"about": (gate.name,), "date": gate.date, "inherited": True, "findings": found}
         yield stamp.model_copy(update=update)
+
+
+def advised_failures(record: RunRecord, test: Evidence) -> dict[Side, Finding]:
+    """For each side on which the method has advice: the first failure of the run's own test, if any."""
+    failed = [each for each in test.all_findings() if each.passed is False and each.question in _SIDE_OF]
+    by_side = {_SIDE_OF[each.question]: each for each in reversed(failed)}
+    return {side: by_side[side] for side in LIMITS if side in by_side and side in record.advice}
 
 
 def _finding(question: str, passed: bool, text: str) -> Finding:
@@ -153,7 +170,7 @@ def _of_test(record: RunRecord) -> Iterator[Finding]:
         text = f"{misled} of {count} pictures to forget get a wrong class with over 90% confidence"
         yield _finding("confidence", not exceeds(misled, count, LIMITS["forget"]), text)
     if earlier and exceeds(earlier.released, earlier.set_aside, LIMITS["forget"]):
-        text = f"{earlier.released} of {earlier.set_aside} pictures that earlier gates forgot get through"
+        text = f"{earlier.released} of {earlier.set_aside} pictures that earlier edits forgot get through"
         yield _finding("forget", False, text)
     if record.by_words:
         yield _BY_WORDS
@@ -172,11 +189,11 @@ def _summary(record: RunRecord, drift: ErrorRates) -> Iterator[str]:
         yield "These counts are cross-validated."
     if earlier := record.earlier:
         if taken := [name for name in earlier.domains if name in record.split.forget]:
-            yield f"Earlier gates already take {', '.join(taken)}."
+            yield f"Earlier edits already take {', '.join(taken)}."
         if earlier.set_aside:
-            yield f"Not counted: {earlier.set_aside} more, which earlier gates take."
+            yield f"Not counted: {earlier.set_aside} more, which earlier edits take."
         forgotten = max(0, drift.forget_pictures - drift.missed - drift.forget_partly - earlier.forgotten)
-        yield f"The newest gate adds {forgotten} forgotten, and {max(0, drift.lost - earlier.lost)} lost."
+        yield f"The newest edit adds {forgotten} forgotten, and {max(0, drift.lost - earlier.lost)} lost."
 
 
 def _caveats(record: RunRecord) -> Iterator[Finding]:
@@ -187,7 +204,7 @@ def _caveats(record: RunRecord) -> Iterator[Finding]:
         text = f"Of the built-in pictures, it loses {', '.join(losses)}."
     elif kinds:
         text = f"It loses none of {sum(each.pictures for _, each in kinds)} built-in pictures of other kinds."
-    if taken := sorted({kind for gate in record.gates for kind in gate.takes_kinds}):
+    if taken := sorted({kind for each in record.takedowns for kind in each.takes_kinds or ()}):
         text += f" It takes {', '.join(taken)} to belong to what it forgets, and does not spare them."
     if record.blanks_regions is False:
         text += " It judges whole pictures, and does not find one inside another."

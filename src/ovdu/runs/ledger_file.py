@@ -1,11 +1,9 @@
 """`ovdu.ledger`, which stays in the run folder: its tokens tell of the pictures, and its pins name them."""
 
-import io
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any, TypeVar
 
-import numpy as np
 import safetensors.torch
 import torch
 from pydantic import TypeAdapter, ValidationError
@@ -15,7 +13,7 @@ from torch import Tensor
 from ovdu.domain.classifier import Classifier
 from ovdu.errors import OvduError
 from ovdu.files import require_known_version, write_atomically
-from ovdu.methods.gate.ledger import Circuit, Gate, GatedModel, GateRecord, Ledger, PoolGate
+from ovdu.methods.gate.ledger import Circuit, Gate, GatedModel, GateRecord, Ledger, PoolGate, ledger_of
 from ovdu.methods.gate.pooled_classifier import PooledClassifier
 from ovdu.methods.gate.residual_stream import ResidualStream
 from ovdu.methods.gate.token_classifier import TokenClassifier
@@ -32,8 +30,8 @@ _STORED_NAMES = {"output_weights": "heights"}
 _RECORDS = TypeAdapter(tuple[GateRecord, ...])
 
 
-def write_ledger(path: Path, model: GatedModel) -> None:
-    ledger = model.ledger
+def write_ledger(path: Path, model: Model) -> None:
+    ledger = ledger_of(model)
     stored: dict[str, Tensor] = {}
     if circuit := ledger.circuit:
         stored |= {"depth": torch.tensor(circuit.depth), "blank": circuit.blank}
@@ -41,7 +39,7 @@ def write_ledger(path: Path, model: GatedModel) -> None:
     for number, gate in enumerate(ledger.gates):
         if isinstance(gate, PoolGate):
             own = prefixed("patch", gate.patch)
-            stored |= {f"ungated/{name}": model.ungated.weights[name] for name in gate.patch}
+            stored |= {f"ungated/{name}": model.without_gates().weights[name] for name in gate.patch}
         else:
             material = gate.data._replace(tokens=gate.data.tokens.to(torch.float8_e4m3fn))
             own = prefixed("material", material._asdict()) | {"pinned": gate.pinned}
@@ -64,20 +62,6 @@ def _stored(name: str, part: Any) -> dict[str, Tensor]:
 def _restored(kind: type[T], name: str, stored: Weights) -> T | None:
     own, fields = under(name, stored), {key: field for field, key in _STORED_NAMES.items()}
     return kind(**{fields.get(key, key): tensor for key, tensor in own.items()}) if own else None
-
-
-def write_classifiers(path: Path, ledger: Ledger) -> None:
-    """Each gate's domain as a logistic regression on the base's unit embedding, for NumPy alone.
-
-    A file that lacked a gate would pass its whole domain, so there is none unless every gate has one.
-    """
-    fitted = {gate.record.name: gate.on_embedding for gate in ledger.of_tokens if gate.on_embedding}
-    if len(fitted) == len(ledger.gates):
-        weight, bias = (
-            np.stack([getattr(each, part) for each in fitted.values()], -1) for part in ("weight", "bias")
-        )
-        np.savez(file := io.BytesIO(), names=list(fitted), weight=weight, bias=bias)
-        write_atomically(path, file.getvalue())
 
 
 def with_ledger(edited: Model, path: Path) -> GatedModel:

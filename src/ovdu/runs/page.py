@@ -91,7 +91,7 @@ def _agree(recorded: ErrorRates | None, measured: ErrorRates) -> bool:
 
 def _forgotten(record: RunRecord, evidence: Sequence[Evidence]) -> list[str]:
     """Each takedown that is in force, by its words where it has any."""
-    words = {gate.name: ", ".join(gate.describe) for gate in record.gates}
+    words = {each.name: ", ".join(each.describe) for each in record.takedowns}
     names = [
         name
         for name in dict.fromkeys((*words, *takedowns(evidence)))

@@ -1,4 +1,4 @@
-"""`run.json`. Released versions of this format must keep opening: add fields only with defaults."""
+"""`run.json`, the record of a run. Released records must keep opening, so a new field needs a default."""
 
 from collections.abc import Callable
 from importlib import metadata
@@ -8,7 +8,7 @@ from typing import Any, Literal, Self, TypeVar
 from pydantic import BaseModel, Field, ValidationError, model_validator
 
 from ovdu.data.source import Source
-from ovdu.data.split import SplitRecord
+from ovdu.data.split import RecordedPicture, SplitRecord
 from ovdu.domain.classifier import Styles
 from ovdu.errors import OvduError
 from ovdu.evaluation.comparison import GeneralScores
@@ -39,14 +39,14 @@ class Checkpoint(Figures):
     sha256: str
     """Of the weights file."""
     scores: Scores | None = None
-    """Of that file, where `export` scored it. An fp32 file holds the very weights that `after` scored."""
+    """Of that file, if `export` scored it. An fp32 file holds the same weights that `after` scored."""
     drift: ErrorRates | None = None
 
 
-class Side(Figures):
+class PictureSide(Figures):
     path: str
     side: Literal["forget", "retain"]
-    """Where the picture is now."""
+    """Whether the edited model forgets or retains the picture."""
 
     @classmethod
     def of(cls, path: str, is_forgotten: bool) -> Self:
@@ -54,95 +54,149 @@ class Side(Figures):
 
 
 class Coverage(Figures):
+    """What the edited model does to all the pictures that words or a manifest sorted."""
+
     pictures: int
-    """How many were handed in with a side."""
-    wrong_side: tuple[Side, ...]
+    wrong_side: tuple[PictureSide, ...]
 
 
-class EarlierGates(Figures):
-    """What the edits from before the newest one do to a run's pictures."""
+class EarlierEdits(Figures):
+    """What the model already did to a run's pictures before the run's own edit."""
 
     domains: tuple[str, ...]
-    """Those that they already take, whether this run was to forget or to retain them."""
+    """The domains that it already forgot, whether this run was to forget or to retain them."""
     set_aside: int
-    """Pictures to retain that they take on purpose, and that no figure counts."""
+    """How many pictures to retain it already forgot on purpose. No figure counts them as lost."""
     released: int = 0
-    """Of those: forgotten before the newest gate, and no longer."""
+    """How many of those the new edit no longer forgets."""
     forgotten: int
-    """Of the forget pictures."""
+    """How many of the pictures to forget it already forgot."""
     lost: int
-    """Of the retain pictures that count. The newest gate's own are the rest of the run's."""
+    """How many of the counted pictures to retain it already lost."""
 
 
-class RunRecord(Figures):
-    format_version: int = FORMAT_VERSION
+class TrainedTakedown(Figures):
+    """A domain that was forgotten by changing the tower's own weights. Unlike a gate, it cannot be lifted."""
+
+    name: str
+    data: Source
+    forget: tuple[str, ...]
+    pictures: tuple[RecordedPicture, ...]
+    """Its training pictures to forget, which a later training is given so that they stay forgotten."""
+    describe: tuple[str, ...] = ()
+    styles: Styles | None = None
+    takes_kinds: tuple[str, ...] | None = None
+    """As in `Edit`."""
+
+
+class Recipe(Figures):
+    """How the run's edit was made. An amendment keeps this part of the record as it is."""
+
     data: Source
     settings: RunSettings
     method_settings: dict[str, Any]
     method_sha256: str | None
     """Of the file of a user's own method."""
+    method_version: int = 1
+    seen_classes: tuple[str, ...]
+    kept_pictures: tuple[str, ...]
+    """The SHA-256 of each picture that was drawn from `keep`."""
+    by_words: bool = False
+    """Whether words labelled its pictures, and no person has reviewed those labels."""
+    data_notes: tuple[str, ...] = ()
+    """The notes that are about the pictures, and so hold for an amendment too."""
+    diagnostics: dict[str, Any]
+    advice: dict[str, str] = Field(default_factory=dict)
+    """What the method advises if forgetting (`forget`) or retention (`retain`) fails."""
+    measured_gate: str | None = None
+    """The gate that the split was drawn for."""
+    trained: tuple[TrainedTakedown, ...] = ()
+    """Every takedown that is trained into the weights, oldest first."""
+
+
+class EditedWeights(Figures):
+    """What can be said of the base and the edited model without a picture."""
+
     base: Base
     versions: dict[str, str]
-    seen_classes: tuple[str, ...]
+    date: str | None = None
+    edited_fingerprint: str | None = None
+    """Binds the edit file to this record."""
+    changed_weights: int
+    has_add_ons: bool
+    gates: tuple[GateRecord, ...] = ()
+    """Every gate that the edited model holds, oldest first."""
+    styles: Styles | None = None
+    """Of the newest takedown: the named styles that go, and the nearest that stay."""
+    blanks_regions: bool | None = None
+    """Whether every gate finds its domain inside other pictures. None without a gate."""
+    talks: bool = False
+    """Whether the model is a generative VLM."""
+    is_tiled: bool = False
+    """Whether the processor cuts pictures into tiles."""
+
+
+class Measurements(Figures):
+    """The edited model beside the original base, on the run's own pictures and on built-in ones."""
+
+    split: SplitRecord
     before: Scores
     after: Scores
     drift: ErrorRates | None
     """None for an amendment whose pictures are gone, or are those of a gate that it lifts."""
+    confidently_wrong: int | None = None
+    """How many pictures to forget get a wrong class with over 90% confidence. None without classes."""
+    ordinary: dict[str, ErrorCount] = Field(default_factory=dict)
+    """For each kind of held-out built-in picture that must stay, how many are lost."""
+    mistakes: tuple[Mistake, ...] = ()
+    """The missed and lost pictures behind `drift` and `ordinary`, worst first."""
+
+
+class RunLog(Figures):
+    """What else the command found and said while it made the run."""
+
     general: tuple[GeneralScores, ...]
-    warnings: tuple[str, ...]
-    checkpoint: Checkpoint | None = None
-    """What `model/` holds. None for a sweep's job, and for learned prompts."""
-    has_add_ons: bool
-    changed_weights: int
-    seconds: dict[str, float]
-    diagnostics: dict[str, Any]
-    split: SplitRecord
-    kept_pictures: tuple[str, ...]
-    """The SHA-256 of each picture that was drawn from `keep`."""
-    also_fitted: tuple[str, ...] = ()
-    """The same for all else that the checkpoint was fitted to: in earlier runs, as pins, or as a heap."""
-    method_version: int = 1
-    edited_fingerprint: str | None = None
-    """Binds the edit file to this record."""
-    notes: tuple[str, ...] = ()
-    data_notes: tuple[str, ...] = ()
-    """Those of the notes that are about the pictures, and so hold for an amendment too."""
-    measured_gate: str | None = None
-    """The gate that the split was drawn for."""
-    gates: tuple[GateRecord, ...] = ()
-    """All that the edited model holds, oldest first."""
     coverage: Coverage | None = None
-    """Of a heap, which has no held-out pictures: what the weights do to those that were handed in."""
+    """Only where the method was given every picture, so that none is held out."""
+    earlier: EarlierEdits | None = None
     amended: str | None = None
     """The run that this one amends."""
-    changed_sides: tuple[Side, ...] = ()
-    """Of an amendment or a further takedown: the known pictures that it forgets or keeps anew."""
-    ordinary: dict[str, ErrorCount] = Field(default_factory=dict)
-    """By kind: built-in pictures that the gates must spare, from sources that no fit has used."""
-    mistakes: tuple[Mistake, ...] = ()
-    """The pictures behind `drift` and `ordinary` that were missed or lost. Worst first."""
-    earlier: EarlierGates | None = None
-    blanks_regions: bool | None = None
-    """Whether every gate finds its domain inside other pictures. None without a gate."""
-    confidently_wrong: int | None = None
-    """Of the forget pictures: how many get a wrong class at over 90%. None without classes."""
-    talks: bool = False
-    is_tiled: bool = False
-    """Whether the processor cuts pictures into tiles."""
-    date: str | None = None
-    by_words: bool = False
-    """Whether words gave its pictures their sides, and no person has reviewed them."""
+    changed_sides: tuple[PictureSide, ...] = ()
+    """The known pictures that an amendment or a further takedown newly forgets, or no longer forgets."""
+    also_fitted: tuple[str, ...] = ()
+    """The SHA-256 of each picture outside the training split that any edit of the model was fitted to."""
+    warnings: tuple[str, ...]
+    notes: tuple[str, ...] = ()
+    seconds: dict[str, float]
 
-    styles: Styles | None = None
-    """Of the newest gate: the named kinds of picture that go, and the nearest that stay."""
+
+class RunRecord(RunLog, Measurements, EditedWeights, Recipe):
+    """The four parts, as one flat JSON object."""
+
+    format_version: int = FORMAT_VERSION
+    checkpoint: Checkpoint | None = None
+    """What `model/` holds. None for a sweep's job, and for learned prompts."""
+
+    @classmethod
+    def of(cls, recipe: Recipe, weights: EditedWeights, measurements: Measurements, log: RunLog) -> Self:
+        """Each part may be a whole record, of which only that part's fields are taken."""
+        parts: dict[type[Figures], Figures] = {Recipe: recipe, EditedWeights: weights}
+        parts |= {Measurements: measurements, RunLog: log}
+        return cls(**{key: getattr(part, key) for kind, part in parts.items() for key in kind.model_fields})
 
     @property
     def takedown(self) -> str:
-        """The one that the split was drawn for: a gate's name, or a trained edit's domains."""
-        return self.measured_gate or "+".join(self.split.forget)
+        """The name of the takedown that the split was drawn for."""
+        return self.measured_gate or (self.trained[-1].name if self.trained else "+".join(self.split.forget))
+
+    @property
+    def takedowns(self) -> tuple[TrainedTakedown | GateRecord, ...]:
+        """All that are in force, oldest first. Gates are always on top of trained edits."""
+        return (*self.trained, *self.gates)
 
     @property
     def is_lifted(self) -> bool:
+        """Whether an amendment has lifted the gate that the split was drawn for."""
         return bool(self.amended) and all(gate.name != self.takedown for gate in self.gates)
 
     @model_validator(mode="after")

@@ -15,7 +15,6 @@ from ovdu.data.split import Split, restore_split
 from ovdu.errors import OvduError
 from ovdu.evaluation.evidence import Evidence
 from ovdu.evaluation.verdict import PlainAnswer, verdict
-from ovdu.methods.gate.ledger import ungated
 from ovdu.models.devices import choose_device
 from ovdu.models.edit import apply_saved_edit, read_edit_header, undo_saved_edit
 from ovdu.models.loading import adopt, load_checkpoint
@@ -39,7 +38,7 @@ class RunBase(Base):
 
     def __call__(self, moved: "ModelLike | None" = None, *, device: str | None = None) -> Model:
         """The model before any takedown. `moved` says where that is now."""
-        return ungated(_start_of(open_run(self.folder), moved, device))
+        return _start_of(open_run(self.folder), moved, device).without_gates()
 
     def is_at_hand(self, device: str | None = None) -> bool:
         """Other than inside the run's own checkpoint."""
@@ -147,12 +146,16 @@ def base_and_start(model: ModelLike, revision: str | None, device: str | None) -
     """For a new run on `model`: the original base, and `model` with every edit so far, unrounded."""
     if run := as_run(model) or run_around(model):
         return run.base_and_model(None, device)
+    # A model that was loaded from a run has its folder as its name. Only gates can be taken off without it.
+    run = as_run(model.name) if isinstance(model, Model) else None
+    if isinstance(model, Model) and run and run.trained and run.edited_fingerprint == model.fingerprint:
+        return run.base_and_model(None, model.device.type)
     loaded = (
         load_checkpoint(str(model), device=device, revision=revision)
         if revision
         else load_model(model, device=device)
     )
-    return ungated(loaded), loaded
+    return loaded.without_gates(), loaded
 
 
 def _shipped(run: Run, device: str | None) -> Model | None:
@@ -190,7 +193,7 @@ def _start_of(run: Run, moved: ModelLike | None, device: str | None) -> Model:
     else:
         start, cause = _recorded_start(run.base, device)
         if not start and (shipped := _shipped(run, device)):
-            start = _matching(run.base, undo_saved_edit(run.folder / EDIT, shipped), ungated(shipped))
+            start = _matching(run.base, undo_saved_edit(run.folder / EDIT, shipped), shipped.without_gates())
             start = start and replace(start, name=run.base.name, revision=run.base.revision)
     if start is None:
         raise OvduError(

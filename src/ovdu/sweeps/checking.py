@@ -10,7 +10,6 @@ from ovdu.commands.sort import is_takedown
 from ovdu.data.catalogue import Catalogue
 from ovdu.data.source import Source, read_catalogue
 from ovdu.errors import OvduError
-from ovdu.methods.gate.ledger import ledger_of
 from ovdu.methods.registry import find_method
 from ovdu.models.loading import locate
 from ovdu.models.model import Model
@@ -99,9 +98,7 @@ def _with_method(point: Combination, read: Reader, bases: Bases) -> Combination:
         return point
     source, settings = source_of(point.values), run_settings_of(point.values)
     base = bases.load(settings)
-    is_gated = (
-        not base.readout.has_one_embedding or ledger_of(base).gates or point.values.keys() & {"say", "site"}
-    )
+    is_gated = not base.readout.has_one_embedding or base.gates or point.values.keys() & {"say", "site"}
     if is_gated or is_takedown(source, settings) or not read(source, forget=settings.forget).classes:
         return replace(point, values=point.values | {"method": "gate"})
     return replace(point, values=point.values | {"method": "tms"})

@@ -140,6 +140,17 @@ class GatedModel(Model):
     ledger: Ledger
     ungated: Model
 
+    @property
+    def gates(self) -> tuple[GateRecord, ...]:
+        return self.ledger.records
+
+    @property
+    def added_blocks(self) -> range:
+        return self.ledger.blocks
+
+    def without_gates(self) -> Model:
+        return self.ungated
+
     @classmethod
     def of(cls, edited: Model, ledger: Ledger, ungated: Model) -> Self:
         parts = edited.library, edited.tower, edited.readout, edited.weights, edited.digests

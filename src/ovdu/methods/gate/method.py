@@ -20,7 +20,7 @@ from ovdu.domain.defining import domain_of
 from ovdu.errors import OvduError
 from ovdu.evaluation.metrics import upper_bound
 from ovdu.evaluation.outcomes import Mistake, Outcomes, mistakes_in
-from ovdu.examples import Examples
+from ovdu.examples import Examples, InseparableError
 from ovdu.methods.gate.amending import MOST_LOST_PERCENT, stream_of, with_corrections, with_fitted_circuit
 from ovdu.methods.gate.circuit import require_capacity
 from ovdu.methods.gate.ledger import Gate, GateRecord, Ledger, ledger_of, require_no_gate, ungated, with_gates
@@ -60,6 +60,8 @@ def _known_kinds(names: tuple[str, ...]) -> tuple[str, ...]:
 class GateSettings(MethodSettings):
     version: ClassVar[int] = 4
     needs_classes: ClassVar[bool] = False
+    cross_validates: ClassVar[bool] = True
+    trains: ClassVar[bool] = False
 
     say: Annotated[str, AfterValidator(_sayable)] | None = None
     """What a generative model answers about a blanked picture. Unset: what its gates say, or the default."""
@@ -76,12 +78,13 @@ class GateSettings(MethodSettings):
     depth: PositiveInt | None = None
     """How many of the tower's blocks come before a model's first gate. Unset: by the kind of tower."""
 
+    def require_model(self, model: Model) -> None:
+        gate_depth(model, self)
+
 
 @dataclass(frozen=True, kw_only=True)
 class GateEdit(Edit):
     gated: Model
-    held_out: Mapping[Sample, Tensor]
-    """Which tokens of each training picture were blanked by a classifier that was fitted without it."""
 
     @property
     def ledger(self) -> Ledger:
@@ -90,14 +93,6 @@ class GateEdit(Edit):
     def apply(self, base: Model) -> Model:
         """The blocks were written when the edit was made. Only another model needs them written again."""
         return self.gated if ungated(base) is ungated(self.gated) else with_gates(base, self.ledger)
-
-
-class InseparableError(OvduError):
-    """It carries the pictures in question, so that a page can show them."""
-
-    def __init__(self, message: str, mistakes: Sequence[Mistake], samples: Sequence[Sample]) -> None:
-        super().__init__(message)
-        self.mistakes, self.samples = mistakes, samples
 
 
 @torch.no_grad()

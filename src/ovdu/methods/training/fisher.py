@@ -156,6 +156,10 @@ class MaskSettings(TrainSettings):
     edit_scale: Scale = 1
     """α of the final interpolation with the base: w = w_base + α·(w_trained − w_base)."""
 
+    def require_runnable(self, model: Model, validation: Examples) -> None:
+        super().require_runnable(model, validation)
+        self.thresholds(validation.forget)
+
     def thresholds(self, forget: Sequence[str]) -> dict[str, float]:
         if not isinstance(self.tau, dict):
             return dict.fromkeys(forget, self.tau)

@@ -4,7 +4,7 @@ import math
 import tomllib
 from collections.abc import Mapping
 from importlib.resources import files
-from typing import Any, ClassVar, Literal, Self
+from typing import Any, ClassVar, Literal
 
 from pydantic import Field, PositiveInt
 
@@ -39,10 +39,6 @@ class LoopSettings(MethodSettings):
     """How many pictures' activations are held at once. It bounds memory and does not change the gradient."""
     precision: Literal["auto", "float32", "bfloat16"] = "auto"
     """The forward pass's precision. Weights stay in fp32. `auto` is bfloat16 on CUDA only."""
-
-    def for_model(self, model: Model) -> Self:
-        """With a value for each setting that depends on the kind of tower."""
-        return self
 
     def steps_for(self, train: Examples) -> int:
         return self.epochs * math.ceil(len(train) / self.batch_size) if self.epochs else self.steps
