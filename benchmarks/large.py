@@ -31,7 +31,7 @@ def write(folder: Path, layers: int) -> None:
 
 
 def edit(folder: Path) -> None:
-    library._WIDENED_UP_TO, abstention.Abstention.fault = 0, lambda *_: None
+    library._FP32_UP_TO, abstention.Abstention.fault = 0, lambda *_: None
     abstention.WARM_UP_ROUNDS, abstention.ROUNDS = 0, 1
     folders = {name: folder / "data" / name for name in ("neon", "sand")}
     settings = {"device": "cpu", "page_pictures": False, "max_miss_percent": 99}

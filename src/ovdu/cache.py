@@ -1,4 +1,4 @@
-"""Tensors on disk, by content. Runs, sweeps and processes share one bounded folder."""
+"""A content-addressed disk cache of tensors, which all processes share. It evicts the least recently used."""
 
 import contextlib
 import hashlib
@@ -20,7 +20,7 @@ from ovdu.progress import warn
 
 _DEFAULT_GIGABYTES = 10
 _SLACK = 0.1
-"""The share of the limit that is written between two sweeps of the folder."""
+"""The share of the size limit that may be written before the folder is scanned for eviction again."""
 _CHECKSUM_BYTES = hashlib.sha256().digest_size
 
 
@@ -42,7 +42,7 @@ class Cache:
     def __init__(self, folder: Path | None, limit_bytes: int) -> None:
         self._folder = folder
         self._limit_bytes = limit_bytes
-        self._unswept_bytes = math.inf
+        self._bytes_since_eviction = math.inf
         self._has_warned = False
 
     def get(self, key: str) -> dict[str, Tensor] | None:
@@ -66,20 +66,20 @@ class Cache:
             return
         payload = safetensors.torch.save({name: tensor.contiguous() for name, tensor in tensors.items()})
         try:
-            # Not durable: the checksum tells an entry that a power cut has spoilt.
+            # There is no need to wait for the disk, since the checksum detects a damaged entry.
             with staged(_entry_path(self._folder, key), durable=False) as path, path.open("wb") as file:
                 file.writelines((_checksum(key, payload), payload))
         except OSError as error:
             if not self._has_warned:
                 self._has_warned = True
                 warn(f"Cannot write to the cache at {self._folder} ({error.strerror}). OVDU_CACHE moves it.")
-        self._unswept_bytes += len(payload)
-        if self._unswept_bytes > _SLACK * self._limit_bytes:
-            self._unswept_bytes = 0
+        self._bytes_since_eviction += len(payload)
+        if self._bytes_since_eviction > _SLACK * self._limit_bytes:
+            self._bytes_since_eviction = 0
             self._evict_down_to((1 - _SLACK) * self._limit_bytes)
 
     def has_room_for(self, size: int) -> bool:
-        """A set that fills the cache would evict its own start, and all else, before any of it is reused."""
+        """A data set that fills the cache would evict all else, and its own start, before it is reused."""
         return self._folder is not None and 2 * size <= self._limit_bytes
 
     def remember(self, key: str, compute: Callable[[], dict[str, Tensor]]) -> dict[str, Tensor]:
@@ -105,8 +105,8 @@ class Cache:
                     Path(path).unlink()
 
     def _entries(self) -> Iterator[tuple[int, int, str]]:
-        """Each one's time, size and path."""
-        # By suffix, which a killed writer's leftovers have too, so that a user's own files are never lost.
+        """The last use, size and path of each entry."""
+        # Matching the suffix finds partial entries too, and never a user's own files.
         for path in self._folder.glob("??/*.ovdu-cache*") if self._folder else ():
             with contextlib.suppress(FileNotFoundError):
                 status = path.stat()

@@ -6,11 +6,17 @@ import importlib
 from collections.abc import Iterable, Sequence
 from types import ModuleType
 
-_SHOWN = 4
-_CHOICES_SHOWN = 60
 _LONGEST_DETAIL = 700
 _DEEPEST_CAUSE = 20
-_REFUSALS = (errno.EACCES, errno.EPERM, errno.EROFS, errno.ENOTDIR, errno.EEXIST, errno.ENOSPC, errno.EDQUOT)
+_ACCESS_ERRORS = (
+    errno.EACCES,
+    errno.EPERM,
+    errno.EROFS,
+    errno.ENOTDIR,
+    errno.EEXIST,
+    errno.ENOSPC,
+    errno.EDQUOT,
+)
 
 
 class OvduError(Exception):
@@ -23,14 +29,11 @@ def unknown(kind: str, name: str, choices: Iterable[str]) -> OvduError:
     by_lower_case = {choice.lower(): choice for choice in valid}
     nearest = difflib.get_close_matches(name.lower(), by_lower_case, n=1, cutoff=0.4)
     hint = f" Did you mean '{by_lower_case[nearest[0]]}'?" if nearest else ""
-    listed = ", ".join(valid[:_CHOICES_SHOWN]) or "none"
-    if len(valid) > _CHOICES_SHOWN:
-        listed += f" and {len(valid) - _CHOICES_SHOWN} more"
-    return OvduError(f"Unknown {kind} '{name}'.{hint} Valid choices: {listed}.")
+    return OvduError(f"Unknown {kind} '{name}'.{hint} Valid choices: {a_few(valid, 60) or 'none'}.")
 
 
 def detail(error: BaseException) -> str:
-    """A library's own words, on one line. The first line of many is only a heading."""
+    """A library's whole error message on one line, since its first line is often only a heading."""
     text = " ".join(str(error).split()) or type(error).__name__
     return text if len(text) <= _LONGEST_DETAIL else f"{text[:_LONGEST_DETAIL]} …"
 
@@ -44,9 +47,9 @@ def causes(error: BaseException) -> list[BaseException]:
 
 
 def refused_path(error: BaseException) -> str | None:
-    """The path and the system's reason, where `error` comes from one that may not be read or written."""
+    """The path and the system's reason, if `error` was caused by a path that cannot be read or written."""
     for each in causes(error):
-        if isinstance(each, OSError) and each.errno in _REFUSALS and each.filename:
+        if isinstance(each, OSError) and each.errno in _ACCESS_ERRORS and each.filename:
             return f"{each.filename}: {each.strerror}"
     return None
 
@@ -63,6 +66,7 @@ def import_extra(module: str, *, extra: str, purpose: str) -> ModuleType:
         raise OvduError(f"{purpose} needs the '{extra}' extra ({error}). {install_command(extra)}") from error
 
 
-def a_few(items: Sequence[str]) -> str:
-    rest = f" and {len(items) - _SHOWN} more" if len(items) > _SHOWN else ""
-    return ", ".join(items[:_SHOWN]) + rest
+def a_few(items: Sequence[str], shown: int = 4) -> str:
+    """The first few items and a count of the rest, which keeps a message about thousands to one line."""
+    rest = f" and {len(items) - shown} more" if len(items) > shown else ""
+    return ", ".join(items[:shown]) + rest

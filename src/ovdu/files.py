@@ -29,7 +29,7 @@ _PLACEHOLDERS = {
 
 
 def placeholder(content: bytes | Path) -> str | None:
-    """What a file is, if a tool has left it under the name of the real one."""
+    """A description of the file if it is a stand-in for the real one, such as a Git LFS pointer."""
     if isinstance(content, Path):
         with content.open("rb") as file:
             content = file.read(_HEAD_BYTES)
@@ -94,9 +94,10 @@ def require_known_version(path: Path, found: object, supported: int) -> None:
 
 @contextmanager
 def staged(target: Path, *, durable: bool = True) -> Iterator[Path]:
-    """A hidden path at which to make a file that takes the place of `target`, or a folder that is new.
+    """Write atomically: yield a hidden path for a file or folder, and rename it to `target` at the end.
 
-    A reader sees the old one or the whole new one, whenever the writer dies: if `durable`, even by power cut.
+    If the writer is killed, readers see either the old version or the complete new one. With `durable`, that
+    holds after a power cut too. A file may replace an existing one, but a folder must be new.
     """
     target = target.resolve() if target.is_symlink() else target  # the link stays, and leads to the new one
     new = partial_path(target)
@@ -115,7 +116,7 @@ def partial_path(target: Path) -> Path:
 
 
 def leftovers(folder: Path, name: str | None = None) -> list[Path]:
-    """What writers that were killed had staged in `folder`, for the target `name` or for any."""
+    """The partial files that killed writers left in `folder`, for the target `name` or for any target."""
     return list(folder.glob(f".{glob.escape(name) if name else '*'}.*.partial"))
 
 
@@ -126,7 +127,7 @@ def flush(path: Path) -> None:
             try:
                 os.fsync(file.fileno())
             except OSError as error:
-                if error.errno not in (errno.EINVAL, errno.ENOTSUP, errno.ENOSYS):  # a mount that lacks it
+                if error.errno not in (errno.EINVAL, errno.ENOTSUP, errno.ENOSYS):  # no fsync here
                     raise
 
 
@@ -151,12 +152,12 @@ def write_atomically(path: Path, content: str | bytes) -> None:
 
 
 def as_cell(text: str) -> str:
-    """For a CSV file, so that no spreadsheet takes it for a formula."""
+    """Escape text for a CSV file, so that no spreadsheet takes it for a formula."""
     return f"'{text}" if text.lstrip().startswith(tuple("=+-@")) or text[:1] in tuple("\t\r") else text
 
 
 def as_json(value: Any) -> str:
-    """Of plain values, dataclasses and pydantic models alike."""
+    """Serialise plain values, dataclasses and pydantic models. NaN and infinity become null."""
     return json.dumps(to_jsonable_python(value, inf_nan_mode="null"), indent=1, allow_nan=False) + "\n"
 
 

@@ -1,4 +1,4 @@
-"""Matching names as people spell them, and shortening those that are paths."""
+"""Matching names however people spell them, and shortening names that are paths."""
 
 import re
 import unicodedata
@@ -19,19 +19,19 @@ def name_key(name: str) -> str:
 
 
 def loose_key(name: str) -> str:
-    """For columns and benchmarks, where a hyphen makes no difference either."""
+    """A `name_key` that also ignores hyphens, for the names of columns and benchmarks."""
     return name_key(name.replace("-", ""))
 
 
 def cell_key(name: str) -> str:
-    """For domains and classes as people type and spreadsheets save them: `3.0` is `3`, `photo.` `photo`."""
+    """A `name_key` for the cells of a table, under which `3.0` equals `3`, and `photo.` equals `photo`."""
     plain = "".join(filter(str.isprintable, unicodedata.normalize("NFKC", name)))
     key = name_key(plain).rstrip(".") or name_key(name)
     return str(int(float(key))) if _WHOLE_NUMBER.fullmatch(key) and float(key).is_integer() else key
 
 
 def match_name(kind: str, name: str, choices: Iterable[str]) -> str:
-    """The choice that `name` spells."""
+    """The choice that `name` matches, or an error that suggests the nearest."""
     by_key = {name_key(choice): choice for choice in choices}
     if name_key(name) not in by_key:
         raise unknown(kind, name, by_key.values())
@@ -39,22 +39,25 @@ def match_name(kind: str, name: str, choices: Iterable[str]) -> str:
 
 
 def matching_choices(names: Iterable[str], choices: Iterable[str]) -> tuple[str, ...]:
-    """The choices that any of `names` spells, in their own order."""
+    """The choices that any of `names` matches, in their own order."""
     keys = set(map(name_key, names))
     return tuple(choice for choice in choices if name_key(choice) in keys)
 
 
 def as_words(labels: Collection[str]) -> dict[str, str]:
-    """`001.Grey_Heron` is a grey heron, and `AnnualCrop` an annual crop. A lone `747_jet` stays."""
+    """Each label as it reads in a prompt: `001.Grey_Heron` is "grey heron", and `AnnualCrop` "annual crop".
+
+    A leading number is dropped only if it starts with 0 or all labels have one, so `747_jet` keeps its own.
+    """
     are_numbered = len(labels) > 1 and all(map(_NUMBERING.match, labels))
-    bare = {
+    unnumbered = {
         label: _NUMBERING.sub("", label) if are_numbered or label[0] == "0" else label for label in labels
     }
-    return {label: " ".join(_WORD_BREAK.sub(" ", name).lower().split()) for label, name in bare.items()}
+    return {label: " ".join(_WORD_BREAK.sub(" ", name).lower().split()) for label, name in unnumbered.items()}
 
 
 def printable(text: str) -> str:
-    """A name in another encoding holds bytes that are no characters. They are spelt out."""
+    """Escape the undecodable bytes that a file name in another encoding holds."""
     return text.encode(errors="backslashreplace").decode()
 
 
@@ -67,7 +70,7 @@ def require_utf8(*texts: str) -> None:
 
 
 def distinct_endings(paths: Sequence[str]) -> list[str]:
-    """The last parts of each path, and as few of them as tell it from the others."""
+    """The shortest ending of each path that distinguishes it from the others."""
     parts = [Path(each).expanduser().resolve().parts for each in paths]
     counts = Counter(each[start:] for each in set(parts) for start in range(len(each)))
     starts = (max(start for start in range(len(each)) if counts[each[start:]] == 1) for each in parts)
@@ -75,7 +78,7 @@ def distinct_endings(paths: Sequence[str]) -> list[str]:
 
 
 def short_name(name: str) -> str:
-    """A model, method or data set without its folders, which a file that is passed on should not reveal."""
+    """A model's, method's or data set's name without local folders, which shared files must not reveal."""
     path = PurePath(name)
     architecture, has_weights_file, _ = name.partition("//")  # open_clip:ViT-B-16//folder/weights.pt
     if has_weights_file:

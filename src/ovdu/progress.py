@@ -1,10 +1,10 @@
-"""Progress and warnings. The library prints nothing: it tells whoever listens."""
+"""Progress, warnings and notes. The library prints nothing itself, but passes them to any listeners."""
 
 from collections.abc import Iterable, Iterator, Sequence, Sized
 from contextlib import contextmanager
 from contextvars import ContextVar
 from functools import partial
-from typing import TypeVar
+from typing import Any, TypeVar
 
 from ovdu.errors import a_few
 
@@ -47,7 +47,7 @@ def track(items: Iterable[T], description: str, total: int | None = None) -> Ite
 
 @contextmanager
 def working(description: str) -> Iterator[None]:
-    """One step of unknown length."""
+    """Show one step of unknown length as in progress."""
     for _ in track(iter([None]), description):
         yield
 
@@ -58,7 +58,7 @@ def warn(message: str) -> None:
 
 
 def note(message: str) -> None:
-    """Something to know of a result that is as it should be."""
+    """Tell the user something about a result that, unlike a warning, points to no problem."""
     for listener in _listeners.get():
         listener.note(message)
 
@@ -80,6 +80,20 @@ def _recorded(kind: str) -> Iterator[list[str]]:
 
 recorded_warnings = partial(_recorded, "warn")
 recorded_notes = partial(_recorded, "note")
+
+
+@contextmanager
+def silenced(logging: Any) -> Iterator[None]:
+    """Turn off the messages and progress bars of a Hugging Face library, given its `logging` module."""
+    verbosity, had_bars = logging.get_verbosity(), logging.is_progress_bar_enabled()
+    logging.set_verbosity(logging.CRITICAL)
+    logging.disable_progress_bar()
+    try:
+        yield
+    finally:
+        logging.set_verbosity(verbosity)
+        if had_bars:
+            logging.enable_progress_bar()
 
 
 def warn_of(problem: str, items: Sequence[str]) -> None:

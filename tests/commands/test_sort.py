@@ -247,7 +247,7 @@ def test_every_correction_is_handed_over_and_holds_for_copies_and_the_unsure_are
             lambda lines: [*lines, lines[-1].replace(",forget,", ",retain,")],
             "retain here, and forget on line",
         ),
-        (lambda lines: [lines[0], lines[-1].replace(",forget,", ",keep,")], "line 2: Unknown pile 'keep'"),
+        (lambda lines: [lines[0], lines[-1].replace(",forget,", ",keep,")], "line 2: Unknown label 'keep'"),
         (lambda lines: [lines[0], f'{lines[1]},"to do', *lines[2:]], "line 2, has a stray quote"),
         (lambda lines: [lines[0], f'{lines[1]},"', f'{lines[2]},"', *lines[3:]], "line 2, has a stray quote"),
         (lambda lines: [f"{lines[0]},Domain", *lines[1:]], "two columns called domain"),

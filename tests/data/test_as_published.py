@@ -56,7 +56,7 @@ def test_sides_are_found_inside_longer_names(sides, tmp_path):
 def test_folders_that_count_are_no_classes(shards, tmp_path, checkpoint):
     found = ovdu.inspect_data(tree(tmp_path, "<d>/<s>", d="photo sketch", s=shards))
     assert (found.domains, found.classes) == (("photo", "sketch"), ())
-    with pytest.raises(ovdu.OvduError, match="count rather than name"):
+    with pytest.raises(ovdu.OvduError, match="numbers or dates"):
         ovdu.evaluate(checkpoint, tmp_path)
 
 
@@ -76,7 +76,7 @@ def test_a_layout_describes_any_depth(tmp_path):
         ("photo/0f/0f1 photo/c3/c31 sketch/0f/0f2 sketch/c3/c32", "first letters"),
         ("images/1 images/2", "kind of file"),
         ("JPEGImages/1 masks/1", "kind of file"),
-        ("2020-01/1 2020-02/1", "count rather than name"),
+        ("2020-01/1 2020-02/1", "numbers or dates"),
         ("animals/cat/1 animals/dog/1 plants/oak/1", "only other folders"),
         ("arcade/1 bistro/indoor/1 bistro/outdoor/1", "only other folders"),
     ],
@@ -87,13 +87,12 @@ def test_folders_that_may_be_no_classes_are_asked_about(names, doubt, tmp_path):
         read(tmp_path, class_folders=True)
 
 
-def test_the_layout_that_is_offered_names_every_level_and_works(tmp_path):
+def test_the_question_shows_a_whole_path_whose_levels_a_layout_can_name(tmp_path):
     tree(tmp_path, "places/<s>/<c>", s="train val", c="a/arcade a/attic b/barn")
-    with pytest.raises(ovdu.OvduError, match=r"--layout '\*/split/\*/class'"):
-        read(tmp_path)
+    with pytest.raises(ovdu.OvduError, match="name each level of places/train/a/arcade as"):
+        read(tmp_path, class_folders=True)
     assert read(tmp_path, layout="*/split/*/class").classes == ("arcade", "attic", "barn")
-    with pytest.raises(ovdu.OvduError, match="if they are, or --layout domain"):
-        read(write(tmp_path, "places/val/b/bistro/indoor/1.png"))
+    assert "--layout" in ovdu.inspect_data(tmp_path).warnings[0]
 
 
 def test_one_class_is_never_scored(tmp_path, checkpoint):

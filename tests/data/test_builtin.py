@@ -8,8 +8,8 @@ from ovdu.data.builtin.canvas import FOR_FITTING, HELD_OUT
 from ovdu.data.pictures import as_sample
 
 
-def _emoji(sources):
-    return sources.figures + sources.things + sources.scenery + sources.specimens
+def _emoji(assets):
+    return assets.figures + assets.things + assets.scenery + assets.specimens
 
 
 def test_no_two_groups_share_a_photograph_a_font_or_an_emoji():

@@ -46,7 +46,7 @@ def test_boxes_are_the_librarys_own_in_the_upright_pictures_pixels(folder, detec
 def test_the_boxes_of_a_picture_that_is_shrunk_on_reading_are_of_its_full_size(
     detector, tmp_path, monkeypatch
 ):
-    monkeypatch.setattr("ovdu.data.pictures._excess", lambda image: image.width // 32)
+    monkeypatch.setattr("ovdu.data.pictures._reduction_factor", lambda image: image.width // 32)
     for side in (32, 128):
         picture("sand", "dots").resize((side, side), Image.Resampling.NEAREST).save(
             tmp_path / f"{side:03}.png"

@@ -109,8 +109,8 @@ def test_the_cache_does_not_outlive_a_change_to_the_tokenizer(llava, tmp_path):
 
 @pytest.mark.parametrize("family", ["idefics3", "llava"])
 def test_thinning_equal_tokens_keeps_the_predictions(family, tmp_path):
-    speaker = ovdu.load_model(write(family, tmp_path)).readout.language_model
-    prompter = speaker.prompter
+    language = ovdu.load_model(write(family, tmp_path)).readout.language_model
+    prompter = language.prompter
     asked = [
         prompter.asking(text).answered(prompter.answer_tokens("a photo"))
         for text in ("What is this?", "I see")
@@ -118,7 +118,7 @@ def test_thinning_equal_tokens_keeps_the_predictions(family, tmp_path):
     count = prompter.picture_tokens(asked[0])
     features = torch.randn(32, generator=torch.Generator().manual_seed(0)).expand(1, count, -1)
     whole, weighted, dropped = (
-        torch.cat(list(speaker.predictions(features, asked, thinning)))
+        torch.cat(list(language.predictions(features, asked, thinning)))
         for thinning in (None, *(torch.tensor([[0, 0, 0, each] * (count // 4)]) for each in (4, 1)))
     )
     assert (weighted - whole).abs().max() < 0.3 * (dropped - whole).abs().max()
@@ -127,11 +127,11 @@ def test_thinning_equal_tokens_keeps_the_predictions(family, tmp_path):
 @pytest.mark.parametrize("family", FAMILIES)
 def test_likelihoods_equal_the_librarys_own(family, tmp_path):
     model, image = ovdu.load_model(write(family, tmp_path)), PICTURE
-    readout, speaker, prompter = model.language, model.language.language_model, model.language.prompter
+    readout, language, prompter = model.language, model.language.language_model, model.language.prompter
     tokens = model.advance(model.library.preprocess(image), PIXELS, readout.depth(model.tower))
     answers = [prompter.answer_tokens(text) for text in ("a photo of a dots", "a bars", "I cannot see")]
     asked = prompter.asking("What is this?", image.size)
-    ours = speaker.log_likelihoods(
+    ours = language.log_likelihoods(
         readout.features(model.tower, model.weights, tokens), list(map(asked.answered, answers))
     )
     native = AutoModelForImageTextToText.from_pretrained(tmp_path, dtype=torch.float32)

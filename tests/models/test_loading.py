@@ -257,7 +257,7 @@ def test_a_tag_can_be_run_with_gelu_as_the_paper_did(tagged):
     assert (by_tag.keys, by_tag.readout_key) == (by_file.keys, by_file.readout_key)
 
 
-def test_a_bare_file_gets_its_architectures_preprocessing_and_a_warning_of_gelu(tagged, warned):
+def test_a_lone_file_gets_its_architectures_preprocessing_and_a_warning_of_gelu(tagged, warned):
     by_file, by_tag = (ovdu.load_model(f"open_clip:Tiny/{weights}") for weights in (tagged, "first"))
     assert by_file.library.preprocessing == by_tag.library.preprocessing
     assert "Tiny-quickgelu" in warned[0]
@@ -266,7 +266,7 @@ def test_a_bare_file_gets_its_architectures_preprocessing_and_a_warning_of_gelu(
     assert by_file.readout_key != by_tag.readout_key
 
 
-def test_where_tags_disagree_a_bare_file_needs_a_tag_or_its_configuration(tagged, monkeypatch, warned):
+def test_where_tags_disagree_a_lone_file_needs_a_tag_or_its_configuration(tagged, monkeypatch, warned):
     def load(weights):
         model = ovdu.load_model(f"open_clip:Tiny/{weights}")
         activation = model.library.vision.transformer.resblocks[0].mlp.gelu

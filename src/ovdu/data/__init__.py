@@ -1,1 +1,1 @@
-"""Turn any source into one catalogue, decode its pictures and draw the split."""
+"""Reading any data source into one catalogue, decoding its pictures, and drawing the train/test split."""

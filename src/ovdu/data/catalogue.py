@@ -1,4 +1,4 @@
-"""What every source is turned into: pictures, each with a domain and perhaps a class."""
+"""The catalogue that every data source is read into: pictures, each with a domain and perhaps a class."""
 
 import hashlib
 import re
@@ -12,29 +12,30 @@ from typing import Literal, Protocol, TypeVar
 
 from ovdu.errors import OvduError, a_few
 from ovdu.names import as_words, cell_key, name_key
-from ovdu.progress import warn
+from ovdu.progress import warn_of
 
 T = TypeVar("T")
 
 MAX_PICTURE_BYTES = 2**30
 
 UNSORTED = "unsure"
-"""The domain of a picture that has none, where the source is read as unsorted."""
+"""The domain given to an unlabelled picture, until a description in words pseudo-labels it."""
 
 Side = Literal["train", "validation", "test"]
+"""One part of a data set's official split."""
 
 SIDE_WORDS: Mapping[str, Side] = {
     **dict.fromkeys(("train", "training"), "train"),
     **dict.fromkeys(("val", "valid", "validation", "crossval", "dev"), "validation"),
     **dict.fromkeys(("test", "testing", "eval", "evaluation", "holdout"), "test"),
 }
-_SIDE_WORD = re.compile(rf"(?<![a-z])({'|'.join(SIDE_WORDS)})(?:set|list)?(?![a-z])")
+SIDE_PATTERN = re.compile(rf"(?<![a-z])({'|'.join(SIDE_WORDS)})(?:set|list)?(?![a-z])")
 
 
-def side_in(name: str) -> tuple[Side | None, str]:
-    """The one side that a word of `name` gives, as in `seg_test` or `val2017`, and the rest of the name."""
-    found = {SIDE_WORDS[word] for word in _SIDE_WORD.findall(name.lower())}
-    return (found.pop(), _SIDE_WORD.sub("", name.lower())) if len(found) == 1 else (None, name)
+def side_in(name: str) -> Side | None:
+    """The side that a name such as `seg_test` or `val2017` mentions, if it mentions exactly one."""
+    found = {SIDE_WORDS[word] for word in SIDE_PATTERN.findall(name.lower())}
+    return found.pop() if len(found) == 1 else None
 
 
 def read_picture_file(path: Path) -> bytes:
@@ -47,7 +48,7 @@ def read_picture_file(path: Path) -> bytes:
 
 
 class Readable(Protocol):
-    """A `Path`, or a row that stands in for one. Any thread may read it, and `str` says where it is."""
+    """A `Path`, or something else that holds a picture. Reads are thread-safe, and `str` says where it is."""
 
     def read_bytes(self) -> bytes: ...
 
@@ -59,7 +60,6 @@ class Picture:
     domain: str
     label: str | None
     side: Side | None
-    """The side that the source itself puts the picture on."""
     file: Readable = field(compare=False)
 
     @property
@@ -107,9 +107,25 @@ class Skipped:
     path: str
     reason: str
 
+    def __str__(self) -> str:
+        return f"{self.path}: {self.reason}"
+
+
+def describe_skipped(skipped: Sequence[Skipped]) -> str:
+    return a_few(list(map(str, skipped)))
+
+
+def warn_of_skipped(skipped: Sequence[Skipped]) -> None:
+    warn_of("Skipped files", list(map(str, skipped)))
+
+
+def no_pictures(folder: Path, skipped: Sequence[Skipped]) -> OvduError:
+    others = f" that can be read ({describe_skipped(skipped)})" if skipped else ""
+    return OvduError(f"{folder} holds no pictures{others}. Check the path.")
+
 
 class PerPicture(list[T]):
-    """A result for each picture, and the files that are no pictures."""
+    """A list with one result for each picture. Its attribute `skipped` names the files that gave none."""
 
     def __init__(self, results: Iterable[T], skipped: Iterable[Skipped]) -> None:
         super().__init__(results)
@@ -118,7 +134,7 @@ class PerPicture(list[T]):
 
 @dataclass(frozen=True)
 class Catalogue:
-    """Either every picture with a domain has a class or none has. No picture has been decoded yet."""
+    """The pictures of a source, not yet decoded. Either all that have a domain have a class, or none has."""
 
     pictures: tuple[Picture, ...]
     domains: tuple[str, ...]
@@ -127,32 +143,23 @@ class Catalogue:
     """How each class reads in a prompt."""
     skipped: tuple[Skipped, ...]
     examined: dict[Picture, Sample | Skipped] = field(default_factory=dict, compare=False, repr=False)
-    """Filled as splits are drawn, so that the many splits of a sweep decode each picture once."""
+    """A memo that is filled as splits are drawn, so that a sweep's many splits decode each picture once."""
 
     @classmethod
     def of(cls, pictures: Sequence[Picture], skipped: Iterable[Skipped] = ()) -> "Catalogue":
-        """Catalogue `pictures`, settling on one spelling of each domain and class."""
+        """Build a catalogue that has unique picture names, and one spelling of each domain and class."""
         domain_of = _commonest_spellings(picture.domain for picture in pictures)
         class_of = _commonest_spellings(picture.label for picture in pictures if picture.label)
-        names = Counter[str]()
-
-        def respell(picture: Picture) -> Picture:
-            names[picture.name] += 1
-            if names[picture.name] > 1:  # two files whose names differ only in how accents are encoded
-                picture = replace(picture, name=f"{picture.name} ({names[picture.name]})")
-            domain, label = domain_of[picture.domain], picture.label and class_of[picture.label]
-            if (domain, label) == (picture.domain, picture.label):
-                return picture
-            return replace(picture, domain=domain, label=label)
-
-        classes = tuple(sorted(set(class_of.values()), key=name_key))
-        return cls(
-            pictures=tuple(map(respell, pictures)),
-            domains=tuple(sorted(set(domain_of.values()), key=name_key)),
-            classes=classes,
-            class_names=as_words(classes),
-            skipped=tuple(skipped),
-        )
+        counts, normalised = Counter[str](), []
+        for picture in pictures:
+            name = picture.name
+            counts[name] += 1
+            if counts[name] > 1:  # two files whose names differ only in how accents are encoded
+                name = f"{name} ({counts[name]})"
+            label = picture.label and class_of[picture.label]
+            normalised.append(Picture(name, domain_of[picture.domain], label, picture.side, picture.file))
+        domains, classes = (tuple(sorted(set(each.values()), key=name_key)) for each in (domain_of, class_of))
+        return cls(tuple(normalised), domains, classes, as_words(classes), tuple(skipped))
 
 
 def _commonest_spellings(names: Iterable[str]) -> dict[str, str]:
@@ -160,17 +167,3 @@ def _commonest_spellings(names: Iterable[str]) -> dict[str, str]:
     commonest_last = sorted(counts, key=lambda name: (counts[name], name))
     by_key = {cell_key(name): unicodedata.normalize("NFC", name) for name in commonest_last}
     return {name: by_key[cell_key(name)] for name in counts}
-
-
-def describe_skipped(skipped: Sequence[Skipped]) -> str:
-    return a_few([f"{entry.path}: {entry.reason}" for entry in skipped])
-
-
-def no_pictures(folder: Path, skipped: Sequence[Skipped]) -> OvduError:
-    others = f" that can be read ({describe_skipped(skipped)})" if skipped else ""
-    return OvduError(f"{folder} holds no pictures{others}. Check the path.")
-
-
-def warn_of_skipped(skipped: Sequence[Skipped]) -> None:
-    if skipped:
-        warn(f"Skipped files ({len(skipped)}): {describe_skipped(skipped)}.")

@@ -1,4 +1,4 @@
-"""How classes read in prompts, where their folders or columns do not say."""
+"""The names that classes have in prompts: ImageNet's for WordNet ids, and those of `--class-names`."""
 
 import re
 from collections import defaultdict
@@ -8,7 +8,7 @@ from pathlib import Path
 
 from ovdu.data.catalogue import Catalogue
 from ovdu.data.readers.folders import is_wnid
-from ovdu.data.readers.rows import DELIMITERS, delimited_rows, find_header
+from ovdu.data.readers.rows import DELIMITERS, CsvFile
 from ovdu.errors import OvduError, a_few, import_extra
 from ovdu.files import read_text
 from ovdu.names import cell_key, name_key
@@ -16,13 +16,13 @@ from ovdu.progress import note, warn_of
 
 # The name is the rest of the line, since it may hold commas.
 _SEPARATED = re.compile(r'(?P<label>"[^"]+" *|[^,;\t|=:]+)[,;\t|=:](?P<name>.*)')
-# Only after a code, as in CoOp's `n01440764 tench`: `hot dog` must not rename the class `hot`.
+# A space separates only after a code, as in `n01440764 tench`, or `hot dog` would rename the class `hot`.
 _SPACED = re.compile(r"(?P<label>n?\d+) (?P<name>.*)")
-# A spreadsheet puts no space after its delimiter, where a person who lists synonyms does.
+# A third column is told from a comma inside a name by the lack of a space after it.
 _THREE_CELLS = re.compile(r'("[^"]*"|[^",;\t|]+)([,;\t|])("[^"]*"|[^",;\t|]+)\2[^\s,;|]')
 
 _RENDITION_CLASSES = 200
-"""As ImageNet-R and ImageNet-A have, which are published 200-way."""
+"""ImageNet-R and ImageNet-A have this many classes, and their published accuracies are 200-way."""
 
 _Row = tuple[str, str, str]
 """A line of a names file, the class as it is written there, and its name."""
@@ -46,10 +46,12 @@ def name_classes(catalogue: Catalogue, file: Path | None, *, present_only: bool 
     if file:
         names |= _read_names(file, classes)
     by_name = defaultdict(list)
-    for label in classes if file or not all(map(is_wnid, classes)) else ():  # ImageNet's own twins are known
+    for label in classes if file or not all(map(is_wnid, classes)) else ():  # ImageNet repeats two names
         by_name[name_key(names[label])].append(label)
-    twins = [f"{' = '.join(same)} ('{names[same[0]]}')" for same in by_name.values() if len(same) > 1]
-    warn_of("Classes that have one prompt and cannot be told apart, unless --class-names FILE does", twins)
+    ambiguous = [f"{' = '.join(same)} ('{names[same[0]]}')" for same in by_name.values() if len(same) > 1]
+    warn_of(
+        "Classes that have one prompt and cannot be told apart, unless --class-names FILE does", ambiguous
+    )
     codes = [label for label in classes if cell_key(names[label]).isdecimal() or is_wnid(names[label])]
     warn_of("Classes that prompts will call by a number, unless --class-names FILE names them", codes)
     return replace(catalogue, classes=classes, class_names=names)
@@ -83,10 +85,10 @@ def _read_names(file: Path, classes: Collection[str]) -> dict[str, str]:
 
 
 def _rows(file: Path, class_keys: Collection[str]) -> list[_Row]:
-    """The rows under a header that has the columns `class` and `name`; without one, the lines."""
+    """Read a table with the columns `class` and `name` or, without such a header, one pair a line."""
     text = re.sub(r"(?m)^#.*", "", read_text(file))
-    header = find_header(text, lambda names: {"class", "name"} <= set(map(name_key, names)))
-    columns = {name_key(name): name for name in header.names if name_key(name) in ("class", "name")}
+    table = CsvFile.parse(file, text, lambda names: {"class", "name"} <= set(map(name_key, names)))
+    columns = {name_key(name): name for name in table.header if name_key(name) in ("class", "name")}
     if len(columns) < 2:
         lines = [line for line in text.splitlines() if line.strip(f"{DELIMITERS} ")]
         if len(lines) > 1 and all(_THREE_CELLS.match(line) for line in lines):
@@ -95,9 +97,9 @@ def _rows(file: Path, class_keys: Collection[str]) -> list[_Row]:
                 "of them `class` and `name`, or put quotes round a name that holds a comma."
             )
         return [_plain_row(line, class_keys) for line in lines]
-    found = delimited_rows(text, file, header, columns, lambda value: cell_key(value) in class_keys)
+    found = table.rows(columns, lambda value: cell_key(value) in class_keys)
     rows = (row for _, row in found if any(row.values()))
-    return [(header.delimiter.join(row.values()), row["class"], row["name"]) for row in rows]
+    return [(table.delimiter.join(row.values()), row["class"], row["name"]) for row in rows]
 
 
 def _plain_row(line: str, class_keys: Collection[str]) -> _Row:

@@ -9,7 +9,7 @@ from PIL import Image, ImageChops, ImageDraw, ImageFont
 
 CREDIT = "Pictures drawn from OpenMoji (https://openmoji.org), licensed under CC BY-SA 4.0."
 
-# The first four of each class are for training. The other ten are as few as the audit's verdict needs.
+# The first four of each class are for training. The other ten are the fewest that the audit needs.
 _EMOJI = {
     "bird": "🐦🦆🦉🐧🦅🦜🦚🦩🐓🦃🐤🐥🦤🐔",
     "building": "🏠🏢🏥🏰🏫🏦🏨🏭⛪🏬🏡🏣🏪🕌",
@@ -47,19 +47,10 @@ def _font(size: int) -> ImageFont.FreeTypeFont:
     return ImageFont.truetype(io.BytesIO(font_file.read_bytes()), size)
 
 
-def draw_emoji(character: str) -> Image.Image:
-    image = Image.new("RGB", (_PICTURE_SIZE, _PICTURE_SIZE), "white")
-    centre = (_PICTURE_SIZE / 2, _PICTURE_SIZE / 2)
-    ImageDraw.Draw(image).text(
-        centre, character, font=_font(_GLYPH_SIZE), anchor="mm", fill="black", embedded_color=True
-    )
-    return image
-
-
-def cut_out_emoji(character: str) -> Image.Image:
-    """Twice as large as `draw_emoji` draws it, on a clear ground."""
-    image = Image.new("RGBA", (2 * _PICTURE_SIZE, 2 * _PICTURE_SIZE))
-    centre, font = (_PICTURE_SIZE, _PICTURE_SIZE), _font(2 * _GLYPH_SIZE)
+def draw_emoji(character: str, scale: int = 1, *, transparent: bool = False) -> Image.Image:
+    size, font = (scale * _PICTURE_SIZE,) * 2, _font(scale * _GLYPH_SIZE)
+    image = Image.new("RGBA", size) if transparent else Image.new("RGB", size, "white")
+    centre = image.width / 2, image.height / 2
     ImageDraw.Draw(image).text(centre, character, font=font, anchor="mm", fill="black", embedded_color=True)
     return image
 

@@ -1,4 +1,7 @@
-"""Which files are pictures: those that Pillow decodes by itself, whatever their ending."""
+"""Listing the files under a folder. Each is a picture, is ignored as clutter, or is skipped with a reason.
+
+A picture is any file that Pillow decodes by itself, whatever its ending.
+"""
 
 import os
 import re
@@ -20,11 +23,11 @@ MAX_PIXELS = 250_000_000
 _MAX_PROFILE_BYTES = 2**26
 _START_BYTES = 64
 _NOT_DECODED = {"EPS", "IPTC", "WMF", "MPEG", "BUFR", "GRIB", "HDF5"}
-"""Pillow hands these, or what they wrap, to Ghostscript or another program, or else only recognises them."""
+"""Formats that Pillow passes to another program, such as Ghostscript, or recognises without decoding."""
 ARCHIVE = "an archive; unpack it"
 _ARCHIVE_ENDINGS = (".tar", ".tgz", ".gz", ".bz2", ".xz", ".zst", ".zip", ".7z", ".rar", ".cbz", ".cbr")
 
-# Pillow's limits hold for the whole process. Its own refuse a phone's largest photos, and large profiles.
+# Pillow's defaults refuse a phone's largest photos and large colour profiles. They are process-wide.
 if Image.MAX_IMAGE_PIXELS is not None:
     Image.MAX_IMAGE_PIXELS = max(Image.MAX_IMAGE_PIXELS, MAX_PIXELS)
 PngImagePlugin.MAX_TEXT_CHUNK = max(PngImagePlugin.MAX_TEXT_CHUNK, _MAX_PROFILE_BYTES)
@@ -36,13 +39,13 @@ with suppress(ImportError):
 
     pillow_heif.register_heif_opener()
 FORMATS = tuple(name for name in Image.ID if name not in _NOT_DECODED)
-USUAL_ENDINGS = (".jpg", ".jpeg", ".png", ".webp", ".avif", ".heic", ".tif", ".tiff", ".bmp", ".gif", ".ppm")
+_USUAL_ENDINGS = (".jpg", ".jpeg", ".png", ".webp", ".avif", ".heic", ".tif", ".tiff", ".bmp", ".gif", ".ppm")
 
 
 def why_no_picture(path: str | Path) -> str | None:
-    """A file with a usual ending is taken at its word until it is used, which keeps listing quick."""
+    """None for a picture. For speed, a file with a usual ending is not opened until it is used."""
     name = str(path).lower()
-    if name.endswith(USUAL_ENDINGS):
+    if name.endswith(_USUAL_ENDINGS):
         return None
     start = b""
     with suppress(Exception):  # a plug-in may fail in any way on what is not its format
@@ -59,15 +62,14 @@ def why_no_picture(path: str | Path) -> str | None:
 
 
 def why_unknown(data: bytes) -> str:
-    """Of a file that Pillow does not recognise, from its first bytes."""
+    """Explain from its first bytes why Pillow does not recognise a file."""
     if re.match(rb"(?s).{4}ftyp.{0,24}avi[fs]", data):
         if "AVIF" not in FORMATS:
             return "an AVIF picture, which needs Pillow 11.3 or later"
     elif re.match(rb"(?s).{4}ftyp(hei[cxms]|hev[cxms]|m[is]f1)", data) and "HEIF" not in FORMATS:
         return f"a HEIC picture, which needs the 'heic' extra. {install_command('heic')}"
-    return (
-        f"not a picture, but {what}" if (what := placeholder(data)) else "not a picture in a supported format"
-    )
+    what = placeholder(data)
+    return f"not a picture, but {what}" if what else "not a picture in a supported format"
 
 
 # What systems, NAS boxes and tools keep for themselves: deleted files, snapshots, thumbnails and the like.
@@ -80,23 +82,27 @@ _SYSTEM_FOLDER = re.compile(
     re.IGNORECASE,
 )
 # Captions, labels, licences, and the notes that systems and photo editors leave beside pictures.
-_SIDE_FILE = re.compile(
+_SIDECAR = re.compile(
     r"\._.*|\.[^.]*|(e?h?thumbs\.db|readme|licen[cs]e|copying|notice|icon\r)"
     r"|.*\.(txt|md|json|jsonl|csv|tsv|xml|ya?ml|toml|ini|cls|caption|xmp|aae|pp3|dop|lock|partial)",
     re.IGNORECASE | re.DOTALL,
 )
 
 
+Levels = tuple[str, ...]
+"""The names of the folders along a path."""
+
+
 @dataclass
 class Tree:
     root: Path
-    folders: dict[tuple[str, ...], list[Path]] = field(default_factory=dict)
+    folders: dict[Levels, list[Path]] = field(default_factory=dict)
     """The pictures directly inside each folder that has any, by the folder's path from the root."""
     skipped: list[Skipped] = field(default_factory=list)
 
 
 def portable_name(*parts: str) -> str:
-    """A picture's name. macOS and Linux encode accents differently, and data moves between them."""
+    """Join and normalise a name, since macOS and Linux encode accents differently."""
     return unicodedata.normalize("NFC", "/".join(parts))
 
 
@@ -107,7 +113,7 @@ def subfolders(folder: Path) -> list[Path]:
 
 
 def visible_files(root: Path, skipped: list[Skipped]) -> Iterator[tuple[Path, list[str]]]:
-    """Each folder under `root` with the names of its regular files, in order. All else goes to `skipped`."""
+    """Yield each folder with its regular files' names, in order. What cannot be read goes to `skipped`."""
     waiting = [root]
     while waiting:
         folder, files, folders = waiting.pop(), [], []
@@ -117,7 +123,7 @@ def visible_files(root: Path, skipped: list[Skipped]) -> Iterator[tuple[Path, li
             skipped.append(Skipped(printable(str(folder)), f"cannot be listed ({error.strerror})"))
             continue
         for entry in entries:
-            if reason := _obstacle(entry):
+            if reason := _why_skipped(entry):
                 skipped.append(Skipped(printable(entry.path), reason))
             elif entry.is_file():
                 files.append(entry.name)
@@ -127,7 +133,7 @@ def visible_files(root: Path, skipped: list[Skipped]) -> Iterator[tuple[Path, li
         waiting += reversed(folders)
 
 
-def _obstacle(entry: os.DirEntry[str]) -> str | None:
+def _why_skipped(entry: os.DirEntry[str]) -> str | None:
     if entry.is_symlink() and not os.path.exists(entry):  # noqa: PTH110  it never raises
         return "a link that leads nowhere"
     if printable(entry.path) != entry.path:
@@ -146,12 +152,12 @@ def picture_files(root: Path, skipped: list[Skipped]) -> Iterator[Path]:
         for name in names:
             if not (reason := why_no_picture(file := folder / name)):
                 yield file
-            elif not (_SIDE_FILE.fullmatch(name) or _is_stream(file)):
+            elif not (_SIDECAR.fullmatch(name) or _is_windows_stream(file)):
                 skipped.append(Skipped(str(file), reason))
 
 
-def _is_stream(file: Path) -> bool:
-    """Windows keeps notes on a file in streams, which a copy to Linux makes into files `NAME:STREAM`."""
+def _is_windows_stream(file: Path) -> bool:
+    """Copying a file from Windows to Linux turns its alternate data streams into files `NAME:STREAM`."""
     owner, *stream = re.split("[:\uf03a]", file.name)
     return "zone.identifier" in file.name.lower() or bool(stream and (file.parent / owner).is_file())
 

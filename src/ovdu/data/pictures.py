@@ -24,26 +24,29 @@ P = TypeVar("P")
 T = TypeVar("T")
 
 _MAX_DECODED_PIXELS = 64_000_000
-"""Only JPEG can be decoded at a fraction of its size."""
-_HELD_PIXELS = 25_000_000
+"""A larger picture is refused, unless it is a JPEG, which can be decoded at a fraction of its size."""
+_MAX_KEPT_PIXELS = 25_000_000
 _MAX_ASPECT = 200
-"""A processor scales the short side up to the model's size, and the long one with it."""
-_DEPTHS = (8, 10, 12, 14, 16, 24, 31)
+"""A processor scales the short side up to the model's size, so a thinner picture would fill the memory."""
+_BIT_DEPTHS = (8, 10, 12, 14, 16, 24, 31)
 _HASH_LENGTH = 64
 _MAX_THREADS = 8
 _QUEUED_PICTURES = 1024
 
 
 def decode(data: bytes, *, drop_alpha: bool = False) -> Image.Image:
-    """The upright RGB picture that a viewer would show on a white page, or else without its alpha channel."""
+    """Decode to upright RGB. Transparent parts become white, as in a viewer, unless `drop_alpha` is set."""
     try:
         image: Image.Image = Image.open(io.BytesIO(data), formats=FORMATS)
         _require_bounded(image)
         image.load()
         _turn_upright(image)
         image = _in_eight_bits(image)
-        image = image.convert("RGB") if drop_alpha else _on_white(image)
-        return image.reduce(factor) if (factor := _excess(image)) > 1 else image
+        if image.has_transparency_data and not drop_alpha:
+            image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
+        if image.mode != "RGB":
+            image = image.convert("RGB")
+        return image.reduce(factor) if (factor := _reduction_factor(image)) > 1 else image
     except OvduError:
         raise
     except Image.DecompressionBombError as error:
@@ -61,7 +64,7 @@ def _turn_upright(image: Image.Image) -> None:
         ImageOps.exif_transpose(image, in_place=True)
     except MemoryError:
         raise
-    except Exception:  # Faulty EXIF data spoils no pixel, and viewers pass over it too.
+    except Exception:  # Faulty EXIF data damages no pixel, and viewers ignore it too.
         return
 
 
@@ -70,22 +73,22 @@ def _require_bounded(image: Image.Image) -> None:
         raise Image.DecompressionBombError
     if max(image.size) > _MAX_ASPECT * min(image.size):
         raise OvduError(f"{image.width} by {image.height} pixels, over the limit of {_MAX_ASPECT} to 1")
-    if (factor := _excess(image)) > 1:
+    if (factor := _reduction_factor(image)) > 1:
         image.draft(None, (image.width // 2 // factor, image.height // 2 // factor))
     if image.width * image.height > _MAX_DECODED_PIXELS:
         raise OvduError(f"over the limit of {_MAX_DECODED_PIXELS // 10**6} megapixels for all but JPEG")
 
 
-def _excess(image: Image.Image) -> int:
-    return math.ceil(math.sqrt(image.width * image.height / _HELD_PIXELS))
+def _reduction_factor(image: Image.Image) -> int:
+    return math.ceil(math.sqrt(image.width * image.height / _MAX_KEPT_PIXELS))
 
 
 def _in_eight_bits(image: Image.Image) -> Image.Image:
-    """Deep greyscale seldom fills its container, so white is that of the least depth that holds it."""
+    """A 16-bit file often holds 10 or 12 bits, so white is the top of the smallest depth that fits it."""
     if not image.mode.startswith(("I", "F")):
         return image
     values = np.nan_to_num(np.asarray(image, dtype=np.float32))
-    whites = [1] * (image.mode == "F") + [2**bits - 1 for bits in _DEPTHS]
+    whites = [1] * (image.mode == "F") + [2**bits - 1 for bits in _BIT_DEPTHS]
     white = next((each for each in whites if values.max() <= 1.001 * each), None)
     if white is None or values.min() < -0.01 * white:
         raise OvduError(
@@ -94,14 +97,8 @@ def _in_eight_bits(image: Image.Image) -> Image.Image:
     return Image.fromarray((values * (255 / white)).clip(0, 255).round().astype(np.uint8))
 
 
-def _on_white(image: Image.Image) -> Image.Image:
-    if image.has_transparency_data:
-        image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
-    return image if image.mode == "RGB" else image.convert("RGB")
-
-
 def load(sample: Sample, *, drop_alpha: bool = False) -> Image.Image:
-    """Only the bytes that were hashed: what is made of them is cached under that hash."""
+    """Decode a sample. A changed file is refused, since results are cached under the sample's hash."""
     try:
         data = sample.picture.read_bytes()
         if hashlib.sha256(data).hexdigest() != sample.sha256:
@@ -114,14 +111,14 @@ def load(sample: Sample, *, drop_alpha: bool = False) -> Image.Image:
 
 
 def _out_of_memory(picture: Picture) -> OvduError:
-    """To skip it would make the results depend on how busy the machine is."""
+    """This stops the command, since skipping the picture would make results depend on the machine's load."""
     return OvduError(
         f"There is too little memory to decode {picture.location}. Free some, or make that picture smaller."
     )
 
 
 def is_transparent(sample: Sample) -> bool:
-    """Whether a library, which drops the alpha channel, sees another picture than a person does."""
+    """Whether dropping the alpha channel, as transformers and open_clip do, changes the picture."""
     with Image.open(io.BytesIO(sample.picture.read_bytes()), formats=FORMATS) as image:
         return image.has_transparency_data and load(sample) != load(sample, drop_alpha=True)
 
@@ -139,7 +136,7 @@ def examine(picture: Picture) -> Sample | Skipped:
 
 
 def map_pictures(read: Callable[[P], T], pictures: Sequence[P], task: str = "Checking pictures") -> list[T]:
-    """`read` of each picture, in order, with progress. Pillow and hashlib let threads run side by side."""
+    """Apply `read` to each picture, in order. Threads help, since Pillow and hashlib release the GIL."""
 
     def results() -> Iterator[T]:
         with ThreadPoolExecutor(min(_MAX_THREADS, os.cpu_count() or 1)) as pool:
@@ -187,9 +184,10 @@ def loose_picture(file: Path) -> Picture:
 def require_readable(
     paths: str | Path | Sequence[str | Path], others: list[Skipped] | None = None
 ) -> Iterator[Sample]:
-    """Of files and folders. All are checked before the first is given, and only names and hashes are held.
+    """The samples in the given files and folders. It fails at once if any picture is unreadable.
 
-    Files that are no pictures are added to `others`, or else warned of.
+    Until they are used, samples are held as one string each, to save memory. Files that are not pictures
+    are added to `others`, or else warned of.
     """
     given = [paths] if isinstance(paths, str | Path) else paths
     pictures, found, unreadable = loose_pictures((Path(path).expanduser() for path in given), others), [], []
@@ -217,6 +215,7 @@ class _InMemory:
 
 
 def as_sample(image: Image.Image, name: str = "", domain: str = "") -> Sample:
+    """A sample that lives in memory, as a JPEG."""
     file = io.BytesIO()
     image.save(file, "JPEG", quality=92)
     picture = Picture(name, domain, None, None, _InMemory(name, file.getvalue()))

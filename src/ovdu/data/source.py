@@ -17,7 +17,7 @@ from ovdu.data.readers import tables
 from ovdu.data.readers.folders import Layout, read_domain_folders, read_tree
 from ovdu.data.readers.list_files import find_lists, read_lists
 from ovdu.data.readers.manifest import MANIFEST_SUFFIXES, list_sorted, read_manifest, read_sorted
-from ovdu.data.readers.rows import NO_COLUMN, ROLE_NAMES, SIDES, NoPicturesError
+from ovdu.data.readers.rows import ROLE_NAMES, NoPicturesError
 from ovdu.errors import OvduError, a_few, unknown
 from ovdu.names import loose_key, name_key
 
@@ -46,9 +46,9 @@ class Source(Settings):
     columns: dict[str, str] = Field(default_factory=dict)
     """The column of a manifest or table that plays each role, where its name does not say."""
     imagenet_classes: Literal["all", "present"] = "all"
-    """Which of them compete, where the data has only some. Exactly 200 always compete alone."""
+    """Which classes are candidates if the data has only some. Exactly 200 always count as `present`."""
     unsorted: bool = False
-    """Whether pictures that have no domain are kept, for words to sort."""
+    """Whether pictures that have no domain are kept, to be pseudo-labelled from a description."""
 
     @model_validator(mode="after")
     def _check(self) -> Self:
@@ -60,7 +60,7 @@ class Source(Settings):
         if len(keys) < len(self.domains):
             raise OvduError(f"Each --domain needs a name of its own, not {list(self.domains)}.")
         for role in self.columns:
-            if role not in (*ROLE_NAMES, SIDES):
+            if role not in (*ROLE_NAMES, "sides"):
                 raise unknown("--column role", role, ROLE_NAMES)
         return self
 
@@ -82,7 +82,7 @@ class Source(Settings):
 def read_catalogue(source: Source, *, forget: Sequence[str] = (), class_folders: bool = False) -> Catalogue:
     """List the pictures of `source`, without decoding any.
 
-    `<x>/<pictures>` folders are domains if there are some to `forget`, and classes with `class_folders`.
+    A single level of folders is read as domains, or as classes if `class_folders` is set.
     """
     location = source.location
     if location and not _exists(location):
@@ -100,10 +100,9 @@ def read_catalogue(source: Source, *, forget: Sequence[str] = (), class_folders:
         raise OvduError(
             f"{location} has no usable picture ({describe_skipped(catalogue.skipped)}). See --layout."
         )
-    if source.columns.get("split") == NO_COLUMN:
-        catalogue = replace(
-            catalogue, pictures=tuple(replace(each, side=None) for each in catalogue.pictures)
-        )
+    if source.columns.get("split") == "none":
+        pictures = tuple(replace(picture, side=None) for picture in catalogue.pictures)
+        catalogue = replace(catalogue, pictures=pictures)
     names = Path(source.class_names) if source.class_names else None
     return name_classes(catalogue, names, present_only=source.imagenet_classes == "present")
 
@@ -125,13 +124,12 @@ def _read_folder(folder: Path, source: Source, forget: Sequence[str], *, class_f
 
 def _read_contents(tree: Tree, source: Source, forget: Sequence[str], *, class_folders: bool) -> Catalogue:
     if source.layout is None and (lists := find_lists(tree.root)):
-        return _with_the_rest(read_lists(lists), tree, "in no list")
-    # A data set's repository may keep a preview beside its Parquet files, so loose pictures do not decide.
+        return _report_unlisted(read_lists(lists), tree, "in no list")
+    # A repository may keep previews beside its Parquet files, so one folder of pictures is allowed.
     if len(tree.folders) <= 1 and (files := tables.find_parquet(tree.root)):
         try:
-            return _with_the_rest(
-                tables.read_parquet(tree.root, files, source.columns), tree, "in no table", files
-            )
+            catalogue = tables.read_parquet(tree.root, files, source.columns)
+            return _report_unlisted(catalogue, tree, "in no table", files)
         except NoPicturesError:
             if not tree.folders:
                 raise
@@ -140,17 +138,13 @@ def _read_contents(tree: Tree, source: Source, forget: Sequence[str], *, class_f
     return read_tree(tree, source.layout, forget, class_folders=class_folders, unsorted=source.unsorted)
 
 
-def _with_the_rest(catalogue: Catalogue, tree: Tree, reason: str, read: Sequence[Path] = ()) -> Catalogue:
-    """The files of `tree` that its lists or tables pass over are skipped, and so accounted for."""
-    known = {
-        *(each.location for each in catalogue.pictures),
-        *(each.path for each in catalogue.skipped),
-        *map(str, read),
-    }
+def _report_unlisted(catalogue: Catalogue, tree: Tree, reason: str, read: Sequence[Path] = ()) -> Catalogue:
+    """Add the files of `tree` that its lists or tables do not mention to those that are skipped."""
+    known = {each.location for each in catalogue.pictures} | {each.path for each in catalogue.skipped}
+    known.update(map(str, read))
     rest = [*tree.skipped, *(Skipped(str(file), reason) for files in tree.folders.values() for file in files)]
-    return replace(
-        catalogue, skipped=(*catalogue.skipped, *(each for each in rest if each.path not in known))
-    )
+    unlisted = tuple(each for each in rest if each.path not in known)
+    return replace(catalogue, skipped=catalogue.skipped + unlisted)
 
 
 def _read_file(file: Path, source: Source) -> Catalogue:
@@ -179,7 +173,7 @@ def _read_remote(location: str, source: Source) -> Catalogue:
             "If you have them elsewhere, give that splits_mini folder as DATA."
         )
     hub_id = re.fullmatch(r"(?P<owner>\w[\w.-]*)/\w[\w.-]*", location)
-    # `data/pcas` is a mistyped path, not a hub id, where there is a folder `data`.
+    # `data/pcas` is taken for a mistyped path, and not a hub id, if there is a folder `data`.
     if hub_id and not _exists(hub_id["owner"]) and not location.lower().endswith(_FILE_SUFFIXES):
         return tables.read_hub(location, source.columns)
     if "/" in location:

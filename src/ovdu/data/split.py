@@ -1,4 +1,4 @@
-"""What a split holds, and how `run.json` keeps it."""
+"""The split of a run: drawing its training, validation and test pictures, and finding them again later."""
 
 import random
 from collections import Counter
@@ -10,25 +10,19 @@ from typing import Any, Generic, Literal, Self, TypeVar
 from ovdu.config import SplitSettings
 from ovdu.data.catalogue import Catalogue, Sample, Skipped, describe_skipped, warn_of_skipped
 from ovdu.data.pictures import map_pictures
-from ovdu.data.sampling import (
-    Cell,
-    Dealer,
-    deal_by_class,
-    deal_by_domain,
-    deal_test,
-    missing_cells,
-    shuffled_cells,
-)
+from ovdu.data.sampling import Cell, Sampler, missing_cells
 from ovdu.errors import OvduError, a_few
 from ovdu.names import match_name, matching_choices
 from ovdu.progress import warn, warn_of
 
 P = TypeVar("P")
 
+DEFAULT_SEEN_FRACTION = 0.5
+
 
 @dataclass(frozen=True)
 class SplitOf(Generic[P]):
-    """No two pictures have the same bytes, and no two roles near copies. Only the test has unseen classes."""
+    """No picture comes twice, no two roles share near copies, and only the test has unseen classes."""
 
     forget: tuple[str, ...]
     domains: tuple[str, ...]
@@ -45,7 +39,7 @@ class SplitOf(Generic[P]):
         return self.train + self.validation + self.test
 
     def converted(self, convert: Callable[[P], object]) -> dict[str, Any]:
-        """The fields of the same split, with each picture in another form."""
+        """The fields of this split, with `convert` applied to each picture."""
         roles = {"train": self.train, "validation": self.validation, "test": self.test}
         return vars(self) | {role: tuple(map(convert, pictures)) for role, pictures in roles.items()}
 
@@ -59,6 +53,7 @@ class RecordedPicture:
 
 
 SplitRecord = SplitOf[RecordedPicture]
+"""A split as `run.json` stores it."""
 
 
 def holds_split(record: SplitRecord, catalogue: Catalogue) -> bool:
@@ -83,7 +78,7 @@ class Split(SplitOf[Sample]):
         forget: tuple[str, ...],
         seen: Iterable[str],
     ) -> Self:
-        """Test pictures alone. `seen` may be the classes of a run on other data."""
+        """A split with test pictures alone. `seen` may be the classes of a run on other data."""
         require_two_classes(catalogue.classes)
         names = catalogue.domains, catalogue.classes, catalogue.class_names
         return cls(
@@ -102,7 +97,7 @@ class Split(SplitOf[Sample]):
 
 
 def restore_split(record: SplitRecord, catalogue: Catalogue) -> Split:
-    """The recorded split, in the same or moved data. Its pictures decoded before, so they are only hashed."""
+    """Find a recorded split in the same or moved data. Equal hashes show that its pictures still decode."""
     by_name = {picture.name: picture for picture in catalogue.pictures}
 
     def refuse(problem: str, names: list[str]) -> None:
@@ -126,30 +121,28 @@ def restore_split(record: SplitRecord, catalogue: Catalogue) -> Split:
 
 def draw_split(catalogue: Catalogue, settings: SplitSettings, *, min_seen: int = 2) -> Split:
     """The same pictures and settings give the same split, whatever the source's format."""
-    warn_of_skipped(catalogue.skipped)  # first, since it may explain a refusal
+    warn_of_skipped(catalogue.skipped)  # this comes first, since it may explain an error below
     forget = choose_forget(catalogue.domains, settings.forget)
     if {picture.side for picture in catalogue.pictures} == {"test"}:
         raise OvduError(
             "Every picture is on the data's own test side, and none of those is trained on. Give the "
             "training side too, or pass --column split=none to draw a new split from these."
         )
-    cells = shuffled_cells(catalogue, settings.seed)
-    dealer = Dealer(catalogue)
+    sampler = Sampler(catalogue, settings.seed)
     if catalogue.classes:
-        present = {cell.label for cell in cells}
-        seen = choose_seen([label for label in catalogue.classes if label in present], settings, min_seen)
-        roles = deal_by_class(dealer, cells, set(seen), settings)
+        present = {cell.label for cell in sampler.cells}
+        seen = _choose_seen([label for label in catalogue.classes if label in present], settings, min_seen)
+        roles = sampler.by_class(set(seen), settings)
     else:
         if settings.seen or settings.seen_fraction is not None:
             warn("The data has no classes, so --seen and --seen-fraction have no effect.")
-        seen, roles = (), deal_by_domain(dealer, cells, settings)
-    roles = dealer.keep_copies_apart(roles)
+        seen, roles = (), sampler.by_domain(settings.max_per_domain)
     names = catalogue.domains, catalogue.classes, catalogue.class_names
-    split = Split(forget, *names, seen, *roles, (*catalogue.skipped, *dealer.skipped))
-    warn_of_skipped(dealer.skipped)
+    split = Split(forget, *names, seen, *roles, (*catalogue.skipped, *sampler.skipped))
+    warn_of_skipped(sampler.skipped)
     _require_enough(split, settings, min_seen)
     if split.classes:
-        _warn_of_shortfalls(split, cells, settings)
+        _warn_of_shortfalls(split, sampler.cells, settings)
     return split
 
 
@@ -157,9 +150,9 @@ def draw_test(
     catalogue: Catalogue, *, per_cell: int | Literal["all"], seed: int = 0, limit: int | None = None
 ) -> tuple[list[Sample], list[Skipped]]:
     """Pictures to score a model on, from the official test side where there is one."""
-    dealer = Dealer(catalogue)
-    samples = deal_test(dealer, shuffled_cells(catalogue, seed), per_cell, limit, seed)
-    skipped = [*catalogue.skipped, *dealer.skipped]
+    sampler = Sampler(catalogue, seed)
+    samples = sampler.test_only(per_cell, limit)
+    skipped = [*catalogue.skipped, *sampler.skipped]
     if not samples:
         raise OvduError(f"No test picture can be read ({describe_skipped(skipped)}). Check the data.")
     warn_of_skipped(skipped)
@@ -197,17 +190,13 @@ def _warn_of_shortfalls(split: Split, cells: list[Cell], settings: SplitSettings
         ("validation", split.validation, seen_cells, settings.validation_per_cell),
     ):
         counts = Counter((sample.domain, sample.label) for sample in samples)
-        sizes = {str(cell): counts[cell.domain, cell.label] for cell in among}
+        sizes = {f"{cell.domain}/{cell.label}": counts[cell.domain, cell.label] for cell in among}
         small = [f"{cell} has {size}" for cell, size in sizes.items() if size < wanted]
         warn_of(f"Cells with fewer than {wanted} {role} pictures", small)
 
 
-DEFAULT_SEEN_FRACTION = 0.5
-_DEFAULT_SEEN_AT_LEAST = 2
-
-
 def choose_forget(domains: Sequence[str], names: Sequence[str]) -> tuple[str, ...]:
-    """The domains that `names` spell. At least one domain must go, and one must stay."""
+    """The domains that `names` match. At least one domain must be forgotten, and one retained."""
     if len(domains) == 1:
         raise OvduError(
             f"The data has one domain, '{domains[0]}', and unlearning needs one to forget and one to keep. "
@@ -232,8 +221,8 @@ def require_two_classes(classes: Sequence[str]) -> None:
         )
 
 
-def choose_seen(classes: Sequence[str], settings: SplitSettings, min_seen: int) -> tuple[str, ...]:
-    """For one seed, the classes of a smaller fraction are among those of a larger one."""
+def _choose_seen(classes: Sequence[str], settings: SplitSettings, min_seen: int) -> tuple[str, ...]:
+    """The classes that training may see. For one seed, a smaller fraction gives a subset of a larger one."""
     if settings.seen and settings.seen_fraction is not None:
         raise OvduError("--seen and --seen-fraction both choose the seen classes. Give only one of them.")
     if settings.seen:
@@ -256,6 +245,6 @@ def choose_seen(classes: Sequence[str], settings: SplitSettings, min_seen: int) 
 
 def _seen_count(classes: int, fraction: float | None) -> int:
     if fraction is None:
-        return max(_DEFAULT_SEEN_AT_LEAST, _seen_count(classes, DEFAULT_SEEN_FRACTION))
-    # In decimal, since 0.58 × 25 falls just short of 14.5 in binary.
+        return max(2, _seen_count(classes, DEFAULT_SEEN_FRACTION))
+    # Round half up in decimal arithmetic, since 0.58 × 25 falls just short of 14.5 in binary.
     return int((Decimal(str(fraction)) * classes).to_integral_value(ROUND_HALF_UP))

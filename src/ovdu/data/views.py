@@ -1,4 +1,4 @@
-"""The same picture as it might arrive after some handling."""
+"""Transformations of a picture, such as JPEG compression, and pasting one picture inside another."""
 
 import io
 from collections.abc import Callable
@@ -9,15 +9,19 @@ from PIL import Image, ImageEnhance, ImageOps
 
 _JPEG_QUALITY = 30
 _SHRUNK_SIDE = 96
+_SCENE_SIDE = 448
+_INSERT_SIDES = 0.25, 0.65
+"""The range of a pasted picture's side, as a share of the scene's."""
+_TILT_DEGREES = 12
 
 
 @dataclass(frozen=True)
 class View:
     name: str
-    """Enters cache keys, so it must change whenever the result does."""
+    """It is part of cache keys, so it must change whenever the result of `apply` does."""
     apply: Callable[[Image.Image], Image.Image]
     tile: int | None = None
-    """Only this one of the tiles that a processor cuts, counted round and round. The overview is −1."""
+    """Keep only this tile of those that a processor cuts, modulo their number. The overview is −1."""
     drops_alpha: bool = False
     """Whether transparency is dropped, as the libraries do. Otherwise the picture is laid on white."""
 
@@ -45,25 +49,17 @@ MIRRORED = View("mirrored", ImageOps.mirror)
 GREYSCALE = View("greyscale", lambda image: image.convert("L").convert("RGB"))
 
 
-_SCENE_SIDE = 448
-_SIDES = 0.25, 0.65
-"""The insert's, as a share of the scene's."""
-_TILT_DEGREES = 12
-
-
-def pasted(insert: Image.Image, scene: Image.Image, chance: Random) -> tuple[Image.Image, Image.Image]:
-    """The scene, made square, with the insert somewhere in it; and the mask of where that is."""
-    side = int(_SCENE_SIDE * chance.uniform(*_SIDES))
-    board = ImageOps.fit(insert, (side, int(side * chance.uniform(0.8, 1.1))))
-    board = ImageEnhance.Brightness(board).enhance(chance.choice((1, chance.uniform(0.65, 1))))
-    tilt = chance.choice((0, chance.uniform(-_TILT_DEGREES, _TILT_DEGREES)))
+def pasted(insert: Image.Image, scene: Image.Image, rng: Random) -> tuple[Image.Image, Image.Image]:
+    """Paste `insert` into a square crop of `scene`, as on a billboard. Also returns the insert's mask."""
+    side = int(_SCENE_SIDE * rng.uniform(*_INSERT_SIDES))
+    board = ImageOps.fit(insert, (side, int(side * rng.uniform(0.8, 1.1))))
+    board = ImageEnhance.Brightness(board).enhance(rng.choice((1, rng.uniform(0.65, 1))))
+    tilt = rng.choice((0, rng.uniform(-_TILT_DEGREES, _TILT_DEGREES)))
     board = board.convert("RGBA").rotate(tilt, Image.Resampling.BICUBIC, expand=True)
-    layer, square = (
-        Image.new("RGBA", (_SCENE_SIDE, _SCENE_SIDE)),
-        ImageOps.fit(scene, (_SCENE_SIDE, _SCENE_SIDE)),
-    )
+    square = ImageOps.fit(scene, (_SCENE_SIDE, _SCENE_SIDE))
+    layer = Image.new("RGBA", square.size)
     layer.paste(
-        board, (chance.randint(0, _SCENE_SIDE - board.width), chance.randint(0, _SCENE_SIDE - board.height))
+        board, (rng.randint(0, _SCENE_SIDE - board.width), rng.randint(0, _SCENE_SIDE - board.height))
     )
     square.paste(layer, mask=layer)
-    return recompress(square, chance.randint(40, 95)), layer.getchannel("A")
+    return recompress(square, rng.randint(40, 95)), layer.getchannel("A")

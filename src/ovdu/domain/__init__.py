@@ -1,5 +1,5 @@
-"""What belongs to the domain to forget, from pictures, words or both.
+"""Defining the domain to forget, from pictures, words or both.
 
-A `vocabulary` of styles says what a picture or a word is. The `classifier` learns the domain against the
-styles that it does not include, and the `sorter` uses both to put an unsorted folder on three piles.
+The `vocabulary` names the style of a picture or a word. The `classifier` separates the domain from the styles
+that it does not include. `sorting` uses both to pseudo-label an unsorted folder, and `manifest` stores that.
 """

@@ -1,8 +1,9 @@
-"""The classifier that defines a domain: a logistic regression, which is also shown the styles that must stay.
+"""The classifier that defines a domain: a logistic regression on image embeddings.
 
-Two sides alone do not define a style: beside photos, a sketch is as much a cartoon as a cartoon is. So the
-negatives include built-in pictures of other styles, and the pictures to forget as they would be in each of
-the vocabulary's other styles: x + (that style − x's own), with both from the text tower.
+The user's two sets do not define a style: a classifier of cartoons against photos also takes sketches for
+cartoons. So there are two more kinds of negatives. One is the built-in pictures of other styles. The other is
+the pictures to forget, restyled in embedding space as x + t(another style) − t(x's own style), where t is the
+text embedding.
 """
 
 import math
@@ -16,25 +17,26 @@ import torch
 from torch import Tensor
 
 from ovdu.data.builtin import KINDS
-from ovdu.domain.vocabulary import STYLES, Vocabulary, families_of, too_general, with_families
+from ovdu.domain.vocabulary import STYLES, Vocabulary, families_of, parent_styles, with_families
 from ovdu.evaluation.metrics import Figures
 
 _COVERED = 0.8
-"""The domain's styles name so many of its pictures. The rest are mostly misnamed."""
+"""The domain is the commonest styles that cover this share of its pictures. The rest are mostly misnamed."""
 _RESTYLED_PER_PHRASE = 4
 _RETAINED, _BUILT_IN, _RESTYLED = 0.4, 0.4, 0.2
-"""The weight of each kind of negative, where the pictures to forget weigh 1."""
+"""The total sample weight of each kind of negative. That of the positives is 1."""
 _INVERSE_PENALTY = 3000
 _MARGIN, _MARGIN_PER_DOUBLING = 0.4, 0.25
-"""Logits that are added for a false positive rate of 1%, and for each doubling of that. New pictures of the
-domain score lower than those of the fit, which are few beside the negatives."""
+"""The bias grows by margin + 0.25·log₂(false positive rate in percent). The positives are few beside the
+negatives, so new pictures of the domain score lower than those that were fitted."""
 _WIDE_FROM, _WIDE_MARGIN = 3, 1.0
-"""A domain of so many families, such as all artwork, is sampled more thinly, and leaves fewer neighbours."""
+"""A domain of this many style families, such as all artwork, gets a larger margin: its pictures cover it more
+sparsely, and it has fewer neighbours to lose."""
 _NEAREST = 5
 
 
 class Styles(Figures):
-    """What a takedown removes, in the vocabulary's words. A text tower names some pictures wrongly."""
+    """What an edit removes, in the vocabulary's terms. The names are zero-shot, so some are wrong."""
 
     forget: dict[str, int]
     retain: dict[str, int]
@@ -44,10 +46,10 @@ class Styles(Figures):
     """The styles of the domain, and the nearest of those that the classifier is fitted to keep."""
 
     def __str__(self) -> str:
-        return f"To forget: {counted(self.forget)}. To retain: {counted(self.retain)}."
+        return f"To forget: {_describe_counts(self.forget)}. To retain: {_describe_counts(self.retain)}."
 
 
-def counted(styles: Mapping[str, int], most: int = 8) -> str:
+def _describe_counts(styles: Mapping[str, int], most: int = 8) -> str:
     shown = [f"{count} {name}" for name, count in list(styles.items())[:most]]
     rest = sum(list(styles.values())[most:])
     return ", ".join([*shown, *[f"{rest} of other styles"] * bool(rest)]) or "none"
@@ -60,7 +62,7 @@ class Classifier:
 
     @classmethod
     def fit(cls, groups: Sequence[tuple[Tensor, float]], inverse_penalty: float = _INVERSE_PENALTY) -> Self:
-        """Each group is some features and their total weight, which is negative outside the domain."""
+        """Each group is some features and their total sample weight, with a minus sign for negatives."""
         from sklearn.linear_model import LogisticRegression  # it takes a second to import
 
         groups = [(rows, weight) for rows, weight in groups if len(rows)]
@@ -93,30 +95,32 @@ class Domain:
         *,
         restyles: bool = True,
     ) -> Self:
-        """From both sides' unit embeddings, and the styles that a takedown's words mean.
+        """Find the domain's styles from each side's unit embeddings, and from those that were `described`.
 
-        Without `restyles`, the gate will be fitted on real pictures alone, and keeps only their styles.
+        Pass `restyles=False` if the method has no restyled negatives. Then only styles of which there are
+        real pictures are said to stay.
         """
-        ours, theirs = (Counter(sorted(vocabulary.name(side))) for side in (forget, retain))
-        likeness = dict(zip(vocabulary.names, vocabulary.probabilities(forget).sum(0).tolist(), strict=True))
-        ranked = sorted(likeness, key=lambda name: (-ours[name], -likeness[name]))
-        covered = dict(zip(ranked, accumulate((ours[name] for name in ranked), initial=0), strict=False))
+        in_forget, in_retain = (Counter(sorted(vocabulary.name(side))) for side in (forget, retain))
+        mass = dict(zip(vocabulary.names, vocabulary.probabilities(forget).sum(0).tolist(), strict=True))
+        ranked = sorted(mass, key=lambda name: (-in_forget[name], -mass[name]))
+        covered = dict(zip(ranked, accumulate((in_forget[name] for name in ranked), initial=0), strict=False))
 
         def is_meant(name: str) -> bool:
-            # The pictures overrule the words, as where a reviewer has moved a whole style.
+            # The pictures overrule the description, since a reviewer may have moved a whole style.
             if name in described:
-                return ours[name] >= theirs[name]
-            # Any other name that is not the vocabulary's is one of the words for what must stay.
+                return in_forget[name] >= in_retain[name]
+            # A style that was not described must be common, and twice as frequent here as in the retain set.
+            # A name outside `STYLES` is a word of --unlike.
             is_common = name in STYLES and covered[name] < _COVERED * len(forget)
-            return is_common and ours[name] * len(retain) > 2 * theirs[name] * len(forget)
+            return is_common and in_forget[name] * len(retain) > 2 * in_retain[name] * len(forget)
 
         go = tuple(filter(is_meant, ranked))
-        others = STYLES.keys() - with_families(go) - too_general(go)
+        others = STYLES.keys() - with_families(go) - parent_styles(go)
         if not restyles:
-            others &= {*theirs, *(kind.style for kind in KINDS.values())}
-        stay = tuple(name for name in ranked if name in others and ours[name] <= theirs[name])[:_NEAREST]
-        counts = {"forget": dict(ours.most_common()), "retain": dict(theirs.most_common())}
-        return cls(vocabulary, Styles(**counts, go=go, stay=stay))
+            others &= {*in_retain, *(kind.style for kind in KINDS.values())}
+        stay = tuple(name for name in ranked if name in others and in_forget[name] <= in_retain[name])
+        counts = {"forget": dict(in_forget.most_common()), "retain": dict(in_retain.most_common())}
+        return cls(vocabulary, Styles(**counts, go=go, stay=stay[:_NEAREST]))
 
     @property
     def meant(self) -> set[str]:
@@ -124,24 +128,22 @@ class Domain:
 
     @property
     def kinds(self) -> tuple[str, ...]:
-        """The kinds of built-in picture that belong to it, and so are no negatives."""
-        taken = with_families(self.meant) | too_general(self.meant)
+        """The kinds of built-in picture that belong to the domain, and so must not serve as negatives."""
+        taken = with_families(self.meant) | parent_styles(self.meant)
         return tuple(name for name, kind in KINDS.items() if kind.style in taken)
 
     def fit(
         self, forget: Tensor, embeddings: Tensor, retain: Tensor, built_in: Tensor, false_alarm_percent: float
     ) -> Classifier:
-        """On the embedding, or on an estimate of it. `embeddings` are the true ones of `forget`."""
+        """The features may be estimates of the embeddings. `embeddings` are the exact ones of `forget`."""
         vocabulary = self.vocabulary
-        is_rival = ~vocabulary.among({*self.meant, *too_general(self.meant)})[vocabulary.owners]
-        rivals = vocabulary.phrases[is_rival].repeat(_RESTYLED_PER_PHRASE, 1)
-        chosen = torch.randint(len(forget), (len(rivals),), generator=torch.Generator().manual_seed(0))
-        restyled = (forget - vocabulary.expected_phrase(embeddings))[chosen] + rivals
+        is_other = ~vocabulary.mask_of({*self.meant, *parent_styles(self.meant)})[vocabulary.style_indices]
+        others = vocabulary.phrases[is_other].repeat(_RESTYLED_PER_PHRASE, 1)
+        chosen = torch.randint(len(forget), (len(others),), generator=torch.Generator().manual_seed(0))
+        restyled = (forget - vocabulary.expected_phrase(embeddings))[chosen] + others
         fitted = Classifier.fit(
             [(forget, 1), (retain, -_RETAINED), (built_in, -_BUILT_IN), (restyled, -_RESTYLED)]
         )
-        is_wide = len(families_of(self.meant)) >= _WIDE_FROM
-        margin = (_WIDE_MARGIN if is_wide else _MARGIN) + _MARGIN_PER_DOUBLING * math.log2(
-            false_alarm_percent
-        )
+        margin = _WIDE_MARGIN if len(families_of(self.meant)) >= _WIDE_FROM else _MARGIN
+        margin += _MARGIN_PER_DOUBLING * math.log2(false_alarm_percent)
         return replace(fitted, bias=fitted.bias + margin)

@@ -1,5 +1,6 @@
 """Choosing where a model runs, and what to say when it does not fit there."""
 
+import re
 from collections.abc import Iterator
 from contextlib import contextmanager
 
@@ -33,7 +34,7 @@ def send(tensor: Tensor, device: torch.device) -> Tensor:
 
 @contextmanager
 def without_tf32(device: torch.device) -> Iterator[None]:
-    """CUDA rounds a convolution's factors to 11 bits by default, and a product's if the caller says so."""
+    """Compute in full fp32. CUDA uses TF32 for convolutions by default, and for matmuls if told to."""
     matmul, cudnn = torch.backends.cuda.matmul, torch.backends.cudnn
     # Since 2.9, torch refuses to read the old switches once a caller has set the new ones.
     is_new = hasattr(torch.backends, "fp32_precision")
@@ -55,10 +56,7 @@ def explaining_memory(remedy: str) -> Iterator[None]:
         yield
     except (RuntimeError, OSError, MemoryError) as error:
         # Only CUDA has an exception of its own for this: the CPU and MPS raise a plain RuntimeError.
-        said = any(
-            words in str(error)
-            for words in ("out of memory", "can't allocate memory", "Cannot allocate memory")
-        )
-        if said or isinstance(error, torch.OutOfMemoryError | MemoryError):
+        is_named = re.search("out of memory|(can't|Cannot) allocate memory", str(error))
+        if is_named or isinstance(error, torch.OutOfMemoryError | MemoryError):
             raise OvduError(f"Out of memory. {remedy}") from error
         raise

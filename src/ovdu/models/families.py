@@ -1,4 +1,4 @@
-"""The terms in which a family is described: paths inside a library's model."""
+"""Each family of vision towers, described by the module paths of its parts in the library's model."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -17,7 +17,7 @@ class AttentionNames(NamedTuple):
     query: str
     key: str
     value: str
-    """Those that are fused into one tensor have the same name."""
+    """Projections that are fused into one tensor have the same name."""
     output: str
 
 
@@ -37,7 +37,7 @@ class BlockNames(NamedTuple):
 
 @dataclass(frozen=True)
 class Scope:
-    """A module of `model`, which turns the paths below it into parts."""
+    """A submodule of `model`. Its methods build parts from relative paths, and `/` descends as in pathlib."""
 
     model: nn.Module
     prefix: str = ""
@@ -52,11 +52,11 @@ class Scope:
         self.model.get_parameter(self.prefix + path)
         return self.prefix + path
 
-    def borrowed(self, call: Call) -> NativeModule:
+    def native(self, call: Call) -> NativeModule:
         return NativeModule(self.model.get_submodule(self.prefix[:-1]), self.prefix, call)
 
     def linear(self, path: str, share: tuple[int, int] = (0, 1)) -> Linear:
-        """A path that ends in `_` is no module, and starts its tensors' names, as `in_proj_` does."""
+        """A path that ends in `_`, such as `in_proj_`, is no module but the start of its tensors' names."""
         weight, bias = (path + ("" if path.endswith("_") else ".") + kind for kind in ("weight", "bias"))
         return Linear(self.tensor(weight), None if self.get(bias) is None else self.tensor(bias), share)
 
@@ -79,13 +79,13 @@ class Scope:
         scopes = (self / f"{path}.{index}" for index in range(len(self.get(path))))
         return tuple(
             Block(
-                at.borrowed(names.call), at.norm(names.norm), at.attention(names.attention), at.mlp(names.mlp)
+                at.native(names.call), at.norm(names.norm), at.attention(names.attention), at.mlp(names.mlp)
             )
             for at in scopes
         )
 
 
-TRANSFORMERS_BLOCK = BlockNames(
+_TRANSFORMERS_BLOCK = BlockNames(
     lambda block, values: block(values, None),
     "layer_norm1",
     AttentionNames("self_attn", "q_proj", "k_proj", "v_proj", "out_proj"),
@@ -103,7 +103,7 @@ _OPEN_CLIP_BLOCK = BlockNames(
 
 def _clip_stem(vision: Scope, norm: str = "pre_layrnorm") -> Stem:
     return Stem(
-        vision.borrowed(lambda module, pixels: getattr(module, norm)(module.embeddings(pixels))),
+        vision.native(lambda module, pixels: getattr(module, norm)(module.embeddings(pixels))),
         vision.linear("embeddings.patch_embedding"),
         vision.tensor("embeddings.position_embedding.weight"),
         vision.tensor("embeddings.class_embedding"),
@@ -113,7 +113,7 @@ def _clip_stem(vision: Scope, norm: str = "pre_layrnorm") -> Stem:
 
 def clip_in_transformers(model: Scope) -> Tower:
     vision = model / "vision_model"
-    blocks = vision.blocks("encoder.layers", TRANSFORMERS_BLOCK)
+    blocks = vision.blocks("encoder.layers", _TRANSFORMERS_BLOCK)
     ends = vision.norm("post_layernorm"), model.linear("visual_projection")
     return _clip_tower(_clip_stem(vision), blocks, *ends)
 
@@ -121,19 +121,19 @@ def clip_in_transformers(model: Scope) -> Tower:
 def clip_in_open_clip(model: Scope) -> Tower:
     vision = model / "visual"
     stem = Stem(
-        vision.borrowed(lambda module, pixels: module._embeds(pixels)),
+        vision.native(lambda module, pixels: module._embeds(pixels)),
         vision.linear("conv1"),
         vision.tensor("positional_embedding"),
         vision.tensor("class_embedding"),
         vision.norm("ln_pre") if hasattr(vision.get("ln_pre"), "weight") else None,
     )
     blocks = vision.blocks("transformer.resblocks", _OPEN_CLIP_BLOCK)
-    return _clip_tower(
-        stem, blocks, vision.norm("ln_post"), Linear(vision.tensor("proj"), None, transposed=True)
-    )
+    projection = Linear(vision.tensor("proj"), None, transposed=True)
+    return _clip_tower(stem, blocks, vision.norm("ln_post"), projection)
 
 
 def _clip_tower(stem: Stem, blocks: tuple[Block, ...], final_norm: Norm, projection: Linear) -> Tower:
+    """The last block becomes the pool, since only its class token is read."""
     last = blocks[-1]
     return Tower(stem, blocks[:-1], Pool(last.norm, last.attention, last.mlp, None, final_norm, projection))
 
@@ -149,7 +149,7 @@ _TIMM_BLOCK = BlockNames(
 def _siglip_stem(vision: Scope) -> Stem:
     embeddings = vision / "embeddings"
     return Stem(
-        embeddings.borrowed(lambda module, pixels: module(pixels)),
+        embeddings.native(lambda module, pixels: module(pixels)),
         embeddings.linear("patch_embedding"),
         embeddings.tensor("position_embedding.weight"),
     )
@@ -161,16 +161,16 @@ def siglip_in_transformers(model: Scope) -> Tower:
     pool = Pool(
         vision.norm("post_layernorm"),
         head.attention(AttentionNames("attention", "in_proj_", "in_proj_", "in_proj_", "out_proj")),
-        head.mlp(TRANSFORMERS_BLOCK.mlp._replace(norm="layernorm")),
+        head.mlp(_TRANSFORMERS_BLOCK.mlp._replace(norm="layernorm")),
         head.tensor("probe"),
     )
-    return Tower(_siglip_stem(vision), vision.blocks("encoder.layers", TRANSFORMERS_BLOCK), pool)
+    return Tower(_siglip_stem(vision), vision.blocks("encoder.layers", _TRANSFORMERS_BLOCK), pool)
 
 
 def siglip_in_open_clip(model: Scope) -> Tower:
     trunk = model / "visual.trunk"
     stem = Stem(
-        trunk.borrowed(lambda module, pixels: module._pos_embed(module.patch_embed(pixels))),
+        trunk.native(lambda module, pixels: module._pos_embed(module.patch_embed(pixels))),
         trunk.linear("patch_embed.proj"),
         trunk.tensor("pos_embed"),
     )
@@ -184,14 +184,15 @@ def siglip_in_open_clip(model: Scope) -> Tower:
 
 
 def owl_in_transformers(model: Scope) -> Tower:
+    """OWL-ViT and OWLv2 have CLIP's blocks, but their detection heads read every token."""
     vision = model / model.get("base_model_prefix") / "vision_model"
-    blocks = vision.blocks("encoder.layers", TRANSFORMERS_BLOCK)
+    blocks = vision.blocks("encoder.layers", _TRANSFORMERS_BLOCK)
     return Tower(_clip_stem(vision, "pre_layernorm"), blocks, vision.norm("post_layernorm"))
 
 
 @dataclass(frozen=True)
 class Tap:
-    """Where the connector reads the tower."""
+    """Where a generative VLM's connector reads the tower."""
 
     depth: int
     is_normed: bool = True
@@ -200,16 +201,20 @@ class Tap:
 
 @dataclass(frozen=True)
 class Family:
+    """A family of generative VLMs: the paths of its tower and its connector."""
+
     vision: str
     connector: str
     tap: Callable[[Any], Tap] = lambda config: Tap(config.vision_config.num_hidden_layers)
-    reads_prompt_whole: bool = False
-    """Whether every token of the prompt attends to every other."""
+    is_prefix_lm: bool = False
+    """Whether attention within the prompt is bidirectional."""
 
     def tower(self, model: Scope) -> Tower:
         vision = model / self.vision
         stem = STEMS[vision.get("config.model_type")](vision)
-        return Tower(stem, vision.blocks("encoder.layers", TRANSFORMERS_BLOCK), vision.norm("post_layernorm"))
+        return Tower(
+            stem, vision.blocks("encoder.layers", _TRANSFORMERS_BLOCK), vision.norm("post_layernorm")
+        )
 
 
 def _idefics_stem(vision: Scope) -> Stem:
@@ -219,7 +224,7 @@ def _idefics_stem(vision: Scope) -> Stem:
         return module(pixels, pixels.new_ones(len(pixels), side, side, dtype=torch.bool))  # type: ignore[no-any-return]
 
     plain = _siglip_stem(vision)
-    return Stem((vision / "embeddings").borrowed(embed), plain.patches, plain.positions)
+    return Stem((vision / "embeddings").native(embed), plain.patches, plain.positions)
 
 
 def _llava_tap(config: Any) -> Tap:
@@ -239,6 +244,6 @@ GENERATIVE_FAMILIES = {
     "idefics3": _IDEFICS,
     "smolvlm": _IDEFICS,
     "llava": Family("model.vision_tower", "model.multi_modal_projector", _llava_tap),
-    "paligemma": Family("model.vision_tower", "model.multi_modal_projector", reads_prompt_whole=True),
+    "paligemma": Family("model.vision_tower", "model.multi_modal_projector", is_prefix_lm=True),
     "gemma3": Family("model.vision_tower", "model.multi_modal_projector"),
 }

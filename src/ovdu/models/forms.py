@@ -3,9 +3,9 @@
     with FORMS["bf16"].running():
         tokens = tower(pixels)  # any fp32 tower: ovdu's, or its library's own
 
-A product's factors and result are rounded around an fp32 kernel. That is what half-precision hardware does,
-and a CPU without it is six times slower at the real thing. All other arithmetic runs in the type that its
-inputs then have, so what overflows there overflows here. Results come back in that type too.
+Matrix products are emulated: their inputs and result are rounded, and the kernel runs in fp32. Half-precision
+hardware does the same, and a CPU without it is six times slower at real half precision. All other operations
+run in the dtype that their inputs then have, so they overflow wherever the real form does.
 """
 
 from collections.abc import Callable
@@ -19,7 +19,7 @@ from torch import Tensor, bfloat16, float16, float32
 from torch.overrides import TorchFunctionMode
 
 Rounding = Callable[[Tensor], Tensor]
-"""From fp32 to fp32."""
+"""It takes and returns fp32."""
 
 
 def _exact(values: Tensor) -> Tensor:
@@ -36,7 +36,7 @@ def _tf32(values: Tensor) -> Tensor:
 
 
 def _scaled(values: Tensor, largest: Tensor, rounding: Rounding, top: float = 1) -> Tensor:
-    """Rounded on a scale at which `largest` is `top`."""
+    """Scale so that `largest` becomes `top`, round, and scale back."""
     scale = (largest / top).clamp(min=torch.finfo(float32).tiny)
     return rounding(values / scale) * scale
 
@@ -67,26 +67,26 @@ def _nearest(levels: Tensor, values: Tensor) -> Tensor:
     return levels[torch.bucketize(values, (levels[1:] + levels[:-1]) / 2)]
 
 
-def _in_runs(values: Tensor, length: int) -> Tensor:
+def _in_blocks(values: Tensor, length: int) -> Tensor:
     return F.pad(values.flatten(), (0, -values.numel() % length)).view(-1, length)
 
 
 def _nf4(matrix: Tensor, scales: Rounding = _exact) -> Tensor:
-    """16 quantiles of a normal distribution, scaled to each run of 64 values (Dettmers et al., 2023)."""
+    """16 quantiles of a normal distribution, scaled to each block of 64 values (Dettmers et al., 2023)."""
     below, above = (torch.special.ndtri(torch.linspace(0.5, 0.9677083, count)) for count in (8, 9))
-    levels, runs = torch.cat([-below.flip(0), above[1:]]) / above[-1], _in_runs(matrix, 64)
-    largest = runs.abs().amax(1, keepdim=True)
-    rounded = _nearest(levels, runs / largest.clamp(min=torch.finfo(float32).tiny)) * scales(largest)
+    levels, blocks = torch.cat([-below.flip(0), above[1:]]) / above[-1], _in_blocks(matrix, 64)
+    largest = blocks.abs().amax(1, keepdim=True)
+    rounded = _nearest(levels, blocks / largest.clamp(min=torch.finfo(float32).tiny)) * scales(largest)
     return _fp16(rounded.flatten()[: matrix.numel()].view(matrix.shape))
 
 
 def _dynamic_8_bits(scales: Tensor) -> Tensor:
-    """Double quantisation: the scales less their mean, in runs of 256. Each decade has twice the levels."""
+    """Double quantisation: the scales less their mean, in blocks of 256. Each decade has twice the levels."""
     middles = ((torch.arange(2**decade) + 0.5) / 2**decade for decade in range(7))
     sizes = torch.cat([10.0 ** (decade - 6) * (0.1 + 0.9 * each) for decade, each in enumerate(middles)])
     levels = torch.cat([-sizes.flip(0), torch.zeros(1), sizes, torch.ones(1)])
-    runs = _in_runs(scales - scales.mean(), 256)
-    rounded = _scaled(runs, runs.abs().amax(1, keepdim=True), partial(_nearest, levels))
+    blocks = _in_blocks(scales - scales.mean(), 256)
+    rounded = _scaled(blocks, blocks.abs().amax(1, keepdim=True), partial(_nearest, levels))
     return rounded.flatten()[: len(scales), None] + scales.mean()
 
 
@@ -94,27 +94,27 @@ def _dynamic_8_bits(scales: Tensor) -> Tensor:
 class Form:
     used_by: str
     products: torch.dtype = float32
-    """The type of a product's factors, bias and result."""
+    """The dtype of the inputs, bias and result of matrix products and convolutions."""
     rest: torch.dtype = float32
-    """The type of the norms and of every other weight."""
+    """The dtype of the norms and of every other weight."""
     factors: Rounding = _exact
-    """What a kernel does to both factors of any product."""
+    """How the kernel rounds both inputs of any matrix product."""
     matrices: Rounding = _exact
     activations: Rounding = _exact
-    """With `matrices`, what a quantiser does to the weight and the input of its `layers`."""
+    """`matrices` quantises the weights of the `layers`, and `activations` their inputs."""
     layers: tuple[str, ...] = ("linear",)
     largest_weight: float | None = None
     fuses_attention: bool = True
     """A fused kernel keeps the scores in fp32."""
     fuses_norms: bool = True
-    """A layer norm that is spelt out squares its input in the type of the `rest`."""
+    """An unfused layer norm squares its input in the dtype of `rest`, where it may overflow."""
 
     @property
     def is_quantised(self) -> bool:
         return self.matrices is not _exact
 
     def running(self) -> TorchFunctionMode:
-        """A context that may be entered again, in any thread. It keeps the matrices that it rounds."""
+        """A reusable context manager, for any thread. It caches the weights that it has rounded."""
         return _Running(self)
 
 
@@ -138,7 +138,7 @@ FORMS = {
 
 
 class _Running(TorchFunctionMode):
-    """Sees each torch function by name. The calls that it makes itself pass unseen."""
+    """Intercepts torch functions by name. Torch does not intercept the calls that it makes itself."""
 
     def __init__(self, form: Form) -> None:
         super().__init__()
@@ -168,7 +168,7 @@ class _Running(TorchFunctionMode):
                     inputs = inputs * squares.isfinite().all(-1, keepdim=True)
                 return function(inputs, *args[1:], **kwargs).to(form.rest)
             case "add" | "iadd" | "cat" if form.rest != float32:
-                # Where the stream meets a class token or positions, which would promote it to fp32.
+                # An fp32 class token or position embedding would promote the residual stream to fp32.
                 terms = args[0] if name == "cat" else args
                 if any(isinstance(each, Tensor) and each.dtype == form.rest for each in terms):
                     terms = [self._stored(each, form.rest, form.rest) for each in terms]
@@ -191,11 +191,8 @@ class _Running(TorchFunctionMode):
         key = matrix.data_ptr(), matrix.shape, matrix.stride()
         if key not in self._matrices:
             rounded = self._factor(matrix)
-            # The original is held so that no other tensor gets its address.
-            self._matrices[key] = (
-                self._form.matrices(rounded) if layer in self._form.layers else rounded,
-                matrix,
-            )
+            quantised = self._form.matrices(rounded) if layer in self._form.layers else rounded
+            self._matrices[key] = quantised, matrix  # the original is held so that its address is not reused
         return self._matrices[key][0]
 
     def _attention(
@@ -217,7 +214,7 @@ class _Running(TorchFunctionMode):
         return mixed.to(self._form.products)
 
     def _heads(self, *args: Any, attn_mask: Tensor | None, **unused_by_towers: Any) -> Tensor:
-        """`nn.MultiheadAttention`, which torch shows to a mode as one call. Its tokens come first."""
+        """`nn.MultiheadAttention`, which torch shows to a mode as one call, with the token axis first."""
         *inputs, _, heads, matrices, biases, _, _, _, _, output, output_bias = args
         mask = None if attn_mask is None else attn_mask.unflatten(0, (-1, heads))
         with self:

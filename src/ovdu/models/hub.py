@@ -1,4 +1,4 @@
-"""A model's files, in a folder of its own or in the hub's cache. Everything is loaded from a folder."""
+"""Finding and checking a model's weights and processor, in a local folder or the Hugging Face hub's cache."""
 
 import atexit
 import json
@@ -18,39 +18,11 @@ from huggingface_hub.errors import LocalEntryNotFoundError, OfflineModeIsEnabled
 from ovdu.errors import OvduError, a_few, detail, refused_path
 from ovdu.files import refuse_placeholders
 
-SETTINGS = ("*.json", "*.txt", "*.model", "*.jinja")
-"""The small files: configurations, the tokenizer and the chat template. No code is among them."""
-
-
-def folder_of(name: str, revision: str | None = None, files: Sequence[str] = SETTINGS) -> Path:
-    """A folder with those of `files` which the model has. In the hub's cache, its name is the commit."""
-    if Path(name).is_dir():
-        return Path(name)
-    try:
-        return Path(
-            snapshot_download(name, revision=revision, allow_patterns=[*files], ignore_patterns="*/*")
-        )
-    except OSError as error:
-        if not is_out_of_reach(error):
-            raise
-        # What another program has left in the cache may be enough.
-        with suppress(LocalEntryNotFoundError):
-            folder = Path(
-                snapshot_download(name, revision=revision, allow_patterns=[], local_files_only=True)
-            )
-            if any(path for pattern in files for path in folder.glob(pattern)):
-                return folder
-        raise
-
-
-def is_out_of_reach(error: OSError) -> bool:
-    """Whether nothing can be downloaded here: there is no network, or the cache cannot be written."""
-    return isinstance(error, LocalEntryNotFoundError | OfflineModeIsEnabled) or bool(refused_path(error))
-
-
-OF_TRANSFORMERS = ("model*.safetensors", "pytorch_model*.bin")
-OF_OPEN_CLIP = ("open_clip*.safetensors", "open_clip*.bin", "*.safetensors", "*.bin", "*.pth")
-"""Best first. Many models come in several, and only one is downloaded."""
+SMALL_FILES = ("*.json", "*.txt", "*.model", "*.jinja")
+"""Configurations, the tokenizer and the chat template. No code is among them."""
+TRANSFORMERS_WEIGHTS = ("model*.safetensors", "pytorch_model*.bin")
+OPEN_CLIP_WEIGHTS = ("open_clip*.safetensors", "open_clip*.bin", "*.safetensors", "*.bin", "*.pth")
+"""Patterns in order of preference. Many models come in several formats, and only one is downloaded."""
 
 _OTHER_FORMATS = {
     ".gguf": "GGUF",
@@ -67,6 +39,36 @@ _COMPILED = "_orig_mod."
 """What `torch.compile` puts into the name of each tensor."""
 _HEADER_BYTES = 2**20
 """Both safetensors and PyTorch's files list their tensors' names at the start."""
+_PROCESSOR_FILES = (
+    *("*processor_config.json", "chat_template.*", "tokenizer*", "*.model"),
+    *("vocab.*", "merges.txt", "special_tokens_map.json", "added_tokens.json"),
+)
+
+
+def folder_of(name: str, revision: str | None = None, files: Sequence[str] = SMALL_FILES) -> Path:
+    """A folder with the model's files that match `files`. In the hub's cache, it is named for the commit."""
+    if Path(name).is_dir():
+        return Path(name)
+    try:
+        return Path(
+            snapshot_download(name, revision=revision, allow_patterns=[*files], ignore_patterns="*/*")
+        )
+    except OSError as error:
+        if not _cannot_download(error):
+            raise
+        # What another program has left in the cache may be enough.
+        with suppress(LocalEntryNotFoundError):
+            folder = Path(
+                snapshot_download(name, revision=revision, allow_patterns=[], local_files_only=True)
+            )
+            if any(path for pattern in files for path in folder.glob(pattern)):
+                return folder
+        raise
+
+
+def _cannot_download(error: OSError) -> bool:
+    """Whether nothing can be downloaded here: there is no network, or the cache cannot be written."""
+    return isinstance(error, LocalEntryNotFoundError | OfflineModeIsEnabled) or bool(refused_path(error))
 
 
 def folder_with_weights(name: str, revision: str | None, patterns: Sequence[str]) -> Path:
@@ -75,7 +77,7 @@ def folder_with_weights(name: str, revision: str | None, patterns: Sequence[str]
         try:
             folder = folder_of(name, revision, [pattern])
         except OSError as error:
-            if not is_out_of_reach(error):
+            if not _cannot_download(error):
                 raise
             failure = failure or error  # the cache may hold the weights in a later form
             continue
@@ -89,7 +91,7 @@ def folder_with_weights(name: str, revision: str | None, patterns: Sequence[str]
 
 
 def file_and_tag(weights: str) -> tuple[Path | None, str]:
-    """Of open_clip's `TAG`, `FILE` or `FILE+TAG`. A file's own name may hold a plus too."""
+    """Parse open_clip's `TAG`, `FILE` or `FILE+TAG`. A file's own name may hold a plus too."""
     parts = weights.split("+")
     for count in range(len(parts), 0, -1):
         if (file := Path("+".join(parts[:count])).expanduser()).is_file():
@@ -125,9 +127,8 @@ def refuse_unfitting_tensors(
         "Tensors that the model has no place for, and that would be lost": unused,
         "Tensors that it lacks, and that would be random": missing,
     }
-    if not (
-        found := [f"{fault} ({len(keys)}): {a_few(sorted(keys))}." for fault, keys in faults.items() if keys]
-    ):
+    found = [f"{fault} ({len(keys)}): {a_few(sorted(keys))}." for fault, keys in faults.items() if keys]
+    if not found:
         return
     if any("lora" in key.lower() for key in unused):
         remedy = "Merge the LoRA into the weights, as PEFT's merge_and_unload() does, and save the result."
@@ -139,7 +140,7 @@ def refuse_unfitting_tensors(
 
 
 def refuse_other_formats(name: str, revision: str | None = None) -> None:
-    """For a file, a folder or a hub id in which no checkpoint was found."""
+    """Name the format of a file, folder or hub model in which no usable checkpoint was found."""
     files = [Path(name), *Path(name).rglob("*")]
     if not Path(name).exists():
         with suppress(Exception):  # with no network, the caller's own error is the better one
@@ -157,7 +158,7 @@ def _is_compiled(path: Path) -> bool:
 
 
 def _uncompiled(folder: Path, weights: Sequence[Path]) -> Path:
-    """A copy under the ordinary names. It lasts as long as the process, since an export reads it again."""
+    """A copy without `_orig_mod.` in its names. It lasts as long as the process, since exports read it."""
     copy = Path(tempfile.mkdtemp(prefix="ovdu-"))
     atexit.register(shutil.rmtree, copy, ignore_errors=True)
     for path in filter(Path.is_file, folder.iterdir()):
@@ -173,12 +174,6 @@ def _uncompiled(folder: Path, weights: Sequence[Path]) -> Path:
         else:
             (copy / path.name).symlink_to(path)
     return copy
-
-
-_FILES = (
-    *("*processor_config.json", "chat_template.*", "tokenizer*", "*.model"),
-    *("vocab.*", "merges.txt", "special_tokens_map.json", "added_tokens.json"),
-)
 
 
 def load_processor(name: str, revision: str | None = None) -> Any:
@@ -201,16 +196,15 @@ def load_processor(name: str, revision: str | None = None) -> Any:
     return processor
 
 
-def _files_in(folder: Path) -> dict[str, Path]:
-    return {path.name: path for pattern in _FILES for path in folder.glob(pattern) if path.is_file()}
-
-
 def save_processor(processor: Any, source: Path | None, folder: Path) -> None:
-    """Copied where it can be: what one release of transformers writes, an earlier one may not read."""
-    if not (files := _files_in(source) if source else {}):
+    """Copy the original files if there are any, since an older transformers may not read new ones."""
+    files = (
+        {path for each in _PROCESSOR_FILES for path in source.glob(each) if path.is_file()} if source else ()
+    )
+    if not files:
         processor.save_pretrained(folder)
-    for name, path in files.items():
-        shutil.copyfile(path, folder / name)
+    for path in files:
+        shutil.copyfile(path, folder / path.name)
     if isinstance(template := processor.chat_template, str) and not any(folder.glob("chat_template.*")):
         (folder / "chat_template.jinja").write_text(template, encoding="utf-8")  # it was the tokenizer's
     if getattr(processor.image_processor, "do_image_splitting", True):

@@ -1,10 +1,10 @@
-"""A library's model with more blocks in its tower, or fewer."""
+"""The base class of the adapters to transformers and open_clip, and the errors that they share."""
 
 import copy
+from abc import ABC, abstractmethod
 from collections.abc import Callable, Collection, Sequence
-from itertools import chain
 from pathlib import Path
-from typing import Any, Protocol, Self
+from typing import Any, Self
 
 import torch
 from PIL import Image
@@ -12,27 +12,50 @@ from torch import nn
 
 from ovdu.errors import OvduError
 from ovdu.models.families import Scope
-from ovdu.models.parts import Weights
+from ovdu.models.parts import Weights, copy_sharing_tensors
 from ovdu.models.readout import Readout
 from ovdu.models.tokens import Tokens
 from ovdu.models.tower import Tower
 
 Order = Sequence[int | None]
-"""For each block of the new tower: its index in the old one, or None for a new block."""
+"""For each block of a rearranged tower: its index in the old tower, or None for a new block."""
 
 
-def rearranged(native: nn.Module, path: str, order: Order) -> Any:
-    """A copy that shares its tensors, with the list of blocks at `path` in that order.
+class Library(ABC):
+    name = "transformers"
+    dtype = torch.float32
+    """The dtype that its checkpoints are saved in by default."""
+    native: Any
+    """The library's own model. It is frozen, and never changed."""
+    tower: Tower
+    vision: nn.Module
+    """A part of `native` whose every parameter must be in `tower`."""
+    readout: Readout
+    preprocessing: str
+    """A full description of how a picture becomes pixels, for cache keys."""
 
-    A new block is all zeros, and so adds nothing to the stream.
-    """
-    shared = {id(tensor): tensor for tensor in chain(native.parameters(), native.buffers())}
-    result = copy.deepcopy(native, shared)
-    blocks: Any = result.get_submodule(path)
-    chosen = [_zeroed(blocks[0]) if index is None else blocks[index] for index in order]
-    del blocks[:]
-    blocks.extend(chosen)
-    return result
+    def without_tiles(self) -> Self:
+        return self
+
+    @abstractmethod
+    def with_blocks(self, order: Order) -> Self:
+        """An adapter to a model with its tower's blocks in that order, and a configuration to match."""
+
+    @abstractmethod
+    def preprocess(self, image: Image.Image) -> Tokens: ...
+
+    @abstractmethod
+    def save(self, folder: Path, vision_weights: Weights, dtype: torch.dtype, exact: Collection[str]) -> None:
+        """Write a checkpoint that the library loads alone, offline. The tensors in `exact` stay fp32."""
+
+    def _rearranged(self, order: Order) -> Any:
+        """A copy of `native` with the blocks in that order. A new one is all zeros, and so the identity."""
+        native = copy_sharing_tensors(self.native)
+        blocks: Any = native.get_submodule(self.tower.blocks_path)
+        chosen = [_zeroed(blocks[0]) if index is None else blocks[index] for index in order]
+        del blocks[:]
+        blocks.extend(chosen)
+        return native
 
 
 def _zeroed(block: nn.Module) -> nn.Module:
@@ -40,31 +63,6 @@ def _zeroed(block: nn.Module) -> nn.Module:
     for tensor in new.parameters():
         tensor.detach().zero_()
     return new
-
-
-class Library(Protocol):
-    name: str
-    native: Any
-    """The library's own model: frozen, and never changed."""
-    dtype: torch.dtype
-    """What its checkpoints are written in, unless another type is asked for."""
-    tower: Tower
-    vision: nn.Module
-    preprocessing: str
-    """Says everything about how a picture becomes pixels, for cache keys."""
-
-    @property
-    def readout(self) -> Readout: ...
-
-    def without_tiles(self) -> Self: ...
-
-    def with_blocks(self, order: Order) -> Self:
-        """Over a model with its tower's blocks in that order, and a configuration that says so."""
-
-    def preprocess(self, image: Image.Image) -> Tokens: ...
-
-    def save(self, folder: Path, vision_weights: Weights, dtype: torch.dtype, exact: Collection[str]) -> None:
-        """Write a checkpoint that the library loads alone, offline. The tensors named `exact` stay fp32."""
 
 
 def describe(family: Callable[[Scope], Tower], native: nn.Module, architecture: str) -> Tower:

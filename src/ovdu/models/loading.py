@@ -1,10 +1,10 @@
-"""From a hub id, a folder, an open_clip name or a module in memory to a `Model`."""
+"""Loading a `Model` from a hub id, a folder, an open_clip name or a module in memory."""
 
 import copy
 import pickle
 import re
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -17,26 +17,30 @@ from huggingface_hub.errors import (
     RepositoryNotFoundError,
 )
 from torch import nn
+from transformers.utils import logging
 
 from ovdu.errors import OvduError, causes, detail, import_extra, refused_path
 from ovdu.files import read_json, refuse_placeholders
 from ovdu.models.devices import SMALLER_MODEL, choose_device, explaining_memory
 from ovdu.models.hub import (
-    OF_OPEN_CLIP,
-    SETTINGS,
+    OPEN_CLIP_WEIGHTS,
+    SMALL_FILES,
     file_and_tag,
     folder_of,
     folder_with_weights,
+    load_processor,
     refuse_other_formats,
     require_tensor_files,
 )
 from ovdu.models.library import Library, unmerged_adapter, unsupported
 from ovdu.models.model import Model
 from ovdu.models.self_test import require_working
-from ovdu.progress import recorded_warnings, warn, working
+from ovdu.progress import recorded_warnings, silenced, warn, working
 
 IN_MEMORY = "(in memory)"
 _OPEN_CLIP = "open_clip:"
+_LOG_IN = "run `hf auth login` or set HF_TOKEN"
+_NETWORK_ERRORS = ConnectionError, TimeoutError, LocalEntryNotFoundError, HfHubHTTPError
 
 
 def locate(name: str | Path) -> str:
@@ -64,11 +68,11 @@ def locate(name: str | Path) -> str:
 def load_checkpoint(name: str | Path, *, device: str | None = None, revision: str | None = None) -> Model:
     with recorded_warnings() as warnings:
         model = open_checkpoint(name, device=device, revision=revision)
-    return _proven(replace(model, warnings=tuple(warnings)))
+    return _tested(replace(model, warnings=tuple(warnings)))
 
 
 def open_checkpoint(name: str | Path, *, device: str | None = None, revision: str | None = None) -> Model:
-    """Without reading the weights that are never used, as hashing and trying them would."""
+    """Load without hashing or testing the weights, which would page in those that are never used."""
     choose_device(device)
     name = locate(name)
     with working("Loading the model"), loading(name):
@@ -80,15 +84,15 @@ def open_checkpoint(name: str | Path, *, device: str | None = None, revision: st
         commit = None if Path(name).is_dir() else folder.name
         try:
             library = _library_of(name, commit, folder)
-        except Exception:  # one that no library reads does no harm, so they are blamed only now
-            refuse_placeholders(path for pattern in SETTINGS for path in folder.glob(pattern))
+        except Exception:  # a placeholder that no library reads does no harm, so look for one only now
+            refuse_placeholders(path for pattern in SMALL_FILES for path in folder.glob(pattern))
             raise
         return _wrap(library, name, commit, device)
 
 
 def _library_of(name: str, commit: str | None, folder: Path) -> Library:
-    """`folder` may lack the weights as yet, so that nothing large is downloaded in vain."""
-    _refuse_broken_links(path for pattern in ("*.json", *OF_OPEN_CLIP) for path in folder.glob(pattern))
+    """`folder` may hold only the small files so far, so that an unsupported model costs no large download."""
+    _refuse_broken_links(path for pattern in ("*.json", *OPEN_CLIP_WEIGHTS) for path in folder.glob(pattern))
     file = folder / "config.json"
     config = read_json(file) if file.is_file() else {}
     if any(folder.glob("adapter_config.json")) or any(folder.glob("adapter_model.*")):
@@ -96,7 +100,7 @@ def _library_of(name: str, commit: str | None, folder: Path) -> Library:
     # Some models come in both formats. Others have a config.json for timm, or for a wrapper.
     if (folder / "open_clip_config.json").is_file() and config.get("model_type") not in ("clip", "siglip"):
         adapter = _open_clip_library()
-        library: Library = adapter.load(f"local-dir:{folder_with_weights(name, commit, OF_OPEN_CLIP)}")
+        library: Library = adapter.load(f"local-dir:{folder_with_weights(name, commit, OPEN_CLIP_WEIGHTS)}")
         return library
     if not file.is_file():
         refuse_other_formats(name, commit)
@@ -121,7 +125,7 @@ def _refuse_broken_links(paths: Iterable[Path]) -> None:
 def adopt(
     module: nn.Module, processor: Any = None, *, architecture: str | None = None, device: str | None = None
 ) -> Model:
-    """A model over a copy of `module`, which stays as it is."""
+    """Wrap a copy of `module`, so that the caller's module stays as it is."""
     native: Any = _uncompiled(copy.deepcopy(module))
     if hasattr(native, "merge_and_unload"):  # PEFT's wrapper, which would export its adapter alone
         native = native.merge_and_unload()
@@ -140,20 +144,19 @@ def adopt(
         elif not hasattr(native, "config"):
             raise unsupported(type(module).__name__, "it is neither from transformers nor from open_clip")
         else:
-            from ovdu.models.hub import load_processor
-            from ovdu.models.transformers_library import kind_of, wrap
+            from ovdu.models.transformers_library import model_class, wrap
 
-            kind_of(origin or IN_MEMORY, native.config.to_dict())
+            model_class(origin or IN_MEMORY, native.config.to_dict())
             if processor is None and not origin:
                 raise OvduError(
                     "This model has no saved processor. Pass ovdu.load_model(model, processor) in its place."
                 )
             library = wrap(native, processor or load_processor(str(folder_of(str(origin)))))
-        return _proven(_wrap(library, origin or IN_MEMORY, None, device))
+        return _tested(_wrap(library, origin or IN_MEMORY, None, device))
 
 
 def _uncompiled(module: nn.Module) -> nn.Module:
-    """Without the wrappers of `torch.compile`, around the whole or any part."""
+    """Remove the wrappers that `torch.compile` puts around a module or any of its parts."""
     module = getattr(module, "_orig_mod", module)
     for name, child in list(module.named_children()):
         setattr(module, name, _uncompiled(child))
@@ -179,30 +182,15 @@ def _wrap(library: Library, name: str, revision: str | None, device: str | None)
     return Model(name, revision, library, library.tower, library.readout, weights)
 
 
-def _proven(model: Model) -> Model:
+def _tested(model: Model) -> Model:
     with working("Trying the model"), loading(model.name):
         require_working(model)
     return replace(model, known_digests=model.digests)
 
 
-_LOG_IN = "run `hf auth login` or set HF_TOKEN"
-_OF_THE_NETWORK = ConnectionError, TimeoutError, LocalEntryNotFoundError, HfHubHTTPError
-
-
-@contextmanager
-def quietly() -> Iterator[None]:
-    """Hold back transformers' own notes and progress bars."""
-    from transformers.utils import logging
-
-    verbosity, had_bars = logging.get_verbosity(), logging.is_progress_bar_enabled()
-    logging.set_verbosity_error()
-    logging.disable_progress_bar()
-    try:
-        yield
-    finally:
-        logging.set_verbosity(verbosity)
-        if had_bars:
-            logging.enable_progress_bar()
+def quietly() -> AbstractContextManager[None]:
+    """Turn off transformers' own messages and progress bars."""
+    return silenced(logging)
 
 
 @contextmanager
@@ -240,7 +228,7 @@ def _explanation(error: Exception) -> str:
             f"its weights file is damaged or holds more than tensors{f' ({found[1]})' if found else ''}, and "
             "ovdu runs no code from a model. Use the same weights as a .safetensors file."
         )
-    if any(map(_is_of_the_network, causes(error))):
+    if any(map(_is_network_error, causes(error))):
         return (
             f"{detail(error)}\nCheck the name. A hub model needs the network once: after a broken download, "
             "run the command again."
@@ -248,6 +236,6 @@ def _explanation(error: Exception) -> str:
     return detail(error)
 
 
-def _is_of_the_network(error: BaseException) -> bool:
+def _is_network_error(error: BaseException) -> bool:
     from_a_client = type(error).__module__.startswith(("http", "urllib", "requests", "ssl"))
-    return from_a_client or isinstance(error, _OF_THE_NETWORK)
+    return from_a_client or isinstance(error, _NETWORK_ERRORS)

@@ -40,10 +40,10 @@ class Model:
     tower: Tower
     readout: Readout
     weights: Weights
-    """The vision tower's, in fp32. The rest of the model is frozen, and stays inside the library."""
+    """The vision tower's weights, in fp32. The rest of the model is frozen, and stays inside the library."""
     known_digests: Mapping[str, str] = field(default_factory=dict)
     warnings: tuple[str, ...] = field(default=(), kw_only=True)
-    """Those given as it was loaded, which belong to every run that is made from it."""
+    """The warnings from loading it, which every run that is made from it records."""
 
     def __repr__(self) -> str:
         return f"Model({self.name!r}, device={self.device.type!r})"
@@ -77,7 +77,7 @@ class Model:
 
     @property
     def can_tile(self) -> bool:
-        """Even with tiles off, since some servers ignore that."""
+        """Whether the processor can tile, even if that is off, since some servers ignore the setting."""
         return isinstance(self.readout, LanguageReadout) and self.readout.prompter.can_tile
 
     def without_tiles(self) -> Self:
@@ -87,9 +87,9 @@ class Model:
 
     @cached_property
     def add_ons(self) -> Weights:
-        """The weights that the library's model has no place for. With any, there is no checkpoint."""
-        ordinary = set(self.library.tower.names())
-        return {name: tensor for name, tensor in self.weights.items() if name not in ordinary}
+        """Weights that the architecture lacks, such as learned prompts. No checkpoint can hold them."""
+        native = set(self.library.tower.names())
+        return {name: tensor for name, tensor in self.weights.items() if name not in native}
 
     @property
     def gates(self) -> "tuple[GateRecord, ...]":
@@ -111,19 +111,16 @@ class Model:
         return replace(self, weights={**self.weights, **moved}, known_digests=known)
 
     def with_new_blocks(self, added: range) -> "Model":
-        own = range(self.tower.block_count)
-        return (
-            self.with_blocks([*own[: added.start], *[None] * len(added), *own[added.start :]])
-            if added
-            else self
-        )
+        order: list[int | None] = list(range(self.tower.block_count))
+        order[added.start : added.start] = [None] * len(added)
+        return self.with_blocks(order) if added else self
 
     def without_blocks(self, removed: range) -> "Model":
         kept = [index for index in range(self.tower.block_count) if index not in removed]
         return self.with_blocks(kept) if removed else self
 
     def with_blocks(self, order: Order) -> "Model":
-        """This model with its tower's blocks in that order. A new one changes nothing yet."""
+        """This model with its tower's blocks in that order. A new block starts as the identity."""
         library, path = self.library.with_blocks(order), f"{self.tower.blocks_path}."
 
         def renamed(named: Mapping[str, T]) -> dict[str, T]:
@@ -141,14 +138,14 @@ class Model:
         return self.tower.advance(self.weights, tokens, start, stop)
 
     def forward(self, tokens: Tokens, start: int = PIXELS) -> Pooled:
-        """From the pixels or tokens at depth `start`."""
+        """The pooled output, from the pixels or tokens at depth `start`."""
         return self.tower.pool(self.weights, self.advance(tokens, start, self.tower.pool_depth))
 
     @cached_property
     def digests(self) -> dict[str, str]:
         """The SHA-256 of every tensor, the readout's included."""
         tensors = {**dict(self.library.native.named_parameters()), **self.weights}
-        # The readout's as its checkpoint holds them, whichever type they are computed in.
+        # The readout's tensors are hashed in the checkpoint's dtype, whichever dtype they run in.
         unknown = (
             (name, tensor if name in self.weights else tensor.to(self.library.dtype))
             for name, tensor in tensors.items()
@@ -168,9 +165,10 @@ class Model:
 
     @cached_property
     def keys(self) -> dict[int, str]:
-        """For each depth, and one past the pool for the embedding: a key of all that decides it.
+        """The cache key of the activations at each depth. The last, one past the pool, is the embedding's.
 
-        Two models have the same keys up to their first differing weight, and so share that prefix.
+        Each is a hash of the key before it and of one layer's architecture and weights. So two models have
+        the same keys, and share cached activations, up to their first differing weight.
         """
         add_ons = {name: self.digests[name] for name in self.add_ons}
         arithmetic = type(self.library.tower).__name__, self.device.type
@@ -186,14 +184,14 @@ class Model:
 
     @cached_property
     def readout_key(self) -> str:
-        """A key of all that is not the tower."""
+        """The cache key of everything but the tower."""
         tower = set(self.tower.names())
         rest = {name: digest for name, digest in self.digests.items() if name not in tower}
         return content_key(_KEY_VERSION, self.readout.architecture, rest, self.device.type)
 
 
 def _digests(tensors: Iterator[tuple[str, Tensor]]) -> dict[str, str]:
-    """A few at a time, so that a large model is never copied whole."""
+    """Hash a few tensors at a time, so that a large model is never copied whole."""
     digests: dict[str, str] = {}
     with ThreadPoolExecutor() as pool:
         while some := dict(islice(tensors, _HASHED_AT_ONCE)):
@@ -201,7 +199,6 @@ def _digests(tensors: Iterator[tuple[str, Tensor]]) -> dict[str, str]:
             arrays = (
                 each.detach().cpu().flatten().contiguous().view(torch.uint8).numpy() for each in some.values()
             )
-            digests.update(
-                zip(some, pool.map(lambda array: hashlib.sha256(array.data).hexdigest(), arrays), strict=True)
-            )
+            hashes = pool.map(lambda array: hashlib.sha256(array.data).hexdigest(), arrays)
+            digests.update(zip(some, hashes, strict=True))
     return digests

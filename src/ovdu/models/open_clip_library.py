@@ -1,4 +1,8 @@
-"""CLIP and SigLIP from open_clip, whose SigLIP tower is a timm model."""
+"""Loading CLIP and SigLIP from open_clip, and the adapter for them.
+
+An architecture's name does not determine the preprocessing or the activation. Those come from the pretrained
+tag, or from the configuration beside a file of weights.
+"""
 
 import copy
 from collections.abc import Collection, Iterator, Mapping
@@ -17,24 +21,35 @@ from ovdu.errors import OvduError, unknown
 from ovdu.files import read_json
 from ovdu.models.families import clip_in_open_clip, siglip_in_open_clip
 from ovdu.models.hub import file_and_tag, folder_of, refuse_unfitting_tensors, require_tensor_files
-from ovdu.models.library import Order, describe, rearranged, unsupported
+from ovdu.models.library import Library, Order, describe, unsupported
 from ovdu.models.parts import Weights
 from ovdu.models.readout import TextReadout
 from ovdu.models.tokens import Tokens
 from ovdu.models.tower import Tower
 from ovdu.progress import warn
 
+_CONFIG = "open_clip_config.json"
 _SELF_DESCRIBING = ("local-dir:", "hf-hub:")
+_WITH_GELU = "+gelu"
+"""After a tag, it runs the weights with GELU even if they were trained with QuickGELU, as the paper did."""
+_PREPROCESSING_KEYS = ("mean", "std", "interpolation", "resize_mode")
+_IGNORED_KEYS = ("quick_gelu", "hf_tokenizer_name", "patch_dropout", "timm_drop", "timm_drop_path")
+"""Configurations that differ only in these still have the same tensors."""
+_USUAL_FILES = (
+    *("open_clip_model.safetensors", "open_clip_pytorch_model.safetensors", "open_clip_pytorch_model.bin"),
+    *("open_clip_pytorch_model.pth", "model.safetensors", "pytorch_model.bin", "pytorch_model.pth"),
+    "model.pth",
+)
+"""In the order in which open_clip takes them from a folder."""
 
 
-class OpenClipLibrary:
+class OpenClipLibrary(Library):
     name = "open_clip"
-    dtype = torch.float32
 
     def __init__(self, native: Any, architecture: str, tokenizer: Any = None) -> None:
         self._config = _read_config(architecture)
         self.native = native
-        self.vision: nn.Module = native.visual
+        self.vision = native.visual
         self.tower = _describe(native, architecture)
         # The tag decides the activation, and the architecture's own configuration does not record it.
         self._config["quick_gelu"] = any(
@@ -60,12 +75,9 @@ class OpenClipLibrary:
             projection=head if isinstance(head, nn.Linear) else lambda features: features @ head,
         )
 
-    def without_tiles(self) -> Self:
-        return self
-
     def with_blocks(self, order: Order) -> Self:
         library = copy.copy(self)
-        library.native = rearranged(self.native, self.tower.blocks_path, order)
+        library.native = self._rearranged(order)
         library.vision, library.tower = library.native.visual, _describe(library.native, self.name)
         library._config = copy.deepcopy(self._config)
         vision = library._config["vision_cfg"]
@@ -92,18 +104,18 @@ def load(name: str) -> OpenClipLibrary:
     """`name` is `local-dir:FOLDER`, `hf-hub:ID`, or `ARCHITECTURE/` and then `TAG`, `FILE` or `FILE+TAG`."""
     architecture, _, weights = (name, "", "") if name.startswith(_SELF_DESCRIBING) else name.partition("/")
     _read_config(architecture)
-    options = {} if name.startswith(_SELF_DESCRIBING) else options_for(architecture, weights)
+    options = {} if name.startswith(_SELF_DESCRIBING) else _create_options(architecture, weights)
     folder = name.removeprefix("local-dir:")
-    file = file_and_tag(weights)[0] if folder == name else weights_in(Path(folder))
+    file = file_and_tag(weights)[0] if folder == name else _weights_in(Path(folder))
     require_tensor_files([file] if file else [])
     native = open_clip.create_model(architecture, require_pretrained=True, weights_only=True, **options)
     if file:
-        refuse_resized_tensors(file, native)
+        _refuse_resized_tensors(file, native)
     return OpenClipLibrary(native, architecture)
 
 
 def _load_tokenizer(architecture: str, text: dict[str, Any]) -> Any:
-    """One from transformers is made here: open_clip would let it offer to run the model's own code."""
+    """A Hugging Face tokenizer is built here, since open_clip would let it offer to run remote code."""
     if not (source := text.get("hf_tokenizer_name")):
         return open_clip.get_tokenizer(architecture)
     if architecture.startswith("local-dir:"):
@@ -134,26 +146,7 @@ def _describe(native: Any, architecture: str) -> Tower:
     raise unsupported(architecture, "it pools neither a class token nor by an attention head")
 
 
-CONFIG = "open_clip_config.json"
-
-_WITH_GELU = "+gelu"
-"""After a tag: the architecture's activation, not the one that it was trained with. The paper ran CLIP so."""
-_PREPROCESSING_KEYS = ("mean", "std", "interpolation", "resize_mode")
-_NO_PART_OF_THE_SHAPE = ("quick_gelu", "hf_tokenizer_name", "patch_dropout", "timm_drop", "timm_drop_path")
-_USUAL_FILES = (
-    *("open_clip_model.safetensors", "open_clip_pytorch_model.safetensors", "open_clip_pytorch_model.bin"),
-    *(
-        "open_clip_pytorch_model.pth",
-        "model.safetensors",
-        "pytorch_model.bin",
-        "pytorch_model.pth",
-        "model.pth",
-    ),
-)
-"""In the order in which open_clip takes them from a folder."""
-
-
-def options_for(architecture: str, weights: str) -> dict[str, Any]:
+def _create_options(architecture: str, weights: str) -> dict[str, Any]:
     """The arguments of `create_model`, where `weights` is `TAG`, `FILE` or `FILE+TAG`."""
     tags = {
         tag: open_clip.get_pretrained_cfg(architecture, tag)
@@ -167,8 +160,8 @@ def options_for(architecture: str, weights: str) -> dict[str, Any]:
         raise OvduError(
             f"{unknown(f'tag of {architecture}', name, tags)} A weights file may stand for the tag."
         )
-    elif file.with_name(CONFIG).is_file():
-        preprocessing, is_quick = _stated_in(file.with_name(CONFIG), architecture)
+    elif file.with_name(_CONFIG).is_file():
+        preprocessing, is_quick = _stated_in(file.with_name(_CONFIG), architecture)
     else:
         preprocessing, is_quick = _common_to(tags, architecture, file), False
         if not rest and f"{architecture}-quickgelu" in open_clip.list_models():
@@ -201,7 +194,7 @@ def _stated_in(path: Path, architecture: str) -> tuple[dict[str, Any], bool]:
 
 
 def _differences(stated: Mapping[str, Any], named: Mapping[str, Any]) -> Iterator[str]:
-    for key in sorted(stated.keys() & named.keys() - {*_NO_PART_OF_THE_SHAPE}):
+    for key in sorted(stated.keys() & named.keys() - {*_IGNORED_KEYS}):
         if isinstance(stated[key], Mapping) and isinstance(named[key], Mapping):
             yield from _differences(stated[key], named[key])
         elif stated[key] != named[key]:
@@ -209,21 +202,21 @@ def _differences(stated: Mapping[str, Any], named: Mapping[str, Any]) -> Iterato
 
 
 def _common_to(tags: Mapping[str, Mapping[str, Any]], architecture: str, file: Path) -> dict[str, Any]:
-    """A bare file says nothing of its preprocessing, and open_clip's default is wrong for many."""
+    """The preprocessing that all tags share. A lone file states none, and the default is often wrong."""
     known = list(map(_preprocessing, tags.values()))
     if not known:
-        warn(f"No {CONFIG} or tag gives the preprocessing of {file.name}, so it is open_clip's default.")
+        warn(f"No {_CONFIG} or tag gives the preprocessing of {file.name}, so it is open_clip's default.")
     elif disputed := [key for key in _PREPROCESSING_KEYS if len({str(each.get(key)) for each in known}) > 1]:
         raise OvduError(
             f"The preprocessing of {file} is unknown: the tags of {architecture} differ in "
-            f"{', '.join(disputed)}. Put its {CONFIG} beside it, or name the tag that it was trained from, "
+            f"{', '.join(disputed)}. Put its {_CONFIG} beside it, or name the tag that it was trained from, "
             f"as in open_clip:{architecture}/{file}+TAG. The tags are {', '.join(tags)}."
         )
     return next(iter(known), {})
 
 
-def weights_in(folder: Path) -> Path:
-    """The file that open_clip loads from a folder. Among others than the usual ones, it would guess."""
+def _weights_in(folder: Path) -> Path:
+    """The file that open_clip will load from a folder. Refuses a folder in which it would have to guess."""
     files = sorted(path for path in folder.iterdir() if path.suffix in (".safetensors", ".bin", ".pth"))
     usual = [folder / name for name in _USUAL_FILES if folder / name in files]
     if not usual and len({file.stem for file in files}) > 1:
@@ -234,8 +227,8 @@ def weights_in(folder: Path) -> Path:
     return usual[0] if usual else max(files, key=lambda file: file.suffix == ".safetensors")
 
 
-def refuse_resized_tensors(file: Path, native: nn.Module) -> None:
-    """open_clip stretches a table of positions to fit, without a word, and the model is then another."""
+def _refuse_resized_tensors(file: Path, native: nn.Module) -> None:
+    """open_clip silently interpolates position embeddings of the wrong size, which changes the model."""
     if file.suffix in (".npz", ".npy"):
         return
     own = {key.removeprefix("text."): tensor for key, tensor in native.state_dict().items()}

@@ -1,6 +1,7 @@
-"""The parts of a layer, by the names of their tensors.
+"""The parts of a layer, as functions of a mapping of weights.
 
-They hold no tensors. So one description serves the base model, every edit of it and per-picture gradients.
+A part holds the names of its tensors, and no tensors. So one description serves the base model, every edit of
+it and per-picture gradients. A part's `repr` enters cache keys, so renaming a class or field empties caches.
 """
 
 import copy
@@ -51,7 +52,7 @@ class Linear(Part):
         return self.bias_in(weights) if self.bias else None
 
     def bias_in(self, weights: Weights) -> Tensor:
-        """A view too, of a layer that has one."""
+        """The bias, for a layer that has one. Like `matrix`, it is a view."""
         return self._own_rows(weights[str(self.bias)])
 
     def _own_rows(self, fused: Tensor) -> Tensor:
@@ -82,23 +83,23 @@ class Attention(Part):
     heads: int
 
     def mixed(self, weights: Weights, inputs: Tensor) -> Tensor:
-        """All heads' outputs side by side, before the output layer."""
+        """The heads' concatenated outputs, before the output projection."""
         query, key, value = (
             layer(weights, inputs).unflatten(-1, (self.heads, -1)).transpose(1, 2)
             for layer in (self.query, self.key, self.value)
         )
         return F.scaled_dot_product_attention(query, key, value).transpose(1, 2).flatten(2)
 
-    def for_one_token(self, weights: Weights, asker: Tensor, context: Tensor) -> Tensor:
-        return self.for_few_tokens(weights, asker[:, None], context)[:, 0]
+    def for_one_token(self, weights: Weights, query: Tensor, context: Tensor) -> Tensor:
+        return self.for_few_tokens(weights, query[:, None], context)[:, 0]
 
-    def for_few_tokens(self, weights: Weights, askers: Tensor, context: Tensor) -> Tensor:
-        """Attention for askers (batch or 1, few, width), with no key or value computed for any token.
+    def for_few_tokens(self, weights: Weights, queries: Tensor, context: Tensor) -> Tensor:
+        """Attention for a few query tokens (batch or 1, few, width), without projecting the context.
 
-        q·(Kx) is (Kᵀq)·x, and a weighted mean of Vx is V of the weighted mean. The key bias shifts all
-        scores alike, so softmax ignores it.
+        q·(Kx) = (Kᵀq)·x and Σᵢ aᵢ(Vxᵢ) = V(Σᵢ aᵢxᵢ), so K and V are applied once a query and not once a
+        token. The key bias shifts all scores alike, so softmax ignores it.
         """
-        query = self.query(weights, askers).unflatten(-1, (self.heads, -1))
+        query = self.query(weights, queries).unflatten(-1, (self.heads, -1))
         key, value = (
             layer.matrix(weights).unflatten(0, (self.heads, -1)) for layer in (self.key, self.value)
         )
@@ -117,7 +118,7 @@ class Mlp(Part):
     down: Linear
 
     def __call__(self, weights: Weights, stream: Tensor) -> Tensor:
-        """The stream with this MLP's output added."""
+        """The residual stream with this MLP's output added."""
         return stream + self.down(weights, self.hidden(weights, stream))
 
     def hidden(self, weights: Weights, stream: Tensor) -> Tensor:
@@ -125,39 +126,40 @@ class Mlp(Part):
 
 
 Call = Callable[[Any, Tensor], Tensor]
-"""(module, values) → values."""
+"""How to call a library's module on a tensor."""
 
 
 class NativeModule:
-    """`prefix` is what the module's tensors are named under in the whole model."""
+    """One of the library's own modules, called with our weights. Its tensors' names start with `prefix`."""
 
     def __init__(self, module: nn.Module, prefix: str, call: Call) -> None:
         self._module, self.prefix, self._call = module, prefix, call
         self._idle: list[nn.Module] = []
 
     def __repr__(self) -> str:
-        """Enters cache keys."""
+        """It enters cache keys."""
         return repr(self._module)
 
     def __call__(self, weights: Weights, names: Iterable[str], values: Tensor) -> Tensor:
-        # A call swaps the module's tensors while it lasts, so each thread needs a shell of its own.
+        # `functional_call` swaps the module's tensors during the call, so each thread needs its own copy.
         try:
-            shell = self._idle.pop()
+            replica = self._idle.pop()
         except IndexError:
-            shell = _Shell(self._module, self._call)
+            replica = _Replica(self._module, self._call)
         own = {f"module.{name.removeprefix(self.prefix)}": weights[name] for name in names}
-        result: Tensor = functional_call(shell, own, (values,), tie_weights=False)
-        self._idle.append(shell)
+        result: Tensor = functional_call(replica, own, (values,), tie_weights=False)
+        self._idle.append(replica)
         return result
 
 
-class _Shell(nn.Module):
-    """A copy of a module that shares its tensors."""
+def copy_sharing_tensors(module: nn.Module) -> nn.Module:
+    return copy.deepcopy(module, {id(each): each for each in chain(module.parameters(), module.buffers())})
 
+
+class _Replica(nn.Module):
     def __init__(self, module: nn.Module, call: Call) -> None:
         super().__init__()
-        shared = {id(tensor): tensor for tensor in chain(module.parameters(), module.buffers())}
-        self.module, self._call = copy.deepcopy(module, shared), call
+        self.module, self._call = copy_sharing_tensors(module), call
 
     def forward(self, values: Tensor) -> Tensor:
         return self._call(self.module, values)

@@ -1,4 +1,4 @@
-"""Learned prompts (ADU's): tensors that run beside a model's weights and fit in no ordinary checkpoint."""
+"""Running a model with ADU's learned prompts, which are add-ons that no ordinary checkpoint can hold."""
 
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack
@@ -19,9 +19,9 @@ from ovdu.models.tower import Pool, Tower
 VISION = "vision_prompts"
 """(layers, tokens, width): extra tokens for each of some layers in a row."""
 START = "prompt_start"
-"""The depth of the first of those layers. Absent: 0."""
+"""The depth of the first of those layers. It is 0 if absent."""
 POOLED = "prompts_pooled"
-"""Whether an attention head reads the prompts, as a class token always does. Absent: it does not."""
+"""Whether an attention head reads the prompts, as a class token always does. It does not if absent."""
 TEXT = "text_prompts"
 """(blocks, tokens, width): they stand in for the words before the class name."""
 
@@ -107,8 +107,8 @@ class _PromptedTower(Tower):
 def generate(add_ons: Weights, prompts: Tensor, patches: Tensor, heads: int) -> Tensor:
     """InstaPG: the prompts attend to this picture's patches."""
     attention = Attention(_LINEARS["query"], _LINEARS["key"], _LINEARS["value"], _LINEARS["output"], heads)
-    asking, patches = _NORMS["prompts"](add_ons, prompts), _NORMS["patches"](add_ons, patches)
-    mixed = _NORMS["mlp"](add_ons, asking + attention.for_few_tokens(add_ons, asking, patches))
+    queries, patches = _NORMS["prompts"](add_ons, prompts), _NORMS["patches"](add_ons, patches)
+    mixed = _NORMS["mlp"](add_ons, queries + attention.for_few_tokens(add_ons, queries, patches))
     hidden = _LINEARS["up"](add_ons, mixed)
     return mixed + _LINEARS["down"](add_ons, hidden * torch.sigmoid(1.702 * hidden))
 
@@ -125,7 +125,7 @@ class _PromptedReadout(TextReadout):
     prompts: Tensor
 
     def tokenize(self, names: Sequence[str], templates: Sequence[str]) -> Tensor:
-        """The prompts take the template's place: one word holds the room for each."""
+        """The prompts take the template's place: one placeholder word stands where each will go."""
         return super().tokenize(names, ["the " * self.prompts.shape[1] + "{}."])
 
     def encode(self, tokens: Tensor) -> Tensor:

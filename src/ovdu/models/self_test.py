@@ -1,4 +1,4 @@
-"""What a model must show as it loads: finite weights, and a finite answer about one picture."""
+"""The test that a model must pass as it loads: finite weights, and finite scores for one picture."""
 
 import math
 from collections.abc import Callable, Sequence
@@ -16,12 +16,12 @@ from ovdu.models.tokens import Tokens
 from ovdu.models.tower import PIXELS
 
 _SIZES = (61, 43), (43, 97)
-"""Wide and tall, and no model's own, so that the processor must bring both to the tower's."""
+"""A wide and a tall size that no tower takes, so that the processor must resize or crop both."""
 _PROMPTS = "a dog", "a photo of the horse."
 
 
 class _OnePicture(NamedTuple):
-    """What a readout scores names with, made without the cache."""
+    """The `Pictures` protocol for a single picture, without the cache."""
 
     name: str
     output: dict[str, Tensor]
@@ -48,8 +48,8 @@ class _OnePicture(NamedTuple):
 def require_working(model: Model) -> None:
     # One picture and prompt reach few rows of an embedding table, so every tensor is looked at too.
     tensors = model.library.native.named_parameters()
-    if spoilt := [name for name, each in tensors if not torch.stack(each.aminmax()).isfinite().all()]:
-        raise _not_finite(model, f"has NaN or infinite weights in {a_few(spoilt)}")
+    if faulty := [name for name, each in tensors if not torch.stack(each.aminmax()).isfinite().all()]:
+        raise _not_finite(model, f"has NaN or infinite weights in {a_few(faulty)}")
     tokens = model.advance(_fitting_pixels(model), PIXELS, model.readout.depth(model.tower))
     (output,) = model.readout.read(model.tower, model.weights, tokens)
     if not output["embedding"].isfinite().all():
@@ -66,7 +66,7 @@ def _not_finite(model: Model, fault: str) -> OvduError:
 
 
 def _fitting_pixels(model: Model) -> Tokens:
-    """One tile of a picture, once the processor is seen to give what the tower takes."""
+    """Check that the processor makes pictures of the size that the tower takes, and return one tile."""
     stem, grey = model.tower.stem, Image.linear_gradient("L").convert("RGB")
     patch = model.weights[stem.patches.weight].shape[-1]
     patches = model.tower.tokens_per_tile(model.weights) - bool(stem.class_token)

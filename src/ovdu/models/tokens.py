@@ -1,4 +1,4 @@
-"""What flows through a tower."""
+"""A batch of pictures on its way through a vision tower."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -15,7 +15,7 @@ BLANK_ABOVE = 128
 
 @dataclass(frozen=True)
 class Tokens:
-    """Of one picture or several. A tower reads each tile alone, and most pictures are one tile."""
+    """A picture is one tile, unless its processor cuts it into several, which the tower reads separately."""
 
     values: Tensor
     """(tiles, tokens, width), or before the stem (tiles, channels, height, width)."""
@@ -24,7 +24,7 @@ class Tokens:
 
     @classmethod
     def of(cls, values: Tensor) -> Self:
-        """One tile a picture."""
+        """A batch in which each picture is one tile."""
         return cls(values, (1,) * len(values))
 
     @classmethod
@@ -33,14 +33,15 @@ class Tokens:
         return cls(torch.cat([part.values for part in parts]), tiles)
 
     def split(self, pictures: int = 1) -> list["Tokens"]:
+        """Split into batches of that many pictures."""
         groups = [self.tiles[start : start + pictures] for start in range(0, len(self), pictures)]
-        sizes = list(map(sum, groups))
-        return list(map(Tokens, self.values.split(sizes), groups))
+        return list(map(Tokens, self.values.split(list(map(sum, groups))), groups))
 
     def __len__(self) -> int:
         return len(self.tiles)
 
     def holding(self, values: Tensor) -> Self:
+        """The same batch with other values."""
         return replace(self, values=values)
 
     def to(self, device: torch.device) -> Self:

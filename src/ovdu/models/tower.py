@@ -16,7 +16,7 @@ PIXELS = -1
 @dataclass(frozen=True)
 class Stem(Part):
     module: NativeModule = field(repr=False)
-    """Kept out of cache keys: it may hold the blocks too, whose number changes nothing in the stem."""
+    """It is kept out of cache keys, since it may hold the blocks too, and their number does not affect it."""
     patches: Linear
     positions: str
     class_token: str | None = None
@@ -38,7 +38,7 @@ class Block(Part):
         return tokens.holding(self.module(weights, self.names, tokens.values))
 
     def attend(self, weights: Weights, stream: Tensor) -> tuple[Tensor, Tensor]:
-        """The heads' outputs side by side, and the stream that then enters the MLP."""
+        """The heads' concatenated outputs, and the residual stream that then enters the MLP."""
         mixed = self.attention.mixed(weights, self.norm(weights, stream))
         return mixed, stream + self.attention.output(weights, mixed)
 
@@ -54,8 +54,8 @@ class Pooled(NamedTuple):
 class Pool(Part):
     """The last layer, which turns tokens into one vector.
 
-    SigLIP's is its attention head, where a learned `probe` asks. CLIP's is its last block, where the class
-    token asks: nothing reads that block's other tokens, so they are never computed.
+    In SigLIP it is the attention pooling head, whose query is a learned `probe`. In CLIP it is the last block
+    with the class token as its only query. Nothing reads that block's other tokens, so they are not computed.
     """
 
     norm: Norm
@@ -90,7 +90,7 @@ class Tower:
     end: Pool | Norm
     """The tower of a generative model or a detector ends in a norm, and passes on every token."""
     add_on_depth: int = PIXELS
-    """The first layer that reads any add-ons."""
+    """The first layer that reads add-ons: tensors, such as learned prompts, that the architecture lacks."""
 
     @property
     def pool(self) -> Pool:
@@ -102,7 +102,7 @@ class Tower:
 
     @property
     def final_norm(self) -> Norm:
-        """What every token passes after the blocks."""
+        """The layer norm that every token passes through after the blocks."""
         return self.end.norm if isinstance(self.end, Pool) else self.end
 
     @property
@@ -111,12 +111,12 @@ class Tower:
 
     @property
     def block_count(self) -> int:
-        """As the library counts them. CLIP's last block is its pool."""
+        """The number of blocks in the library's model, which includes the one that is CLIP's pool."""
         return len(self.blocks) + (isinstance(self.end, Pool) and self.end.probe is None)
 
     @property
     def blocks_path(self) -> str:
-        """The list of blocks in the library's model."""
+        """The module path of the list of blocks in the library's model."""
         return self.blocks[0].module.prefix.removesuffix(".0.")
 
     def layers(self, start: int = PIXELS) -> dict[int, Part]:

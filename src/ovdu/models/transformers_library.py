@@ -1,4 +1,4 @@
-"""Loading from transformers, and its models with a text tower: CLIP, SigLIP and the OWL detectors."""
+"""Loading any model from transformers, and the adapter for those with a text tower: CLIP, SigLIP and OWL."""
 
 import copy
 from collections.abc import Collection
@@ -7,7 +7,7 @@ from typing import Any, Self
 
 import torch
 from PIL import Image
-from torch import Tensor, nn
+from torch import Tensor
 from transformers import (
     AutoConfig,
     AutoModel,
@@ -25,15 +25,15 @@ from ovdu.models.families import (
 )
 from ovdu.models.generative.library import GenerativeLibrary, require_editable
 from ovdu.models.hub import (
-    OF_TRANSFORMERS,
+    TRANSFORMERS_WEIGHTS,
     folder_with_weights,
     load_processor,
     refuse_unfitting_tensors,
     save_processor,
 )
-from ovdu.models.library import Library, Order, describe, rearranged, unsupported, without_text_tower
+from ovdu.models.library import Library, Order, describe, unsupported, without_text_tower
 from ovdu.models.parts import Weights
-from ovdu.models.readout import Readout, TextReadout
+from ovdu.models.readout import TextReadout
 from ovdu.models.tokens import Tokens
 
 _DETECTORS = ("owlvit", "owlv2")
@@ -44,15 +44,12 @@ _FAMILIES = {
 }
 
 
-class TransformersLibrary:
-    name = "transformers"
-    dtype = torch.float32
-
+class TransformersLibrary(Library):
     def __init__(self, native: Any, processor: Any, source: Path | None = None) -> None:
         self.native = native
         is_detector = native.config.model_type in _DETECTORS
         towers = native.get_submodule(native.base_model_prefix) if is_detector else native
-        self.vision: nn.Module = towers.vision_model
+        self.vision = towers.vision_model
         self.tower = describe(_FAMILIES[native.config.model_type], native, native.config.model_type)
         self.preprocessing = repr(processor.image_processor)
         self._processor, self._source = processor, source
@@ -66,15 +63,10 @@ class TransformersLibrary:
             final_norm=text.final_layer_norm,
             projection=text.head if hasattr(text, "head") else towers.text_projection,
         )
-        self.readout: Readout = (
-            BoxReadout(readout, native, processor.image_processor) if is_detector else readout
-        )
-
-    def without_tiles(self) -> Self:
-        return self
+        self.readout = BoxReadout(readout, native, processor.image_processor) if is_detector else readout
 
     def with_blocks(self, order: Order) -> Self:
-        native = rearranged(self.native, self.tower.blocks_path, order)
+        native = self._rearranged(order)
         native.config.vision_config.num_hidden_layers = len(order)
         return type(self)(native, self._processor, self._source)
 
@@ -98,14 +90,14 @@ class TransformersLibrary:
 
 
 def load(name: str, commit: str | None, folder: Path, config: dict[str, Any]) -> Library:
-    """`folder` holds the model's small files, and `config` is the one among them."""
-    kind = kind_of(name, config)
-    is_generative = kind is AutoModelForImageTextToText
+    """`folder` holds the model's small files. Its weights are downloaded only once those pass the checks."""
+    auto_class = model_class(name, config)
+    is_generative = auto_class is AutoModelForImageTextToText
     if is_generative:
         require_editable(AutoConfig.from_pretrained(folder, trust_remote_code=False))
     processor = load_processor(str(folder))
-    folder = folder_with_weights(name, commit, OF_TRANSFORMERS)
-    native, report = kind.from_pretrained(
+    folder = folder_with_weights(name, commit, TRANSFORMERS_WEIGHTS)
+    native, report = auto_class.from_pretrained(
         folder,
         dtype="auto" if is_generative else torch.float32,
         output_loading_info=True,
@@ -120,13 +112,13 @@ def load(name: str, commit: str | None, folder: Path, config: dict[str, Any]) ->
 
 
 def wrap(native: Any, processor: Any, folder: Path | None = None) -> Library:
-    """`native` may change its type. `folder` holds the files that it was loaded from."""
+    """This may change the dtype of `native` in place. `folder` holds the files that it was loaded from."""
     if native.config.model_type in GENERATIVE_FAMILIES:
         return GenerativeLibrary(native, processor, folder)
     return TransformersLibrary(native.float(), processor, folder)
 
 
-def kind_of(name: str, config: dict[str, Any]) -> Any:
+def model_class(name: str, config: dict[str, Any]) -> Any:
     """The class that loads a model with this configuration. Refuses one that cannot be edited."""
     model_type = config.get("model_type", "unknown")
     if model_type.endswith("_vision_model") or "pretrained_cfg" in config:  # the latter is timm's

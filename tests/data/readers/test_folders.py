@@ -61,7 +61,7 @@ def test_clutter_is_ignored_and_misplaced_pictures_are_named(tree):
 
 def test_names_that_differ_only_in_unicode_form_stay_two_pictures(tmp_path):
     write_pictures(tmp_path, ["\u00e9.png", "e\u0301.png"])
-    assert len(set(read({"heap": tmp_path}).pictures)) == len(list(tmp_path.iterdir()))
+    assert len(set(read({"all": tmp_path}).pictures)) == len(list(tmp_path.iterdir()))
 
 
 def test_two_levels_are_domains_or_classes_as_the_command_needs(tmp_path, warned):
@@ -72,6 +72,13 @@ def test_two_levels_are_domains_or_classes_as_the_command_needs(tmp_path, warned
     assert not warned
     assert read(root).domains == ("cat", "dog")
     assert "--layout" in warned[0]
+
+
+def test_the_number_of_folders_never_decides_between_domains_and_classes(tmp_path, warned):
+    names = tuple("abcdefghijkl")
+    root = write_pictures(tmp_path, paths([f"{name}-thing" for name in names]))
+    assert (len(read(root).domains), len(read(root, layout="class").classes)) == (len(names), len(names))
+    assert "--layout class" in warned[0]
 
 
 def test_subfolders_that_no_domains_share_are_not_classes(tmp_path, warned):

@@ -57,7 +57,7 @@ def test_file_names_give_sides_and_loading_prints_nothing(tmp_path, capfd):
     assert capfd.readouterr() == ("", "")
 
 
-def test_cifar_columns_are_understood_and_crab_is_spelt_out(tmp_path):
+def test_cifar_columns_are_understood_and_crab_is_corrected(tmp_path):
     dataset = table(paths("photo", ("apple", "cra")), indices=True)
     names = {"image": "img", "label": "fine_label", "domain": "coarse_label"}
     dataset.rename_columns(names).to_parquet(tmp_path / "cifar.parquet")

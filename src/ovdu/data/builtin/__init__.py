@@ -1,7 +1,7 @@
-"""Built-in pictures of many kinds, which a gate must spare although its user gave none like them.
+"""Built-in pictures in many styles, which an edit must retain even if the user gave none like them.
 
-They are made from the photographs, emoji and fonts that our dependencies install. The held-out ones share
-none of these with those for fitting.
+They are generated, always with the same bytes, from the photographs, emoji and fonts that ovdu's dependencies
+install. The held-out pictures share none of these assets with the pictures for fitting.
 """
 
 from collections.abc import Callable
@@ -12,7 +12,7 @@ from typing import NamedTuple
 from PIL import Image
 
 from ovdu.data.builtin import documents, illustrations, photos
-from ovdu.data.builtin.canvas import FOR_FITTING, HELD_OUT, Sources
+from ovdu.data.builtin.canvas import FOR_FITTING, HELD_OUT, Assets
 from ovdu.data.catalogue import Sample
 from ovdu.data.pictures import as_sample
 
@@ -20,11 +20,11 @@ _HELD_OUT_PER_KIND = 3
 
 
 class Kind(NamedTuple):
-    make: Callable[[Sources, Random], Image.Image]
+    make: Callable[[Assets, Random], Image.Image]
     fitted: int
-    """How many a fit is given, from each group of sources."""
+    """How many pictures are generated for fitting, from each group of assets."""
     style: str
-    """Its name in the vocabulary of styles. A domain that includes this style takes the kind with it."""
+    """Its name in the vocabulary of styles. If the domain includes that style, the kind is not retained."""
 
 
 KINDS = {
@@ -58,18 +58,18 @@ KINDS = {
 
 @cache
 def fitting_groups() -> tuple[list[Sample], ...]:
-    """Groups that share no source. A picture's domain is its kind."""
+    """Groups that share no asset, and so can be folds. A picture's `domain` is its kind."""
     return tuple(
-        [each for name, kind in KINDS.items() for each in _made(name, sources, kind.fitted)]
-        for sources in FOR_FITTING
+        [each for name, kind in KINDS.items() for each in _generate(name, assets, kind.fitted)]
+        for assets in FOR_FITTING
     )
 
 
 @cache
 def held_out_pictures() -> tuple[Sample, ...]:
-    return tuple(each for name in KINDS for each in _made(name, HELD_OUT, _HELD_OUT_PER_KIND))
+    return tuple(each for name in KINDS for each in _generate(name, HELD_OUT, _HELD_OUT_PER_KIND))
 
 
-def _made(kind: str, sources: Sources, count: int) -> list[Sample]:
-    names = (f"{sources.name}/{kind}/{number}" for number in range(count))
-    return [as_sample(KINDS[kind].make(sources, Random(name)), name, kind) for name in names]
+def _generate(kind: str, assets: Assets, count: int) -> list[Sample]:
+    names = (f"{assets.name}/{kind}/{number}" for number in range(count))
+    return [as_sample(KINDS[kind].make(assets, Random(name)), name, kind) for name in names]

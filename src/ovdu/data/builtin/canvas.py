@@ -1,4 +1,4 @@
-"""The photographs, emoji and fonts that built-in pictures are made from. Our dependencies install them all.
+"""The assets that the built-in pictures are made from, and the drawing functions that they share.
 
 | Source | Installed by | Author | Licence |
 |---|---|---|---|
@@ -23,7 +23,7 @@ from numpy.typing import NDArray
 from PIL import Image, ImageChops, ImageDraw, ImageEnhance, ImageFilter, ImageFont, ImageOps
 from scipy import ndimage
 
-from ovdu.data.demo import cut_out_emoji, emoji_outline
+from ovdu.data.demo import draw_emoji, emoji_outline
 
 SIDE = 256
 
@@ -53,7 +53,7 @@ _SCENERY = "🌲🌳🌴🌵🌾🛖🏚⛺🗼🏯🌿🪴🏛🎡🗽⛲🛕�
 _SPECIMENS = "🫀🫁🧠🦷👁👂🦴🦠🧬🦵💀🦶💪👃🌱🌋🌍⚙🔋🪲🦗🐜🦐🦑🪼"
 
 
-class Sources(NamedTuple):
+class Assets(NamedTuple):
     """What one group of pictures is made from. Each of the last four fields is a string of emoji."""
 
     name: str
@@ -64,24 +64,24 @@ class Sources(NamedTuple):
     scenery: str
     specimens: str
 
-    def font(self, size: int, chance: Random) -> ImageFont.FreeTypeFont:
-        return ImageFont.truetype(chance.choice(self.fonts), size)
+    def font(self, size: int, rng: Random) -> ImageFont.FreeTypeFont:
+        return ImageFont.truetype(rng.choice(self.fonts), size)
 
-    def subject(self, chance: Random) -> str:
-        return chance.choice(self.figures + self.things + self.scenery)
+    def subject(self, rng: Random) -> str:
+        return rng.choice(self.figures + self.things + self.scenery)
 
 
 def _installed(package: str, file: str) -> str:
     return str(distribution(package).locate_file(file))
 
 
-def _group(number: int, name: str) -> Sources:
+def _group(number: int, name: str) -> Assets:
     fonts = (f"matplotlib/mpl-data/fonts/ttf/{font}.ttf" for font in _FONTS[number].split())
-    return Sources(
+    return Assets(
         name,
         (_installed(*_PHOTOS[number]),),
         tuple(_installed("matplotlib", font) for font in fonts),
-        *(emoji[number :: len(_PHOTOS)] for emoji in (_FIGURES, _THINGS, _SCENERY, _SPECIMENS)),
+        *(each[number :: len(_PHOTOS)] for each in (_FIGURES, _THINGS, _SCENERY, _SPECIMENS)),
     )
 
 
@@ -99,57 +99,57 @@ def opened(file: str) -> Image.Image:
         return image.convert("RGB")
 
 
-def colour(chance: Random, low: int = 0, high: int = 255) -> tuple[int, int, int]:
-    return chance.randint(low, high), chance.randint(low, high), chance.randint(low, high)
+def colour(rng: Random, low: int = 0, high: int = 255) -> tuple[int, int, int]:
+    return rng.randint(low, high), rng.randint(low, high), rng.randint(low, high)
 
 
 LARGE = 384
 """The side at which lines are drawn. A model's own resizing then smooths them."""
 CANVAS = LARGE, LARGE
-Levels = NDArray[np.floating[Any]]
+Pixels = NDArray[np.floating[Any]]
 """Pixels from 0 to 1."""
 
 
-def levels(image: Image.Image) -> Levels:
+def as_array(image: Image.Image) -> Pixels:
     return np.asarray(image, np.float32) / 255
 
 
-def as_image(pixels: Levels) -> Image.Image:
+def as_image(pixels: Pixels) -> Image.Image:
     return Image.fromarray((255 * pixels.clip(0, 1)).astype(np.uint8))
 
 
-def vivid(chance: Random, saturation: float = 0.75, value: float = 0.9) -> tuple[int, int, int]:
-    red, green, blue = colorsys.hsv_to_rgb(chance.random(), saturation, value)
+def random_hue(rng: Random, saturation: float = 0.75, value: float = 0.9) -> tuple[int, int, int]:
+    red, green, blue = colorsys.hsv_to_rgb(rng.random(), saturation, value)
     return int(255 * red), int(255 * green), int(255 * blue)
 
 
-def noise(chance: Random, *scales: int, side: int = LARGE) -> Levels:
+def noise(rng: Random, *scales: int, side: int = LARGE) -> Pixels:
     """Smooth noise of about unit variance. Its features have the given sizes, and larger ones weigh more."""
-    generator, total = np.random.default_rng(chance.getrandbits(32)), np.zeros((side, side), np.float32)
+    generator, total = np.random.default_rng(rng.getrandbits(32)), np.zeros((side, side), np.float32)
     for scale in scales:
         coarse = generator.standard_normal((side // scale + 1,) * 2, np.float32)
         total += scale * np.asarray(Image.fromarray(coarse).resize((side, side)))
     return total / float(np.linalg.norm(scales))
 
 
-def wobbled(image: Image.Image, chance: Random, pixels: float, *scales: int) -> Image.Image:
-    """A canvas with each point moved by about `pixels`."""
-    moves = pixels * np.stack([noise(chance, *scales) for _ in CANVAS])
+def warped(image: Image.Image, rng: Random, pixels: float, *scales: int) -> Image.Image:
+    """Move each point of a canvas by about `pixels`, along smooth noise."""
+    moves = pixels * np.stack([noise(rng, *scales) for _ in CANVAS])
     rows, columns = np.rint(np.indices(CANVAS, np.float32) + moves).clip(0, LARGE - 1).astype(np.int32)
     return Image.fromarray(np.asarray(image)[rows, columns])
 
 
-def paper(chance: Random) -> Levels:
-    tone = chance.choice(((1, 1, 1), (0.97, 0.95, 0.89), (0.93, 0.93, 0.92)))
-    grain = 1 + 0.012 * noise(chance, 2) + 0.01 * noise(chance, 150)
+def paper(rng: Random) -> Pixels:
+    tone = rng.choice(((1, 1, 1), (0.97, 0.95, 0.89), (0.93, 0.93, 0.92)))
+    grain = 1 + 0.012 * noise(rng, 2) + 0.01 * noise(rng, 150)
     return np.dstack([grain * channel for channel in tone])
 
 
-def cut_out(character: str, size: float, chance: Random) -> Image.Image:
-    """An emoji on a clear ground, perhaps mirrored, whose longer side is `size`."""
-    shape = cut_out_emoji(character)
+def emoji(character: str, size: float, rng: Random) -> Image.Image:
+    """An emoji on a transparent background, perhaps mirrored, whose longer side is `size`."""
+    shape = draw_emoji(character, 2, transparent=True)
     shape = ImageOps.contain(shape.crop(shape.getbbox()), (int(size), int(size)), Image.Resampling.BILINEAR)
-    return ImageOps.mirror(shape) if chance.random() < 0.5 else shape
+    return ImageOps.mirror(shape) if rng.random() < 0.5 else shape
 
 
 def place(picture: Image.Image, shape: Image.Image, across: float = 0.5, down: float = 0.5) -> Image.Image:
@@ -159,9 +159,9 @@ def place(picture: Image.Image, shape: Image.Image, across: float = 0.5, down: f
     return picture
 
 
-def alone(character: str, chance: Random) -> Image.Image:
+def emoji_on_white(character: str, rng: Random) -> Image.Image:
     """An emoji that nearly fills a white canvas."""
-    shape = cut_out(character, LARGE * chance.uniform(0.72, 0.94), chance)
+    shape = emoji(character, LARGE * rng.uniform(0.72, 0.94), rng)
     return place(Image.new("RGB", CANVAS, "white"), shape)
 
 
@@ -171,55 +171,51 @@ def thin_lines(picture: Image.Image) -> Image.Image:
     return as_image(1.0 * ((depth > 1.5) & (depth > ndimage.maximum_filter(depth, 5) - 1.6)))
 
 
-def shaded(shape: Image.Image, chance: Random, relief: float = 1.6) -> Image.Image:
+def shaded(shape: Image.Image, rng: Random, relief: float = 1.6) -> Image.Image:
     """A cut-out emoji without its black outlines, lit from one side as though it were round."""
-    pixels = levels(shape)
+    pixels = as_array(shape)
     is_fill = (pixels[..., :3].max(-1) > 0.25) & (pixels[..., 3] > 0.9)
     is_fill = ndimage.binary_erosion(is_fill, iterations=2)
     nearest = ndimage.distance_transform_edt(~is_fill, return_distances=False, return_indices=True)
     fills = 0.8 * pixels[*nearest, :3] + 0.2 * pixels[..., :3]
     height = np.sqrt(ndimage.distance_transform_edt(np.pad(pixels[..., 3] > 0.5, 1))[1:-1, 1:-1])
     down, across = np.gradient(ndimage.gaussian_filter(height + 1.5 * is_fill, 3))
-    light = (1 - 0.1 * relief + relief * (down + chance.choice((-1, 1)) * across)).clip(0.35, 1.25)
+    light = (1 - 0.1 * relief + relief * (down + rng.choice((-1, 1)) * across)).clip(0.35, 1.25)
     return as_image(np.dstack((fills * light[..., None], pixels[..., 3])))
 
 
-def landscape(chance: Random) -> Image.Image:
+def landscape(rng: Random) -> Image.Image:
     """A sky with clouds, over a few ranges of hills."""
     skies = ("#4a86c8", "#dcebf2"), ("#5b5f97", "#f6b26b"), ("#8fb8c9", "#f4ecd0"), ("#1d2f5f", "#7fa6c4")
-    picture = ImageOps.colorize(Image.linear_gradient("L").resize(CANVAS), *chance.choice(skies))
-    picture.paste("white", mask=as_image(noise(chance, 90, 40, 15) - 0.6))
+    picture = ImageOps.colorize(Image.linear_gradient("L").resize(CANVAS), *rng.choice(skies))
+    picture.paste("white", mask=as_image(noise(rng, 90, 40, 15) - 0.6))
     grounds = "#6f8fa6", "#5d8a4a", "#93b04f", "#c9a94e", "#35603c", "#a9713f", "#3f78a0"
-    for horizon in sorted(chance.uniform(0.4, 0.85) for _ in range(3)):
-        ridge = LARGE * horizon + chance.uniform(4, 25) * noise(chance, 130, 30)[0]
+    for horizon in sorted(rng.uniform(0.4, 0.85) for _ in range(3)):
+        ridge = LARGE * horizon + rng.uniform(4, 25) * noise(rng, 130, 30)[0]
         outline = [(0, LARGE), *enumerate(ridge.tolist()), CANVAS]
-        ImageDraw.Draw(picture).polygon(outline, chance.choice(grounds))
+        ImageDraw.Draw(picture).polygon(outline, rng.choice(grounds))
     return picture
 
 
-def scene(sources: Sources, chance: Random, *, is_flat: bool) -> Image.Image:
+def scene(assets: Assets, rng: Random, *, is_flat: bool) -> Image.Image:
     """A figure or a thing before trees and buildings. A flat scene keeps the emoji's outlines."""
-    picture = landscape(chance)
-    cast = [(sources.scenery, chance.uniform(0.25, 0.45), chance.random(), 0.5) for _ in range(3)]
-    cast.append(
-        (sources.figures + sources.things, chance.uniform(0.5, 0.75), chance.uniform(0.35, 0.65), 0.62)
-    )
-    for characters, size, across, down in cast[chance.randrange(3) :]:
-        shape = cut_out(chance.choice(characters), LARGE * size, chance)
-        place(picture, shape if is_flat else shaded(shape, chance), across, down)
+    picture = landscape(rng)
+    cast = [(assets.scenery, rng.uniform(0.25, 0.45), rng.random(), 0.5) for _ in range(3)]
+    cast.append((assets.figures + assets.things, rng.uniform(0.5, 0.75), rng.uniform(0.35, 0.65), 0.62))
+    for characters, size, across, down in cast[rng.randrange(3) :]:
+        shape = emoji(rng.choice(characters), LARGE * size, rng)
+        place(picture, shape if is_flat else shaded(shape, rng), across, down)
     return picture
 
 
-def portrait(sources: Sources, chance: Random) -> Image.Image:
+def portrait(assets: Assets, rng: Random) -> Image.Image:
     """One shaded figure or thing before a mottled wall."""
-    wall = ImageOps.colorize(
-        as_image(0.5 + 0.25 * noise(chance, 200, 50)), "#1c140e", colour(chance, 70, 200)
-    )
-    shape = shaded(cut_out(chance.choice(sources.figures + sources.things), 0.85 * LARGE, chance), chance)
+    wall = ImageOps.colorize(as_image(0.5 + 0.25 * noise(rng, 200, 50)), "#1c140e", colour(rng, 70, 200))
+    shape = shaded(emoji(rng.choice(assets.figures + assets.things), 0.85 * LARGE, rng), rng)
     return ImageEnhance.Color(place(wall, shape, down=0.55)).enhance(0.75)
 
 
-def edges(picture: Image.Image, radius: float) -> Levels:
+def edges(picture: Image.Image, radius: float) -> Pixels:
     """How much darker each pixel is than those around it."""
     grey = picture.convert("L")
-    return levels(ImageChops.subtract(grey.filter(ImageFilter.GaussianBlur(radius)), grey))
+    return as_array(ImageChops.subtract(grey.filter(ImageFilter.GaussianBlur(radius)), grey))

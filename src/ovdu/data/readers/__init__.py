@@ -1,1 +1,1 @@
-"""A reader for each kind of source. All of them give a catalogue."""
+"""One reader for each kind of source: folder trees, list files, manifests and Hugging Face data sets."""

@@ -13,20 +13,20 @@ from typing import Any, NamedTuple
 from ovdu.data.catalogue import SIDE_WORDS, Catalogue, Picture, Skipped, read_picture_file, side_in
 from ovdu.data.listing import portable_name, visible_files
 from ovdu.data.readers.rows import (
-    catalogue_listed,
-    empty_role,
+    catalogue_of_rows,
     listed_picture,
     match_columns,
+    missing_role,
     parse_side,
-    refuse_lists,
+    refuse_multiple_labels,
 )
 from ovdu.errors import OvduError, detail, import_extra, refused_path
 from ovdu.files import refuse_placeholders
-from ovdu.progress import track, working
+from ovdu.progress import silenced, track, working
 
 _UNNAMED_SPLIT = "rows"
 # The hub's CIFAR-100 has been published with `crab` cut short.
-_MISSPELT = {("fine_label", "cra"): "crab"}
+_CORRECTIONS = {("fine_label", "cra"): "crab"}
 
 
 @dataclass(frozen=True, slots=True)
@@ -36,7 +36,7 @@ class _Row:
     """A memory-mapped Arrow column, which threads may share."""
     index: int
     folder: Path
-    """What the paths of pictures that are not embedded start from."""
+    """The folder that a row's path is relative to, if the row does not embed its picture."""
 
     def read_bytes(self) -> bytes:
         value = self.pictures[self.index].as_py()
@@ -54,7 +54,7 @@ class _Table(NamedTuple):
     dataset: Any
     split: str
     subset: str = ""
-    """Stands for the domain where there are several, and no column gives one."""
+    """It serves as the domain if there are several subsets, and no column gives one."""
 
 
 def is_saved_dataset(folder: Path) -> bool:
@@ -83,9 +83,9 @@ def read_saved(folder: Path, columns: Mapping[str, str]) -> Catalogue:
 
 
 def read_parquet(folder: Path, files: Sequence[Path], columns: Mapping[str, str]) -> Catalogue:
-    """A file's side is a word of its path, and its subset the folders that say neither that nor `data`.
+    """Read each file on its own, since each has its own names for the class indices.
 
-    Each is read alone, since each has its own names for the labels.
+    A word of a file's path gives its side. Its folders, other than a side or `data`, give its subset.
     """
     origin, tables = str(files[0] if len(files) == 1 else folder), []
     refuse_placeholders(files)
@@ -94,7 +94,7 @@ def read_parquet(folder: Path, files: Sequence[Path], columns: Mapping[str, str]
             path = file.relative_to(folder)
             words = re.split(r"[^a-z]+", path.as_posix().lower())
             split = next((word for word in reversed(words) if word in SIDE_WORDS), _UNNAMED_SPLIT)
-            subset = "/".join(part for part in path.parts[:-1] if part != "data" and not side_in(part)[0])
+            subset = "/".join(part for part in path.parts[:-1] if part != "data" and not side_in(part))
             tables.append(_Table(datasets.Dataset.from_parquet(glob.escape(str(file))), split, subset))
     if len({table.subset for table in tables}) == 1:
         tables = [table._replace(subset="") for table in tables]
@@ -107,21 +107,15 @@ def read_parquet(folder: Path, files: Sequence[Path], columns: Mapping[str, str]
 def _loading(origin: str, remedy: str) -> Iterator[Any]:
     """The `datasets` module, silenced, with its failures turned into messages."""
     datasets = import_extra("datasets", extra="datasets", purpose=f"Reading {origin} as a data set")
-    verbosity, had_bars = datasets.logging.get_verbosity(), datasets.is_progress_bar_enabled()
-    datasets.logging.set_verbosity(datasets.logging.CRITICAL)
-    datasets.disable_progress_bars()
     try:
-        yield datasets
+        with silenced(datasets.logging):
+            yield datasets
     except Exception as error:  # the network, Arrow and `datasets` each have exception types of their own
         cause = detail(error.__cause__ or error)
         if refusal := refused_path(error):
             cause = f"the system refuses {refusal}"
             remedy = "Check its permissions. `datasets` has a cache in the home folder; HF_HOME moves it."
         raise OvduError(f"Cannot load the data set {origin} ({cause}). {remedy}") from error
-    finally:
-        datasets.logging.set_verbosity(verbosity)
-        if had_bars:
-            datasets.enable_progress_bars()
 
 
 def _catalogue(tables: Sequence[_Table], origin: str, folder: Path, columns: Mapping[str, str]) -> Catalogue:
@@ -129,7 +123,7 @@ def _catalogue(tables: Sequence[_Table], origin: str, folder: Path, columns: Map
     for table in sorted(tables, key=lambda table: table.split):
         entries.append(_entries(table, rows[table.split], origin, folder, columns))
         rows[table.split] += len(table.dataset)
-    return refuse_lists(catalogue_listed(chain.from_iterable(entries), origin), origin)
+    return refuse_multiple_labels(catalogue_of_rows(chain.from_iterable(entries), origin), origin)
 
 
 def _entries(
@@ -146,30 +140,25 @@ def _entries(
     for index, file_name in enumerate(_file_names(pictures)):
         file = _Row(table, pictures, index, folder)
         row = {role: values[index] for role, values in texts.items()}
-        if role := empty_role(row):
+        if role := missing_role(row):
             yield Skipped(str(file), f"no {role}")
             continue
-        side = parse_side(row["split"], columns, str(file)) if "split" in row else side_in(split)[0]
-        # Ending on the file's name orders a cell as the folders that the table was made from would.
+        side = parse_side(row["split"], columns, str(file)) if "split" in row else side_in(split)
+        # The name ends in the file's, so that a table gives the same split as the folders it was made from.
         name = portable_name(split, f"{first_row + index:09d}", *filter(None, [file_name]))
-        place = name, row.get("domain", only_domain), row.get("class"), side
-        yield listed_picture(folder, paths[index] or "", *place) if paths else Picture(*place, file)
+        fields = name, row.get("domain", only_domain), row.get("class"), side
+        yield listed_picture(folder / (paths[index] or ""), *fields) if paths else Picture(*fields, file)
 
 
 def _texts(dataset: Any, column: str) -> list[str]:
     """A column of strings or of class indices, as names. An index of -1 means that there is none."""
     values = dataset.data.column(column).to_pylist()
     if names := getattr(dataset.features[column], "names", None):
-        by_index = {index: _MISSPELT.get((column, name), name) for index, name in enumerate(names)}
+        by_index = {index: _CORRECTIONS.get((column, name), name) for index, name in enumerate(names)}
         values = [by_index.get(value) for value in values]
-    return list(map(_text, values))
-
-
-def _text(value: object) -> str:
-    """Some writers store names as bytes."""
-    if value is None:
-        return ""
-    return (value.decode(errors="replace") if isinstance(value, bytes) else str(value)).strip()
+    # Some writers store names as bytes.
+    values = [value.decode(errors="replace") if isinstance(value, bytes) else value for value in values]
+    return ["" if value is None else str(value).strip() for value in values]
 
 
 def _file_names(pictures: Any) -> list[str]:

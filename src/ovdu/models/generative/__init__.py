@@ -1,1 +1,1 @@
-"""Models that answer in words: a tower, a connector and a language model."""
+"""Generative VLMs: a vision tower, a connector and a language model."""

@@ -1,4 +1,4 @@
-"""A language model that is shown pictures as features: how likely it finds an answer, and what it says."""
+"""Running a generative VLM's language model on picture features: scoring given answers, and generating."""
 
 import copy
 from collections.abc import Iterator, Sequence
@@ -12,32 +12,35 @@ from transformers import Cache
 from ovdu.models.generative.prompter import Exchange, Prompter, shared_length
 
 Thinning = Tensor | None
-"""(tiles, tokens): for how many picture tokens each stands. Those with 0 are left out, to save time."""
+"""(tiles, tokens): subsamples the picture tokens, to save time. A token with count n stands for n tokens."""
 
 _MOST_TOKENS = 2048
-"""In a batch of answers, each of which holds its own copy of the prompt's keys and values."""
+"""The size limit of a batch of answers, each of which holds its own copy of the prompt's KV cache."""
 
 
 def _cache_of(output: Any) -> tuple[str, Any]:
-    """The keys and values so far, and the name under which the model takes them back."""
+    """The name of the argument that takes the KV cache, and the cache."""
     return next((name, value) for name, value in output.items() if isinstance(value, Cache))
 
 
 def _thinned(counts: Tensor | None, start: int, stop: int) -> dict[str, Tensor]:
-    """The library's arguments by which each token from `start` to `stop` weighs as `counts` of its like."""
+    """Positions and a causal mask for the tokens from `start` to `stop`, without those whose count is 0.
+
+    Adding log n to the attention logit of a token makes it weigh as much as n equal tokens.
+    """
     if counts is None:
         return {}
-    seen = counts[:stop].nonzero()[:, 0]
-    seeing = seen[seen >= start, None]
-    bias = torch.where(seen < seeing, counts[seen].log(), torch.where(seen == seeing, 0, -torch.inf))
-    return {"position_ids": seeing.T, "attention_mask": bias[None, None].to(counts.dtype)}
+    keys = counts[:stop].nonzero()[:, 0]
+    queries = keys[keys >= start, None]
+    bias = torch.where(keys < queries, counts[keys].log(), torch.where(keys == queries, 0, -torch.inf))
+    return {"position_ids": queries.T, "attention_mask": bias[None, None].to(counts.dtype)}
 
 
 class LanguageModel:
     """The tower is never called: `features` are its tokens after the connector, (tiles, tokens, width)."""
 
-    def __init__(self, native: Any, processor: Any, *, reads_prompt_whole: bool) -> None:
-        self._native, self._reads_prompt_whole = native, reads_prompt_whole
+    def __init__(self, native: Any, processor: Any, *, is_prefix_lm: bool) -> None:
+        self._native, self._is_prefix_lm = native, is_prefix_lm
         self.prompter = Prompter(native, processor)
 
     @property
@@ -45,39 +48,37 @@ class LanguageModel:
         return torch.device(self._native.device)
 
     def log_likelihoods(self, features: Tensor, exchanges: Sequence[Exchange]) -> Tensor:
-        """Of each exchange's answer."""
+        """The log-likelihood of each exchange's answer."""
         found = zip(self.predictions(features, exchanges), exchanges, strict=True)
         return torch.stack([rows[range(len(rows)), each.answer].sum() for rows, each in found])
 
     def predictions(
         self, features: Tensor, exchanges: Sequence[Exchange], thinning: Thinning = None
     ) -> Iterator[Tensor]:
-        """For each exchange, the log-probabilities in each place of its answer: (places, vocabulary).
+        """For each exchange, the log-probabilities at each position of its answer: (positions, vocabulary).
 
-        What they all start with, which is mostly the picture, runs once.
+        Their common prefix, which is mostly the picture, runs only once.
         """
         rows = [exchange.tokens for exchange in exchanges]
         shared = min(shared_length(*rows), *(len(row) - 1 for row in rows))
-        if shared < max(map(self._read_together, exchanges)):
+        if shared < max(map(self._bidirectional_length, exchanges)):
             for exchange in exchanges:
                 yield from self.predictions(features, [exchange], thinning)
             return
 
         inputs, counts = self._inputs(features, exchanges[0], shared), None
-        if thinning is not None and exchanges[0].kinds is None:  # token types make masks of their own
+        if thinning is not None and exchanges[0].token_types is None:  # token types make masks of their own
             counts = inputs["inputs_embeds"].new_ones(max(map(len, rows)))
-            places = [
-                place for place, token in enumerate(rows[0][:shared]) if token == self.prompter.picture_token
-            ]
-            counts[places] = thinning.flatten().to(counts)
+            is_picture = torch.tensor(rows[0][:shared], device=counts.device) == self.prompter.picture_token
+            counts[:shared][is_picture] = thinning.flatten().to(counts)
             inputs["inputs_embeds"] = inputs["inputs_embeds"][:, counts[:shared] > 0]
         first = min(len(exchange.prompt) for exchange in exchanges) - 1
         start = self._native(
             **inputs, **_thinned(counts, 0, shared), use_cache=True, logits_to_keep=max(1, shared - first)
         )
         size = max(1, _MOST_TOKENS // max(map(len, rows)))
-        for place in range(0, len(rows), size):
-            yield from self._continue(start, shared, exchanges[place : place + size], counts)
+        for index in range(0, len(rows), size):
+            yield from self._continue(start, shared, exchanges[index : index + size], counts)
 
     def _continue(
         self, start: Any, shared: int, exchanges: Sequence[Exchange], counts: Tensor | None
@@ -103,31 +104,31 @@ class LanguageModel:
 
     @torch.no_grad()
     def reply(self, features: Tensor, exchange: Exchange, longest: int) -> Tensor:
-        """The likeliest token each time, so that the same picture gets the same answer."""
-        # Not by `generate`, which takes no embeddings in place of a picture in PaliGemma and Gemma 3.
+        """Decode greedily, so that the same picture always gets the same answer."""
+        # `generate` would not do: in PaliGemma and Gemma 3, it takes no embeddings in place of a picture.
         inputs: dict[str, Any] = self._inputs(features, exchange, len(exchange.prompt))
-        said: list[int] = []
-        while len(said) < longest and not self.prompter.stops.intersection(said[-1:]):
+        generated: list[int] = []
+        while len(generated) < longest and not self.prompter.stops.intersection(generated[-1:]):
             output = self._native(**inputs, use_cache=True, logits_to_keep=1)
             inputs = dict([("input_ids", output.logits[:, -1:].argmax(-1)), _cache_of(output)])
-            said.append(int(inputs["input_ids"]))
-        return torch.tensor(said)
+            generated.append(int(inputs["input_ids"]))
+        return torch.tensor(generated)
 
     def _inputs(self, features: Tensor, exchange: Exchange, length: int) -> dict[str, Tensor]:
-        """The library's arguments for the first `length` tokens, with the picture in its places."""
+        """The library's arguments for the first `length` tokens, with `features` at the picture tokens."""
         tokens = torch.tensor([exchange.tokens[:length]], device=features.device)
         is_picture = tokens == self.prompter.picture_token
         embedded = self._native.get_input_embeddings()(tokens.masked_fill(is_picture, 0))
         inputs = {
             "inputs_embeds": embedded.masked_scatter(is_picture[..., None], features.to(embedded.dtype))
         }
-        if exchange.kinds is not None:
-            kinds = exchange.kinds + (int(self._reads_prompt_whole),) * len(exchange.answer)
-            inputs["token_type_ids"] = torch.tensor([kinds[:length]], device=features.device)
+        if exchange.token_types is not None:
+            types = exchange.token_types + (int(self._is_prefix_lm),) * len(exchange.answer)
+            inputs["token_type_ids"] = torch.tensor([types[:length]], device=features.device)
         return inputs
 
-    def _read_together(self, exchange: Exchange) -> int:
-        """How many tokens must go through the model in one call."""
-        if self._reads_prompt_whole:
+    def _bidirectional_length(self, exchange: Exchange) -> int:
+        """How many leading tokens may attend ahead, and so must go through the model in one call."""
+        if self._is_prefix_lm:
             return len(exchange.prompt)
         return len(exchange.prompt) - exchange.prompt[::-1].index(self.prompter.picture_token)

@@ -1,5 +1,6 @@
-"""Questions about pictures and their answers, as the tokens that a processor makes of them."""
+"""Tokenising questions about pictures, and their answers, with a generative VLM's chat template."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property, lru_cache
@@ -23,7 +24,7 @@ _TINY_TILE = 8
 
 
 def is_same_answer(first: str, second: str) -> bool:
-    """But for spaces and letter case, which some tokenizers do not keep."""
+    """Spaces and letter case are ignored, since some tokenizers do not keep them."""
     return "".join(first.casefold().split()) == "".join(second.casefold().split())
 
 
@@ -33,11 +34,11 @@ def shared_length(*rows: Sequence[int]) -> int:
 
 @dataclass(frozen=True)
 class Exchange:
-    """A question about pictures, as tokens, and perhaps an answer."""
+    """The token ids of a prompt about pictures, and perhaps of an answer."""
 
     prompt: tuple[int, ...]
-    kinds: tuple[int, ...] | None
-    """The prompt's token types, by which some families choose the tokens that also attend ahead."""
+    token_types: tuple[int, ...] | None
+    """The prompt's `token_type_ids`, with which some families mark tokens for bidirectional attention."""
     answer: tuple[int, ...] = ()
 
     @property
@@ -59,7 +60,7 @@ class Prompter:
 
     @cached_property
     def key(self) -> str:
-        """Of all but the weights that decides an answer."""
+        """The cache key of everything that decides an answer, other than the weights."""
         text, processor = self._config.text_config.to_dict(), self._processor
         settings = {key: value for key, value in text.items() if key not in ("dtype", "_name_or_path")}
         tokenizer = processor.tokenizer.backend_tokenizer.to_str(), processor.tokenizer.special_tokens_map
@@ -80,15 +81,15 @@ class Prompter:
 
     @property
     def widest_grid(self) -> int:
-        """The most tiles along a side, even with tiles off. 0 if it cuts none."""
+        """The most tiles along a side, even if tiling is turned off. It is 0 for a model that cannot tile."""
         images = self._processor.image_processor
-        return (
-            -(-images.size["longest_edge"] // images.max_image_size["longest_edge"]) if self.can_tile else 0
-        )
+        if not self.can_tile:
+            return 0
+        return math.ceil(float(images.size["longest_edge"] / images.max_image_size["longest_edge"]))
 
     @cached_property
     def most_pictures(self) -> int:
-        """In a turn, up to two. Some chat templates place one, whatever they are given."""
+        """How many of two pictures the chat template places in a turn. Some templates always place one."""
         try:
             return self._conversation("Why?", pictures=2).count(self._placeholder)
         except (TypeError, TemplateError):  # a template for text alone, which takes no list of parts
@@ -102,7 +103,7 @@ class Prompter:
             raise OvduError(f"The model's tokenizer turns {text!r} into {spoken!r}. Give --say other words.")
 
     def asking(self, question: str, size: Size | None = None) -> Exchange:
-        """About one picture, which without `size` has one view."""
+        """The prompt for a question about one picture. Without its `size`, the picture is not tiled."""
         return self.asking_about(question, self._grid(size) if size and self.is_tiled else ONE_VIEW)
 
     def _grid_of(self, size: Size) -> Grid:
@@ -114,7 +115,7 @@ class Prompter:
         if marks := [mark for mark in self._picture_marks if mark in question]:
             raise OvduError(f"The question holds {marks[0]}, which stands for a picture. Leave it out.")
         text = self._conversation(question, pictures=len(grids), picture_last=picture_last)
-        # Only the tiles' number reaches the prompt, so tiny ones will do.
+        # The prompt depends only on the number of tiles, so tiny ones are enough.
         sizes = [(_TINY_TILE * max(1, columns), _TINY_TILE * max(1, rows)) for rows, columns in grids]
         tiny = {
             "do_resize": False,
@@ -132,9 +133,9 @@ class Prompter:
             raise OvduError(
                 f"The question and the picture take {length} tokens, and the model reads {most}. Shorten it."
             )
-        kinds = inputs.get("token_type_ids")
+        types = inputs.get("token_type_ids")
         return Exchange(
-            tuple(inputs.input_ids[0].tolist()), None if kinds is None else tuple(kinds[0].tolist())
+            tuple(inputs.input_ids[0].tolist()), None if types is None else tuple(types[0].tolist())
         )
 
     def answer_tokens(self, answer: str) -> list[int]:
