@@ -13,7 +13,7 @@ from ovdu.errors import OvduError
 from ovdu.evaluation.embedding import batched, each_output, embed
 from ovdu.evaluation.metrics import Figures
 from ovdu.evaluation.predictions import Box, Encoded, find_boxes, probabilities, replies
-from ovdu.models.boxes import BoxReadout
+from ovdu.models.readout import BoxReadout
 from ovdu.names import require_utf8
 from ovdu.runs.run import ModelLike, as_run, load_model
 

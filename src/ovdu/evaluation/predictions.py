@@ -16,11 +16,10 @@ from ovdu.data.pictures import load
 from ovdu.data.views import ORIGINAL, View
 from ovdu.evaluation.embedding import batch_size, batched, output_key, outputs
 from ovdu.evaluation.metrics import Figures
-from ovdu.models.boxes import BoxReadout
 from ovdu.models.devices import SMALLER_MODEL, explaining_memory, without_tf32
 from ovdu.models.generative.prompter import Size
 from ovdu.models.model import Model
-from ovdu.models.readout import TextReadout
+from ovdu.models.readout import BoxReadout, TextReadout
 from ovdu.progress import track
 
 

@@ -1,13 +1,14 @@
-"""Loading a `Model` from a hub id, a folder, an open_clip name or a module in memory."""
+"""Loading a `Model` from a hub id, a folder, an open_clip name or a module in memory, and testing it."""
 
 import copy
+import math
 import pickle
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from huggingface_hub.errors import (
@@ -16,10 +17,11 @@ from huggingface_hub.errors import (
     LocalEntryNotFoundError,
     RepositoryNotFoundError,
 )
-from torch import nn
+from PIL import Image
+from torch import Tensor, nn
 from transformers.utils import logging
 
-from ovdu.errors import OvduError, causes, detail, import_extra, refused_path
+from ovdu.errors import OvduError, a_few, causes, detail, import_extra, refused_path
 from ovdu.files import read_json, refuse_placeholders
 from ovdu.models.devices import SMALLER_MODEL, choose_device, explaining_memory
 from ovdu.models.hub import (
@@ -34,11 +36,16 @@ from ovdu.models.hub import (
 )
 from ovdu.models.library import Library, unmerged_adapter, unsupported
 from ovdu.models.model import Model
-from ovdu.models.self_test import require_working
+from ovdu.models.readout import TextReadout
+from ovdu.models.tokens import Tokens
+from ovdu.models.tower import PIXELS
 from ovdu.progress import recorded_warnings, silenced, warn, working
 
 IN_MEMORY = "(in memory)"
 _OPEN_CLIP = "open_clip:"
+_TEST_SIZES = (61, 43), (43, 97)
+"""A wide and a tall size that no tower takes, so that the processor must resize or crop both."""
+_TEST_PROMPTS = "a dog", "a photo of the horse."
 _LOG_IN = "run `hf auth login` or set HF_TOKEN"
 _NETWORK_ERRORS = ConnectionError, TimeoutError, LocalEntryNotFoundError, HfHubHTTPError
 
@@ -184,7 +191,7 @@ def _wrap(library: Library, name: str, revision: str | None, device: str | None)
 
 def _tested(model: Model) -> Model:
     with working("Trying the model"), loading(model.name):
-        require_working(model)
+        _self_test(model)
     return replace(model, known_digests=model.digests)
 
 
@@ -239,3 +246,75 @@ def _explanation(error: Exception) -> str:
 def _is_network_error(error: BaseException) -> bool:
     from_a_client = type(error).__module__.startswith(("http", "urllib", "requests", "ssl"))
     return from_a_client or isinstance(error, _NETWORK_ERRORS)
+
+
+class _OnePicture(NamedTuple):
+    """The `Pictures` protocol for a single picture, without the cache."""
+
+    name: str
+    output: dict[str, Tensor]
+
+    @property
+    def embeddings(self) -> Tensor:
+        return self.output["embedding"][None].cpu()
+
+    def text(self, tower: TextReadout, names: Sequence[str], templates: Sequence[str]) -> Tensor:
+        features = tower.encode(tower.tokenize(names, templates)[:, 0]).cpu()
+        if torch.allclose(features[0], features[1], atol=1e-6):
+            raise OvduError(
+                f"The text tower of '{self.name}' makes the same of every prompt, so its tokenizer or its "
+                "eos_token_id does not fit it. Copy those from the model that it was made from."
+            )
+        return features
+
+    def each(self, asked: object, ask: Callable[[Tensor, tuple[int, int] | None], Tensor]) -> Tensor:
+        return ask(self.output["features"], None)[None].cpu()
+
+
+@torch.no_grad()
+@explaining_memory(SMALLER_MODEL)
+def _self_test(model: Model) -> None:
+    """Require finite weights, and finite scores for one picture."""
+    # One picture and prompt reach few rows of an embedding table, so every tensor is looked at too.
+    tensors = model.library.native.named_parameters()
+    if faulty := [name for name, each in tensors if not torch.stack(each.aminmax()).isfinite().all()]:
+        raise _not_finite(model, f"has NaN or infinite weights in {a_few(faulty)}")
+    tokens = model.advance(_fitting_pixels(model), PIXELS, model.readout.depth(model.tower))
+    (output,) = model.readout.read(model.tower, model.weights, tokens)
+    if not output["embedding"].isfinite().all():
+        raise _not_finite(model, "gives non-finite embeddings of a picture")
+    if (
+        not model.readout.probabilities(_OnePicture(model.name, output), _TEST_PROMPTS, ["{}"])
+        .isfinite()
+        .all()
+    ):
+        raise _not_finite(model, f"gives non-finite scores, from its {model.readout.reader} or their scale")
+
+
+def _not_finite(model: Model, fault: str) -> OvduError:
+    return OvduError(
+        f"The model '{model.name}' {fault}. Use a checkpoint from before its training or conversion went "
+        "wrong."
+    )
+
+
+def _fitting_pixels(model: Model) -> Tokens:
+    """Check that the processor makes pictures of the size that the tower takes, and return one tile."""
+    stem, grey = model.tower.stem, Image.linear_gradient("L").convert("RGB")
+    patch = model.weights[stem.patches.weight].shape[-1]
+    patches = model.tower.tokens_per_tile(model.weights) - bool(stem.class_token)
+    made = [model.library.preprocess(grey.resize(size)).values[-1:] for size in _TEST_SIZES]
+    for size, pixels in zip(_TEST_SIZES, made, strict=True):
+        height, width = pixels.shape[-2:]
+        if (height // patch) * (width // patch) != patches or pixels.shape != made[0].shape:
+            side = math.isqrt(patches) * patch
+            raise OvduError(
+                f"The processor of '{model.name}' turns a picture of {size[0]}×{size[1]} pixels into "
+                f"{width}×{height}, and its tower reads {patches} patches, as in {side}×{side}. Mend the "
+                "processor's size and crop, or copy its files from the model that it was made from."
+            )
+        if not pixels.isfinite().all():
+            raise OvduError(
+                f"The processor of '{model.name}' makes non-finite pixels. Mend its mean and std."
+            )
+    return Tokens.of(made[0]).to(model.device)

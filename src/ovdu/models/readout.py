@@ -1,9 +1,11 @@
-"""What turns a tower's output into answers, and a contrastive model's: a pool and a text tower."""
+"""Readouts turn a vision tower's tokens into answers. These are those of contrastive models and detectors."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import ClassVar, Protocol, Self
+from types import SimpleNamespace
+from typing import Any, ClassVar, Protocol, Self
 
+import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
@@ -14,16 +16,16 @@ from ovdu.models.tower import Tower
 
 
 class Pictures(Protocol):
-    """Pictures that a model has read, from which its readout takes what it scores names with."""
+    """The outputs of `Readout.read` for some pictures, as `Readout.probabilities` needs them."""
 
     @property
     def embeddings(self) -> Tensor: ...
 
     def text(self, tower: "TextReadout", names: Sequence[str], templates: Sequence[str]) -> Tensor:
-        """That text tower's unit vector for each name."""
+        """The unit text embedding of each name."""
 
     def each(self, asked: object, ask: Callable[[Tensor, tuple[int, int] | None], Tensor]) -> Tensor:
-        """`ask` of each picture's `features` and size, stacked on the CPU. It is cached under `asked`."""
+        """Call `ask` on each picture's `features` and size, and stack the results. `asked` keys the cache."""
 
 
 class Readout(Protocol):
@@ -32,38 +34,38 @@ class Readout(Protocol):
     pipeline: ClassVar[str]
     """The hub's name for the task."""
     reader: ClassVar[str]
-    """What reads the tower, for sentences: "text tower", "language model" or "detection heads"."""
+    """What reads the tower, for messages: "text tower", "language model" or "detection heads"."""
     manner: ClassVar[str]
     """Ends a sentence that starts with the model's name, such as "answers in words"."""
     has_one_embedding: ClassVar[bool]
     """Whether it answers by comparing one embedding with a text tower's, so that there is a `Model.text` and
     a `Tower.pool`. Otherwise it reads every token, and `embedding` is a summary for drift and probes."""
     question: ClassVar[str | None]
-    """What it is asked, to have it name a picture. None where it takes no questions and says nothing."""
+    """The question that makes a generative VLM name a picture. It is None for other models."""
 
     @property
     def architecture(self) -> str:
         """For cache keys."""
 
     def depth(self, tower: Tower) -> int:
-        """Where it reads the tower. Later blocks have no effect."""
+        """The depth at which it reads the tower. Later blocks have no effect."""
 
     def consumed(self, tower: Tower, weights: Weights, tokens: Tokens) -> Tokens:
-        """The tokens at that depth as it is given them: those that it reads, after any final norm."""
+        """Given the tokens at that depth, return those that it reads, after any final norm."""
 
     def read(self, tower: Tower, weights: Weights, tokens: Tokens) -> list[dict[str, Tensor]]:
         """For each picture at that depth, its `embedding` and whatever else its answers need."""
 
     def probabilities(self, pictures: Pictures, names: Sequence[str], templates: Sequence[str]) -> Tensor:
-        """(pictures, names), on the CPU. A picture's largest is its answer."""
+        """(pictures, names), on the CPU. A picture's answer is its argmax."""
 
     def reads_like(self, other: Self, text: str) -> bool:
-        """Whether both make the same of `text`, but for half precision's rounding."""
+        """Whether both encode `text` alike, up to the rounding of half precision."""
 
 
 @dataclass(frozen=True, eq=False)
 class TextReadout:
-    """The pool's embedding is compared with a frozen text tower's."""
+    """A contrastive model compares the pooled image embedding with a frozen text tower's embeddings."""
 
     pipeline: ClassVar[str] = "zero-shot-image-classification"
     reader: ClassVar[str] = "text tower"
@@ -90,7 +92,7 @@ class TextReadout:
         return tokens.holding(tower.final_norm(weights, tokens.values))
 
     def read(self, tower: Tower, weights: Weights, tokens: Tokens) -> list[dict[str, Tensor]]:
-        # A batch's pooled vectors are few rows, whose last bits would depend on how many came together.
+        # On a CPU each picture is pooled alone, or its embedding's last bits would depend on the batch size.
         groups = tokens.split(1 if tokens.values.is_cpu else len(tokens))
         return [{"embedding": row} for group in groups for row in tower.pool(weights, group).embedding]
 
@@ -102,7 +104,7 @@ class TextReadout:
         return float(ours @ theirs) > 0.995
 
     def tokenize(self, names: Sequence[str], templates: Sequence[str]) -> Tensor:
-        """(names, templates, length). In lower case, which SigLIP was trained on."""
+        """(names, templates, length). The text is lower-cased, as it was when SigLIP was trained."""
         texts = [template.replace("{}", name).lower() for name in names for template in templates]
         return self.tokenizer(texts).reshape(len(names), len(templates), -1)
 
@@ -113,3 +115,62 @@ class TextReadout:
     def logits(self, embeddings: Tensor, text: Tensor) -> Tensor:
         """(pictures, labels), for a softmax. SigLIP's bias is the same for every label, and so left out."""
         return self.log_scale.exp().to(embeddings.device) * F.normalize(embeddings, dim=-1) @ text.T
+
+
+@dataclass(frozen=True, eq=False)
+class BoxReadout:
+    """A detector's heads give each patch a box and a score. They read LayerNorm(patch ⊙ class token)."""
+
+    pipeline: ClassVar[str] = "zero-shot-object-detection"
+    reader: ClassVar[str] = "detection heads"
+    manner: ClassVar[str] = "draws boxes"
+    has_one_embedding: ClassVar[bool] = False
+    question: ClassVar[str | None] = None
+
+    text: TextReadout
+    """Encodes the queries."""
+    native: Any
+    """The library's detector, of which only the heads are called."""
+    image_processor: Any
+
+    @property
+    def architecture(self) -> str:
+        return repr((self.text.architecture, self.native.layer_norm))
+
+    def depth(self, tower: Tower) -> int:
+        return tower.pool_depth
+
+    def consumed(self, tower: Tower, weights: Weights, tokens: Tokens) -> Tokens:
+        normed = tower.final_norm(weights, tokens.values)
+        return tokens.holding(self.native.layer_norm(normed[:, 1:] * normed[:, :1]))
+
+    def read(self, tower: Tower, weights: Weights, tokens: Tokens) -> list[dict[str, Tensor]]:
+        """The embedding is the mean of what the heads read."""
+        pictures = (self.consumed(tower, weights, picture).values for picture in tokens.split())
+        return [{"embedding": each.mean((0, 1)), "features": each} for each in pictures]
+
+    def probabilities(self, pictures: Pictures, names: Sequence[str], templates: Sequence[str]) -> Tensor:
+        """The score of each name's best box. They do not sum to 1."""
+        queries = pictures.text(self.text, names, templates)
+        best = pictures.each(
+            (names, templates), lambda features, _: self._logits(features, queries)[0].amax(0)
+        )
+        return best.sigmoid()
+
+    @torch.no_grad()
+    def boxes(
+        self, features: Tensor, size: tuple[int, int], queries: Tensor, least: float
+    ) -> dict[str, Tensor]:
+        """The `boxes` that score above `least` in a picture of that size, their `scores` and `labels`."""
+        outputs = SimpleNamespace(
+            logits=self._logits(features, queries), pred_boxes=self.native.box_predictor(features, features)
+        )
+        (found,) = self.image_processor.post_process_object_detection(outputs, least, [size[::-1]])
+        return dict(found)
+
+    def _logits(self, features: Tensor, queries: Tensor) -> Tensor:
+        logits: Tensor = self.native.class_predictor(features, queries.to(features.device)[None])[0]
+        return logits
+
+    def reads_like(self, other: Self, text: str) -> bool:
+        return self.text.reads_like(other.text, text)

@@ -10,7 +10,7 @@ from torch import Tensor
 from ovdu.models.devices import send
 
 BLANK_ABOVE = 128
-"""Most entries of a blank token are larger. A model's own large values lie in a few channels."""
+"""Most entries of an erased token exceed this. A model's own outliers lie in only a few channels."""
 
 
 @dataclass(frozen=True)

@@ -16,7 +16,6 @@ from transformers import (
 )
 
 from ovdu.errors import OvduError
-from ovdu.models.boxes import BoxReadout
 from ovdu.models.families import (
     GENERATIVE_FAMILIES,
     clip_in_transformers,
@@ -33,7 +32,7 @@ from ovdu.models.hub import (
 )
 from ovdu.models.library import Library, Order, describe, unsupported, without_text_tower
 from ovdu.models.parts import Weights
-from ovdu.models.readout import TextReadout
+from ovdu.models.readout import BoxReadout, TextReadout
 from ovdu.models.tokens import Tokens
 
 _DETECTORS = ("owlvit", "owlv2")

@@ -20,8 +20,8 @@ from ovdu.errors import OvduError
 from ovdu.evaluation.embedding import activations, overview
 from ovdu.methods.gate.abstention import Abstention, longest_token
 from ovdu.methods.gate.token_data import normalised
-from ovdu.models.boxes import BoxReadout
 from ovdu.models.model import Model
+from ovdu.models.readout import BoxReadout
 from ovdu.models.tokens import BLANK_ABOVE, Tokens
 from ovdu.models.tower import Block, Pool
 from ovdu.progress import track, warn

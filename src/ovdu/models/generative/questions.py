@@ -1,4 +1,4 @@
-"""What a gated picture is asked about. No held-out question is a tuning question, or in its language."""
+"""Questions for a generative VLM. The held-out ones are never tuned on, and nor is their French."""
 
 TUNING = (
     # Open

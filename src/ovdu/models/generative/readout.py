@@ -1,4 +1,4 @@
-"""A generative model's readout: a connector, and a language model that is shown its output."""
+"""The readout of a generative VLM: a connector, and a language model that reads its output."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -46,19 +46,19 @@ class LanguageReadout:
         return tokens.holding(tower.final_norm(weights, values) if self.tap.is_normed else values)
 
     def features(self, tower: Tower, weights: Weights, tokens: Tokens) -> Tensor:
-        """(tiles, tokens, language width): what stands for the tiles in a prompt."""
+        """(tiles, tokens, language width): the input embeddings of the tiles in a prompt."""
         features: Tensor = self.connector(self.consumed(tower, weights, tokens).values)
         return features
 
     def read(self, tower: Tower, weights: Weights, tokens: Tokens) -> list[dict[str, Tensor]]:
-        """The embedding is the mean of what the language model is shown."""
+        """The embedding is the mean of the features that the language model reads."""
         pictures = (self.features(tower, weights, picture) for picture in tokens.split())
         return [{"embedding": each.mean((0, 1)), "features": each} for each in pictures]
 
     def logits(
         self, features: Tensor, size: Size | None, names: Sequence[str], templates: Sequence[str]
     ) -> Tensor:
-        """Of each name: the log-likelihood of an answer that holds it, as a mean over the templates."""
+        """For each name, the log-likelihood of an answer that holds it, averaged over the templates."""
         question = self.prompter.asking(NAMING_QUESTION, size)
         answers = [template.replace("{}", name) for template in templates for name in names]
         exchanges = [
