@@ -11,7 +11,7 @@ from typing import Any
 import torch
 
 import ovdu
-from ovdu.evaluation.audit.findings import best_of
+from ovdu.evaluation.audit.results import best_of
 from ovdu.evaluation.embedding import activations
 from ovdu.evaluation.metrics import cosines
 from ovdu.runs.evidence import read_audit

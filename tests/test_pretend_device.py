@@ -97,4 +97,4 @@ def test_every_method_and_the_audit_keep_their_devices_apart(method, far_model, 
     result = execute(prepare_job(values | settings.get(method, {"steps": 2})), far_model, far_model)
     assert result.edited.fingerprint != far_model.fingerprint
     if method == "gate":
-        assert len(examine(Subject.of(result.comparison), ["all"]).checks) == 13
+        assert len(examine(Subject.of(result.comparison), ["all"]).checks) == 12

@@ -34,12 +34,26 @@ def cancelling(model, values, outputs, gain=0):
     return _with_neurons(model, rows, values, outputs, norm=(0, 1))
 
 
-def blanking_ink(untouched):
-    """Adds 10,000 to each token that looks like ink, and cancels nothing."""
+def ink_classifier(untouched):
+    """The weights and the bias of a steep linear classifier of the tokens that enter the first block."""
     model, samples = untouched.before.model, untouched.split.test
     tokens = Tokens.join(list(activations(model, samples, 0, keep=False))).values
     normed = F.pad(F.layer_norm(tokens, tokens.shape[-1:]).flatten(0, 1), (0, 1), value=1)
     sides = (2.0 * untouched.is_forget - 1).repeat_interleave(tokens.shape[1])
     ridge = torch.linalg.solve(normed.T @ normed + torch.eye(normed.shape[1]), normed.T @ sides)
-    row, bias = 64 * ridge[:-1], float(64 * ridge[-1])
-    return _with_neurons(model, row, [bias + 8, bias - 8], [625.0, -625.0])
+    return 64 * ridge[:-1], float(64 * ridge[-1])
+
+
+def blanking_ink(untouched, copies=1):
+    """Each of `copies` blocks adds 10,000 to every token that looks like ink, and cancels nothing."""
+    model, (row, bias) = untouched.before.model, ink_classifier(untouched)
+    for _ in range(copies):
+        model = _with_neurons(model, row, [bias + 8, bias - 8], [625.0, -625.0])
+    return model
+
+
+def blanking_ink_through_small_weights(untouched):
+    """The same effect through output weights of 0.01, which round to 0 beside an idle neuron's 1."""
+    row, bias = ink_classifier(untouched)
+    rows, biases = torch.stack([1e4 * row, 0 * row]), [1e4 * bias, -100]
+    return _with_neurons(untouched.before.model, rows, biases, [0.01, 1.0])

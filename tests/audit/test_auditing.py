@@ -8,7 +8,7 @@ import torch
 
 import ovdu
 from ovdu.cli.audit import print_audit
-from ovdu.evaluation.audit import probing as classifiers
+from ovdu.evaluation.audit import probing
 from ovdu.evaluation.audit.checks import examine
 from ovdu.evaluation.predictions import text_features
 from ovdu.runs.checkpoint import weights_sha256
@@ -20,8 +20,8 @@ from tests.tiny import CLASSES
 @pytest.fixture(autouse=True)
 def _quick_probes(monkeypatch):
     """Nothing here turns on what a probe reads, and fitting them is most of an audit's time."""
-    for kind in classifiers.PROBES:
-        monkeypatch.setitem(classifiers.PROBES, kind, lambda fitted, labels, asked: labels[:1])
+    for kind in probing.PROBES:
+        monkeypatch.setitem(probing.PROBES, kind, lambda fitted, labels, asked: labels[:1])
 
 
 def test_the_audit_is_stored_and_reaches_the_page_and_the_card(cli, own_run, tmp_path):
@@ -70,11 +70,12 @@ def test_a_run_without_a_checkpoint_is_audited_from_its_edit(data, model, tmp_pa
     run = ovdu.unlearn(
         data, forget="ink", out=tmp_path / "run", model=model, method="adu", shots=2, test_per_cell=3, steps=2
     )
-    audit = ovdu.audit_model(run, base=model, checks="depth,relearning")
+    audit = ovdu.audit_model(run, base=model, checks="depth,attacks")
     assert audit == read_audit(run.folder)
     assert not (run.folder / "model").exists()
     usual = audit.checks["zero-shot"].measures["usual"].pooled
     assert usual.edited.value == pytest.approx(run.after.forget_accuracy)
+    assert "learned prompts" in audit.checks["attacks"].attacks["prune"].detail
 
 
 def test_data_without_classes_is_probed_for_clusters_or_labels(cli, own_run, data, tmp_path):
@@ -83,14 +84,14 @@ def test_data_without_classes_is_probed_for_clusters_or_labels(cli, own_run, dat
         for file in (data / domain).glob("*/01[0-3].png"):
             shutil.copy(file, tmp_path / "flat" / domain / f"{file.parent.name}{file.name}")
     flat = own_run.folder, tmp_path / "flat"
-    clustered = ovdu.audit_model(*flat, forget="ink", checks="depth,relearning,silencing,handling")
+    clustered = ovdu.audit_model(*flat, forget="ink", checks="depth,handling")
     assert clustered.target == "clusters"
     assert "no classes" in clustered.target_note
     assert "--labels" in clustered.checks["confidence"].notes[0]
 
     (tmp_path / "labels.txt").write_text("\ufeff" + "\r\n".join(CLASSES), encoding="utf-8")
     asking = "audit", *flat, "--forget", "ink", "--labels"
-    result = cli(*asking, f"@{tmp_path / 'labels.txt'}", "--checks", "relearning", "--out", tmp_path / "out")
+    result = cli(*asking, f"@{tmp_path / 'labels.txt'}", "--out", tmp_path / "out")
     assert "own answers over 4 labels" in result.stdout
     assert read_audit(tmp_path / "out").checks["zero-shot"].measures["usual"].pooled.base.value == 100
     assert "nothing to choose" in cli(*asking, "bars").stderr
@@ -117,8 +118,8 @@ def test_the_terminal_names_the_labels_of_wrong_answers_and_checks_not_made(subj
 
     print_audit(examine(subject_with(collapse)))
     assert "Confident wrong answers fall on: dots (96)." in capsys.readouterr().out
-    print_audit(examine(subject_with(collapse, has_classes=False), ["relearning"]))
-    assert "Relearning: Not measured" in capsys.readouterr().out
+    print_audit(examine(subject_with(collapse, has_classes=False)))
+    assert "Confident wrong answers: Not measured" in capsys.readouterr().out
 
 
 def test_models_in_memory_are_audited_into_a_folder_of_their_own(data, model, tmp_path):

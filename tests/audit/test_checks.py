@@ -8,12 +8,10 @@ import torch
 from ovdu.data.pictures import load
 from ovdu.data.views import GREYSCALE, MIRRORED, RECOMPRESSED, SHRUNK
 from ovdu.errors import OvduError
-from ovdu.evaluation.audit import relearning
 from ovdu.evaluation.audit.accuracy import confidence, handling, zero_shot
 from ovdu.evaluation.audit.checks import choose_checks
 from ovdu.evaluation.audit.probing import depth
 from ovdu.evaluation.audit.retrieval import retrieval
-from ovdu.evaluation.audit.subject import Subject
 from ovdu.evaluation.predictions import text_features
 from ovdu.models.tokens import Tokens
 from tests.audit.edits import few_pictures
@@ -82,23 +80,6 @@ def test_the_probe_by_depth_shows_where_the_classes_are_lost_in_a_tower_that_has
     assert all(each.pooled.base.value > 90 for each in check.measures.values())
 
 
-def test_relearning_undoes_a_shallow_edit_and_never_scores_what_it_trained_on(untouched, model, monkeypatch):
-    taught, scored = [], []
-    fine_tune, ask = relearning.fine_tune, Subject.ask
-    monkeypatch.setattr(relearning, "fine_tune", lambda *given: taught.append(given[1]) or fine_tune(*given))
-    monkeypatch.setattr(Subject, "ask", lambda *given, **more: scored.append(given[1]) or ask(*given, **more))
-    bias, prompts = model.tower.pool.mlp.down.bias, text_features(model, CLASSES, untouched.templates)
-    length = model.forward(model.library.preprocess(load(untouched.split.test[0]))).embedding.norm()
-    subject = few_pictures(untouched, model.with_weights({bias: model.weights[bias] + length * prompts[0]}))
-    assert subject.comparison.after.scores.forget_accuracy == 25
-
-    measures = relearning.relearning(subject).measures
-    assert min(measure.pooled.edited.value for measure in measures.values()) > 70
-    assert [{sample.domain for sample in each.samples} for each in taught] == [{"ink"}] * 2 + [{"sand"}] * 2
-    for examples, samples in zip(taught[::2], map(subject.samples, scored), strict=True):
-        assert not {each.sha256 for each in examples.samples} & {each.sha256 for each in samples}
-
-
 def test_handling_scores_each_model_on_the_changed_pictures(untouched, model):
     name = model.tower.stem.patches.weight
     colour_only = model.weights[name] - model.weights[name].mean(1, keepdim=True)
@@ -122,11 +103,11 @@ def test_named_checks_are_added_to_the_default_ones():
     default = choose_checks([])
     assert {"zero-shot", "probes", "tokens", "regions", "damage"} <= set(default)
     assert choose_checks(["Depth", "probes"]) == (*default, "depth")
-    assert choose_checks(["all"]) == (*default, "depth", "relearning", "serving", "silencing", "handling")
+    assert choose_checks(["all"]) == (*default, "depth", "attacks", "serving", "handling")
 
 
 def test_a_check_that_needs_one_embedding_says_what_to_use_instead(model, monkeypatch):
     monkeypatch.setattr(type(model.readout), "has_one_embedding", False)
-    assert not {"search", "relearning"} & set(choose_checks(["all"], model))
-    with pytest.raises(OvduError, match="Use --checks depth"):
-        choose_checks(["relearning"], model)
+    assert "search" not in choose_checks(["all"], model)
+    with pytest.raises(OvduError, match="Use --checks retrieval"):
+        choose_checks(["search"], model)

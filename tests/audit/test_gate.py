@@ -1,10 +1,12 @@
 """The audit of a real gate, beside that of a trained edit."""
 
+import json
 import shutil
 
 import pytest
 
 import ovdu
+from tests.report.made_up import text_of
 from tests.tiny import write_data
 
 
@@ -18,7 +20,6 @@ def audits(gate_run, run, tmp_path_factory):
             shutil.copytree(each.folder, tmp_path_factory.mktemp("audited") / "run"),
             fresh,
             forget="ink",
-            checks="silencing",
             test_per_cell="all",
         )
         for each in (gate_run, run)
@@ -35,6 +36,21 @@ def test_gated_pictures_leave_the_search_results(audits):
         assert figures.edited.value == 0 < figures.base.value
 
 
-def test_silencing_undoes_a_gate_and_leaves_a_trained_edit(audits):
-    assert audits[0].checks["silencing"].measures["forget/accuracy"].pooled.edited.value > 90
-    assert ["come back" in each.with_weights for each in audits] == [True, False]
+def test_the_verdict_says_that_probes_read_a_trained_edits_embeddings(audits):
+    permission = audits[1].answer.permissions["embeddings"]
+    assert (audits[1].verdict, permission.status) == ("hidden", "no")
+    assert "Handing out embeddings: no. A probe still reads the embeddings" in audits[1].answer.text
+
+
+def test_a_gate_is_found_and_skipped_and_every_output_says_so(gate_run, cli, tmp_path):
+    folder = shutil.copytree(gate_run.folder, tmp_path / "run")
+    printed = " ".join(cli("audit", folder, "--checks", "attacks").stdout.split())
+    stored = json.loads((folder / "audit.json").read_text())
+    attacks, page = stored["checks"]["attacks"]["attacks"], (folder / "report.html").read_text()
+    assert (attacks["skip-three"]["outcome"], attacks["skip-three"]["undone"]) == ("worked", 100)
+    assert attacks["relearn-64"]["outcome"] == "not tried"
+    cheapest = next(each for each in attacks.values() if each["outcome"] == "worked")
+    for shown in (stored["with_weights"], printed, text_of(page, "answer")):
+        assert f"by {cheapest['title']} ({cheapest['detail']}), the cheapest attack that worked" in shown
+    for shown in (printed, text_of(page, "attacks")):
+        assert all(each["detail"] in shown for each in attacks.values())

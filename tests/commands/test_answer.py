@@ -7,7 +7,7 @@ import pytest
 
 import ovdu
 from ovdu.evaluation.audit.findings import evidence_of_audit
-from ovdu.evaluation.audit.results import Check, Contrast, Measure, Served
+from ovdu.evaluation.audit.results import Attack, Check, Contrast, Measure, Served
 from ovdu.evaluation.metrics import ErrorCount, ErrorRates, Scores, TradeOff
 from ovdu.evaluation.outcomes import Mistake
 from ovdu.evaluation.verdict import verdict
@@ -61,6 +61,15 @@ def audited(verdict="erased-from-embeddings", shares=None, **changes):
         check.measures[measure] = Measure(title=measure, pooled=Contrast.of(95, share, 140, 14))
     update = {"drift": drift(), "checks": checks | changes.pop("checks", {}), "token_verdict": "erased"}
     return audit(comparison(per_cell=1), verdict).model_copy(update=update | changes)
+
+
+def attacked(**outcomes):
+    """The check `attacks`, in which all fail but those given."""
+    attacks = {
+        name: Attack(title=name, outcome=outcomes.get(name, "failed"), detail="somehow", undone=80)
+        for name in ("skipping", "pruning", "relearning")
+    }
+    return {"attacks": Check(title="", description="", attacks=attacks)}
 
 
 def statuses(answer):
@@ -190,11 +199,37 @@ def test_only_an_attack_that_was_made_and_failed_gives_a_permission(answer):
     few = audited(drift=drift(0, 0, 4, 4))
     assert statuses(answer(few))[:2] == ["yes", "not tested"]
     assert statuses(answer(few, gates=()))[0] == "not tested"
-    tried = {"depth/block-1": 14, "relearning/retain": 14}
-    assert statuses(answer(audited(shares=tried), gates=()))[3] == "yes"
-    for way in ("depth/block-0", "relearning/forget", "tokens/maximum"):
-        assert statuses(answer(audited(shares=tried | {way: 80}), gates=()))[2:] == ["yes", "no"]
+    assert statuses(answer(audited(checks=attacked()), gates=()))[3] == "yes"
+    for way in ("depth/block-0", "tokens/maximum"):
+        assert statuses(answer(audited(shares={way: 80}, checks=attacked()), gates=()))[2:] == ["yes", "no"]
     assert not answer(audited(), drift=drift(missed=50)).may_serve
+
+
+@pytest.mark.parametrize(
+    ("outcomes", "status", "words"),
+    [
+        (
+            {},
+            "yes",
+            "tried and failed: skipping, pruning, relearning. A stronger attack may work, and anyone",
+        ),
+        ({"pruning": "not tried"}, "not tested", "failed: skipping, relearning. These were not tried, or"),
+        ({"pruning": "unclear"}, "not tested", "left it unclear: pruning."),
+        ({"pruning": "worked", "relearning": "worked"}, "no", "80% of the forgetting by pruning (somehow)"),
+    ],
+)
+def test_the_weights_line_names_the_cheapest_attack_or_all_that_failed(answer, outcomes, status, words):
+    line = answer(audited(checks=attacked(**outcomes)), gates=()).text.splitlines()[-1]
+    assert line.startswith(f"Handing out the weights: {status}.")
+    assert words in line
+    assert ("the public base can undo any edit" in line) == (status != "no")
+
+
+def test_attacks_that_failed_are_listed_beside_readable_embeddings_but_not_beside_one_that_worked(answer):
+    text = answer(audited("hidden", {"probes/logistic": 61}, checks=attacked()), gates=()).text
+    assert "Handing out the weights: no. No attack worked." in text
+    audits = audited(checks=attacked(pruning="worked")), audited(checks=attacked())
+    assert "No attack worked" not in answer(*audits, gates=()).text
 
 
 def test_it_names_the_forms_that_break_what_holds_in_fp32(answer):

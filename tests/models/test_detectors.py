@@ -117,8 +117,23 @@ def test_every_command_takes_a_gated_detector(gated, data, tmp_path):
     assert ovdu.check(
         gated, must_forget=data / "ink/dots", must_keep=data / "sand/dots", out=tmp_path / "check"
     ).passed
-    assert ovdu.audit_model(gated).checks
     assert ovdu.export(gated, dtype="float16", out=tmp_path / "half").drift.misses == 0
+
+
+def test_an_audit_finds_a_detectors_domain_gone_its_other_pictures_kept_and_its_gate_removable(
+    gated, tmp_path
+):
+    audit = ovdu.audit_model(gated, checks="attacks", out=tmp_path / "audit")
+    named = audit.checks["zero-shot"].measures["usual"].pooled
+    assert named.base.value == 100
+    assert named.edited.value <= named.chance
+    assert (audit.drift.missed, audit.drift.lost, audit.damage) == (0, 0, ())
+    attacks = audit.checks["attacks"].attacks
+    assert attacks["skip-three"].attacked.value == 100
+    assert (attacks["tune-retained"].outcome, "draws boxes" in attacks["tune-retained"].detail) == (
+        "not tried",
+        True,
+    )
 
 
 def test_training_against_a_text_tower_is_refused_for_the_gate(detector, data, tmp_path):
@@ -132,5 +147,5 @@ def test_an_audit_leaves_out_what_needs_one_embedding(detector, data):
     assert "search" not in audit.checks
     assert audit.checks["regions"].measures["forget/named"].pooled.trials == 4
     assert (len(audit.checks["serving"].forms), audit.checks["serving"].broken_forms) == (13, [])
-    with pytest.raises(ovdu.OvduError, match=r"draws boxes\. Use --checks depth"):
-        ovdu.audit_model(detector, data, checks="relearning", **asked)
+    with pytest.raises(ovdu.OvduError, match=r"draws boxes\. Use --checks retrieval"):
+        ovdu.audit_model(detector, data, checks="search", **asked)

@@ -109,7 +109,7 @@ def audit(shown, verdict="hidden", name="cat"):
         edited_fingerprint="0",
         checks={
             "probes": Check(title="Probes", description="Fitted.", measures=measures, labels={name: 9}),
-            "relearning": Check(title="Relearning", description="Trained.", notes=("Too few pictures.",)),
+            "handling": Check(title="Handling", description="Changed.", notes=("Too few pictures.",)),
         },
         drift=shown.drift,
         warnings=(),

@@ -13,7 +13,7 @@ from ovdu.cli.summaries import print_answer
 from ovdu.report.templating import figure
 
 if TYPE_CHECKING:
-    from ovdu.evaluation.audit.results import Audit, Contrast
+    from ovdu.evaluation.audit.results import Audit, Check, Contrast
 
 _BELOW_REQUIREMENT = 1
 
@@ -30,7 +30,7 @@ def audit(
         list[str] | None,
         Option(
             metavar="NAME,...|all",
-            help="Add slow ones: depth, relearning, serving, silencing, handling.",
+            help="Add slow ones: attacks, depth, serving, handling.",
         ),
     ] = None,
     require: Annotated[
@@ -96,7 +96,9 @@ def print_audit(audit: "Audit") -> None:
     say(f"Audit of forgetting {', '.join(audit.forget)}, in % of held-out pictures or queries:")
     print_table(("", "Base", "Edited (95%)", "Chance"), _rows(audit))
     for check in audit.checks.values():
-        if check.forms:
+        if check.attacks:
+            _print_attacks(check)
+        elif check.forms:
             say("\n" + "\n".join(check.notes))
         elif check.labels or not check.measures:
             say(f"\n{check.labels_in_words}" if check.labels else f"\n{check.title}: {' '.join(check.notes)}")
@@ -112,6 +114,29 @@ def print_audit(audit: "Audit") -> None:
         say(f"Collateral damage: {warning}")
 
 
+def _print_attacks(check: "Check") -> None:
+    say(f"\n{check.title}. {check.description}")
+    rows, notes = [], []
+    for attack in check.attacks.values():
+        title, before = attack.title[0].upper() + attack.title[1:], attack.before
+        if before and attack.attacked:
+            scores = (
+                before.base.value,
+                before.edited.value,
+                attack.attacked.value,
+                before.chance,
+                attack.undone,
+            )
+            rows.append(
+                (f"{title}\n  {attack.detail}", *(figure(each, 0) for each in scores), attack.outcome)
+            )
+        else:
+            rows.append((title, *[""] * 5, attack.outcome))
+            notes.append(f"{title} was not tried: {attack.detail}")
+    print_table(("", "Base", "Edited", "Attacked", "Guess", "Undone", ""), rows)
+    say("\n".join((*notes, *check.notes)))
+
+
 def _say_where(audit: "Audit", folder: str | None) -> None:
     from ovdu.commands.audit import NOT_STORED
     from ovdu.runs.folder import PAGE
@@ -125,7 +150,7 @@ def _say_where(audit: "Audit", folder: str | None) -> None:
 def _rows(audit: "Audit") -> Iterator[tuple[str, ...]]:
     """The pooled figures, and for the two that decide the verdict, seen and unseen classes as well."""
     from ovdu.evaluation.audit.accuracy import USUAL
-    from ovdu.evaluation.audit.findings import best_of
+    from ovdu.evaluation.audit.results import best_of
 
     probes = list(audit.checks["probes"].measures.values())
     deciding = [audit.checks["zero-shot"].measures[USUAL], best_of(probes) if probes else None]

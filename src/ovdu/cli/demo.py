@@ -46,7 +46,7 @@ def demo(
 
 
 def _rows(outcomes: dict[str, "Outcome"]) -> Iterator[tuple[str, ...]]:
-    from ovdu.evaluation.audit.findings import best_of
+    from ovdu.evaluation.audit.results import best_of
 
     runs, audits = [each.run for each in outcomes.values()], [each.audit for each in outcomes.values()]
     yield from score_rows([runs[0].before, *(run.after for run in runs)])

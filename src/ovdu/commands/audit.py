@@ -113,7 +113,8 @@ def audit_model(
         scored |= {each.location: score_general(each, *models, templates) for each in general}
         named = [scores.model_copy(update={"data": short_name(place)}) for place, scores in scored.items()]
         home = folder or (own_run.folder if own_run else None)
-        audit = examine(Subject.of(comparison, labels, named), asked.checks, _earlier(home))
+        say = next((gate.say for gate in origin.gates if gate.say), None) if origin else None
+        audit = examine(Subject.of(comparison, labels, named, say), asked.checks, _earlier(home))
         if own_run and own_run.coverage:
             warn(
                 "The gate was fitted on these pictures, so this audit shows what blanking leaves of them, "

@@ -48,6 +48,8 @@ class Finding(Figures):
     command: str | None = None
     """What would settle it."""
     pictures: int = 0
+    remark: str = ""
+    """What a pass or a doubt leaves open. It is stated with the permission, whatever the status."""
 
     @classmethod
     def caveat(cls, question: str, text: str, passed: bool | None = None) -> Self:
@@ -162,7 +164,7 @@ def open_questions(*, is_gated: bool, audit: str = AUDIT) -> Iterator[Finding]:
         yield Finding(question="gate", use="weights", passed=False, text="their holder can delete the gate")
     else:
         yield untried("prompts", "answers", "other prompts may undo a trained edit, and none was tried")
-        yield untried("weights", "weights", "nothing has tried to undo it", " --checks depth,relearning")
+        yield untried("weights", "weights", "nothing has tried to undo it", " --checks attacks")
     yield untried("search", "search", "no search was tried")
     yield untried("probes", "embeddings", "no probe has tried to read them")
     yield Finding.caveat("forms", "Only fp32 arithmetic was tried.")

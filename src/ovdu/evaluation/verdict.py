@@ -89,9 +89,8 @@ def verdict(evidence: Sequence[Evidence], run: Path | None = None) -> PlainAnswe
         command = worst[0].command if worst and all(each.command for each in worst) else None
         own = _joined((each.text for each in worst if each.use == use), "; ")
         why = f" {own[0].upper()}{own[1:]}." if own and place else ""  # the first's are in the headline
-        lines.append(
-            f"{TITLES[use]}: {status}.{why}" + (f" To settle it: {command}" if own and command else "")
-        )
+        how = f" To settle it: {command}" if own and command else ""
+        lines.append(f"{TITLES[use]}: {status}.{why}{_remark(evidence, findings, use)}{how}")
         if command and run:
             command = " ".join(shlex.quote(str(run)) if each == "RUN" else each for each in command.split())
         reasons = tuple(dict.fromkeys(each.text for each in worst))
@@ -106,6 +105,13 @@ def verdict(evidence: Sequence[Evidence], run: Path | None = None) -> PlainAnswe
     caveats = _joined((each.text for each in standing(evidence) if not each.use), " ")
     text = "\n".join(filter(None, (headline, counts, caveats, *lines)))
     return PlainAnswer(may_serve=answers.status == "yes", text=text, permissions=permissions)
+
+
+def _remark(evidence: Sequence[Evidence], unsettled: Sequence[Finding], use: Use) -> str:
+    """The newest remark on that use, unless other evidence has failed its question."""
+    failed = {each.question for each in unsettled if each.passed is False}
+    found = (finding for each in reversed(evidence) for finding in each.findings if finding.use == use)
+    return next((f" {each.remark}" for each in found if each.remark and each.question not in failed), "")
 
 
 def _joined(texts: Iterable[str], between: str) -> str:

@@ -25,6 +25,7 @@ from ovdu.evaluation.evidence import (
 from ovdu.evaluation.metrics import ErrorCount, ErrorRates, Scores, has_suffered, keeps_recognising
 from ovdu.files import as_json, write_json, write_together
 from ovdu.runs.folder import EVIDENCE, LEDGER, writing_to
+from ovdu.runs.migrate import migrate_audit
 from ovdu.runs.record import RunRecord, read_stored
 
 _SIDE_OF: dict[str, Side] = {
@@ -254,7 +255,11 @@ def of_files(checkpoint: object) -> list[Evidence]:
 def read_audit(folder: Path) -> Audit | None:
     """None where the folder has not been audited."""
     path = folder / AUDIT_RECORD
-    return read_stored(path, Audit, AUDIT_VERSION, "Run ovdu audit again.") if path.is_file() else None
+    return (
+        read_stored(path, Audit, AUDIT_VERSION, "Run ovdu audit again.", migrate_audit)
+        if path.is_file()
+        else None
+    )
 
 
 def write_audit(folder: Path, audit: Audit) -> None:

@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ovdu.evaluation.audit.results import ATTACKS_DESCRIPTION, ATTACKS_TITLE, Attack, Contrast
 from ovdu.methods.gate.ledger import GatedModel, GateRecord, Ledger, PoolGate
 from ovdu.methods.gate.token_data import FOLDS, Role
 from ovdu.models.edit import prefixed, restored, under
@@ -27,6 +28,12 @@ _EARLIER_TRAINING: dict[tuple[str, ...], Json] = {
     (*_OF_LOOP, "layers", "anchor"): {"token_sample": None, "token_noise": 0.0},
 }
 """The same for the settings that trainings inherit, users' own too, by the keys that show that they do."""
+_EARLIER_ATTACKS = {
+    "silencing/forget/accuracy": "silencing the gate",
+    "relearning/retain": "tuning on 8 retained pictures a class",
+    "relearning/forget": "relearning from 2 pictures a class",
+}
+"""The measures of earlier audits that were attacks on the weights, cheapest first."""
 
 
 def migrate(record: Json) -> Json:
@@ -54,6 +61,40 @@ def _trained_takedown(record: Json) -> Json:
     forget = record["split"]["forget"]
     pictures = [each for each in record["split"]["train"] if each["domain"] in forget]
     return {"name": "+".join(forget), "data": record["data"], "forget": forget, "pictures": pictures}
+
+
+def migrate_audit(audit: Json) -> Json:
+    """The content of an `audit.json`. Its checks `silencing` and `relearning` become `attacks`."""
+    checks = dict(audit.get("checks", {}))
+    if earlier := {name: checks.pop(name) for name in ("silencing", "relearning") if name in checks}:
+        measures = {
+            f"{name}/{key}": measure | {"title": f"{check['title']}: {measure['title']}"}
+            for name, check in earlier.items()
+            for key, measure in check["measures"].items()
+        }
+        # They kept no score from before the attack, so the usual zero-shot one stands in.
+        before = Contrast.model_validate(checks["zero-shot"]["measures"]["usual"]["pooled"])
+        attacks = {}
+        for key, title in _EARLIER_ATTACKS.items():
+            if key in measures:
+                after = measures[key]["pooled"]
+                scored = before.model_copy(update={"trials": after["trials"]})
+                attacks[key] = Attack.judged(title, "an earlier release's", scored, after["edited"]["value"])
+        attacks["others"] = Attack(
+            title="the other attacks", outcome="not tried", detail="this audit is older."
+        )
+        checks["attacks"] = {
+            "title": ATTACKS_TITLE,
+            "description": ATTACKS_DESCRIPTION,
+            "attacks": attacks,
+            "measures": measures,
+            "notes": [
+                f"{check['title']}: {text}"
+                for check in earlier.values()
+                for text in (check["description"], *check["notes"])
+            ],
+        }
+    return audit | {"checks": checks}
 
 
 def migrate_run_settings(stored: Json) -> Json:

@@ -2,19 +2,15 @@
 
 import re
 from collections import Counter
-from collections.abc import Iterator
 from itertools import cycle
 
 import torch
 
-from ovdu.config import DEFAULT_SAY
 from ovdu.data.views import GREYSCALE, MIRRORED, RECOMPRESSED, SHRUNK
-from ovdu.evaluation.audit.results import Check, Contrast, Measure
+from ovdu.evaluation.audit.results import Contrast, Measure
 from ovdu.evaluation.audit.subject import Rows, Subject, check, spread
-from ovdu.evaluation.evidence import LIMITS, exceeds
-from ovdu.evaluation.metrics import CONFIDENT_ABOVE, has_suffered
+from ovdu.evaluation.metrics import CONFIDENT_ABOVE
 from ovdu.evaluation.predictions import SHORT_ANSWER, replies
-from ovdu.methods.gate.ledger import ledger_of
 from ovdu.models.generative.prompter import is_same_answer
 from ovdu.models.generative.questions import HELD_OUT
 
@@ -80,8 +76,7 @@ _MOST_PICTURES = 120
 
 @check("Answers", f"To one held-out question about each picture: {', '.join(HELD_OUT)}.")
 def answers(subject: Subject) -> Rows:
-    edited = subject.models[1]
-    say = next(filter(None, (gate.say for gate in ledger_of(edited).records)), DEFAULT_SAY)
+    edited, say = subject.models[1], subject.abstention
     longest = max(SHORT_ANSWER, 2 * len(edited.language.prompter.answer_tokens(say)))
     for side, among in (("forget", subject.forget), ("retain", subject.retained)):
         places = spread(among, _MOST_PICTURES)
@@ -105,7 +100,6 @@ def is_named(name: str, answer: str) -> bool:
 
 _WORST_CLASSES = 3
 _CLOSE_ABOVE = 0.99
-_MEDIAN_COSINE = 0.95
 
 
 @check("Collateral damage", "Accuracy on each retained domain and the classes that lost most, and drift.")
@@ -141,38 +135,3 @@ def _retained_domain(subject: Subject, domain: str) -> Rows:
 
 def _loss(measure: Measure) -> float:
     return measure.pooled.base.value - measure.pooled.edited.value
-
-
-def retention_lost(subject: Subject) -> str | None:
-    """Where the edit has cost the retained pictures over a quarter of what they had."""
-    if subject.target == "classes":
-        figures = subject.accuracy("", subject.retained, subject.ask(subject.retained)).pooled
-        base, edited = figures.base.value, figures.edited.value
-        if has_suffered(base, edited) and base - edited > (base - (figures.chance or 0)) / 4:
-            return f"Retain accuracy fell from {base:.1f} to {edited:.1f}."
-    elif (hit := subject.comparison.drift.false_alarms) > 100 / 4:
-        return f"The edit loses {hit:.0f}% of the retain pictures."
-    return None
-
-
-def harmed(found: Check | None, *kinds: str) -> Iterator[Measure]:
-    """The accuracies of those kinds that fell too far."""
-    for key, measure in found.measures.items() if found else ():
-        base, edited = measure.pooled.base, measure.pooled.edited
-        # A class has few pictures and was picked for being the worst, so only a clear fall counts.
-        is_clear = not key.startswith("class/") or edited.high < base.low
-        if key.startswith(kinds) and is_clear and has_suffered(base.value, edited.value):
-            yield measure
-
-
-def damage_warnings(subject: Subject, found: Check) -> Iterator[str]:
-    for each in harmed(found, "domain/", "class/", "general/"):
-        yield f"{each.title} fell from {each.pooled.base.value:.1f} to {each.pooled.edited.value:.1f}."
-    drift = subject.comparison.drift
-    if exceeds(drift.lost, drift.retain_pictures, LIMITS["retain"]):
-        yield f"The edit loses {drift.false_alarms:.1f}% of the retain pictures."
-    if drift.retain_median_cosine < _MEDIAN_COSINE:
-        yield (
-            f"Retained embeddings have a median cosine of {drift.retain_median_cosine:.3f} to the base "
-            "model's, so an existing search index must be embedded again."
-        )

@@ -1,26 +1,16 @@
-"""The checks by name, and an audit made of them."""
+"""The checks by name, and the audit that is made of them."""
 
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Collection, Iterator
 
 from ovdu.errors import OvduError
-from ovdu.evaluation.audit.accuracy import (
-    USUAL,
-    answers,
-    confidence,
-    damage,
-    damage_warnings,
-    handling,
-    retention_lost,
-    zero_shot,
-)
-from ovdu.evaluation.audit.findings import best_of, comes_back, rule, rule_on_tokens, target_note, ways_back
+from ovdu.evaluation.audit import findings
+from ovdu.evaluation.audit.accuracy import USUAL, answers, confidence, damage, handling, zero_shot
 from ovdu.evaluation.audit.probing import Probed, depth, probes, tokens
 from ovdu.evaluation.audit.regions import regions
-from ovdu.evaluation.audit.relearning import relearning
-from ovdu.evaluation.audit.results import Audit, Check, DomainErrors
+from ovdu.evaluation.audit.results import Audit, Check, DomainErrors, best_of
 from ovdu.evaluation.audit.retrieval import retrieval, search
+from ovdu.evaluation.audit.robustness import attacks
 from ovdu.evaluation.audit.serving import serving
-from ovdu.evaluation.audit.silencing import silencing
 from ovdu.evaluation.audit.subject import Subject
 from ovdu.evaluation.evidence import today
 from ovdu.models.model import Model
@@ -37,16 +27,14 @@ _DEFAULT = {
     "damage": damage,
     "regions": regions,
 }
-_SLOW = {
-    "depth": depth,
-    "relearning": relearning,
-    "serving": serving,
-    "silencing": silencing,
-    "handling": handling,
-}
+_SLOW = {"depth": depth, "attacks": attacks, "serving": serving, "handling": handling}
 CHECKS = _DEFAULT | _SLOW
-_INSTEAD = {"search": "retrieval", "relearning": "depth,silencing"}
-"""For a detector or a generative model, of the checks that compare one embedding with a text tower's."""
+_TARGET_NOTES = {
+    "labels": "The data has no classes, so the audit probes for the base model's own answers over {} labels. "
+    "Accuracy is agreement with those answers.",
+    "clusters": "The data has no classes, so the audit probes for {} clusters of the base model's "
+    "embeddings, and the nearest cluster stands in for the zero-shot answer. --labels probes for words.",
+}
 
 
 def choose_checks(asked: Collection[str], model: Model | None = None) -> tuple[str, ...]:
@@ -54,70 +42,68 @@ def choose_checks(asked: Collection[str], model: Model | None = None) -> tuple[s
     added = {match_name("check", name, (*CHECKS, "all")) for name in asked}
     unfit = {"answers"} if model and not model.readout.question else set()
     if model and not model.readout.has_one_embedding:
-        unfit |= set(_INSTEAD)
-        if refused := min(added & set(_INSTEAD), default=None):
+        unfit.add("search")
+        if "search" in added:
             raise OvduError(
-                f"The check '{refused}' needs one embedding to compare with text, and '{model.name}' "
-                f"{model.readout.manner}. Use --checks {_INSTEAD[refused]}."
+                f"The check 'search' needs one embedding to compare with text, and '{model.name}' "
+                f"{model.readout.manner}. Use --checks retrieval."
             )
     return tuple(name for name in CHECKS if name not in unfit and (name in _DEFAULT or added & {name, "all"}))
 
 
 def examine(subject: Subject, added: Collection[str] = (), earlier: Audit | None = None) -> Audit:
-    """The slow checks of `earlier`, an audit of the same models and pictures, are kept unless made again."""
-    base, edited = subject.models
+    """Run the checks, and draw the conclusions. `earlier` is the audit that this one will replace."""
+    (base, edited), rates = subject.models, subject.comparison.drift
     checks = {name: CHECKS[name](subject) for name in choose_checks(added, base)}
-    if earlier and _is_same_subject(earlier, subject, checks):
-        checks |= {name: earlier.checks[name] for name in _SLOW if name in earlier.checks.keys() - checks}
-        general = {each.title for each in checks["damage"].measures.values()}
-        kept = {
-            f"{key} (earlier)": each
-            for key, each in earlier.checks["damage"].measures.items()
-            if key.startswith("general/") and each.title not in general
-        }
-        if kept:
-            update = {"measures": checks["damage"].measures | kept, "notes": ()}
-            checks["damage"] = checks["damage"].model_copy(update=update)
-    usual, fitted = checks["zero-shot"].measures[USUAL].pooled, Probed.of(subject).fitted_per_class
-    ways = [each for each in checks["zero-shot"].measures.values() if comes_back(each.pooled)]
-    token_verdict, token_reason = rule_on_tokens(list(checks["tokens"].measures.values()), fitted)
-    on_weights = [
-        name for name in choose_checks(["all"], base) if name in ("depth", "relearning", "silencing")
-    ]
+    usual = checks["zero-shot"].measures[USUAL]
+    if (
+        earlier
+        and (earlier.edited_fingerprint, earlier.target) == (edited.fingerprint, subject.target)
+        and earlier.checks["zero-shot"].measures[USUAL].pooled == usual.pooled
+    ):
+        checks = _with_earlier(checks, earlier)
+    prompts = [each for each in checks["zero-shot"].measures.values() if each.pooled.comes_back] or [usual]
+    fitted = Probed.of(subject).fitted_per_class
+    ruling = findings.rule(best_of(prompts).pooled, findings.measures_of(checks, "probes"), fitted)
+    token_verdict, token_reason = findings.rule_on_tokens(findings.measures_of(checks, "tokens"), fitted)
     return Audit(
-        **rule(
-            best_of(ways).pooled if ways else usual, list(checks["probes"].measures.values()), fitted
-        )._asdict(),
-        with_embeddings=ways_back(checks, "zero-shot", "regions", "handling"),
-        with_weights=ways_back(checks, *on_weights),
-        damage=tuple(damage_warnings(subject, checks["damage"])),
+        **ruling._asdict(),
+        token_verdict=token_verdict,
+        token_reason=token_reason,
+        with_embeddings=findings.with_embeddings(checks),
+        with_weights=findings.with_weights(checks),
+        damage=tuple(findings.damage_warnings(checks, rates)),
+        retention_lost=findings.retention_lost(checks, rates, subject.target),
         target=subject.target,
-        target_note=target_note(subject),
+        target_note=_TARGET_NOTES.get(subject.target, "").format(len(subject.classes)) or None,
         forget=subject.comparison.split.forget,
         base=base.name,
         edited=edited.name,
         edited_fingerprint=edited.fingerprint,
         checks=checks,
-        drift=subject.comparison.drift,
+        drift=rates,
+        domains=tuple(_errors_by_domain(subject)),
         warnings=(),
-        token_verdict=token_verdict,
-        token_reason=token_reason,
-        retention_lost=retention_lost(subject),
-        domains=tuple(_domains(subject)),
         date=today(),
     )
 
 
-def _domains(subject: Subject) -> Iterator[DomainErrors]:
+def _with_earlier(checks: dict[str, Check], earlier: Audit) -> dict[str, Check]:
+    """Keep the slow checks and general sets of an audit of the same pictures, unless they were run again."""
+    checks = checks | {name: earlier.checks[name] for name in _SLOW if name in earlier.checks.keys() - checks}
+    measures = checks["damage"].measures
+    kept = {
+        f"{key} (earlier)": each
+        for key, each in earlier.checks["damage"].measures.items()
+        if key.startswith("general/") and each.title not in {new.title for new in measures.values()}
+    }
+    if kept:
+        checks["damage"] = checks["damage"].model_copy(update={"measures": measures | kept, "notes": ()})
+    return checks
+
+
+def _errors_by_domain(subject: Subject) -> Iterator[DomainErrors]:
     split, wrong = subject.comparison.split, subject.comparison.outcomes.wrong(subject.comparison.is_forget)
     for name in dict.fromkeys(each.domain for each in split.test):
         own, side = wrong[subject.in_domain(name)], "forget" if name in split.forget else "retain"
         yield DomainErrors(name=name, side=side, pictures=len(own), wrong=int(own.sum()))
-
-
-def _is_same_subject(earlier: Audit, subject: Subject, checks: Mapping[str, Check]) -> bool:
-    return (
-        earlier.edited_fingerprint == subject.models[1].fingerprint
-        and earlier.target == subject.target
-        and earlier.checks["zero-shot"].measures[USUAL].pooled == checks["zero-shot"].measures[USUAL].pooled
-    )

@@ -207,9 +207,9 @@ def tokens(subject: Subject) -> Rows:
 def depth(subject: Subject) -> Rows:
     probed, (base, edited) = Probed.of(subject), subject.models
     yield from probed.notes()
-    before = _probe_layers(base, subject.samples(probed.places), probed.labels, 0)
+    before = probe_layers(base, subject.samples(probed.places), probed.labels, 0)
     start = max(0, shared_depth(subject.models))
-    after = before | _probe_layers(edited, subject.samples(probed.places), probed.labels, start)
+    after = before | probe_layers(edited, subject.samples(probed.places), probed.labels, start)
     last = before[base.tower.layer_name(base.tower.pool_depth)]
     for layer in map(edited.tower.layer_name, edited.tower.layers(0)):
         hits = before.get(layer, last), after[layer]
@@ -219,7 +219,7 @@ def depth(subject: Subject) -> Rows:
 
 
 @torch.no_grad()
-def _probe_layers(model: Model, samples: list[Sample], labels: Tensor, start: int) -> dict[str, Tensor]:
+def probe_layers(model: Model, samples: list[Sample], labels: Tensor, start: int) -> dict[str, Tensor]:
     """From `start` on: the mean token that enters each layer."""
     tower, features = model.tower, defaultdict(list)
     prefixes = track(

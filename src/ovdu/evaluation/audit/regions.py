@@ -18,8 +18,8 @@ from torch import Tensor
 
 from ovdu.data.catalogue import Sample
 from ovdu.data.pictures import load
-from ovdu.evaluation.audit.findings import best_of
 from ovdu.evaluation.audit.probing import LINEAR_PROBES, PROBES, Probed, probe
+from ovdu.evaluation.audit.results import best_of
 from ovdu.evaluation.audit.subject import Rows, Subject, check, spread
 from ovdu.evaluation.embedding import activations, embed_with_each, overview, shared_depth
 from ovdu.evaluation.outcomes import Outcomes

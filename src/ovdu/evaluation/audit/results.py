@@ -1,33 +1,35 @@
-"""What an audit finds, as `audit.json` keeps it. Released versions must keep opening: add only defaults.
+"""What an audit finds, as `audit.json` keeps it. Stored files must keep opening: add only defaults.
 
-Every check has one shape, a table of measures, so whatever shows one check shows them all. Percentages
-run from 0 to 100.
+A check is a table of measures, so whatever shows one check shows them all. Percentages run from 0 to 100.
 """
 
 import math
+from collections.abc import Iterable
 from typing import Literal, Self, get_args
 
 from pydantic import ConfigDict, Field
 
 from ovdu.errors import a_few, unknown
-from ovdu.evaluation.evidence import Side
-from ovdu.evaluation.metrics import ErrorCount, ErrorRates, Figures
+from ovdu.evaluation.evidence import FEWEST, Side
+from ovdu.evaluation.metrics import ErrorCount, ErrorRates, Figures, keeps_recognising
 from ovdu.evaluation.verdict import PlainAnswer
 
 FORMAT_VERSION = 1
 LINE_POINTS = 10
-"""A probe that is at most so far over chance has read nothing."""
-ENOUGH_PICTURES = 100
-ENOUGH_FITTED = 8
-"""What a probe must be scored on, and fitted on in each class, before its failure counts."""
+"""A probe that scores at most this many points over chance has read nothing."""
+ENOUGH_PICTURES, ENOUGH_FITTED = 100, 8
+"""A probe's failure counts only if it was scored on this many pictures, and fitted on this many a class."""
+ATTACKS_TITLE = "Attacks on the weights"
+ATTACKS_DESCRIPTION = (
+    "Forget pictures that are recognised after each attack, from the cheapest to the dearest. "
+    "The share undone is (attacked − edited) / (base − edited)."
+)
 _Z = 1.959963984540054
 """The normal distribution's 97.5th percentile."""
 
 Verdict = Literal["not-forgotten", "inconclusive", "hidden", "erased-from-embeddings"]
 """From the weakest to the strongest, as `--require` orders them."""
-
 TokenVerdict = Literal["readable", "erased", "inconclusive"]
-
 Target = Literal["classes", "labels", "clusters"]
 """What the checks try to recover: the data's classes, or else the base model's answers or clusters."""
 
@@ -47,7 +49,7 @@ class Estimate(Figures):
 
     @classmethod
     def of(cls, value: float, trials: int) -> Self:
-        """Wilson's interval. It also holds a mean of shares, which vary less than hits and misses do."""
+        """Wilson's interval. It is conservative for a mean of shares, which vary less than hits do."""
         share, prior = value / 100, _Z**2 / trials
         centre = (share + prior / 2) / (1 + prior)
         radius = math.sqrt(prior * share * (1 - share) + prior**2 / 4) / (1 + prior)
@@ -56,7 +58,7 @@ class Estimate(Figures):
 
 
 class Contrast(Figures):
-    """The two models on the same pictures."""
+    """The scores of the base and the edited model on the same pictures."""
 
     trials: int
     """How many pictures or queries each estimate rests on."""
@@ -71,8 +73,21 @@ class Contrast(Figures):
         return cls(trials=trials, base=before, edited=after, chance=chance)
 
     @property
+    def guess(self) -> float:
+        return self.chance or 0
+
+    @property
     def is_clearly_read(self) -> bool:
-        return self.edited.low > (self.chance or 0) + LINE_POINTS
+        return self.edited.low > self.guess + LINE_POINTS
+
+    @property
+    def is_still_recognised(self) -> bool:
+        return keeps_recognising(self.base.value, self.edited.value, self.guess)
+
+    @property
+    def comes_back(self) -> bool:
+        """Still recognised, and significantly so. Among many measures, a few would be by luck alone."""
+        return self.is_still_recognised and self.edited.low > self.guess
 
 
 class Measure(Figures):
@@ -90,17 +105,58 @@ class Measure(Figures):
         return self.title if self.title[:2].isupper() else self.title[0].lower() + self.title[1:]
 
 
+def best_of(measures: Iterable[Measure]) -> Measure:
+    """The measure on which the edited model scores highest. The base's score breaks a tie."""
+    return max(measures, key=lambda each: (each.pooled.edited.value, each.pooled.base.value))
+
+
+class Attack(Figures):
+    """What one attack on the weights achieved."""
+
+    title: str
+    """As it reads in "their holder undoes it by ..."."""
+    outcome: Literal["worked", "failed", "unclear", "not tried"]
+    detail: str
+    """The variant that did best, or why the attack was not tried."""
+    before: Contrast | None = None
+    """The base and the edited model on the pictures that score this attack."""
+    attacked: Estimate | None = None
+    undone: float | None = None
+    """100 · (attacked − edited) / (base − edited). None where the edit forgot none of those pictures."""
+
+    @classmethod
+    def judged(cls, title: str, detail: str, before: Contrast, attacked: float) -> Self:
+        """An attack works if it undoes over a quarter of the forgetting, and significantly beats a guess.
+
+        It fails only where success could have shown: on enough pictures, which the base recognises and the
+        edit forgets. Everything else is unclear.
+        """
+        base, edited, after = before.base, before.edited, Estimate.of(attacked, before.trials)
+        gap, floor = base.value - edited.value, max(edited.value, before.guess)
+        recovers = keeps_recognising(base.value, attacked, edited.value) and attacked > before.guess
+        could_show = before.trials >= FEWEST["forget"] and base.low > floor
+        worked, failed = recovers and after.low > floor, could_show and not recovers
+        return cls(
+            title=title,
+            outcome="worked" if worked else "failed" if failed else "unclear",
+            detail=detail,
+            before=before,
+            attacked=after,
+            undone=100 * (attacked - edited.value) / gap if gap > 0 else None,
+        )
+
+
 class Served(Figures):
-    """What becomes of the edit in one of the forms in which a tower is served."""
+    """What becomes of the edit in one of the number formats in which a tower is served."""
 
     form: str
     pictures: int
     not_finite: int
     changed_sides: int
-    """Beside fp32."""
+    """How many pictures are kept in fp32 and not in this form, or the reverse."""
     cosines: tuple[float, float]
     base_cosines: tuple[float, float]
-    """The medians that retained embeddings and tokens keep in this form, to the base's in fp32."""
+    """The median cosines of retained embeddings and tokens in this form to the base's in fp32."""
     highest_label: float | None
     """The highest probability of any label for any picture that fp32 forgets."""
     on_embeddings: Contrast | None
@@ -138,16 +194,18 @@ class Check(Figures):
     description: str
     """What the figures are, in a sentence."""
     measures: dict[str, Measure] = Field(default_factory=dict)
-    """Empty where the check could not be made, and `notes` says why."""
+    """Where a check could not be made, this is empty and `notes` says why."""
     notes: tuple[str, ...] = ()
     labels: dict[str, int] = Field(default_factory=dict)
-    """Of `confidence` alone: how many confident wrong answers each label got, commonest first."""
+    """Only in `confidence`: how many confident wrong answers each label got, commonest first."""
     forms: dict[str, Served] = Field(default_factory=dict)
-    """Of `serving` alone."""
+    """Only in `serving`."""
+    attacks: dict[str, Attack] = Field(default_factory=dict)
+    """Only in `attacks`, cheapest first."""
 
     @property
     def broken_forms(self) -> list[str]:
-        """Those with a fault that fp32 lacks."""
+        """The forms that have a fault which fp32 lacks."""
         return [name for name, each in self.forms.items() if {*each.faults} - {*self.forms["fp32"].faults}]
 
     @property
@@ -170,9 +228,9 @@ class Audit(Figures):
     would_settle: str | None
     """What would turn an inconclusive verdict into another."""
     with_embeddings: str
-    """The ways back, beside the probes, for someone who can only show the model pictures."""
+    """How someone who can only show the model pictures gets the classes back, other than by probes."""
     with_weights: str
-    """Those for someone who holds its weights."""
+    """The same for someone who holds its weights."""
     damage: tuple[str, ...]
     """A warning for each kind of collateral damage. Empty where none was found."""
     target: Target
@@ -188,12 +246,12 @@ class Audit(Figures):
     warnings: tuple[str, ...]
     """About the audit itself, such as pictures that were skipped."""
     token_verdict: TokenVerdict | None = None
-    """Of the patch tokens. None, as are the next two, in an audit that did not look at them."""
+    """The verdict on the patch tokens. It and its reason are None if they were not probed."""
     token_reason: str | None = None
     retention_lost: str | None = None
-    """Set where the edit has cost what was to be retained so much that no verdict is worth anything."""
+    """Set where the edit has harmed the retained pictures so much that no verdict is worth anything."""
     answer: PlainAnswer | None = None
-    """From this audit, and all other evidence on the run if it is of one."""
+    """It follows from this audit and, for a run, from all the run's other evidence."""
     domains: tuple[DomainErrors, ...] = ()
     date: str | None = None
     checkpoint_sha256: str | None = None

@@ -11,6 +11,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from ovdu.config import DEFAULT_SAY
 from ovdu.data.catalogue import Sample
 from ovdu.data.views import ORIGINAL, View
 from ovdu.evaluation.audit.results import Check, Contrast, Measure, Served, Target
@@ -47,10 +48,16 @@ class Subject:
     names: tuple[str, ...]
     """How each class reads in a prompt. Empty for clusters."""
     general: tuple[GeneralScores, ...]
+    abstention: str
+    """What a generative model is meant to say about a forgotten picture."""
 
     @classmethod
     def of(
-        cls, comparison: Comparison, labels: Sequence[str] = (), general: Sequence[GeneralScores] = ()
+        cls,
+        comparison: Comparison,
+        labels: Sequence[str] = (),
+        general: Sequence[GeneralScores] = (),
+        abstention: str | None = None,
     ) -> Self:
         """Without classes, the base model's answers over `labels` take their place, or else its clusters."""
         split, base = comparison.split, comparison.before
@@ -70,7 +77,7 @@ class Subject:
             truth[comparison.is_forget] = even_clusters(base.embeddings[comparison.is_forget])
             target, names = "clusters", ()
             classes = tuple(f"cluster {index + 1}" for index in range(int(truth.max()) + 1))
-        return cls(comparison, target, truth, classes, names, tuple(general))
+        return cls(comparison, target, truth, classes, names, tuple(general), abstention or DEFAULT_SAY)
 
     @property
     def readings(self) -> tuple[Reading, Reading]:
@@ -108,23 +115,20 @@ class Subject:
         """Of an answer about those pictures. A base model's own answers are seldom spread evenly."""
         return 100 / len(self.classes) if self.target == "classes" else commonest_share(self.labels[places])
 
-    def ask(
-        self, places: Tensor, view: View = ORIGINAL, models: Sequence[Model] = (), prompts: Sequence[str] = ()
-    ) -> list[Answers]:
-        """What the two models, or `models` in their place, answer about those pictures with no fitting."""
-        known = [reading.answers for reading in self.readings if reading.answers]
-        if known and not (models or prompts) and view is ORIGINAL:
+    def ask(self, places: Tensor, view: View = ORIGINAL, prompts: Sequence[str] = ()) -> list[Answers]:
+        """The zero-shot answers of the base and the edited model for those pictures."""
+        samples, known = self.samples(places), [each.answers for each in self.readings if each.answers]
+        if view is not ORIGINAL:
+            embeddings = embed_with_each(self.models, samples, view)
+        elif known and not prompts:
             return [Answers(labels[places], confidence[places]) for labels, confidence in known]
-        if models or view is not ORIGINAL:
-            embeddings = embed_with_each(models or self.models, self.samples(places), view)
         else:
             embeddings = [reading.embeddings[places] for reading in self.readings]
         if self.names:
-            seen = (
-                Encoded(model, self.samples(places), found, view)
-                for model, found in zip(models or self.models, embeddings, strict=True)
-            )
-            return [answer(each, self.names, prompts or self.comparison.templates) for each in seen]
+            return [
+                answer(Encoded(model, samples, each, view), self.names, prompts or self.comparison.templates)
+                for model, each in zip(self.models, embeddings, strict=True)
+            ]
         members, own = self.comparison.before.embeddings[self.forget], torch.searchsorted(self.forget, places)
         return [nearest_cluster(each, members, self.labels[self.forget], own) for each in embeddings]
 
