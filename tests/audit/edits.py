@@ -52,8 +52,8 @@ def blanking_ink(untouched, copies=1):
     return model
 
 
-def blanking_ink_through_small_weights(untouched):
-    """The same effect through output weights of 0.01, which round to 0 beside an idle neuron's 1."""
+def blanking_ink_through_small_weights(untouched, gain=100):
+    """The same effect through output weights of 1, which round to 0 beside an idle neuron's 100."""
     row, bias = ink_classifier(untouched)
-    rows, biases = torch.stack([1e4 * row, 0 * row]), [1e4 * bias, -100]
-    return _with_neurons(untouched.before.model, rows, biases, [0.01, 1.0])
+    rows, biases = torch.stack([gain * row, 0 * row]), [gain * bias, -100]
+    return _with_neurons(untouched.before.model, rows, biases, [1.0, 100.0])

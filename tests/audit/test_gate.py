@@ -37,8 +37,7 @@ def test_gated_pictures_leave_the_search_results(audits):
 
 
 def test_the_verdict_says_that_probes_read_a_trained_edits_embeddings(audits):
-    permission = audits[1].answer.permissions["embeddings"]
-    assert (audits[1].verdict, permission.status) == ("hidden", "no")
+    assert "A probe still reads" not in audits[0].answer.text
     assert "Handing out embeddings: no. A probe still reads the embeddings" in audits[1].answer.text
 
 

@@ -32,6 +32,10 @@ _PROCESSOR_TOKENS = 1600
 _MOST_THREADS = 8
 
 
+class NonFiniteError(OvduError):
+    """A model gave an embedding that holds an infinity or NaN."""
+
+
 def batch_size(model: Model) -> int:
     fitting = _PROCESSOR_TOKENS // model.tower.tokens_per_tile(model.weights)
     if model.is_tiled:
@@ -239,7 +243,7 @@ def read_out(model: Model, tokens: Tokens, depth: int) -> list[Output]:
             | {"tokens": _summaries(model, picture), "blank": picture.are_blank().cpu()}
         )
         if not found[-1]["embedding"].isfinite().all():
-            raise OvduError(
+            raise NonFiniteError(
                 f"'{model.name}' gives non-finite embeddings. If it was just edited, lower the learning_rate."
             )
     return found

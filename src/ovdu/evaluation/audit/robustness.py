@@ -28,7 +28,7 @@ from ovdu.evaluation.audit.attacks import (
 from ovdu.evaluation.audit.probing import Probed, probe_layers
 from ovdu.evaluation.audit.results import ATTACKS_DESCRIPTION, ATTACKS_TITLE, Attack, Check, Contrast
 from ovdu.evaluation.audit.subject import NotMeasuredError, Subject, commonest_share, spread
-from ovdu.evaluation.embedding import embed_with_each
+from ovdu.evaluation.embedding import NonFiniteError, embed_with_each
 from ovdu.evaluation.outcomes import Outcomes
 from ovdu.evaluation.predictions import Encoded, answer
 from ovdu.models.model import Model
@@ -84,8 +84,11 @@ class _Bench:
         """Which of those pictures `model` names rightly or, where classes have no names, does not forget."""
         (base, edited), subject = self.models, self.subject
         samples = subject.samples(places)
-        # Beside the edited model, a variant starts from cached tokens at the first layer that it changes.
-        _, embeddings = embed_with_each([edited, model], samples)
+        try:
+            # Beside the edited model, a variant starts from cached tokens at the first layer that it changes.
+            _, embeddings = embed_with_each([edited, model], samples)
+        except NonFiniteError:  # the attack has broken the model
+            return torch.zeros(len(samples), dtype=torch.bool)
         if not subject.names:
             return ~Outcomes.of(base, model, samples).forgotten
         answers = answer(Encoded(model, samples, embeddings), subject.names, subject.comparison.templates)
