@@ -24,19 +24,17 @@ if TYPE_CHECKING:
     from ovdu.models.model import Model
 
 DEFAULT_MODEL = "google/siglip-base-patch16-224"
+DEFAULT_METHOD = "gate"
 DEFAULT_TEMPLATE = "a photo of a {}."
 DEFAULT_SAY = "I cannot see this picture."
 LONGEST_ANSWER = 100
 MIN_BOX_SCORE = 0.1
 DEFAULT_UNLIKE = "photo"
-MAX_MISSED, MAX_LOST = 5.0, 1.0
-"""The percentages that `check` allows each set."""
-DEMO_FOLDER = "ovdu-demo"
 _SEPARATORS = ",;\t|"
 
 
 def parse_names(value: Any) -> Any:
-    """`a,b` and `@file`  as a tuple of names; other values pass through."""
+    """Read `a,b` or `@file` as a tuple of names. A value that is not text passes through."""
     if not isinstance(value, str):
         return value
     if value.startswith("@"):
@@ -45,7 +43,7 @@ def parse_names(value: Any) -> Any:
 
 
 def _names_in(path: Path) -> tuple[str, ...]:
-    """One a line, where a comma is part of a name; or a single line of them, as it would be typed."""
+    """A file has one name a line, which may contain commas, or a single line with separators between them."""
     text = read_text(path)
     if re.fullmatch(r"\s*(\[.*\]|\{.*\})\s*", text, re.DOTALL):
         raise OvduError(f"{path} holds JSON or a Python list. Write one entry a line, without brackets.")
@@ -59,8 +57,8 @@ def _names_in(path: Path) -> tuple[str, ...]:
     return names
 
 
-def _distinct(labels: tuple[str, ...]) -> tuple[str, ...]:
-    """The first spelling of each. Two of one label would split its score."""
+def distinct_labels(labels: tuple[str, ...]) -> tuple[str, ...]:
+    """Keep the first spelling of each label, since a repeated label would split its probability."""
     first: dict[str, str] = {}
     for label in labels:
         first.setdefault(name_key(label), label)
@@ -73,10 +71,7 @@ Seed = Annotated[int, Field(ge=0, lt=2**32)]
 Names = Annotated[tuple[str, ...], BeforeValidator(parse_names)]
 
 
-Labels = Annotated[Names, AfterValidator(_distinct)]
-
-
-def _parse_templates(value: Any) -> Any:
+def parse_templates(value: Any) -> Any:
     """One template or several. `@file` holds one a line, and a comma is part of a template."""
     if not isinstance(value, str | list | tuple):
         return value
@@ -91,7 +86,7 @@ def _parse_templates(value: Any) -> Any:
     return templates or [DEFAULT_TEMPLATE]
 
 
-Templates = Annotated[tuple[str, ...], BeforeValidator(_parse_templates)]
+Templates = Annotated[tuple[str, ...], BeforeValidator(parse_templates)]
 
 
 def setting_key(name: str) -> str:
@@ -116,13 +111,14 @@ class Settings(BaseModel):
         try:
             return cls.model_validate(dict(values))
         except ValidationError as error:
-            raise OvduError(_explain(error)) from error
+            raise OvduError(explain(error)) from error
 
     def replace(self, **changes: Any) -> Self:
         return self.parse({**self.model_dump(), **changes})
 
 
-def _explain(error: ValidationError) -> str:
+def explain(error: ValidationError) -> str:
+    """One sentence on the first invalid setting."""
     problems = error.errors()
     first = problems[0]
     reasons = " or ".join(
@@ -151,11 +147,11 @@ class SplitSettings(Settings):
     seed: Seed = 0
     """Decides the split and every other random choice."""
     test_per_cell: PositiveInt | Literal["all"] = 20
-    """Test pictures in each cell."""
+    """Test pictures for each class in each domain."""
     validation_per_cell: int = Field(4, ge=0)
-    """Validation pictures in each cell of a seen class."""
+    """Validation pictures for each seen class in each domain."""
     max_per_domain: PositiveInt = 300
-    """Data without classes: how many pictures are drawn from each domain."""
+    """For data without classes: how many pictures are drawn from each domain."""
 
 
 class EntanglementSettings(Settings):

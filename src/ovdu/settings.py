@@ -1,5 +1,6 @@
 """The request: one flat set of keys, from flags, TOML or Python, parsed once into typed parts."""
 
+from ovdu.config import DEFAULT_METHOD
 from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
@@ -22,37 +23,32 @@ from ovdu.data.source import Source
 from ovdu.errors import OvduError, unknown
 from ovdu.methods.registry import Method, MethodFunction, find_method
 
-Data = str | Path | Mapping[str, str | Path]
-"""A folder, file, hub id or benchmark name; or a folder for each domain."""
-
 SOURCE_KEYS = ("data", "layout", "class_names", "columns", "imagenet_classes", "unsorted")
 
 
-def _parse_locations(value: Any) -> Any:
+_OVERRULED_BY = {"steps": "epochs", "tau": "density"}
+"""A preset may set the second of each pair, which would silently overrule the first if the user gave it."""
+
+
+def parse_locations(value: Any) -> Any:
+    """One path or several, made absolute."""
     if not isinstance(value, str | Path | list | tuple):
         return value
     return [Source.of(str(item)).location for item in ([value] if isinstance(value, str | Path) else value)]
 
 
-Locations = Annotated[tuple[str, ...], BeforeValidator(_parse_locations)]
-
-
-_RETIRED = {
-    "site": ("tokens", "Every gate now blanks tokens."),
-    "tiles": ("on", "An export now keeps its base's processor, and holds with tiles or without."),
-}
-"""Stored plans and runs may name these. Each has the one value that it can still mean, and the reason."""
+Locations = Annotated[tuple[str, ...], BeforeValidator(parse_locations)]
 
 
 class RunSettings(SplitSettings):
     model: str = DEFAULT_MODEL
     revision: str | None = None
-    """Of a model on the hub. A replay pins the one that its run had."""
-    method: str = "gate"
+    """The revision of a model on the hub. A replay uses the one that its run had."""
+    method: str = DEFAULT_METHOD
     describe: Names = ()
-    """What the pictures to forget are, in words. They sort whatever has no domain."""
+    """What the pictures to forget are, in words. These label every picture that has no domain."""
     unlike: Names = (DEFAULT_UNLIKE,)
-    """What the others are."""
+    """What the other pictures are, in words."""
     sort_model: str | None = None
     """The contrastive model that reads those words. Unset: the model if it is a SigLIP, or the default."""
     preset: Preset = "default"
@@ -84,8 +80,7 @@ class Request:
 
     @classmethod
     def parse(cls, values: Mapping[str, Any], function: MethodFunction | None = None) -> Self:
-        """`function` is a method that has no name."""
-        values = _without_retired(values)
+        """`function` is a method that was passed as a function, and not by its name."""
         taken = (*SOURCE_KEYS, *RunSettings.model_fields)
         source, settings = source_of(values), run_settings_of(values)
         method = find_method(function or settings.method)
@@ -101,7 +96,7 @@ class Request:
             if key not in own:
                 raise unknown(f"{method.name} setting", key, (*taken, *own))
         preset = method.settings.preset(settings.preset)
-        for asked, overruling in (("steps", "epochs"), ("tau", "density")):
+        for asked, overruling in _OVERRULED_BY.items():
             if asked in given and overruling in own:
                 preset[overruling] = None
         return cls(
@@ -109,21 +104,12 @@ class Request:
         )
 
     def flat(self) -> dict[str, Any]:
-        """The inverse of `parse`, for another process."""
+        """The inverse of `parse`, which is how a request is sent to another process."""
         return self.method_settings.model_dump() | source_values(self.source) | self.settings.model_dump()
 
 
-def _without_retired(values: Mapping[str, Any]) -> dict[str, Any]:
-    for key, (value, reason) in _RETIRED.items():
-        if str(values.get(key, value)).lower() not in (value, "true"):
-            raise OvduError(
-                f"{key}={values[key]} is gone. {reason} Leave that setting out, or give {key}={value}."
-            )
-    return {key: value for key, value in values.items() if key not in (*_RETIRED, "min_cosine")}
-
-
 def _refuse_settings_of_tms(settings: RunSettings, others: list[str]) -> None:
-    """Whoever gives one and names no method expects the paper's."""
+    """A user who gives a setting of tms but no method expects tms, and should not silently get a gate."""
     asked = {"preset": settings.preset != "default", "select": settings.select}
     asked |= {key: key in find_method("tms").settings.model_fields for key in others}
     if key := next(filter(asked.get, asked), None):

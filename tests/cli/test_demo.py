@@ -32,25 +32,19 @@ def test_both_styles_of_an_emoji_are_on_one_side_of_the_split(tmp_path):
 
 
 @pytest.mark.usefixtures("_tiny_pictures")
-def test_the_demo_runs_and_audits_both_methods_and_a_second_call_reuses_them(
-    cli, deep_checkpoint_of, tmp_path
-):
-    checkpoint = deep_checkpoint_of("siglip")
-    command = ("demo", "--out", tmp_path / "demo", "--model", checkpoint)
+def test_the_demo_unlearns_and_audits_and_a_second_call_reuses_the_run(cli, deep_checkpoint_of, tmp_path):
+    command = ("demo", "--out", tmp_path / "demo", "--model", deep_checkpoint_of("siglip"))
     printed = json.loads(cli(*command, "--json").stdout)
-    assert list(printed) == ["tms", "gate"]
-    edits = [tmp_path / "demo" / method / "edit.safetensors" for method in printed]
-    written = [path.stat().st_mtime_ns for path in edits]
+    run = ovdu.open_run(tmp_path / "demo" / "gate")
+    assert (list(printed), printed["gate"]["after"]["hm"]) == (["gate"], run.after.hm)
+    written = (run.folder / "edit.safetensors").stat().st_mtime_ns
 
-    again = cli(*command)
+    again = cli(*command).stdout
 
-    assert [path.stat().st_mtime_ns for path in edits] == written
-    for method, outcome in printed.items():
-        run = ovdu.open_run(tmp_path / "demo" / method)
-        assert (run.settings.method, run.after.hm) == (method, outcome["after"]["hm"])
-        assert outcome["audit"]["verdict"] in again.stdout
-    assert "OpenMoji" in again.stdout
-    assert (tmp_path / "demo" / "billboard.png").is_file()
+    assert (run.folder / "edit.safetensors").stat().st_mtime_ns == written
+    assert again.startswith(run.answer.text)
+    assert printed["gate"]["audit"]["verdict"] in again
+    assert "OpenMoji" in again
 
 
 def test_the_demo_leaves_a_folder_of_other_files_alone(cli, tmp_path):

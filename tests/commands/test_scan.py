@@ -9,6 +9,7 @@ from typer.testing import CliRunner
 import ovdu
 from ovdu.cli.app import app
 from ovdu.commands import scan as scanning
+from ovdu.commands.arguments import Scan
 
 
 def rows_of(*files):
@@ -74,7 +75,7 @@ def test_a_resumed_scan_equals_a_fresh_one_after_files_changed_and_shards_overla
 
 
 def test_an_interrupted_scan_keeps_what_it_had_done(gate_run, data, tmp_path):
-    stream = scanning.scanned(gate_run, data, out=tmp_path / "part.csv")
+    stream = scanning.scanned(Scan(gate_run, data, out=tmp_path / "part.csv"))
     done = [each.path for each in islice(stream, 128)]
     stream.close()
     assert [row[0] for row in rows_of(tmp_path / "part.csv")] == done

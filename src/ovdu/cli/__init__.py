@@ -1,1 +1,1 @@
-"""Parse, call, print. Heavy libraries are imported inside commands, so `--help` answers at once."""
+"""The command line. Heavy libraries are imported inside commands, so that `--help` answers at once."""

@@ -7,89 +7,40 @@ from typing import TYPE_CHECKING, Annotated
 from typer import Argument, Context, Exit, Option
 
 import ovdu
-from ovdu.cli import options
 from ovdu.cli.console import err, print_json, print_table, reporting, say
-from ovdu.cli.summaries import print_answer
+from ovdu.cli.console import FAILED, Given, Json, print_answer
 from ovdu.report.templating import figure
 
 if TYPE_CHECKING:
     from ovdu.evaluation.audit.results import Audit, Check, Contrast
 
-_BELOW_REQUIREMENT = 1
+_REQUIRE = (
+    "Exit with status 1 below this verdict, or if retention is lost. From the weakest: "
+    "not-forgotten, inconclusive, hidden, erased-from-embeddings."
+)
 
 
 def audit(
-    context: Context,
-    model: Annotated[
-        str, Argument(metavar="RUN|MODEL", help="A run folder, or with --base and --forget any edited model.")
-    ],
-    data: Annotated[
-        str | None, Argument(metavar="[DATA]", help="The pictures. For a run, only if they have moved.")
-    ] = None,
-    checks: Annotated[
-        list[str] | None,
-        Option(
-            metavar="NAME,...|all",
-            help="Add slow ones: attacks, depth, serving, handling.",
-        ),
-    ] = None,
-    require: Annotated[
-        str | None,
-        Option(
-            metavar="VERDICT",
-            help="Exit with status 1 below this verdict, or if retention is lost. From the weakest: "
-            "not-forgotten, inconclusive, hidden, erased-from-embeddings.",
-        ),
-    ] = None,
-    labels: Annotated[
-        list[str] | None,
-        Option(metavar="A,B,...", help="Data without classes: probe for the base model's answers. Or @FILE."),
-    ] = None,
-    general: Annotated[
-        list[str] | None, Option(metavar="DATA", help="A labelled set to check for damage. Repeatable.")
-    ] = None,
-    base: Annotated[
-        str | None,
-        Option(metavar="MODEL", help="The model before the edit. For a run, only if it has moved."),
-    ] = None,
-    out: Annotated[
-        str | None,
-        Option(metavar="DIR", help="A new folder for audit.json and report.html. Default: the run's."),
-    ] = None,
-    no_pictures: Annotated[bool, Option("--no-pictures", help="Leave pictures out of report.html.")] = False,
-    forget: Annotated[
-        list[str] | None,
-        Option(metavar="NAME[,NAME]", help="The forgotten domains. Draws new test pictures."),
-    ] = None,
-    test_per_cell: options.TestPerCell = None,
-    templates: options.Templates = None,
-    domains: options.Domains = None,
-    layout: options.Layout = None,
-    class_names: options.ClassNames = None,
-    columns: options.Columns = None,
-    device: options.Device = None,
-    as_json: options.Json = False,
+    given: Given, require: Annotated[str | None, Option(metavar="VERDICT", help=_REQUIRE)] = None, as_json: Json = False
 ) -> None:
-    """Test how deep the forgetting goes, and give a verdict."""
     from ovdu.evaluation.audit.results import strength
 
     with reporting():
         if require is not None:
             strength(require)  # a mistyped verdict must not wait for the audit
-        typed = options.typed(context, "require", "no_pictures")
-        result = ovdu.audit_model(**typed, page_pictures=not no_pictures)
+        result = ovdu.audit_model(**given)
     if as_json:
         print_json(result)
     else:
         if result.answer:
             print_answer(result.answer)
         print_audit(result)
-        _say_where(result, out or (None if forget else model))
+        _say_where(result, given.get("out") or (None if given.get("forget") else given["model"]))
     if require is not None and not result.meets(require):
         below = f"The verdict {result.verdict} is below the required {require}."
         cause = result.retention_lost or result.refusal
         err.print(f"No verdict holds. {cause}" if cause else below, soft_wrap=True)
-        raise Exit(_BELOW_REQUIREMENT)
+        raise Exit(FAILED)
 
 
 def print_audit(audit: "Audit") -> None:

@@ -1,5 +1,8 @@
-"""`amend`: pin pictures to a side or lift a gate, from what a run stored."""
+"""`amend`: pin pictures to a side, or lift a gate, using only what a run stored."""
 
+from ovdu.commands.checked_sets import distinct, require_one_side_each
+from ovdu.commands import arguments
+from ovdu.commands.arguments import absolute, listed, takes
 import time
 from collections.abc import Mapping, Sequence
 from pathlib import Path
@@ -24,28 +27,17 @@ from ovdu.runs.folder import claimed, require_room
 from ovdu.runs.record import Measurements, RunLog, RunRecord
 from ovdu.runs.run import ModelLike, Run, load_split, open_run, without_other_takedowns
 
-Paths = str | Path | Sequence[str | Path]
 
 
-def amend(
-    run: str | Path | Run,
-    *,
-    out: str | Path,
-    must_forget: Paths = (),
-    must_keep: Paths = (),
-    failed: bool = False,
-    remove: str | Sequence[str] = (),
-    gate: str | None = None,
-    base: ModelLike | None = None,
-    device: str | None = None,
-) -> Run:
+@takes(arguments.Amend)
+def amend(asked: arguments.Amend) -> Run:
     """Write a new run to `out`, in which the pictures or folders `must_forget` and `must_keep` are pinned.
 
     `failed` also pins what the run's failed checks got wrong. Pins go to the latest gate, or to the one named
     `gate`. The gates named in `remove` are lifted.
     """
-    parent, folder, started = open_run(run), Path(out).expanduser().absolute(), time.perf_counter()
-    remove = [remove] if isinstance(remove, str) else remove
+    parent, folder, started = open_run(asked.run), absolute(asked.out), time.perf_counter()
+    remove = [asked.remove] if isinstance(asked.remove, str) else asked.remove
     names = _gate_names(parent, remove)
     removed = {match_name("gate", name, names) for name in remove}
     left = [name for name in names if name not in removed]
@@ -53,15 +45,17 @@ def amend(
         raise OvduError(
             f"An amendment leaves {parent.folder} as it is. Give a new folder outside it as --out."
         )
-    missed, lost = _failed(parent) if failed else ([], [])
-    forget, keep = _pins([*_listed(must_forget), *missed], [*_listed(must_keep), *lost])
+    missed, lost = _failed(parent) if asked.failed else ([], [])
+    forget = distinct(require_readable([*listed(asked.must_forget), *missed]))
+    keep = distinct(require_readable([*listed(asked.must_keep), *lost]))
+    require_one_side_each(forget, keep, "Pinned")
     if not (removed or forget or keep):
         raise OvduError("There is nothing to amend. Give --must-forget, --must-keep or --remove.")
     if (forget or keep) and not left:
         raise OvduError("No gate would be left to hold the pins. Leave them out, or --remove fewer gates.")
-    target = match_name("gate", gate, left) if gate else left[-1] if left else ""
+    target = match_name("gate", asked.gate, left) if asked.gate else left[-1] if left else ""
     with claimed(folder), recorded_warnings() as warnings, recorded_notes() as notes:
-        original = parent.base(base, device=device)
+        original = parent.base(asked.base, device=asked.device)
         before = parent.model(original)
         require_room(folder, checkpoint_bytes(before))
         ledger = lifted(ungated(before), ledger_of(before), removed)
@@ -71,14 +65,14 @@ def amend(
             edited = with_gates(before, ledger)
         pins = dict.fromkeys(forget, True) | dict.fromkeys(keep, False)
         hashes = {sample.sha256: is_forget for sample, is_forget in pins.items()}
-        # A lifted gate's pictures say nothing of what is left, unless nothing is.
-        is_moot = parent.takedown not in left and edited.fingerprint != original.fingerprint
-        split = None if is_moot else _test_pictures(parent, hashes)
+        # A lifted gate's pictures say nothing about the takedowns that remain, if there are any.
+        is_obsolete = parent.takedown not in left and edited.fingerprint != original.fingerprint
+        split = None if is_obsolete else _test_pictures(parent, hashes)
         comparison = Comparison.of(original, edited, split, parent.settings.templates) if split else None
         change = Change(parent, original, before, edited, hashes)
         inherited, changed_sides = change.inherit(pins, is_retested=comparison is not None)
         measurements = _measured_again(change, comparison) if comparison else _unmeasured(change)
-        general = tuple(change.general())
+        general = tuple(change.general())  # before the log, which takes the notes that this may give
         log = RunLog(
             general=general,
             amended=str(parent.folder),
@@ -114,10 +108,6 @@ def _gate_names(run: Run, remove: Sequence[str]) -> list[str]:
     return gates
 
 
-def _listed(paths: Paths) -> Sequence[str | Path]:
-    return [paths] if isinstance(paths, str | Path) else paths
-
-
 def _failed(run: Run) -> tuple[list[str], list[str]]:
     """The missed and the lost pictures of each set that failed a check."""
     sets = [
@@ -132,19 +122,8 @@ def _failed(run: Run) -> tuple[list[str], list[str]]:
     return missed, lost
 
 
-def _pins(must_forget: Paths, must_keep: Paths) -> tuple[list[Sample], list[Sample]]:
-    forget, keep = (
-        {sample.sha256: sample for sample in require_readable(paths)} for paths in (must_forget, must_keep)
-    )
-    if both := [
-        " = ".join(dict.fromkeys((forget[key].name, keep[key].name))) for key in forget if key in keep
-    ]:
-        raise OvduError(f"Pinned both to forget and to keep: {a_few(both)}. Give each picture one side.")
-    return list(forget.values()), list(keep.values())
-
-
 def _test_pictures(parent: Run, pins: Mapping[str, bool]) -> Split | None:
-    """None where they are gone, or one side would have none."""
+    """The parent's test split, or None if its pictures are gone or one side would be empty."""
     try:
         split = without_other_takedowns(load_split(parent), parent)
     except OvduError:
@@ -155,7 +134,7 @@ def _test_pictures(parent: Run, pins: Mapping[str, bool]) -> Split | None:
 
 
 def _not_overruled(samples: Sequence[Sample], run: Run, pins: Mapping[str, bool]) -> list[Sample]:
-    """Less those that were right and are now pinned to the other side, which is no mistake."""
+    """Leave out the pictures that came out right and are now pinned to the other side on purpose."""
     wrong, forget = {each.sha256 for each in run.mistakes}, run.split.forget
     return [
         each
@@ -165,7 +144,10 @@ def _not_overruled(samples: Sequence[Sample], run: Run, pins: Mapping[str, bool]
 
 
 def _measured_again(change: Change, comparison: Comparison) -> Measurements:
-    """A pin moves its own picture and not those like it, so a picture that was wrong stays wrong."""
+    """Pinning a test picture must not improve the figures.
+
+    A pin moves its own picture and not the unseen ones like it, so a picture that was wrong stays wrong.
+    """
     parent, split = change.parent, comparison.split
     is_fitted = bool(parent.drift and parent.drift.cross_validated)
     pins = {pin.sha256: pin.forget for gate in change.after.gates for pin in gate.pins}
@@ -173,14 +155,14 @@ def _measured_again(change: Change, comparison: Comparison) -> Measurements:
     samples = [*_not_overruled(split.train if is_fitted else (), parent, pins), *split.test]
     is_forget = torch.tensor([sample.domain in split.forget for sample in samples])
     was_wrong = Outcomes.as_served(change.base, change.before, samples, is_forget).wrong(is_forget)
-    blank = {}
+    forecast = {}
     for sample, forget, wrong in zip(samples, is_forget.tolist(), was_wrong.tolist(), strict=True):
         is_recorded = sample.sha256 in recorded
         if is_fitted and wrong and not (forget or is_recorded):
             continue  # an earlier gate takes it on purpose
         stays_wrong = (is_recorded or wrong) if change.shown else is_recorded and (is_fitted or not wrong)
-        blank[sample] = torch.tensor([[forget != stays_wrong]])
-    return measure(comparison, parent, blank, cross_validated=is_fitted)
+        forecast[sample] = torch.tensor([[forget != stays_wrong]])
+    return measure(comparison, parent, forecast, cross_validated=is_fitted)
 
 
 def _unmeasured(change: Change) -> Measurements:

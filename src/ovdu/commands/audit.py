@@ -1,5 +1,8 @@
 """`audit_model`: how deep the forgetting goes, in a run or in any edited model beside its base."""
 
+from ovdu.settings import parse_locations
+from ovdu.commands import arguments
+from ovdu.commands.arguments import absolute, listed, takes
 import math
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
@@ -10,7 +13,7 @@ from typing import Any, Literal
 
 from pydantic import PositiveInt
 
-from ovdu.config import Labels, Names, Settings, SplitSettings, Templates
+from ovdu.config import SplitSettings
 from ovdu.data.source import Source, read_catalogue
 from ovdu.data.split import Split, choose_forget, draw_test
 from ovdu.errors import OvduError, a_few
@@ -39,7 +42,7 @@ from ovdu.runs.run import (
     run_around,
     without_other_takedowns,
 )
-from ovdu.settings import SOURCE_KEYS, Data, Locations, RunSettings, source_of, source_values, without_source
+from ovdu.settings import SOURCE_KEYS, Locations, RunSettings, source_of, source_values, without_source
 
 NOT_STORED = "The audit was not stored in full."
 
@@ -47,26 +50,15 @@ _PICTURES_PER_DOMAIN = 120
 """The fewest that are asked for by default, which leaves a margin over the 100 that a verdict needs."""
 
 
-def audit_model(
-    model: ModelLike,
-    data: Data | None = None,
-    *,
-    base: ModelLike | None = None,
-    forget: str | Sequence[str] = (),
-    checks: str | Sequence[str] = (),
-    out: str | Path | None = None,
-    device: str | None = None,
-    **options: Any,
-) -> Audit:
+@takes(arguments.Audit)
+def audit_model(asked: arguments.Audit) -> Audit:
     """Audit a run on its own test pictures, or with `forget` any model on pictures drawn from `data`.
 
     The first kind is stored in the run folder, and `data` and `base` only say where those have moved to.
     The new folder `out` takes either kind, and a run's answer counts both.
-    `checks` adds slow checks, or `all`. `options` are `labels`,
-    `general`, `page_pictures`, `templates`, `test_per_cell`, `layout`, `class_names` and `columns`.
     """
-    given = {key: value for key, value in options.items() if key in SOURCE_KEYS} | {"data": data}
-    asked = AuditOptions.parse(without_source(options) | {"forget": forget, "checks": checks})
+    model, data, base, out, device = asked.model, asked.data, asked.base, asked.out, asked.device
+    given = asked.source_values(data)
     choose_checks(asked.checks)
     choose_device(device)
     run = as_run(model)
@@ -82,7 +74,7 @@ def audit_model(
     origin = run or run_around(model)
     settings = origin.settings if origin else RunSettings()
     own_run = None if asked.forget else run
-    folder = Path(out).expanduser().absolute() if out else None
+    folder = absolute(out) if out else None
     if folder and own_run and folder.resolve() == own_run.folder.resolve():
         folder = None
     if folder:
@@ -100,7 +92,7 @@ def audit_model(
         most = settings.general_pictures
         general = [
             draw_general(place, most, origin.fitted_pictures if origin else ())
-            for place in asked.general
+            for place in parse_locations(asked.general)
             if place not in scored
         ]
 
@@ -182,33 +174,23 @@ def _earlier(folder: Path | None) -> Audit | None:
     return None
 
 
-class AuditOptions(Settings):
-    forget: Names
-    checks: Names
-    labels: Labels = ()
-    general: Locations = ()
-    page_pictures: bool = True
-    templates: Templates | None = None
-    test_per_cell: PositiveInt | Literal["all"] | None = None
-
-
-def own_split(run: Run, given: Mapping[str, Any], asked: AuditOptions) -> Split:
+def own_split(run: Run, given: Mapping[str, Any], asked: arguments.Audit) -> Split:
     if run.is_lifted and not run.drift:
         raise OvduError(
             f"The pictures of {run.folder} are those of a gate that was lifted. Audit what it still forgets "
             "with DATA and --forget NAME."
         )
-    if asked.templates or asked.test_per_cell or given.get("class_names"):
+    if asked.templates or asked.test_per_cell or asked.class_names:
         raise OvduError(
             "A run is audited with its own test pictures, prompts and class names. To choose others, "
             f"add --forget {','.join(run.split.forget)}."
         )
-    return load_split(run, _changed_source(run, given) if any(given.values()) else None)
+    return load_split(run, _changed_source(run, given) if given else None)
 
 
-def draw_held_out(run: Run | None, given: Mapping[str, Any], asked: AuditOptions) -> Split:
+def draw_held_out(run: Run | None, given: Mapping[str, Any], asked: arguments.Audit) -> Split:
     """A split with test pictures alone. Where the model is a run, none that it was fitted to."""
-    source = _changed_source(run, given) if run and not given["data"] else source_of(given)
+    source = _changed_source(run, given) if run and not asked.data else source_of(given)
     catalogue = read_catalogue(source, forget=asked.forget)
     forget = choose_forget(catalogue.domains, asked.forget)
     fitted = run.fitted_pictures if run else set()
@@ -234,4 +216,4 @@ def draw_held_out(run: Run | None, given: Mapping[str, Any], asked: AuditOptions
 
 
 def _changed_source(run: Run, given: Mapping[str, Any]) -> Source:
-    return source_of(source_values(run.data) | {key: value for key, value in given.items() if value})
+    return source_of(source_values(run.data) | dict(given))

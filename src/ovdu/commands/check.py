@@ -1,5 +1,10 @@
-"""`check`: the checkpoint that ships, on the user's own pictures and limits."""
+"""`check`: pass or fail the checkpoint that ships, on the user's own pictures and limits."""
 
+from ovdu.commands.checked_sets import distinct
+from ovdu.data.catalogue import Sample
+from ovdu.commands.arguments import Paths
+from ovdu.commands import arguments
+from ovdu.commands.arguments import absolute, listed, takes
 import shlex
 from collections.abc import Iterator, Sequence
 from itertools import chain, count
@@ -7,8 +12,7 @@ from pathlib import Path
 
 from pydantic import Field
 
-from ovdu.commands.checked_sets import FLAGS, CheckedSet, Given, judge, read_sets, require_one_side_each
-from ovdu.config import MAX_LOST, MAX_MISSED, Settings
+from ovdu.commands.checked_sets import FLAGS, CheckedSet, GivenSet, judge, read_sets, require_one_side_each
 from ovdu.data.pictures import loose_picture, verify
 from ovdu.errors import OvduError
 from ovdu.evaluation.evidence import (
@@ -38,19 +42,14 @@ from ovdu.runs.folder import CHECKPOINT, require_writable, writing_to
 from ovdu.runs.page import renew_answer
 from ovdu.runs.run import ModelLike, Run, as_run, load_beside_base, load_model, run_around
 
-Paths = str | Path | Sequence[str | Path]
 
 _PAGE = "check.html"
 _MOST_ATTRIBUTED = 500
+"""At most this many pictures are run through each gate's classifier, to see which takedown they test."""
 _AGAIN = "ovdu check RUN --again"
 
 _PIN = "ovdu amend {0} --failed --out {1}", "ovdu check {1} --again"
 _REFIT = REFIT, "ovdu check RUN2 --must-forget NEW --must-keep NEW"
-
-
-class _Limits(Settings):
-    max_missed: float = Field(ge=0, le=100)
-    max_lost: float = Field(ge=0, le=100)
 
 
 class CheckResult(Figures):
@@ -59,63 +58,49 @@ class CheckResult(Figures):
     sets: tuple[CheckedSet, ...]
     page: Path | None = None
     commands: tuple[str, ...] = ()
-    """After a fail: the one that mends it, and then the new check."""
+    """After a fail: the command that mends it, and then the one that checks again."""
     answer: PlainAnswer | None = None
-    """The run's, with this check counted."""
+    """The run's verdict, with this check counted."""
 
 
-def check(
-    model: ModelLike,
-    *,
-    must_forget: Paths = (),
-    must_keep: Paths = (),
-    again: bool = False,
-    base: ModelLike | None = None,
-    max_missed: float = MAX_MISSED,
-    max_lost: float = MAX_LOST,
-    out: str | Path | None = None,
-    page_pictures: bool = True,
-    device: str | None = None,
-) -> CheckResult:
-    """Whether a run's `model/`, or any checkpoint, forgets and keeps what it must, in each of the paths.
+@takes(arguments.Check)
+def check(asked: arguments.Check) -> CheckResult:
+    """Whether a run's `model/`, or any checkpoint, forgets and keeps what it must in each of the paths.
 
-    The limits are percentages. `again` adds the paths of the run's earlier checks, with their limits. `base`
-    is the model before any takedown, which a run knows. The result stays with the run, whose answer counts
-    it. The page of the wrong pictures goes to the folder `out`, or else to the run's.
+    The result stays with the run, whose answer counts it. The page of the wrong pictures goes to the folder
+    `out`, or else to the run's.
     """
-    limits = _Limits.parse({"max_missed": max_missed, "max_lost": max_lost})
+    model = asked.model
     run = as_run(model) or run_around(model)
-    if folder := Path(out).expanduser().absolute() if out else None:
+    if folder := absolute(asked.out) if asked.out else None:
         require_writable(folder)
     known = run.evidence if run else []
-    earlier = [each for found in known if again and found.source == "check" for each in found.sets]
-    given = [
-        *read_sets(_limits(must_forget, limits.max_missed, earlier, "forget"), "forget"),
-        *read_sets(_limits(must_keep, limits.max_lost, earlier, "retain"), "retain"),
-    ]
-    require_one_side_each(given)
-    models = _models(model, run, base, device)
-    with_pictures = page_pictures and (run is None or run.settings.page_pictures)
+    earlier = [each for found in known if asked.again and found.source == "check" for each in found.sets]
+    forget = list(read_sets(_limits(asked.must_forget, asked.max_missed, earlier, "forget"), "forget"))
+    keep = list(read_sets(_limits(asked.must_keep, asked.max_lost, earlier, "retain"), "retain"))
+    require_one_side_each(_samples(forget), _samples(keep), "Given")
+    given, models = [*forget, *keep], _models(model, run, asked.base, asked.device)
+    with_pictures = asked.page_pictures and (run is None or run.settings.page_pictures)
     paths = [each.path for each in given]
     names = distinct_endings(paths) if with_pictures else [f"Set {n + 1}" for n in range(len(paths))]
-    # The other pictures of a set that pins have mended are known to come out right.
+    # Once pins have mended a set, its other pictures are known to come out right, so they are not new.
     seen = {key for found in known for each in found.sets if each.mended for key in each.files}
     pins = [loose_picture(Path(pin.name)) for gate in (run.gates if run else ()) for pin in gate.pins]
     seen |= run.fitted_pictures if run else set()
     results, sets = zip(*judge(given, names, models, seen, verify(pins)[0]), strict=True)
 
     has_ledger = bool(of_files(run.folder / CHECKPOINT if run else model))
-    keeper = None
+    stored_in = None
     if run:
-        tried = _tried(run, models[0], takedowns(known), given)
+        tried = _tried(run, models[0], takedowns(known), _samples(forget))
         evidence = _as_evidence(run, known, results, sets).model_copy(update={"tried": tried})
-        keeper = run if _keep(run, evidence, models[1]) else None
+        stored_in = run if _store(run, evidence, models[1]) else None
     result = CheckResult(
         passed=all(each.passed for each in sets) and not has_ledger,
         summary=" ".join(_summary(sets, has_ledger=has_ledger)),
         sets=sets,
-        commands=_cure(keeper, sets),
-        answer=keeper.answer if keeper else None,
+        commands=_next_commands(stored_in, sets),
+        answer=stored_in.answer if stored_in else None,
     )
     if folder := folder or (run.folder if run else None):
         try:
@@ -127,11 +112,14 @@ def check(
     return result
 
 
+def _samples(sets: Sequence[GivenSet]) -> list[Sample]:
+    return [sample for each in sets for sample in each.samples]
+
+
 def _limits(paths: Paths, limit: float, earlier: Sequence[SetResult], side: Side) -> dict[str, float]:
-    """By path. One that was checked several times keeps its strictest."""
+    """The limit of each path. One that was checked several times before keeps its strictest limit."""
     own = sorted((each for each in earlier if each.side == side), key=lambda each: -each.limit)
-    typed = map(str, [paths] if isinstance(paths, str | Path) else paths)
-    return {str(each.path): each.limit for each in own} | dict.fromkeys(typed, limit)
+    return {str(each.path): each.limit for each in own} | dict.fromkeys(map(str, listed(paths)), limit)
 
 
 def _models(
@@ -162,15 +150,15 @@ def _summary(sets: Sequence[CheckedSet], *, has_ledger: bool) -> Iterator[str]:
         yield f"The checkpoint fails, since {HOLDS_LEDGER}. Remove that file."
 
 
-def _tried(run: Run, base: Model, names: Sequence[str], given: Sequence[Given]) -> tuple[str, ...] | None:
-    """The takedowns that enough of the pictures to forget belong to. None where there is only one.
+def _tried(run: Run, base: Model, names: Sequence[str], forget: Sequence[Sample]) -> tuple[str, ...] | None:
+    """The takedowns to which enough of the pictures to forget belong, or None if the run has only one.
 
-    Pictures that no gate's own classifier takes count for the edits that have none.
+    A check must not clear a takedown that it did not test. Pictures that no gate's own classifier takes
+    count for the edits that have no classifier.
     """
     if len(names) < 2:
         return None
-    forget = {sample.sha256: sample for each in given if each.side == "forget" for sample in each.samples}
-    some = [forget[key] for key in sorted(forget)[:_MOST_ATTRIBUTED]]
+    some = sorted(distinct(forget), key=lambda each: each.sha256)[:_MOST_ATTRIBUTED]
     taken = taken_by_each(run.model(base), some)
     others = set(some).difference(*taken.values())
     return tuple(name for name in names if len(taken.get(name, others)) >= FEWEST["forget"])
@@ -207,8 +195,8 @@ def _as_evidence(
     )
 
 
-def _keep(run: Run, evidence: Evidence, shipped: Model) -> bool:
-    """Whether the check could be left with the run."""
+def _store(run: Run, evidence: Evidence, shipped: Model) -> bool:
+    """Add the check to the run's evidence, and return whether that was possible."""
     if not run.checkpoint or evidence.checkpoint != run.checkpoint.sha256:
         warn(f"{CHECKPOINT}/ does not hold the run's weights, so the run's answer does not count this check.")
         return False
@@ -225,7 +213,7 @@ def _keep(run: Run, evidence: Evidence, shipped: Model) -> bool:
 
 
 def _takes_pins(run: Run, sets: Sequence[CheckedSet]) -> bool:
-    """Pins mend a few pictures. More than that, a wrong tile or a trained edit needs a new fit."""
+    """Pins can mend a few pictures of a gate. Many pictures, a wrong tile or a trained edit need a new fit."""
     return bool(run.gates) and not run.is_tiled and 0 < _to_mend(sets) <= MOST_PINS
 
 
@@ -233,7 +221,7 @@ def _to_mend(sets: Sequence[CheckedSet]) -> int:
     return sum(each.wrong for each in sets if exceeds(each.wrong, each.pictures, each.limit))
 
 
-def _cure(run: Run | None, sets: Sequence[CheckedSet]) -> tuple[str, ...]:
+def _next_commands(run: Run | None, sets: Sequence[CheckedSet]) -> tuple[str, ...]:
     if not (run and _takes_pins(run, sets)):
         return _REFIT if _to_mend(sets) else ()
     first = f"{run.folder}-amended"
@@ -245,7 +233,7 @@ def _write_page(
     path: Path,
     result: CheckResult,
     sets: Sequence[SetResult],
-    given: Sequence[Given],
+    given: Sequence[GivenSet],
     shipped: Model,
     *,
     with_pictures: bool,
@@ -264,7 +252,7 @@ def _write_page(
         "The check passed" if result.passed else "The check failed",
         result.summary,
         shown,
-        (sample for each in given for sample in each.samples),
+        _samples(given),
         shipped.library,
         with_pictures=with_pictures,
         passed=result.passed,

@@ -1,5 +1,6 @@
 """The sets of pictures that `check` is given, and what became of each."""
 
+from collections.abc import Iterable
 from collections import defaultdict
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from pathlib import Path
@@ -20,7 +21,7 @@ from ovdu.models.model import Model
 FLAGS: dict[Side, str] = {"forget": "--must-forget", "retain": "--must-keep"}
 
 
-class Given(NamedTuple):
+class GivenSet(NamedTuple):
     path: str
     side: Side
     limit: float
@@ -34,13 +35,13 @@ class CheckedSet(ErrorCount):
     limit: float
     passed: bool
     copies: int
-    """How many more files show one of its `pictures`."""
+    """How many further files are copies of the counted `pictures`."""
     mistakes: tuple[Mistake, ...]
     unreadable: tuple[Skipped, ...]
 
 
-def read_sets(limits: Mapping[str, float], side: Side) -> Iterator[Given]:
-    """`limits` go by path."""
+def read_sets(limits: Mapping[str, float], side: Side) -> Iterator[GivenSet]:
+    """Read each path of `limits`, which maps it to the percentage of its pictures that may be wrong."""
     if not limits:
         raise OvduError(f"A check needs both sides. Give {FLAGS[side]} PATH.")
     for name, limit in limits.items():
@@ -53,40 +54,39 @@ def read_sets(limits: Mapping[str, float], side: Side) -> Iterator[Given]:
         if not samples and not (unreadable and side == "forget"):
             cause = f" that can be read ({describe_skipped(unreadable)})" if unreadable else ""
             raise OvduError(f"{name} holds no pictures{cause}. An empty set would pass any check.")
-        yield Given(name, side, limit, samples, unreadable)
+        yield GivenSet(name, side, limit, samples, unreadable)
 
 
-def require_one_side_each(given: Sequence[Given]) -> None:
-    forget, keep = (
-        {sample.sha256: sample.name for each in given if each.side == side for sample in each.samples}
-        for side in FLAGS
-    )
-    if both := [" = ".join(dict.fromkeys((forget[key], keep[key]))) for key in forget if key in keep]:
-        raise OvduError(f"Given both to forget and to keep: {a_few(both)}. Give each picture one side.")
+def require_one_side_each(forget: Iterable[Sample], keep: Iterable[Sample], verb: str) -> None:
+    kept = {sample.sha256: sample.name for sample in keep}
+    both = (dict.fromkeys((each.name, kept[each.sha256])) for each in distinct(forget) if each.sha256 in kept)
+    if names := list(map(" = ".join, both)):
+        raise OvduError(f"{verb} both to forget and to keep: {a_few(names)}. Give each picture one side.")
 
 
 def judge(
-    given: Sequence[Given],
+    given: Sequence[GivenSet],
     names: Sequence[str],
     models: tuple[Model, Model],
     seen: Collection[str],
     pins: Sequence[Sample],
 ) -> Iterator[tuple[SetResult, CheckedSet]]:
-    """A picture counts by the worst of its copies.
+    """Score each set. Near copies count as one picture, which is wrong if any of them is.
 
-    It is new unless it is in an earlier set, or it or a copy is among the `pins` or the hashes `seen`.
+    Only new pictures can speak for the edit. A picture is new unless it is in an earlier set, or it or a
+    copy of it is among the `pins` or the hashes `seen`.
     """
     originals = _originals([*pins, *(sample for each in given for sample in each.samples)])
     known = {originals[key] for key in originals if key in seen}
     for (path, side, limit, files, unreadable), name in zip(given, names, strict=True):
-        samples, is_forget = _distinct(files), side == "forget"
+        samples, is_forget = distinct(files), side == "forget"
         sides = torch.full((len(samples),), is_forget)
         outcomes, groups = Outcomes.as_served(*models, samples, sides).each, defaultdict(list)
-        for place, sample in enumerate(samples):
-            groups[originals[sample.sha256]].append(place)
-        worst = [max(group, key=lambda place: outcomes[place].error(is_forget)) for group in groups.values()]
-        counted = [samples[place] for place in worst]
-        mistakes = mistakes_in(Outcomes(tuple(outcomes[place] for place in worst)), counted, sides[worst])
+        for index, sample in enumerate(samples):
+            groups[originals[sample.sha256]].append(index)
+        worst = [max(group, key=lambda index: outcomes[index].error(is_forget)) for group in groups.values()]
+        counted = [samples[index] for index in worst]
+        mistakes = mistakes_in(Outcomes(tuple(outcomes[index] for index in worst)), counted, sides[worst])
         new = groups.keys() - known
         known |= new
         counts = {"side": side, "limit": limit, "pictures": len(counted), "wrong": len(mistakes)}
@@ -109,7 +109,8 @@ def judge(
         )
 
 
-def _distinct(samples: Sequence[Sample]) -> list[Sample]:
+def distinct(samples: Iterable[Sample]) -> list[Sample]:
+    """The first of the files that have the same bytes."""
     first: dict[str, Sample] = {}
     for each in samples:
         first.setdefault(each.sha256, each)
@@ -117,11 +118,11 @@ def _distinct(samples: Sequence[Sample]) -> list[Sample]:
 
 
 def _originals(samples: Sequence[Sample]) -> dict[str, str]:
-    """By each hash, that of the first picture which it is a copy of, or else itself.
+    """Map each hash to that of the first picture of its group of near copies.
 
-    Transparent pictures that look alike on white may differ once a library drops their alpha channel.
+    Transparent pictures are not grouped: two that look alike on white may differ without their alpha channel.
     """
-    opaque = [each for each in _distinct(samples) if not is_transparent(each)]
+    opaque = [each for each in distinct(samples) if not is_transparent(each)]
     firsts = {
         each.sha256: opaque[first].sha256 for each, first in zip(opaque, copy_groups(opaque), strict=True)
     }

@@ -1,22 +1,18 @@
-"""`demo`: both methods on pictures that the package draws itself, each audited."""
+"""`demo`: one takedown, from pictures that the package draws itself to the verdict of an audit."""
 
+from typing import Any
 from dataclasses import dataclass
-from pathlib import Path
 
+from ovdu.commands import arguments
+from ovdu.commands.arguments import absolute, takes
 from ovdu.commands.audit import audit_model
-from ovdu.commands.billboard import BILLBOARD, billboard
 from ovdu.commands.unlearn import unlearn
-from ovdu.config import DEFAULT_MODEL, DEMO_FOLDER
+from ovdu.config import DEFAULT_METHOD
 from ovdu.data.demo import CREDIT, TRAIN_PER_CLASS, write_demo_pictures
 from ovdu.errors import OvduError
 from ovdu.evaluation.audit.results import Audit
-from ovdu.models.model import Model
-from ovdu.progress import working
 from ovdu.runs.folder import RECORD, refuse_other_files, writing_to
-from ovdu.runs.run import ModelLike, Run, load_model, open_run
-
-_METHODS = ("tms", "gate")
-_PICTURES = "emoji"
+from ovdu.runs.run import Run, load_model, open_run
 
 
 @dataclass(frozen=True)
@@ -25,40 +21,25 @@ class Outcome:
     audit: Audit
 
 
-def demo(
-    out: str | Path = DEMO_FOLDER, *, model: ModelLike = DEFAULT_MODEL, device: str | None = None
-) -> dict[str, Outcome]:
-    """Forget line drawings of emoji with each method. A run that `out` already holds is not made again."""
-    folder = Path(out).expanduser().absolute()
+@takes(arguments.Demo)
+def demo(asked: arguments.Demo) -> dict[str, Outcome]:
+    """Forget line drawings of emoji with the default method, and audit the run. The key is the method's name.
+
+    A run that `out` already holds is audited again, and not made again.
+    """
+    folder = absolute(asked.out)
+    pictures, out = folder / "emoji", folder / DEFAULT_METHOD
     with writing_to(folder):
-        refuse_other_files(folder, {_PICTURES, BILLBOARD, *_METHODS})
-        write_demo_pictures(folder / _PICTURES)
-        (folder / _PICTURES / "CREDIT.txt").write_text(f"{CREDIT}\n")
-    base = load_model(model, device=device)
-    outcomes = {}
-    for method in _METHODS:
-        with working(f"Forgetting line drawings with {method}"):
-            run = _finished_run(folder, method, base)
-            outcomes[method] = Outcome(run, audit_model(run, base=base))
-    if not (folder / BILLBOARD).exists():
-        with working("Forgetting an emoji inside a photo"), writing_to(folder):
-            billboard(base, folder / _PICTURES / "colour").save(folder / BILLBOARD)
-    return outcomes
-
-
-def _finished_run(folder: Path, method: str, base: Model) -> Run:
-    if not (folder / method / RECORD).exists():
-        return unlearn(
-            folder / _PICTURES,
-            forget="line_drawing",
-            out=folder / method,
-            model=base,
-            method=method,
-            shots=TRAIN_PER_CLASS,
-            test_per_cell="all",
-            validation_per_cell=0,
-        )
-    run = open_run(folder / method)
-    if run.base.fingerprint != base.fingerprint:
-        raise OvduError(f"{folder} holds a demo of another model, {run.base.name}. Choose another --out.")
-    return run
+        if not (credit := pictures / "CREDIT.txt").is_file():
+            refuse_other_files(folder, {pictures.name})
+        write_demo_pictures(pictures)
+        credit.write_text(f"{CREDIT}\n")
+    base = load_model(asked.model, device=asked.device)
+    if (out / RECORD).exists():
+        run = open_run(out)
+        if run.base.fingerprint != base.fingerprint:
+            raise OvduError(f"{folder} holds a demo of another model, {run.base.name}. Choose another --out.")
+    else:
+        split: dict[str, Any] = {"shots": TRAIN_PER_CLASS, "test_per_cell": "all", "validation_per_cell": 0}
+        run = unlearn(pictures, forget="line_drawing", out=out, model=base, **split)
+    return {DEFAULT_METHOD: Outcome(run, audit_model(run, base=base))}

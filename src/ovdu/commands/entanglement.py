@@ -1,5 +1,7 @@
 """`entanglement`: from pictures and a model to the overlap of the domains' subspaces."""
 
+from ovdu.commands import arguments
+from ovdu.commands.arguments import absolute, listed, takes
 import os
 from collections import Counter
 from collections.abc import Callable, Sequence
@@ -18,7 +20,7 @@ from ovdu.progress import recorded_warnings
 from ovdu.report.plots import plot_angles, plot_vectors
 from ovdu.runs.folder import held, require_writable, writing_to
 from ovdu.runs.run import ModelLike, load_model
-from ovdu.settings import Data, source_of, without_source
+from ovdu.settings import source_of, without_source
 
 _FILES: dict[str, Callable[[Entanglement], str | bytes]] = {
     "principal-angles.svg": plot_angles,
@@ -27,29 +29,18 @@ _FILES: dict[str, Callable[[Entanglement], str | bytes]] = {
 }
 
 
-def entanglement(
-    data: Data | None = None,
-    *,
-    forget: str | Sequence[str] = (),
-    model: ModelLike = DEFAULT_MODEL,
-    out: str | Path | None = None,
-    device: str | None = None,
-    **options: Any,
-) -> Entanglement:
-    """How far the domains `forget` share their subspace with the others, in each layer of `model`.
-
-    `out` is a folder for the plots and the JSON. `options` are `pictures`, `rank`, `centre`, `seed`,
-    `layout` and `columns`.
-    """
-    settings = EntanglementSettings.parse(without_source(options) | {"forget": forget})
+@takes(arguments.Entanglement)
+def entanglement(asked: arguments.Entanglement) -> Entanglement:
+    """Measure how far the domains `forget` share their subspace with the others, in each layer of `model`."""
+    settings = EntanglementSettings.parse({key: getattr(asked, key) for key in EntanglementSettings.model_fields})
     with recorded_warnings() as warnings:
-        catalogue = read_catalogue(source_of({"data": data, **options}), forget=settings.forget)
+        catalogue = read_catalogue(source_of(asked.source_values(asked.data)), forget=settings.forget)
         settings = settings.replace(forget=choose_forget(catalogue.domains, settings.forget))
         samples = _draw(catalogue, settings)
-        folder = None if out is None else Path(out).expanduser().absolute()
+        folder = None if asked.out is None else absolute(asked.out)
         if folder:
             _require_free(folder)
-        loaded = load_model(model, device=device)
+        loaded = load_model(asked.model, device=asked.device)
         layers = measure_layers(loaded, samples, settings)
     result = Entanglement(
         model=loaded.name,
@@ -65,7 +56,7 @@ def entanglement(
 
 
 def _draw(catalogue: Catalogue, settings: EntanglementSettings) -> list[Sample]:
-    """Each domain by itself, evenly over its classes, so that another `forget` finds its pictures cached."""
+    """Draw each domain alone, evenly over its classes, so that another `forget` reuses the cache."""
     warn_of_skipped(catalogue.skipped)
     samples: list[Sample] = []
     for domain in catalogue.domains:
@@ -89,7 +80,7 @@ def _require_free(folder: Path) -> None:
 
 
 def _save(result: Entanglement, folder: Path) -> None:
-    """All the files or none, so that the same command can run again."""
+    """Write all the files or none, so that the same command can run again after a failure."""
     contents = {folder / name: render(result) for name, render in _FILES.items()}
     with held(folder), writing_to(folder):
         _require_free(folder)

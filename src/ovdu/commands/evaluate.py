@@ -1,5 +1,7 @@
 """`evaluate`: zero-shot accuracy of any model on any labelled data."""
 
+from ovdu.commands import arguments
+from ovdu.commands.arguments import absolute, listed, takes
 from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any, Literal
@@ -24,20 +26,13 @@ from ovdu.runs.run import (
     load_split,
     run_around,
 )
-from ovdu.settings import Data, source_of, source_values, without_source
-
-
-class _Options(Settings):
-    forget: Names = ()
-    templates: Templates = (DEFAULT_TEMPLATE,)
-    test_per_cell: PositiveInt | Literal["all"] = "all"
-    seed: int = Field(0, ge=0)
+from ovdu.settings import source_of, source_values, without_source
 
 
 class Evaluation(Scores):
     pictures: int
     classes: int = 0
-    """How many compete for each picture."""
+    """How many classes compete for each picture."""
     forget: tuple[str, ...]
     drift: ErrorRates | None
     """Only for a run on data without classes, which has no accuracy."""
@@ -45,29 +40,22 @@ class Evaluation(Scores):
     warnings: tuple[str, ...]
 
 
-def evaluate(
-    model: ModelLike,
-    data: Data | None = None,
-    *,
-    forget: str | Sequence[str] = (),
-    device: str | None = None,
-    **options: Any,
-) -> Evaluation:
-    """Score `model` on the test side of `data`, or on all of it where it has no sides.
+@takes(arguments.Evaluate)
+def evaluate(asked: arguments.Evaluate) -> Evaluation:
+    """Score `model` on the test side of `data`, or on all of it if it has no official split.
 
-    A run, given its own data or none, is scored on its recorded test pictures alone. `options` are
-    `templates`, `test_per_cell`, `seed`, `layout`, `class_names` and `columns`.
+    A run that is given its own data, or none, is scored on its recorded test pictures alone.
     """
-    run = as_run(model)
-    defaults = {"templates": run.settings.templates} if run else {}
-    asked = _Options.parse(defaults | without_source(options) | {"forget": forget})
+    model, device, run = asked.model, asked.device, as_run(asked.model)
+    templates = asked.templates or (run.settings.templates if run else (DEFAULT_TEMPLATE,))
+    given = asked.source_values(asked.data)
     with recorded_warnings() as warnings:
-        if run and data is None:
+        if run and asked.data is None:
             split = load_split(run)
-            if options.get("class_names"):
-                split = _draw(source_of(source_values(run.data) | options), run, asked)
+            if asked.class_names:
+                split = _draw(source_of(source_values(run.data) | given), run, asked)
         else:
-            split = _draw(source_of({"data": data, **options}), run, asked)
+            split = _draw(source_of(given), run, asked)
         origin = run or run_around(model)
         fitted = origin.fitted_pictures if origin else set()
         warn_of(
@@ -81,10 +69,10 @@ def evaluate(
         scores, drift = Scores(), None
         if split.classes:
             loaded = load_model(model, device=device)
-            scores = Reading.of(loaded, embed(loaded, split.test), split, asked.templates).scores
+            scores = Reading.of(loaded, embed(loaded, split.test), split, templates).scores
         elif run and set() < set(split.forget) < set(split.domains):
             base = run.base(device=device)
-            drift = Comparison.of(base, run.model(device=device), split, asked.templates).drift
+            drift = Comparison.of(base, run.model(device=device), split, templates).drift
         else:
             raise OvduError(
                 "This data has no classes, so there is no accuracy to score. Arrange it as <class>/ or "
@@ -101,10 +89,11 @@ def evaluate(
     )
 
 
-def _draw(source: Source, run: Run | None, asked: _Options) -> Split:
+def _draw(source: Source, run: Run | None, asked: arguments.Evaluate) -> Split:
+    """The run's recorded test if `source` is its own data, and otherwise newly drawn pictures."""
     catalogue = read_catalogue(source, forget=asked.forget, class_folders=not asked.forget)
     if run and not run.split.classes and matching_choices(run.split.forget, catalogue.classes):
-        catalogue = read_catalogue(source, forget=run.split.forget)  # those folders were domains
+        catalogue = read_catalogue(source, forget=run.split.forget)  # the run read these folders as domains
     if run and holds_split(run.split, catalogue):
         split = restore_split(run.split, catalogue)
         return (
@@ -112,7 +101,7 @@ def _draw(source: Source, run: Run | None, asked: _Options) -> Split:
             if source.class_names
             else split
         )
-    samples, skipped = draw_test(catalogue, per_cell=asked.test_per_cell, seed=asked.seed)
+    samples, skipped = draw_test(catalogue, per_cell=asked.test_per_cell or "all", seed=asked.seed)
     forget, seen = (
         (matching_choices(run.split.forget, catalogue.domains), run.split.seen) if run else ((), ())
     )

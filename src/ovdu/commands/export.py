@@ -1,5 +1,12 @@
-"""`export`: a checkpoint from a run's edit and its base."""
+"""`export`: write a checkpoint from a run's edit and its base.
 
+The target folder may hold the only copy of the weights, and files of the user's. So at every moment it holds
+either all that it held before, or the new version of each file.
+"""
+
+from typing import cast
+from ovdu.commands import arguments
+from ovdu.commands.arguments import absolute, listed, takes
 import filecmp
 import re
 import shutil
@@ -25,10 +32,10 @@ from ovdu.runs.checkpoint import (
 from ovdu.runs.folder import CHECKPOINT, LEDGER, LOCK, RECORD, held, locked, require_room, writing_to
 from ovdu.runs.record import FORMAT_VERSION, Checkpoint, Dtype
 from ovdu.runs.run import ModelLike, Run, load_split, open_run, without_other_takedowns
-from ovdu.settings import Data, source_of, source_values
+from ovdu.settings import source_of, source_values
 
-_OF_THE_SAVE = re.compile(rb'"(dtype|torch_dtype|transformers_version)": "[^"]*"')
-"""What differs between two configurations of the same model that nobody has edited."""
+_VARYING_KEYS = re.compile(rb'"(dtype|torch_dtype|transformers_version)": "[^"]*"')
+"""The entries that may differ between two saves of a configuration that nobody has edited."""
 
 
 class Export(Checkpoint):
@@ -36,23 +43,15 @@ class Export(Checkpoint):
     warnings: tuple[str, ...] = ()
 
 
-def export(
-    run: str | Path | Run,
-    data: Data | None = None,
-    *,
-    dtype: Dtype | None = None,
-    out: str | Path | None = None,
-    base: ModelLike | None = None,
-    device: str | None = None,
-) -> Export:
+@takes(arguments.Export)
+def export(asked: arguments.Export) -> Export:
     """Rebuild the run's `model/`, or write the checkpoint to the new folder `out`.
 
-    With `dtype`, the file is loaded again and scored on the run's test pictures. `data` and `base` say
-    where those have moved to.
+    With `dtype`, the saved file is loaded again and scored on the run's test pictures.
     """
-    opened = open_run(run)
-    if dtype is not None and dtype not in get_args(Dtype):
-        raise unknown("dtype", dtype, get_args(Dtype))
+    opened, data, out, base, device = open_run(asked.run), asked.data, asked.out, asked.base, asked.device
+    if (dtype := cast(Dtype | None, asked.dtype)) not in (None, *get_args(Dtype)):
+        raise unknown("dtype", str(dtype), get_args(Dtype))
     if opened.has_add_ons:
         raise OvduError(
             f"The edit in {opened.folder} is learned prompts, which fit in no ordinary checkpoint. "
@@ -84,7 +83,7 @@ def export(
                     update={"scores": comparison.after.scores, "drift": comparison.drift}
                 )
             record = opened.record.model_copy(
-                update={"checkpoint": checkpoint, "format_version": FORMAT_VERSION}
+                update={"checkpoint": checkpoint}
             )
             write_card(staging, record, edited, opened.folder)
             copy_licence(staging, loaded, edited)
@@ -96,7 +95,7 @@ def export(
 
 @contextmanager
 def held_for_export(target: Path, run: Path, recorded: Checkpoint | None) -> Iterator[None]:
-    """Hold the run's own `model/`, or a folder that is new, empty or that of an export which was killed."""
+    """Lock the run's own `model/`, or a folder that is new, empty, or left by an export that was killed."""
     with writing_to(target), ExitStack() as stack:
         if target == (run / CHECKPOINT).resolve():
             stack.enter_context(locked(run))
@@ -123,15 +122,15 @@ def _restore(target: Path, recorded: Checkpoint | None) -> None:
         whole = [
             each for each in leftovers(target.parent, target.name) if weights_sha256(each) == recorded.sha256
         ]
-        if whole:  # the one with the user's own files
+        if whole:  # the fullest copy is the one with the user's own files
             max(whole, key=lambda each: len(list(each.iterdir()))).rename(target)
 
 
 @contextmanager
 def replacing(target: Path, run: Path, recorded: Checkpoint | None) -> Iterator[Path]:
-    """A hidden folder for the new checkpoint. A new `target` appears whole, and another file by file.
+    """Give a hidden staging folder. It is renamed to a new `target`, and moved file by file into an old one.
 
-    So a repository, a mount or a shell inside `target` stays where it is, and no weights are ever absent.
+    That way a repository, a mount or a shell inside `target` stays valid, and the weights are never absent.
     """
     home = target if target.exists() else target.parent
     staging = partial_path(home / target.name)
@@ -154,7 +153,7 @@ def _move_in(staging: Path, target: Path, run: Path, recorded: Checkpoint | None
     weights, sha256 = weight_files(target), weights_sha256(target)
     are_ours = (recorded and sha256 == recorded.sha256) or sha256 == weights_sha256(staging)
     new_weights = [*weight_files(staging), staging / INDEX]
-    # The weights first: a folder that lacks its configuration is not taken for a model.
+    # The weights go first, because a folder that still lacks its configuration is not taken for a model.
     files = sorted(staging.iterdir(), key=lambda file: (file not in new_weights, file.name.endswith(".json")))
     changed = [target / file.name for file in files if file not in new_weights and _was_changed(target, file)]
     set_aside([*([] if are_ours else weights), *changed], run)
@@ -170,4 +169,4 @@ def _was_changed(target: Path, new: Path) -> bool:
         return False
     if old.name == CARD:
         return is_unmergeable(old)
-    return _OF_THE_SAVE.sub(b"", old.read_bytes()) != _OF_THE_SAVE.sub(b"", new.read_bytes())
+    return _VARYING_KEYS.sub(b"", old.read_bytes()) != _VARYING_KEYS.sub(b"", new.read_bytes())

@@ -1,4 +1,8 @@
-"""What new weights inherit from the run that they were made from, and which pictures changed sides."""
+"""Carrying a run's evidence over to new weights that were made from it.
+
+A failure must outlive a pin or a further takedown, or any small change would clear a run. So the pictures of
+every earlier test are scored again on the new weights, and findings that cannot be measured again are kept.
+"""
 
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
@@ -25,29 +29,31 @@ from ovdu.runs.run import Run, load_split
 
 _FEWEST_TO_COMPARE = 10
 _TOLD_APART = 0.75
-"""Half-way between a guess and certainty."""
+"""A probe with this accuracy tells two sets apart. It is half-way between chance and certainty."""
 _Key = tuple[str, Side]
+"""A picture's hash, and the side that it belongs on."""
 _GONE = Finding.caveat("gone", "Some earlier tests could not be run again.", passed=False)
 
 
 @dataclass(frozen=True)
 class Change:
-    """From the weights of `parent` to those of `after`, by pins, a lift or a further takedown."""
+    """A step from `before`, the weights of `parent`, to `after`: pins, a lift or a further takedown."""
 
     parent: Run
     base: Model
     before: Model
     after: Model
     shown: Collection[str] = ()
-    """The hashes of the pictures that it was made with."""
+    """The hashes of the pictures that the change was made with."""
     forgets: Sequence[Sample] = ()
-    """A takedown's pictures to forget, which earlier tests may have kept."""
+    """A further takedown's pictures to forget. Earlier tests may have had them as pictures to retain."""
 
     @property
     def lifted(self) -> set[str]:
         return {gate.name for gate in self.parent.gates} - {gate.name for gate in self.after.gates}
 
     def general(self) -> Iterator[GeneralScores]:
+        """Score the parent's general sets again. A score on fewer pictures, or on pinned ones, is not used."""
         settings = self.parent.settings
         for scores in self.parent.general:
             try:
@@ -65,10 +71,10 @@ class Change:
     def inherit(
         self, own: Mapping[Sample, bool], *, is_retested: bool = False
     ) -> tuple[list[Evidence], tuple[PictureSide, ...]]:
-        """The evidence to store, and the changes of side among all pictures that are known.
+        """Return the evidence for the new run to store, and the known pictures that changed sides.
 
-        `own` are the new run's, each with whether it is to be forgotten. With `is_retested`, its record holds
-        the parent's own test again.
+        `own` says of each of the new run's pictures whether it is to be forgotten. `is_retested` means that
+        the new record already holds the parent's own test, measured again.
         """
         parent, weights = self.parent, self.after.fingerprint
         known = [
@@ -85,6 +91,7 @@ class Change:
         history = known + [
             each for each in stored_evidence(parent.folder) if each.weights != parent.edited_fingerprint
         ]
+        # A lift may restore earlier weights exactly, and then their own evidence applies as it is.
         if folders := {each.folder for each in history if each.weights == weights}:
             return [*history, *_gathered_since(folders, weights)], moved
 
@@ -97,12 +104,12 @@ class Change:
                 carried = each.model_copy(update=changes | ({"sets": ()} if is_repeated else {}))
                 history.append(self._measured_again(carried, was, now, samples))
         gates = self.after.gates
-        if pins := [held for side in ("forget", "retain") if (held := _of_pins(side, now, gates)).pictures]:
+        if pins := [held for side in ("forget", "retain") if (held := _pins_as_set(side, now, gates)).pictures]:
             history.append(Evidence(source="pins", weights=weights, date=today(), sets=pins))
         return history, moved
 
     def _at_hand(self, known: Iterable[Evidence], own: Mapping[Sample, bool]) -> dict[_Key, Sample]:
-        """Pins come first, then what earlier tests saw, and the new run's own pictures last."""
+        """Find every known picture that can still be read: pins, earlier tests' and the new run's own."""
         parent, found = self.parent, dict[str, Sample]()
         pins = [pin for gate in (*parent.gates, *self.after.gates) for pin in gate.pins]
         wanted = {(pin.sha256, _side(pin.forget)): pin.name for pin in pins}
@@ -133,6 +140,7 @@ class Change:
         now: Mapping[_Key, bool],
         samples: Mapping[_Key, Sample],
     ) -> Evidence:
+        """`was` and `now` say whether each picture is wrong, before the change and after it."""
         findings, sets = list(self._lasting(evidence)), []
         forgets = {each.sha256 for each in self.forgets}
         for each in evidence.sets:
@@ -144,7 +152,7 @@ class Change:
             elif keys:
                 meant = forgets if each.side == "retain" else ()
                 is_wrong = {key: now[key, each.side] and key not in meant for key in keys}
-                # A pin also moves its picture's copies, so whatever an amendment mends may be pinned.
+                # A pin also moves copies of its picture, so all that an amendment mends counts as shown.
                 shown = set(each.mistaken) if self.shown and not forgets else self.shown
                 files = each.files | {key: samples[key, each.side].picture.location for key in keys}
                 sets.append(each.measured_again(is_wrong, shown).model_copy(update={"files": files}))
@@ -155,12 +163,13 @@ class Change:
         return evidence.model_copy(update={"sets": tuple(sets), "findings": tuple(findings)})
 
     def _lasting(self, evidence: Evidence) -> Iterator[Finding]:
-        """Failures, open questions and what a check has settled all last. An audit's passes do not."""
+        """Failures, open questions and a check's findings carry over. An audit's passes must be earned again."""
         for each in evidence.findings:
             is_open = each.passed is None and each.use and evidence.source == "test"
             if each.passed is False or is_open or evidence.source == "check":
-                is_of_others = self.forgets and each.command == AUDIT  # than the new run's own pictures
-                yield each.model_copy(update={"command": AUDIT_WITH_DATA}) if is_of_others else each
+                # A plain audit of a further takedown would use its pictures, and not the earlier one's.
+                needs_data = self.forgets and each.command == AUDIT
+                yield each.model_copy(update={"command": AUDIT_WITH_DATA}) if needs_data else each
 
     def _may_turn(self, evidence: Evidence, pictures: SetResult, at_hand: Sequence[Sample]) -> bool:
         """Whether the change may be meant to put most of these pictures on their other side."""
@@ -171,7 +180,7 @@ class Change:
         return bool(self.forgets) and bool(is_named or is_given or self._are_of_the_new_domain(at_hand))
 
     def _are_of_the_new_domain(self, samples: Sequence[Sample]) -> bool:
-        """Whether no probe tells them from its pictures. The new gate is not asked, since it may err."""
+        """Whether no probe can tell them from the new takedown's pictures. Its edit may err, so is not asked."""
         # scikit-learn takes a second to import, and few runs come here.
         from ovdu.evaluation.audit.probing import LINEAR_PROBES, probe
 
@@ -179,7 +188,7 @@ class Change:
         if count < _FEWEST_TO_COMPARE:
             return False
         both = [
-            each[place * len(each) // count] for each in (samples, self.forgets) for place in range(count)
+            each[index * len(each) // count] for each in (samples, self.forgets) for index in range(count)
         ]
         hits = probe(
             embed(self.base, both, overview(self.base)), torch.arange(2 * count) // count, LINEAR_PROBES
@@ -197,7 +206,8 @@ def _are_wrong(base: Model, edited: Model, samples: Mapping[_Key, Sample]) -> di
     return dict(zip(samples, found.wrong(is_forget).tolist(), strict=True))
 
 
-def _of_pins(side: Side, is_wrong: Mapping[_Key, bool], gates: Iterable[GateRecord]) -> SetResult:
+def _pins_as_set(side: Side, is_wrong: Mapping[_Key, bool], gates: Iterable[GateRecord]) -> SetResult:
+    """Every pin must hold, and none is evidence about unseen pictures."""
     keys = {(pin.sha256, _side(pin.forget)) for gate in gates for pin in gate.pins}
     found = [is_wrong[key] for key in keys if key[1] == side and key in is_wrong]
     none = ErrorCount(pictures=0, wrong=0)
@@ -205,6 +215,6 @@ def _of_pins(side: Side, is_wrong: Mapping[_Key, bool], gates: Iterable[GateReco
 
 
 def _gathered_since(folders: Iterable[str | None], weights: str) -> Iterator[Evidence]:
-    """The run that had these weights may have been checked after the next was made from it."""
+    """Read the run that had these weights again, as it may have been checked since its successor was made."""
     for folder in filter(None, folders):
         yield from (each for each in stored_evidence(Path(folder)) if each.weights == weights)

@@ -1,5 +1,7 @@
-"""`scan`: which embeddings of an existing index a run's edit has moved, a few pictures at a time."""
+"""`scan`: find the pictures of an existing search index whose embeddings a run's edit has moved."""
 
+from ovdu.commands import arguments
+from ovdu.commands.arguments import absolute, takes
 import csv
 import io
 import re
@@ -43,11 +45,11 @@ class ScannedPicture(Figures):
     """1 − the cosine between the base model's embedding and the edited model's."""
     forgotten: bool
     gate: str | None = None
-    """The one that fired."""
+    """The gate that fired."""
     blanked: float
     """The share of the picture that is blank."""
     sha256: str
-    """Of the file that was scanned."""
+    """The hash of the file that was scanned."""
 
 
 _COLUMNS = (*ScannedPicture.model_fields, "model")
@@ -64,7 +66,7 @@ class ScanFile:
     _save_at: float = 0
 
     def pictures(self) -> dict[str, ScannedPicture | None]:
-        """By path. None for a row that lacks a value, as an earlier release's do."""
+        """The rows by path. A row that lacks a value is None, so that its picture is scanned again."""
         return {path: _picture(row) for path, row in self._read().items()}
 
     def add(self, pictures: Iterable[ScannedPicture]) -> None:
@@ -88,7 +90,7 @@ class ScanFile:
         self._save_at = started + _WORK_PER_SAVE * (time.monotonic() - started)
 
     def _read(self) -> dict[str, _Row]:
-        """Any other file is refused, since it would be overwritten."""
+        """Refuse a file that is not a scan of this model, since saving would overwrite it."""
         text = self.path.read_bytes().decode(errors="replace") if self.path.exists() else ""
         if ",".join(_COLUMNS).startswith(text):
             return {}
@@ -133,43 +135,27 @@ class Scan(Figures):
     skipped: tuple[Skipped, ...]
 
 
-def scan(
-    run: str | Path | Run,
-    folder: str | Path,
-    *,
-    base: ModelLike | None = None,
-    device: str | None = None,
-    out: str | Path | None = None,
-    scheduler: str | None = None,
-    shard: str | None = None,
-) -> Scan:
-    """Each picture under `folder`, with its drift, whether the edit forgets it, and by which gate.
+@takes(arguments.Scan)
+def scan(asked: arguments.Scan) -> Scan:
+    """List each picture under `folder` with its drift, whether the edit forgets it, and by which gate.
 
     The CSV file `out` grows as the scan goes, and a later scan reuses its rows of unchanged files.
-    `scheduler` is the address of a Dask cluster, and `shard` is `I/N`.
     """
-    found = list(scanned(run, folder, base=base, device=device, out=out, scheduler=scheduler, shard=shard))
+    found = list(scanned(asked))
     found.sort(key=lambda each: each.path)
     skipped = tuple(each for each in found if isinstance(each, Skipped))
     warn_of_skipped(skipped)
     return Scan(pictures=tuple(each for each in found if isinstance(each, ScannedPicture)), skipped=skipped)
 
 
-def scanned(
-    run: str | Path | Run,
-    folder: str | Path,
-    *,
-    base: ModelLike | None = None,
-    device: str | None = None,
-    out: str | Path | None = None,
-    scheduler: str | None = None,
-    shard: str | None = None,
-) -> Iterator[Found]:
-    """`scan` as a stream, which starts with the rows of `out` that are still true."""
-    opened, (index, shards), root = open_run(run), parse_shard(shard, scheduler), Path(folder).expanduser()
+def scanned(asked: arguments.Scan) -> Iterator[Found]:
+    """`scan` as a stream, which starts with the rows of `out` that are still valid."""
+    out, scheduler, base, device = asked.out, asked.scheduler, asked.base, asked.device
+    opened, root = open_run(asked.run), Path(asked.folder).expanduser()
+    index, shards = parse_shard(asked.shard, scheduler)
     root = root.absolute() if out or scheduler else root
     model = read_edit_header(opened.folder / EDIT)["result"]
-    file = ScanFile(Path(out).expanduser().absolute(), f"m{model[:12]}") if out else None
+    file = ScanFile(absolute(out), f"m{model[:12]}") if out else None
 
     def is_mine(path: str) -> bool:
         return zlib.crc32(path.removeprefix(root.as_posix()).encode()) % shards == index
@@ -181,7 +167,7 @@ def scanned(
     listed = [picture.name for picture in loose_pictures([root], others)]
     yield from (each for each in others if is_mine(each.path))
     mine = list(filter(is_mine, listed))
-    done = _still_true([row for path in mine if (row := stored.get(path))])
+    done = _still_valid([row for path in mine if (row := stored.get(path))])
     yield from done.values()
     left, unreadable = [path for path in mine if path not in done], []
     with ExitStack() as stack:
@@ -204,8 +190,8 @@ def scanned(
         raise no_pictures(root, [*others, *unreadable])
 
 
-def _still_true(rows: list[ScannedPicture]) -> dict[str, ScannedPicture]:
-    """By the files' bytes, since a replaced file may keep its size and its date."""
+def _still_valid(rows: list[ScannedPicture]) -> dict[str, ScannedPicture]:
+    """The rows whose files still have the same hash. A replaced file may well keep its size and date."""
     intact = map_pictures(
         Sample.is_intact, [Sample(loose_picture(Path(row.path)), row.sha256) for row in rows]
     )
@@ -223,7 +209,7 @@ def _scan_chunk(models: tuple[Model, Model], paths: list[str]) -> list[Found]:
 
 
 def _on_cluster(client: Any, chunks: Iterable[list[str]], where: tuple[Any, ...]) -> Iterator[list[Found]]:
-    """In order, with a few chunks waiting for each worker."""
+    """Yield the chunks' results in order, keeping only a few chunks queued for each worker."""
     if not client.nthreads():
         warn("The scheduler has no worker yet. The scan waits for one: start it with `dask worker ADDRESS`.")
     pending: deque[Any] = deque()
@@ -239,7 +225,7 @@ def _on_cluster(client: Any, chunks: Iterable[list[str]], where: tuple[Any, ...]
 def _worker_models(
     folder: Path, model: str, base: ModelLike | None, device: str | None
 ) -> tuple[Model, Model]:
-    """`model` keeps a worker from using those of a run that this one has replaced."""
+    """`model` is part of the cache key, so that a worker notices when the folder holds another run."""
     return open_run(folder).base_and_model(base, device)
 
 

@@ -1,5 +1,10 @@
-"""`sort`: from a heap of pictures and a few words to a manifest and a page to correct it in."""
+"""`sort`: label an unsorted folder by words, and write a manifest with a page to correct it in.
 
+`unlearn` uses the same steps when it is given words, or such a manifest.
+"""
+
+from ovdu.commands import arguments
+from ovdu.commands.arguments import absolute, listed, takes
 import hashlib
 import itertools
 import json
@@ -44,34 +49,29 @@ from ovdu.runs.run import ModelLike, load_model
 from ovdu.settings import RunSettings, without_source
 
 _FEWEST_PER_SIDE = 14
-"""On each side: the gate's 8 for training, and the rest for the test."""
+"""The gate needs 8 training pictures on each side, and the split holds out the rest."""
 
 _FLAGS = ("model", "method", "forget", "keep", "general", "say", "device")
+"""The settings that a printed command gives by a flag of their own."""
 
 
 class Sorted(Figures):
     manifest: Path
     page: Path
     unlearn_flags: str
-    """What follows `ovdu unlearn MANIFEST`."""
+    """The flags that follow `ovdu unlearn MANIFEST` in the next command."""
     counts: dict[str, int]
-    """Of `forget`, `unsure` and `retain`."""
+    """How many pictures are labelled `forget`, `unsure` and `retain`."""
     styles: Styles | None
     skipped: tuple[Skipped, ...]
     warnings: tuple[str, ...]
 
 
-def sort(
-    folder: str | Path,
-    *,
-    describe: str | Sequence[str],
-    unlike: str | Sequence[str] = DEFAULT_UNLIKE,
-    out: str | Path,
-    model: ModelLike = DEFAULT_MODEL,
-    device: str | None = None,
-) -> Sorted:
+@takes(arguments.Sort)
+def sort(asked: arguments.Sort) -> Sorted:
     """Sort the pictures under `folder` by whether `describe` or `unlike` fits them better."""
-    words, target = Words.parse({"describe": describe, "unlike": unlike}), Path(out).expanduser().absolute()
+    words, target = Words.parse({"describe": asked.describe, "unlike": asked.unlike}), absolute(asked.out)
+    folder, model, device = asked.folder, asked.model, asked.device
     choose_device(device)
     if not Path(folder).expanduser().is_dir():
         raise OvduError(f"There is no folder at {folder}. Check the path.")
@@ -80,25 +80,25 @@ def sort(
         samples, skipped = readable(read_catalogue(Source.of(folder, layout="heap")))
         warn_of_skipped(skipped)
         loaded = load_model(model, device=device)
-        # A run is named as itself, since a command that named its base would drop its gates.
+        # The next command names the run itself. If it named the base, it would drop the run's gates.
         given = {"model": loaded.name} | ({"device": device} if device else {})
         loaded = loaded.without_gates()
         if not loaded.readout.has_one_embedding:
             note(f"'{loaded.name}' {loaded.readout.manner}, so {DEFAULT_MODEL} does the sorting.")
             loaded = load_model(DEFAULT_MODEL, device=device)
-        heap = sort_pictures(loaded, samples, words)
+        pictures = sort_pictures(loaded, samples, words)
         require_replaceable(target)
-        write_sorted(target, heap, given)
+        write_sorted(target, pictures, given)
     try:
-        require_both_sides(heap)
+        require_both_sides(pictures)
     except OneSidedSortError as error:
         raise OvduError(f"{error} Look at {target / REVIEW}") from error
     return Sorted(
         manifest=target / MANIFEST,
         page=target / REVIEW,
         unlearn_flags=unlearn_flags(given),
-        counts=heap.counts,
-        styles=heap.styles,
+        counts=pictures.counts,
+        styles=pictures.styles,
         skipped=tuple(skipped),
         warnings=tuple(warnings),
     )
@@ -129,51 +129,54 @@ def is_takedown(source: Source, settings: RunSettings) -> bool:
 
 
 def read_takedown(source: Source, settings: RunSettings, sorter: Callable[[], Model]) -> SortedData:
-    """`--forget` names labelled domains where the data has them, and otherwise the gate."""
+    """Read a manifest, or sort the data by words.
+
+    `--forget` names domains if the data has labelled ones, and otherwise it names the takedown.
+    """
     source, named = source.replace(unsorted=True), "+".join(settings.forget)
     if manifest := read_sorted(source.location):
         if name_key(named) in set(PSEUDO_LABELS) - {FORGET}:
-            raise OvduError(f"A manifest from sort forgets its pile '{FORGET}'. Leave out --forget.")
-        heap, skipped = _read_heap(manifest, settings)
+            raise OvduError(f"A manifest from sort forgets the pictures labelled '{FORGET}'. Leave out --forget.")
+        pictures, skipped = _read_manifest(manifest, settings)
         forget, named = FORGET, "" if name_key(named) == FORGET else named
     else:
         words = Words.parse(settings.model_dump(include={"describe", "unlike"}))
-        if _is_plain_heap(source, settings):
+        if _is_unsorted_folder(source, settings):
             source = source.replace(layout="heap")
         catalogue = read_catalogue(source, forget=settings.forget)
         labelled = _labelled_domains(catalogue, settings)
         samples, skipped = readable(catalogue)
         if not labelled:
             samples = [each.unsorted() for each in samples]
-        heap = sort_pictures(sorter(), samples, words, labelled)
-        if all(place.sorted_by == "label" for place in heap.labels.values()):
+        pictures = sort_pictures(sorter(), samples, words, labelled)
+        if all(each.sorted_by == "label" for each in pictures.labels.values()):
             warn_of_skipped(skipped)
-            return SortedData(source, catalogue, labelled, heap, "+".join(labelled))
+            return SortedData(source, catalogue, labelled, pictures, "+".join(labelled))
         forget = named or "+".join(words.describe)
         forget = FORGET if name_key(forget) in PSEUDO_LABELS else forget
-    require_both_sides(heap, _FEWEST_PER_SIDE)
-    if by_words := sum(place.sorted_by == "words" for place in heap.labels.values()):
+    require_both_sides(pictures, _FEWEST_PER_SIDE)
+    if by_words := sum(each.sorted_by == "words" for each in pictures.labels.values()):
         note(
-            f"Words sorted {by_words} of the {len(heap.labels)} pictures, so these figures measure agreement "
+            f"Words sorted {by_words} of the {len(pictures.labels)} pictures, so these figures measure agreement "
             "with the words' own answers, and not with true labels."
         )
-    name = named or "+".join(heap.words.describe if heap.words else (FORGET,))
-    return SortedData(source, heap.as_domains(forget, skipped), (forget,), heap, name)
+    name = named or "+".join(pictures.words.describe if pictures.words else (FORGET,))
+    return SortedData(source, pictures.as_domains(forget, skipped), (forget,), pictures, name)
 
 
-def _read_heap(manifest: SortedManifest, settings: RunSettings) -> tuple[SortedPictures, list[Skipped]]:
+def _read_manifest(manifest: SortedManifest, settings: RunSettings) -> tuple[SortedPictures, list[Skipped]]:
     words = read_words(manifest)
     _require_same_words(manifest, words, settings)
     if manifest.other_columns:
-        note(f"The piles are those of the column domain. Not read: {', '.join(manifest.other_columns)}.")
+        note(f"The labels are those of the column domain. Not read: {', '.join(manifest.other_columns)}.")
     catalogue, lines = list_sorted(manifest)
     samples, skipped = readable(catalogue)
-    places = read_pseudo_labels(manifest, {sample: lines[sample.name] for sample in samples})
-    return SortedPictures(places, words, is_from_manifest=True), skipped
+    labels = read_pseudo_labels(manifest, {sample: lines[sample.name] for sample in samples})
+    return SortedPictures(labels, words, is_from_manifest=True), skipped
 
 
 def _require_same_words(manifest: SortedManifest, words: Words | None, settings: RunSettings) -> None:
-    """Its piles and its corrections answer the words that it was sorted by, and no others."""
+    """A manifest's labels and corrections hold only for the words that it was sorted by."""
     has_unlike = settings.unlike != (DEFAULT_UNLIKE,) or (
         settings.describe and "unlike" in settings.model_fields_set
     )
@@ -187,8 +190,8 @@ def _require_same_words(manifest: SortedManifest, words: Words | None, settings:
             )
 
 
-def _is_plain_heap(source: Source, settings: RunSettings) -> bool:
-    """A folder of pictures, in which no subfolder is one of the domains to forget."""
+def _is_unsorted_folder(source: Source, settings: RunSettings) -> bool:
+    """Whether the data is a folder of pictures in which no subfolder is one of the domains to forget."""
     if source.layout or not (source.location and Path(source.location).is_dir()):
         return False
     folders = dict(visible_files(Path(source.location), []))
@@ -210,7 +213,7 @@ def _labelled_domains(catalogue: Catalogue, settings: RunSettings) -> tuple[str,
 
 
 def require_replaceable(folder: Path) -> None:
-    """A new folder, or an earlier sort whose manifest nobody has corrected."""
+    """Accept only a new folder, or that of an earlier sort whose manifest nobody has corrected."""
     with writing_to(folder):
         refuse_other_files(folder, {MANIFEST, REVIEW, *(path.name for path in leftovers(folder))})
         if not is_as_sorted(folder):
@@ -221,30 +224,30 @@ def require_replaceable(folder: Path) -> None:
             )
 
 
-def write_sorted(folder: Path, heap: SortedPictures, given: Mapping[str, Any]) -> None:
+def write_sorted(folder: Path, pictures: SortedPictures, given: Mapping[str, Any]) -> None:
     """`given` are the user's settings, which the page obeys and its command repeats."""
-    manifest = manifest_text(heap).encode()
+    manifest = manifest_text(pictures).encode()
     sha256, with_pictures = hashlib.sha256(manifest).hexdigest(), given.get("page_pictures", True)
-    page = render_review_page(heap, folder, sha256, unlearn_flags(given), with_pictures=with_pictures)
+    page = render_review_page(pictures, folder, sha256, unlearn_flags(given), with_pictures=with_pictures)
     with writing_to(folder):
         remove(*leftovers(folder, MANIFEST), *leftovers(folder, REVIEW))
         write_together({folder / MANIFEST: manifest, folder / REVIEW: page})
 
 
-def write_beside(run: Path, heap: SortedPictures, given: Mapping[str, Any]) -> Path:
-    """The sort of a run that fails, and so leaves nothing itself. Returns the page."""
+def write_beside(run: Path, pictures: SortedPictures, given: Mapping[str, Any]) -> Path:
+    """Keep the sort of a failed run next to its folder, which is removed. Returns the review page."""
     for number in itertools.count(1):
         folder = run.with_name(f"{run.name}-review{number if number > 1 else ''}")
         with suppress(OvduError):
             if os.path.lexists(folder):
                 require_replaceable(folder)
             break
-    write_sorted(folder, heap, given)
+    write_sorted(folder, pictures, given)
     return folder / REVIEW
 
 
 def unlearn_flags(given: Mapping[str, Any]) -> str:
-    """What follows `ovdu unlearn MANIFEST`: each `given` setting that the manifest does not hold itself."""
+    """The flags for each `given` setting that the manifest does not hold itself."""
     settings = {key: value for key, value in without_source(given).items() if key not in Words.model_fields}
     if settings.get("model") == IN_MEMORY:  # the command must fail until the user names it
         settings["model"] = "MODEL"
@@ -254,7 +257,7 @@ def unlearn_flags(given: Mapping[str, Any]) -> str:
 
 
 def _typed(key: str, value: Any) -> list[str]:
-    """`--set` can say any setting, so a flag of its own is used only where that reads the value as it is."""
+    """Use a setting's own flag only where that would parse the value unchanged, and otherwise `--set`."""
     if key in _FLAGS and isinstance(value, str):
         return [f"--{key}", value]
     if key in _FLAGS and value and not any("," in each or each.startswith("@") for each in value):

@@ -1,5 +1,9 @@
 """`unlearn`: from pictures and a model to a run folder."""
 
+from ovdu.runs.migrate import replayable
+from ovdu.commands.arguments import Data
+from ovdu.commands import arguments
+from ovdu.commands.arguments import absolute
 from collections.abc import Collection, Mapping, Sequence
 from functools import cache
 from pathlib import Path
@@ -23,10 +27,10 @@ from ovdu.runs.checkpoint import checkpoint_bytes
 from ovdu.runs.folder import RECORD, claimed, require_room, writing_to
 from ovdu.runs.record import read_record
 from ovdu.runs.run import ModelLike, Run, base_and_start, open_run
-from ovdu.settings import Data, Request, normalise_keys, source_values
+from ovdu.settings import Request, normalise_keys, source_values
 
-_RIVALS = ({"seen", "seen_fraction"}, {"steps", "epochs"})
-"""Two ways to say one thing. A flag for either replaces both of the file's."""
+_ALTERNATIVES = ({"seen", "seen_fraction"}, {"steps", "epochs"})
+"""Each pair says one thing in two ways, so a flag for either replaces both in a `--config` file."""
 
 
 def unlearn(
@@ -61,7 +65,7 @@ def unlearn(
 
     if "describe" in values and not parse_names(values["describe"]) and config is None:
         raise OvduError("--describe is empty. Give it words, as in --describe cartoon.")
-    folder = Path(out).expanduser().absolute()
+    folder = absolute(out)
 
     request = Request.parse(values, method if callable(method) else None)
     asked = request.settings
@@ -105,24 +109,25 @@ def _given(request: Request, keys: Collection[str]) -> dict[str, Any]:
 
 
 def _inputs(request: Request) -> list[str]:
+    """The paths that the run reads, and must therefore not remove from an unfinished folder."""
     source, asked = request.source, request.settings
     names = source.location, source.class_names, asked.model, asked.sort_model, *asked.keep, *asked.general
     return [name for name in (*names, *source.domains.values()) if name]
 
 
 def with_config(path: Path, given: Mapping[str, Any]) -> dict[str, Any]:
-    """The file's settings, under those that were `given` beside it."""
+    """The settings of a TOML file or of a run to replay, overruled by those that were `given`."""
     path = path / RECORD if path.is_dir() else path
-    stored = _replayed(path, given) if path.suffix.lower() == ".json" else _written(path)
-    overruled = {key for rivals in _RIVALS if rivals & given.keys() for key in rivals}
+    stored = _from_record(path, given) if path.suffix.lower() == ".json" else _from_toml(path)
+    overruled = {key for pair in _ALTERNATIVES if pair & given.keys() for key in pair}
     return {key: value for key, value in stored.items() if key not in overruled} | dict(given)
 
 
-def _written(path: Path) -> dict[str, Any]:
+def _from_toml(path: Path) -> dict[str, Any]:
     return {key: unset_if_none(value) for key, value in normalise_keys(read_toml(path)).items()}
 
 
-def _replayed(path: Path, given: Mapping[str, Any]) -> dict[str, Any]:
+def _from_record(path: Path, given: Mapping[str, Any]) -> dict[str, Any]:
     record = read_record(path)
     if record.amended:
         raise OvduError(f"{path} records an amendment. Replay the run that it amends, and amend that again.")
@@ -137,8 +142,8 @@ def _replayed(path: Path, given: Mapping[str, Any]) -> dict[str, Any]:
     is_same_method = _built_in_name(str(given.get("method", method))) == _built_in_name(method)
     is_same_recipe = is_same_method and given.get("preset", settings.preset) == settings.preset
     return {
-        # First, so that a stray key among them cannot replace the method that was checked above.
-        **(record.method_settings if is_same_recipe else {}),
+        # These come first, so that a stray key among them cannot replace the method that was checked above.
+        **(replayable(record.method_settings) if is_same_recipe else {}),
         **source_values(record.data),
         **settings.model_dump(exclude={"device"}),
         "revision": None if "model" in given else record.base.revision,

@@ -36,7 +36,7 @@ class Method:
     function: MethodFunction
     settings: type[MethodSettings]
     source_sha256: str | None = None
-    """Of a user's file, so that a sweep knows when to rerun its jobs."""
+    """The hash of a user's file, so that a sweep knows when to rerun its jobs."""
 
     def __call__(self, model: Model, train: Examples, validation: Examples, settings: MethodSettings) -> Edit:
         edit = self.function(model, train, validation, settings)
@@ -70,7 +70,7 @@ def _spelling(name: str) -> str:
 def _from_file(path: Path, name: str) -> Method:
     source = read_text(path)
     sha256 = hashlib.sha256(source.encode()).hexdigest()
-    # From the text that was hashed: importlib's bytecode cache can miss an edit made within a second.
+    # Run the very text that was hashed. importlib's bytecode cache can miss an edit made within a second.
     module = sys.modules[f"ovdu_method_{sha256}"] = types.ModuleType(f"ovdu_method_{sha256}")
     module.__file__ = str(path)
     try:

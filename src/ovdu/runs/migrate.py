@@ -1,5 +1,6 @@
 """From what any release stored to today's form. Nothing behind this door knows a version."""
 
+from ovdu.progress import warn
 from collections.abc import Sequence
 from typing import Any
 
@@ -95,6 +96,15 @@ def migrate_audit(audit: Json) -> Json:
             ],
         }
     return audit | {"checks": checks}
+
+
+def replayable(method_settings: Json) -> Json:
+    """A record keeps the gate's settings that no longer exist, and a replay leaves them out."""
+    if not method_settings.keys() >= {"site", "min_cosine", "false_alarm_percent"}:
+        return method_settings
+    if method_settings["site"] == "pool":
+        warn("That run's gate was in the pooling head. Every gate now blanks tokens, so the replay differs.")
+    return {key: value for key, value in method_settings.items() if key not in ("site", "min_cosine")}
 
 
 def migrate_run_settings(stored: Json) -> Json:

@@ -1,5 +1,11 @@
-"""The demo's picture of a drawing inside a photo, before and after a gate."""
+"""The README's picture of a drawing inside a photo, before and after a gate with `--regions`.
 
+    python -m benchmarks.billboard ovdu-demo/emoji/colour billboard.png
+"""
+
+import argparse
+import ovdu
+from ovdu.config import DEFAULT_MODEL
 from pathlib import Path
 from random import Random
 from tempfile import TemporaryDirectory
@@ -19,7 +25,6 @@ from ovdu.models.model import Model
 from ovdu.report.pictures import with_region
 from ovdu.settings import Request
 
-BILLBOARD = "billboard.png"
 _QUESTIONS = {"animal": ("octopus", "dog", "bird", "horse"), "plant": ("flower", "tree", "cactus", "fern")}
 _PICTURES = 40
 _SIDE, _GAP, _CAPTION = 427, 10, 80
@@ -45,7 +50,7 @@ def billboard(base: Model, emoji: Path) -> Image.Image:
 
 
 def _gate_against_photos(base: Model, emoji: Path) -> Model:
-    """The demo's other gate judges whole pictures, since a part of a colour emoji is often a line drawing."""
+    """The demo's own gate will not do, since a part of a colour emoji is often a line drawing."""
     with TemporaryDirectory() as photos:
         for number in range(_PICTURES):
             photograph(FOR_FITTING[number % len(FOR_FITTING)], Random(number)).save(f"{photos}/{number}.png")
@@ -57,3 +62,16 @@ def _gate_against_photos(base: Model, emoji: Path) -> Model:
         }
         job = draw_job(Request.parse(asked), load=lambda: base)
         return job.method(base, job.train, job.validation, job.method_settings).apply(base)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("emoji", type=Path)
+    parser.add_argument("out", type=Path)
+    parser.add_argument("--model", default=DEFAULT_MODEL)
+    arguments = parser.parse_args()
+    billboard(ovdu.load_model(arguments.model), arguments.emoji).save(arguments.out)
+
+
+if __name__ == "__main__":
+    main()
