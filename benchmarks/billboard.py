@@ -1,19 +1,18 @@
 """The README's picture of a drawing inside a photo, before and after a gate with `--regions`.
 
-    python -m benchmarks.billboard ovdu-demo/emoji/colour billboard.png
+python -m benchmarks.billboard ovdu-demo/emoji/colour billboard.png
 """
 
 import argparse
-import ovdu
-from ovdu.config import DEFAULT_MODEL
 from pathlib import Path
 from random import Random
 from tempfile import TemporaryDirectory
 
 from PIL import Image, ImageDraw
 
+import ovdu
 from ovdu.commands.job import draw_job
-from ovdu.config import DEFAULT_TEMPLATE
+from ovdu.config import DEFAULT_MODEL, DEFAULT_TEMPLATE
 from ovdu.data.builtin.canvas import FOR_FITTING, HELD_OUT, opened
 from ovdu.data.builtin.photos import photograph
 from ovdu.data.demo import draw_emoji

@@ -1,6 +1,5 @@
 """The request: one flat set of keys, from flags, TOML or Python, parsed once into typed parts."""
 
-from ovdu.config import DEFAULT_METHOD
 from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
@@ -9,6 +8,7 @@ from typing import Annotated, Any, Self
 from pydantic import BeforeValidator, PositiveInt
 
 from ovdu.config import (
+    DEFAULT_METHOD,
     DEFAULT_MODEL,
     DEFAULT_TEMPLATE,
     DEFAULT_UNLIKE,

@@ -1,4 +1,4 @@
-"""Write a run, a pinned gate and a sweep in today's formats: `python -m tests.stored.make tests/stored/v4`.
+"""Write a run, a pinned gate and a sweep in today's formats: `python -m tests.stored.make tests/stored/v6`.
 
 Make a new folder when a format's version rises. Never make an old one again: later releases must open it.
 """

@@ -13,8 +13,13 @@ from ovdu.sweeps.folder import read_manifest
 from ovdu.sweeps.reporting import merge
 from tests.tiny import RECIPE, write_data
 
+FOLDERS = ("v1", "v2", "runs-3", "v5")
+"""One from each of the three releases, and one in today's formats."""
 
-@pytest.fixture(autouse=True, params=sorted(Path(__file__).parent.glob("v*")), ids=lambda folder: folder.name)
+
+@pytest.fixture(
+    autouse=True, params=[Path(__file__).parent / name for name in FOLDERS], ids=lambda folder: folder.name
+)
 def _inside_a_copy(request, tmp_path, monkeypatch):
     monkeypatch.chdir(shutil.copytree(request.param, tmp_path / "stored"))
 
@@ -34,6 +39,8 @@ def test_every_stored_value_is_read():
     assert len(opened) == 5 + Path("gate").exists()
     for file, content in opened.items():
         stored = json.loads(Path(file).read_text())
+        if Path(file).name == "run.json":  # an opened record is in today's format
+            assert stored.pop("format_version") <= content.format_version
         stored.pop("defaults", None)  # those that a sweep once grew with; each job has its own values
         for gone in ("safe_for", "room_for_gates"):  # claims by design
             stored.pop(gone, None)
@@ -64,8 +71,6 @@ def test_the_run_is_replayed_on_the_same_pictures():
     run, again = ovdu.open_run("run"), ovdu.unlearn(config="run/run.json", out="again")
     assert (again.split, again.before.by_cell) == (run.split, run.before.by_cell)
     stored = json.loads(Path("run/run.json").read_text())["method_settings"]
-    if stored.get("token_sample") == "auto":
-        stored["token_sample"] = 32
     assert is_within(stored, again.method_settings)
     assert again.method_settings["token_sample"] == stored.get("token_sample")
 

@@ -7,6 +7,8 @@ from pathlib import Path
 import pytest
 
 import ovdu
+from ovdu.commands.unlearn import with_config
+from ovdu.settings import Request
 
 RUNS = ("token", "pinned", "second", "words", "talk", "format-1")
 
@@ -75,3 +77,18 @@ def test_a_copied_export_is_not_trained_over(name):
     shutil.copytree(f"{name}/model", "copy", ignore=shutil.ignore_patterns("ovdu.ledger", "README.md"))
     with pytest.raises(ovdu.OvduError, match="holds a gate, and training it"):
         ovdu.unlearn("data", forget="neon", model="copy", method="tms", shots=2, test_per_cell=1, out="next")
+
+
+def test_a_replay_leaves_out_the_settings_that_are_gone():
+    replayed = with_config(Path("token"), {})
+    assert {"site", "min_cosine"} <= ovdu.open_run("token").method_settings.keys()
+    assert Request.parse(replayed).method_settings.regions
+
+
+def test_a_run_without_a_list_of_takedowns_gets_its_own(monkeypatch):
+    monkeypatch.chdir(Path(__file__).parent / "v1")
+    run = ovdu.open_run("run")
+    (takedown,) = run.trained
+    assert takedown.pictures == tuple(
+        each for each in run.split.train if each.domain == takedown.name == "ink"
+    )

@@ -13,7 +13,7 @@ from ovdu.models import edit
 from ovdu.runs import ledger_file, record
 from ovdu.sweeps import folder
 
-PINNED = sorted(Path(__file__).parent.glob("v*"), key=lambda each: int(each.name[1:]))[2:]
+PINNED = [Path(__file__).parent / name for name in ("runs-3", "v5")]
 NEWEST = PINNED[-1]
 
 

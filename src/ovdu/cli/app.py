@@ -6,7 +6,7 @@ import signal
 import sys
 from collections.abc import Callable, Iterator
 from dataclasses import MISSING, fields
-from typing import Annotated, Any, get_type_hints
+from typing import Annotated, Any, NamedTuple, get_type_hints
 
 import typer
 from typer.core import TyperCommand, TyperGroup
@@ -54,17 +54,23 @@ app = typer.Typer(
 )
 
 
+class _Argument(NamedTuple):
+    flag: Flag
+    default: Any
+    is_positional: bool
+
+
 def _add(name: str, declared: Any, run: Callable[..., None], cls: type[TyperCommand] | None = None) -> None:
     """Add a command with the flags of the class `declared`, and with any that `run` has of its own.
 
     `run` first gets the arguments that the user typed, so that the class's defaults hold for the rest.
     """
-    flags = {key: rest for key, *rest in _declared_flags(declared)}
+    flags = dict(_declared_arguments(declared))
 
     def command(**values: Any) -> None:
         with reporting():
             typed = {key: value for key in flags if (value := values.pop(key)) not in (None, False, [])}
-            given = {key: _read(flags[key][0], value, flags[key][1]) for key, value in typed.items()}
+            given = {key: _read(flags[key], value) for key, value in typed.items()}
             if "domains" in given:
                 if "data" in given:
                     raise OvduError("Give either DATA or --domain NAME=FOLDER for each domain, but not both.")
@@ -72,27 +78,27 @@ def _add(name: str, declared: Any, run: Callable[..., None], cls: type[TyperComm
         run(given, **values)
 
     _, *own = inspect.signature(run).parameters.values()
-    generated = [_parameter(key, *rest) for key, rest in flags.items()]
+    generated = [_parameter(key, each) for key, each in flags.items()]
     parameters = [*generated, *(each.replace(kind=each.KEYWORD_ONLY) for each in own)]
     vars(command)["__signature__"] = inspect.Signature(parameters)
     command.__annotations__ = {each.name: each.annotation for each in parameters}
     app.command(name, cls=cls, help=declared.__doc__)(command)
 
 
-def _declared_flags(declared: Any) -> Iterator[tuple[str, Flag, Any, bool]]:
-    """For each argument: its name, its flag, its default, and whether it is positional."""
+def _declared_arguments(declared: Any) -> Iterator[tuple[str, _Argument]]:
     hints = get_type_hints(declared, include_extras=True)
     for field in fields(declared):
         flag = next(each for each in hints[field.name].__metadata__ if isinstance(each, Flag))
         is_positional = not (field.kw_only or flag.name)
         named = flag._replace(name=flag.name or f"--{field.name.replace('_', '-')}")
-        yield field.name, named, field.default, is_positional
+        yield field.name, _Argument(named, field.default, is_positional)
     if issubclass(declared, arguments.DataOptions):
-        yield "domains", _DOMAINS, None, False
+        yield "domains", _Argument(_DOMAINS, None, is_positional=False)
 
 
-def _parameter(name: str, flag: Flag, default: Any, is_positional: bool) -> inspect.Parameter:
+def _parameter(name: str, argument: _Argument) -> inspect.Parameter:
     """Every value is taken as text, since the class of arguments converts and validates it."""
+    flag, default, is_positional = argument
     text = flag.help + " Repeatable." * (flag.many in ("values", "pairs") and not is_positional)
     if flag.metavar and default not in (MISSING, None, ()):
         text += f" Default: {str(default).removesuffix('.')}."
@@ -107,7 +113,9 @@ def _parameter(name: str, flag: Flag, default: Any, is_positional: bool) -> insp
     )
 
 
-def _read(flag: Flag, typed: Any, default: Any) -> Any:
+def _read(argument: _Argument, typed: Any) -> Any:
+    """The value for the public function, from the words that were typed."""
+    flag, default, _ = argument
     if not flag.metavar:
         return not default
     if flag.many == "names":

@@ -4,11 +4,10 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
-from typer import Argument, Context, Exit, Option
+from typer import Exit, Option
 
 import ovdu
-from ovdu.cli.console import err, print_json, print_table, reporting, say
-from ovdu.cli.console import FAILED, Given, Json, print_answer
+from ovdu.cli.console import FAILED, Given, Json, err, print_answer, print_json, print_table, reporting, say
 from ovdu.report.templating import figure
 
 if TYPE_CHECKING:
@@ -21,7 +20,9 @@ _REQUIRE = (
 
 
 def audit(
-    given: Given, require: Annotated[str | None, Option(metavar="VERDICT", help=_REQUIRE)] = None, as_json: Json = False
+    given: Given,
+    require: Annotated[str | None, Option(metavar="VERDICT", help=_REQUIRE)] = None,
+    as_json: Json = False,
 ) -> None:
     from ovdu.evaluation.audit.results import strength
 

@@ -1,11 +1,10 @@
 """For each command: call its public function with the arguments that were typed, and print the result."""
 
-from functools import partial
-from collections.abc import Callable
-from typing import TypeVar
 import tomllib
+from collections.abc import Callable
 from contextlib import suppress
-from typing import Annotated, Any
+from functools import partial
+from typing import Annotated, Any, TypeVar
 
 from typer import Argument, Exit, Option, echo
 
@@ -14,7 +13,6 @@ from ovdu.cli.console import (
     FAILED,
     Given,
     Json,
-    print_answer,
     print_drift,
     print_json,
     print_list,
@@ -31,11 +29,12 @@ from ovdu.config import setting_key, unset_if_none
 from ovdu.data.catalogue import Skipped
 from ovdu.errors import OvduError
 
-
 R = TypeVar("R")
 
 
-def _call(function: Callable[..., R], given: Given, as_json: bool, to_json: Callable[[R], Any] | None = None) -> R:
+def _call(
+    function: Callable[..., R], given: Given, as_json: bool, to_json: Callable[[R], Any] | None = None
+) -> R:
     """Call a public function. With `--json`, print its result and end the command."""
     with reporting():
         result = function(**given)
@@ -231,7 +230,9 @@ def report(given: Given, as_json: Json = False) -> None:
 
 
 def plan(
-    name: Annotated[str | None, Argument(metavar="[NAME]", help="Such as table1. Leave it out for a list.")] = None,
+    name: Annotated[
+        str | None, Argument(metavar="[NAME]", help="Such as table1. Leave it out for a list.")
+    ] = None,
 ) -> None:
     """Print the plan for one of the paper's tables or figures, to save and edit."""
     from ovdu.sweeps.shipped import plan_titles

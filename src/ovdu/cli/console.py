@@ -1,14 +1,11 @@
 """Results go to standard output, and progress and warnings to standard error. No text is read as markup."""
 
-from collections.abc import Mapping
-from typing import TYPE_CHECKING, Annotated
-from ovdu.report.templating import figure
 import re
 import time
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from datetime import timedelta
-from typing import Any, TypeVar
+from typing import TYPE_CHECKING, Annotated, Any, TypeVar
 
 import typer
 from rich import box
@@ -21,6 +18,7 @@ from ovdu.errors import OvduError
 from ovdu.files import as_json
 from ovdu.names import printable
 from ovdu.progress import Listener, listening
+from ovdu.report.templating import figure
 
 if TYPE_CHECKING:
     from ovdu.evaluation.metrics import ErrorRates, Scores

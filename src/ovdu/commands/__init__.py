@@ -1,1 +1,1 @@
-"""A file for each public function, and the steps that they share."""
+"""The public functions. `arguments` declares what each takes, and `job` and `execution` carry out a run."""

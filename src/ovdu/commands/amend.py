@@ -1,20 +1,19 @@
 """`amend`: pin pictures to a side, or lift a gate, using only what a run stored."""
 
-from ovdu.commands.checked_sets import distinct, require_one_side_each
-from ovdu.commands import arguments
-from ovdu.commands.arguments import absolute, listed, takes
 import time
 from collections.abc import Mapping, Sequence
-from pathlib import Path
 
 import torch
 
+from ovdu.commands import arguments
+from ovdu.commands.arguments import absolute, listed, takes
+from ovdu.commands.checked_sets import distinct, require_one_side_each
 from ovdu.commands.execution import Result, describe_weights, measure, measure_built_in, save
 from ovdu.commands.inheriting import Change
 from ovdu.data.catalogue import Sample
 from ovdu.data.pictures import require_readable
 from ovdu.data.split import Split
-from ovdu.errors import OvduError, a_few
+from ovdu.errors import OvduError
 from ovdu.evaluation.comparison import Comparison
 from ovdu.evaluation.metrics import Scores
 from ovdu.evaluation.outcomes import Outcomes
@@ -25,8 +24,7 @@ from ovdu.progress import note, recorded_notes, recorded_warnings
 from ovdu.runs.checkpoint import checkpoint_bytes
 from ovdu.runs.folder import claimed, require_room
 from ovdu.runs.record import Measurements, RunLog, RunRecord
-from ovdu.runs.run import ModelLike, Run, load_split, open_run, without_other_takedowns
-
+from ovdu.runs.run import Run, load_split, open_run, without_other_takedowns
 
 
 @takes(arguments.Amend)

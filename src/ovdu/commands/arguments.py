@@ -109,7 +109,12 @@ _TestPerCell = Annotated[
 _Templates = Annotated[
     Sequence[str],
     BeforeValidator(lambda value: config.parse_templates(value) if value else ()),
-    Flag("TEXT", "A prompt such as 'a photo of a {}.', or @FILE. Repeat it to ensemble.", "values", "--template"),
+    Flag(
+        "TEXT",
+        "A prompt such as 'a photo of a {}.', or @FILE. Repeat it to ensemble.",
+        "values",
+        "--template",
+    ),
 ]
 _PagePictures = Annotated[bool, Flag(None, "Leave pictures out of the page.", name="--no-pictures")]
 _Scheduler = Annotated[str | None, Flag("ADDRESS", "Send the work to this Dask scheduler.")]
@@ -124,9 +129,12 @@ class DataOptions:
     layout: Annotated[
         str | None, Flag("LEVELS", "What each level of folders holds, as in domain/*/class.", panel="Data")
     ] = None
-    class_names: Annotated[str | Path | None, Flag("FILE", "How classes read in prompts.", panel="Data")] = None
+    class_names: Annotated[str | Path | None, Flag("FILE", "How classes read in prompts.", panel="Data")] = (
+        None
+    )
     columns: Annotated[
-        Mapping[str, str] | None, Flag("ROLE=NAME", "The table's column for a role.", "pairs", "--column", "Data")
+        Mapping[str, str] | None,
+        Flag("ROLE=NAME", "The table's column for a role.", "pairs", "--column", "Data"),
     ] = None
     imagenet_classes: Annotated[
         str | None, Flag("all|present", "Which classes compete, where the data has only some.", panel="Data")
@@ -142,7 +150,9 @@ class DataOptions:
 class Demo:
     """Watch a real model forget line drawings, and get the verdict of its audit."""
 
-    out: Annotated[str | Path, Flag("DIR", "A folder for the pictures and the run.", name="--out")] = "ovdu-demo"
+    out: Annotated[str | Path, Flag("DIR", "A folder for the pictures and the run.", name="--out")] = (
+        "ovdu-demo"
+    )
     _: KW_ONLY
     model: _Model = config.DEFAULT_MODEL
     device: _Device = None
@@ -164,9 +174,14 @@ class Unlearn(DataOptions):
     model: _Model = config.DEFAULT_MODEL
     method: Annotated[
         str,
-        Flag("NAME|FILE.py:NAME", "gate, distil, tms (the paper's), neggrad-fisher, neggrad, adu, semu, sam or your own."),
+        Flag(
+            "NAME|FILE.py:NAME",
+            "gate, distil, tms (the paper's), neggrad-fisher, neggrad, adu, semu, sam or your own.",
+        ),
     ] = config.DEFAULT_METHOD
-    say: Annotated[str, Flag("TEXT", "What a gated generative model answers about them.")] = config.DEFAULT_SAY
+    say: Annotated[str, Flag("TEXT", "What a gated generative model answers about them.")] = (
+        config.DEFAULT_SAY
+    )
     regions: Annotated[bool, Flag(None, "Have the gate find the domain inside other pictures too.")] = False
     keep: Annotated[Paths, Flag("FOLDER", "Pictures of anything else that must stay.", "values")] = ()
     general: Annotated[Paths, Flag("DATA", "A labelled set to score before and after.", "values")] = ()
@@ -175,7 +190,9 @@ class Unlearn(DataOptions):
     ] = None
     epochs: Annotated[int | None, Flag("N", "Passes over the training pictures, in place of steps.")] = None
     select: Annotated[bool, Flag(None, "Choose settings on validation pictures of seen classes.")] = False
-    seen_fraction: Annotated[float | None, Flag.of(SplitSettings, "seen_fraction", "SHARE", panel="Split")] = None
+    seen_fraction: Annotated[
+        float | None, Flag.of(SplitSettings, "seen_fraction", "SHARE", panel="Split")
+    ] = None
     seen: Annotated[Names, Flag.of(SplitSettings, "seen", "CLASS,...", many="names", panel="Split")] = ()
     shots: Annotated[int, Flag.of(SplitSettings, "shots", "N", panel="Split")] = _SPLIT.shots
     test_per_cell: _TestPerCell = _SPLIT.test_per_cell
@@ -223,7 +240,9 @@ class Check:
     _: KW_ONLY
     must_forget: Annotated[Paths, Flag("PATH...", "Pictures or folders that it must forget.", "values")] = ()
     must_keep: Annotated[Paths, Flag("PATH...", "Pictures or folders that it must keep.", "values")] = ()
-    again: Annotated[bool, Flag(None, "Add the paths of the run's earlier checks, with their limits.")] = False
+    again: Annotated[bool, Flag(None, "Add the paths of the run's earlier checks, with their limits.")] = (
+        False
+    )
     max_missed: Annotated[Percent, Flag("PERCENT", "The limit for each --must-forget PATH.")] = 5.0
     max_lost: Annotated[Percent, Flag("PERCENT", "The limit for each --must-keep PATH.")] = 1.0
     out: Annotated[str | Path | None, Flag("DIR", "A folder for check.html. Default: the run's.")] = None
@@ -236,15 +255,21 @@ class Check:
 class Audit(DataOptions):
     """Test how deep the forgetting goes, and give a verdict."""
 
-    model: Annotated[ModelLike, Flag("RUN|MODEL", "A run folder, or with --base and --forget any edited model.")]
+    model: Annotated[
+        ModelLike, Flag("RUN|MODEL", "A run folder, or with --base and --forget any edited model.")
+    ]
     data: Annotated[Data, Flag("[DATA]", "The pictures. For a run, only if they have moved.")] = None
     _: KW_ONLY
     checks: Annotated[
-        Names, Flag("NAME,...|all", "Add slow ones: attacks, depth, serving, handling.", "names")
+        Names,
+        Flag("NAME,...|all", "Add slow ones: attacks, depth, serving, handling.", "names"),
     ] = ()
-    forget: Annotated[Names, Flag("NAME[,NAME]", "The forgotten domains. Draws new test pictures.", "names")] = ()
+    forget: Annotated[
+        Names, Flag("NAME[,NAME]", "The forgotten domains. Draws new test pictures.", "names")
+    ] = ()
     labels: Annotated[
-        Labels, Flag("A,B,...", "For data without classes: probe for the base's answers among these.", "names")
+        Labels,
+        Flag("A,B,...", "For data without classes: probe for the base's answers among these.", "names"),
     ] = ()
     general: Annotated[Paths, Flag("DATA", "A labelled set to check for damage.", "values")] = ()
     out: Annotated[
@@ -358,13 +383,16 @@ class Sweep:
     """Run every job of a plan that is not finished yet."""
 
     plan: Annotated[
-        SkipValidation[str | Path | Mapping[str, Any]], Flag("PLAN.toml", "The plan. ovdu plan prints one to edit.")
+        SkipValidation[str | Path | Mapping[str, Any]],
+        Flag("PLAN.toml", "The plan. ovdu plan prints one to edit."),
     ]
     _: KW_ONLY
     out: Annotated[str | Path, Flag("SWEEP", "The sweep folder: new, empty, or one to resume.")]
     scheduler: _Scheduler = None
     shard: _Shard = None
-    dry_run: Annotated[bool, Flag(None, "Check the plan, its models and its data, and estimate the work.")] = False
+    dry_run: Annotated[
+        bool, Flag(None, "Check the plan, its models and its data, and estimate the work.")
+    ] = False
     device: _Device = None
 
 

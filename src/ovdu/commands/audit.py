@@ -1,18 +1,15 @@
 """`audit_model`: how deep the forgetting goes, in a run or in any edited model beside its base."""
 
-from ovdu.settings import parse_locations
-from ovdu.commands import arguments
-from ovdu.commands.arguments import absolute, listed, takes
 import math
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any
 
-from pydantic import PositiveInt
-
+from ovdu.commands import arguments
+from ovdu.commands.arguments import absolute, takes
 from ovdu.config import SplitSettings
 from ovdu.data.source import Source, read_catalogue
 from ovdu.data.split import Split, choose_forget, draw_test
@@ -34,7 +31,6 @@ from ovdu.runs.evidence import HOLDS_LEDGER, add_evidence, evidence_of, of_files
 from ovdu.runs.folder import CHECKPOINT
 from ovdu.runs.page import open_audit_folder, renew_answer, require_audit_folder, store_audit
 from ovdu.runs.run import (
-    ModelLike,
     Run,
     as_run,
     load_beside_base,
@@ -42,7 +38,12 @@ from ovdu.runs.run import (
     run_around,
     without_other_takedowns,
 )
-from ovdu.settings import SOURCE_KEYS, Locations, RunSettings, source_of, source_values, without_source
+from ovdu.settings import (
+    RunSettings,
+    parse_locations,
+    source_of,
+    source_values,
+)
 
 NOT_STORED = "The audit was not stored in full."
 

@@ -1,18 +1,22 @@
 """`check`: pass or fail the checkpoint that ships, on the user's own pictures and limits."""
 
-from ovdu.commands.checked_sets import distinct
-from ovdu.data.catalogue import Sample
-from ovdu.commands.arguments import Paths
-from ovdu.commands import arguments
-from ovdu.commands.arguments import absolute, listed, takes
 import shlex
 from collections.abc import Iterator, Sequence
 from itertools import chain, count
 from pathlib import Path
 
-from pydantic import Field
-
-from ovdu.commands.checked_sets import FLAGS, CheckedSet, GivenSet, judge, read_sets, require_one_side_each
+from ovdu.commands import arguments
+from ovdu.commands.arguments import Paths, absolute, listed, takes
+from ovdu.commands.checked_sets import (
+    FLAGS,
+    CheckedSet,
+    GivenSet,
+    distinct,
+    judge,
+    read_sets,
+    require_one_side_each,
+)
+from ovdu.data.catalogue import Sample
 from ovdu.data.pictures import loose_picture, verify
 from ovdu.errors import OvduError
 from ovdu.evaluation.evidence import (
@@ -41,7 +45,6 @@ from ovdu.runs.evidence import HOLDS_LEDGER, add_evidence, of_files
 from ovdu.runs.folder import CHECKPOINT, require_writable, writing_to
 from ovdu.runs.page import renew_answer
 from ovdu.runs.run import ModelLike, Run, as_run, load_beside_base, load_model, run_around
-
 
 _PAGE = "check.html"
 _MOST_ATTRIBUTED = 500
@@ -213,7 +216,7 @@ def _store(run: Run, evidence: Evidence, shipped: Model) -> bool:
 
 
 def _takes_pins(run: Run, sets: Sequence[CheckedSet]) -> bool:
-    """Pins can mend a few pictures of a gate. Many pictures, a wrong tile or a trained edit need a new fit."""
+    """Pins can mend a few pictures of a gate. Many pictures, tiles or a trained edit need a new fit."""
     return bool(run.gates) and not run.is_tiled and 0 < _to_mend(sets) <= MOST_PINS
 
 

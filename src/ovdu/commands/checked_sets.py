@@ -1,8 +1,7 @@
 """The sets of pictures that `check` is given, and what became of each."""
 
-from collections.abc import Iterable
 from collections import defaultdict
-from collections.abc import Collection, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import NamedTuple
 

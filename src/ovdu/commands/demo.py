@@ -1,7 +1,7 @@
 """`demo`: one takedown, from pictures that the package draws itself to the verdict of an audit."""
 
-from typing import Any
 from dataclasses import dataclass
+from typing import Any
 
 from ovdu.commands import arguments
 from ovdu.commands.arguments import absolute, takes

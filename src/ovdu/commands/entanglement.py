@@ -1,15 +1,14 @@
 """`entanglement`: from pictures and a model to the overlap of the domains' subspaces."""
 
-from ovdu.commands import arguments
-from ovdu.commands.arguments import absolute, listed, takes
 import os
 from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
 
-from ovdu.config import DEFAULT_MODEL, EntanglementSettings
+from ovdu.commands import arguments
+from ovdu.commands.arguments import absolute, takes
+from ovdu.config import EntanglementSettings
 from ovdu.data.catalogue import Catalogue, Sample, warn_of_skipped
 from ovdu.data.source import read_catalogue
 from ovdu.data.split import choose_forget, draw_test
@@ -19,8 +18,8 @@ from ovdu.files import as_json, write_together
 from ovdu.progress import recorded_warnings
 from ovdu.report.plots import plot_angles, plot_vectors
 from ovdu.runs.folder import held, require_writable, writing_to
-from ovdu.runs.run import ModelLike, load_model
-from ovdu.settings import source_of, without_source
+from ovdu.runs.run import load_model
+from ovdu.settings import source_of
 
 _FILES: dict[str, Callable[[Entanglement], str | bytes]] = {
     "principal-angles.svg": plot_angles,
@@ -32,7 +31,9 @@ _FILES: dict[str, Callable[[Entanglement], str | bytes]] = {
 @takes(arguments.Entanglement)
 def entanglement(asked: arguments.Entanglement) -> Entanglement:
     """Measure how far the domains `forget` share their subspace with the others, in each layer of `model`."""
-    settings = EntanglementSettings.parse({key: getattr(asked, key) for key in EntanglementSettings.model_fields})
+    settings = EntanglementSettings.parse(
+        {key: getattr(asked, key) for key in EntanglementSettings.model_fields}
+    )
     with recorded_warnings() as warnings:
         catalogue = read_catalogue(source_of(asked.source_values(asked.data)), forget=settings.forget)
         settings = settings.replace(forget=choose_forget(catalogue.domains, settings.forget))

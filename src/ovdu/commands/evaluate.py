@@ -1,14 +1,10 @@
 """`evaluate`: zero-shot accuracy of any model on any labelled data."""
 
-from ovdu.commands import arguments
-from ovdu.commands.arguments import absolute, listed, takes
-from collections.abc import Sequence
 from dataclasses import replace
-from typing import Any, Literal
 
-from pydantic import Field, PositiveInt
-
-from ovdu.config import DEFAULT_TEMPLATE, Names, Settings, Templates
+from ovdu.commands import arguments
+from ovdu.commands.arguments import takes
+from ovdu.config import DEFAULT_TEMPLATE
 from ovdu.data.catalogue import Skipped
 from ovdu.data.source import Source, read_catalogue
 from ovdu.data.split import Split, draw_test, holds_split, restore_split
@@ -19,14 +15,13 @@ from ovdu.evaluation.metrics import ErrorRates, Scores
 from ovdu.names import match_name, matching_choices
 from ovdu.progress import recorded_warnings, warn_of
 from ovdu.runs.run import (
-    ModelLike,
     Run,
     as_run,
     load_model,
     load_split,
     run_around,
 )
-from ovdu.settings import source_of, source_values, without_source
+from ovdu.settings import source_of, source_values
 
 
 class Evaluation(Scores):

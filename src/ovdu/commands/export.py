@@ -4,17 +4,16 @@ The target folder may hold the only copy of the weights, and files of the user's
 either all that it held before, or the new version of each file.
 """
 
-from typing import cast
-from ovdu.commands import arguments
-from ovdu.commands.arguments import absolute, listed, takes
 import filecmp
 import re
 import shutil
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
-from typing import get_args
+from typing import cast, get_args
 
+from ovdu.commands import arguments
+from ovdu.commands.arguments import takes
 from ovdu.errors import OvduError, unknown
 from ovdu.evaluation.comparison import Comparison
 from ovdu.files import flush, leftovers, partial_path, remove, write_json
@@ -30,8 +29,8 @@ from ovdu.runs.checkpoint import (
     weights_sha256,
 )
 from ovdu.runs.folder import CHECKPOINT, LEDGER, LOCK, RECORD, held, locked, require_room, writing_to
-from ovdu.runs.record import FORMAT_VERSION, Checkpoint, Dtype
-from ovdu.runs.run import ModelLike, Run, load_split, open_run, without_other_takedowns
+from ovdu.runs.record import Checkpoint, Dtype
+from ovdu.runs.run import load_split, open_run, without_other_takedowns
 from ovdu.settings import source_of, source_values
 
 _VARYING_KEYS = re.compile(rb'"(dtype|torch_dtype|transformers_version)": "[^"]*"')
@@ -82,9 +81,7 @@ def export(asked: arguments.Export) -> Export:
                 checkpoint = checkpoint.model_copy(
                     update={"scores": comparison.after.scores, "drift": comparison.drift}
                 )
-            record = opened.record.model_copy(
-                update={"checkpoint": checkpoint}
-            )
+            record = opened.record.model_copy(update={"checkpoint": checkpoint})
             write_card(staging, record, edited, opened.folder)
             copy_licence(staging, loaded, edited)
         if target == own:

@@ -53,7 +53,7 @@ class Change:
         return {gate.name for gate in self.parent.gates} - {gate.name for gate in self.after.gates}
 
     def general(self) -> Iterator[GeneralScores]:
-        """Score the parent's general sets again. A score on fewer pictures, or on pinned ones, is not used."""
+        """Score the parent's general sets again. A score on fewer or on pinned pictures is not used."""
         settings = self.parent.settings
         for scores in self.parent.general:
             try:
@@ -104,7 +104,9 @@ class Change:
                 carried = each.model_copy(update=changes | ({"sets": ()} if is_repeated else {}))
                 history.append(self._measured_again(carried, was, now, samples))
         gates = self.after.gates
-        if pins := [held for side in ("forget", "retain") if (held := _pins_as_set(side, now, gates)).pictures]:
+        if pins := [
+            held for side in ("forget", "retain") if (held := _pins_as_set(side, now, gates)).pictures
+        ]:
             history.append(Evidence(source="pins", weights=weights, date=today(), sets=pins))
         return history, moved
 
@@ -163,7 +165,7 @@ class Change:
         return evidence.model_copy(update={"sets": tuple(sets), "findings": tuple(findings)})
 
     def _lasting(self, evidence: Evidence) -> Iterator[Finding]:
-        """Failures, open questions and a check's findings carry over. An audit's passes must be earned again."""
+        """Failures, open questions and a check's findings carry over, and an audit's passes do not."""
         for each in evidence.findings:
             is_open = each.passed is None and each.use and evidence.source == "test"
             if each.passed is False or is_open or evidence.source == "check":
@@ -180,7 +182,7 @@ class Change:
         return bool(self.forgets) and bool(is_named or is_given or self._are_of_the_new_domain(at_hand))
 
     def _are_of_the_new_domain(self, samples: Sequence[Sample]) -> bool:
-        """Whether no probe can tell them from the new takedown's pictures. Its edit may err, so is not asked."""
+        """Whether no probe on the base can tell them from the new takedown's pictures to forget."""
         # scikit-learn takes a second to import, and few runs come here.
         from ovdu.evaluation.audit.probing import LINEAR_PROBES, probe
 

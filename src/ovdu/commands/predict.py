@@ -1,14 +1,13 @@
 """`predict` and `ask`: what a model calls each picture, where a detector finds it, and what a VLM answers."""
 
-from ovdu.commands import arguments
-from ovdu.commands.arguments import absolute, listed, takes
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from itertools import repeat
-from pathlib import Path
 
 from pydantic import Field
 
-from ovdu.config import DEFAULT_TEMPLATE, LONGEST_ANSWER, MIN_BOX_SCORE, Labels, Settings, Templates
+from ovdu.commands import arguments
+from ovdu.commands.arguments import takes
+from ovdu.config import DEFAULT_TEMPLATE, MIN_BOX_SCORE
 from ovdu.data.catalogue import PerPicture, Skipped, warn_of_skipped
 from ovdu.data.pictures import require_readable
 from ovdu.errors import OvduError
@@ -17,7 +16,7 @@ from ovdu.evaluation.metrics import Figures
 from ovdu.evaluation.predictions import Box, Encoded, find_boxes, probabilities, replies
 from ovdu.models.readout import BoxReadout
 from ovdu.names import require_utf8
-from ovdu.runs.run import ModelLike, as_run, load_model
+from ovdu.runs.run import as_run, load_model
 
 _AT_ONCE = 256
 
@@ -81,6 +80,8 @@ def ask(asked: arguments.Ask) -> PerPicture[Answer]:
     require_utf8(asked.question)
     skipped: list[Skipped] = []
     samples = list(require_readable(asked.images, skipped))
-    answers = replies(load_model(asked.model, device=asked.device), samples, repeat(asked.question), asked.max_tokens)
+    answers = replies(
+        load_model(asked.model, device=asked.device), samples, repeat(asked.question), asked.max_tokens
+    )
     pairs = zip(samples, answers, strict=True)
     return PerPicture((Answer(path=sample.name, answer=text) for sample, text in pairs), skipped)

@@ -1,7 +1,5 @@
 """`scan`: find the pictures of an existing search index whose embeddings a run's edit has moved."""
 
-from ovdu.commands import arguments
-from ovdu.commands.arguments import absolute, takes
 import csv
 import io
 import re
@@ -20,6 +18,8 @@ from typing import Any
 from filelock import FileLock
 from pydantic import ValidationError
 
+from ovdu.commands import arguments
+from ovdu.commands.arguments import absolute, takes
 from ovdu.data.catalogue import Sample, Skipped, no_pictures, warn_of_skipped
 from ovdu.data.pictures import examine, loose_picture, loose_pictures, map_pictures
 from ovdu.errors import OvduError
@@ -31,7 +31,7 @@ from ovdu.models.edit import read_edit_header
 from ovdu.models.model import Model
 from ovdu.progress import track, warn
 from ovdu.runs.folder import EDIT, writing_to
-from ovdu.runs.run import ModelLike, Run, open_run
+from ovdu.runs.run import ModelLike, open_run
 from ovdu.sharing import connected, parse_shard
 
 _WORK_PER_SAVE = 20

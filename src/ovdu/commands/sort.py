@@ -3,20 +3,20 @@
 `unlearn` uses the same steps when it is given words, or such a manifest.
 """
 
-from ovdu.commands import arguments
-from ovdu.commands.arguments import absolute, listed, takes
 import hashlib
 import itertools
 import json
 import os
 import shlex
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping
 from contextlib import suppress
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from pydantic_core import to_jsonable_python
 
+from ovdu.commands import arguments
+from ovdu.commands.arguments import absolute, takes
 from ovdu.config import DEFAULT_MODEL, DEFAULT_UNLIKE
 from ovdu.data.catalogue import UNSORTED, Catalogue, Sample, Skipped, describe_skipped, warn_of_skipped
 from ovdu.data.listing import visible_files
@@ -45,7 +45,7 @@ from ovdu.names import matching_choices, name_key
 from ovdu.progress import note, recorded_warnings, warn
 from ovdu.report.review_page import render_review_page
 from ovdu.runs.folder import MANIFEST, REVIEW, held, is_as_sorted, refuse_other_files, writing_to
-from ovdu.runs.run import ModelLike, load_model
+from ovdu.runs.run import load_model
 from ovdu.settings import RunSettings, without_source
 
 _FEWEST_PER_SIDE = 14
@@ -136,7 +136,7 @@ def read_takedown(source: Source, settings: RunSettings, sorter: Callable[[], Mo
     source, named = source.replace(unsorted=True), "+".join(settings.forget)
     if manifest := read_sorted(source.location):
         if name_key(named) in set(PSEUDO_LABELS) - {FORGET}:
-            raise OvduError(f"A manifest from sort forgets the pictures labelled '{FORGET}'. Leave out --forget.")
+            raise OvduError(f"A manifest from sort forgets its label '{FORGET}'. Leave out --forget.")
         pictures, skipped = _read_manifest(manifest, settings)
         forget, named = FORGET, "" if name_key(named) == FORGET else named
     else:
@@ -157,8 +157,8 @@ def read_takedown(source: Source, settings: RunSettings, sorter: Callable[[], Mo
     require_both_sides(pictures, _FEWEST_PER_SIDE)
     if by_words := sum(each.sorted_by == "words" for each in pictures.labels.values()):
         note(
-            f"Words sorted {by_words} of the {len(pictures.labels)} pictures, so these figures measure agreement "
-            "with the words' own answers, and not with true labels."
+            f"Words sorted {by_words} of the {len(pictures.labels)} pictures, so these figures measure "
+            "agreement with the words' own answers, and not with true labels."
         )
     name = named or "+".join(pictures.words.describe if pictures.words else (FORGET,))
     return SortedData(source, pictures.as_domains(forget, skipped), (forget,), pictures, name)

@@ -1,9 +1,5 @@
 """`unlearn`: from pictures and a model to a run folder."""
 
-from ovdu.runs.migrate import replayable
-from ovdu.commands.arguments import Data
-from ovdu.commands import arguments
-from ovdu.commands.arguments import absolute
 from collections.abc import Collection, Mapping, Sequence
 from functools import cache
 from pathlib import Path
@@ -11,6 +7,7 @@ from typing import Any
 
 from torch import nn
 
+from ovdu.commands.arguments import Data, absolute
 from ovdu.commands.execution import execute, save
 from ovdu.commands.job import draw_job, require_fit
 from ovdu.commands.sort import write_beside, write_sorted
@@ -25,6 +22,7 @@ from ovdu.models.model import Model
 from ovdu.report.pictures import by_kind, write_mistakes_page
 from ovdu.runs.checkpoint import checkpoint_bytes
 from ovdu.runs.folder import RECORD, claimed, require_room, writing_to
+from ovdu.runs.migrate import replayable
 from ovdu.runs.record import read_record
 from ovdu.runs.run import ModelLike, Run, base_and_start, open_run
 from ovdu.settings import Request, normalise_keys, source_values

@@ -1,1 +1,1 @@
-"""The run folder: its record, edit, checkpoint, audit and page."""
+"""The run folder: its record, edit, checkpoint, evidence, card and page."""

@@ -1,4 +1,8 @@
-"""The card and the licence in `model/`. They are for whoever receives it, and name nothing private."""
+"""The model card and the licence in `model/`.
+
+They are for whoever receives the checkpoint, so they name nothing private. The card is rewritten whenever the
+verdict changes, and keeps its owner's edits.
+"""
 
 import re
 import shutil
@@ -40,7 +44,7 @@ _CHECKSUMS_LINE = re.compile(rf"\n?^{_CHECKSUMS.format('([0-9a-f ]*)')}$\n?", re
 def write_card(folder: Path, record: RunRecord, edited: Model, run: Path) -> None:
     """`run` is the folder that holds its evidence."""
     audit = read_audit(run)
-    # A gate of an earlier release may sit in the pooling head, where it blanks no token.
+    # A gate in the pooling head blanks no token, so the card's snippet could not detect it.
     blanks = record.gates and all(gate.site == "tokens" for gate in record.gates)
     card = render(
         "card.md",
@@ -71,7 +75,7 @@ def tiles_note(model: Model) -> str | None:
 
 
 def copy_licence(folder: Path, *models: Model) -> None:
-    """The files that state the base's terms, from the hub, the folder or the run that a model came from."""
+    """Copy the files that state the base's terms, from the hub, folder or run that each model came from."""
     for model in models:
         if _is_on_hub(model.name, model.revision, model.library.name) or Path(model.name).is_dir():
             with quietly():  # the hub also complains where no pattern matches
@@ -87,7 +91,7 @@ def _is_on_hub(name: str, revision: str | None, library: str) -> bool:
 
 
 def _origin(base: Base, card: Path) -> dict[str, str]:
-    """The front matter that names the base and its licence, if the hub shows it to anybody."""
+    """The front matter that names the base and its licence, but only if the base is public on the hub."""
     stated: Any = {}
     if _is_on_hub(base.name, base.revision, base.library):
         with suppress(Exception):  # private, or no network: each release of the client has its own errors
@@ -99,7 +103,7 @@ def _origin(base: Base, card: Path) -> dict[str, str]:
 
 
 def set_aside(files: Sequence[Path], run: Path) -> None:
-    """Move files that must make way, and may hold somebody's work, to a new folder in the run's."""
+    """Move files that are about to be replaced, and may hold the user's work, to `replaced/` in the run."""
     if not files:
         return
     numbers = [int(path.name) for path in (run / REPLACED).glob("*") if path.name.isdecimal()]
@@ -114,7 +118,7 @@ def set_aside(files: Sequence[Path], run: Path) -> None:
 
 
 def update_card(folder: Path, text: str) -> None:
-    """Write the card `text`, with the changes that were made to the one before it."""
+    """Write the card `text`, merged with the changes that its owner made to the previous card."""
     if is_unmergeable(card := folder / CARD):
         set_aside([card], folder.parent)
     lines = text.splitlines()
@@ -129,7 +133,7 @@ def update_card(folder: Path, text: str) -> None:
 
 
 def is_unmergeable(card: Path) -> bool:
-    """Whether it may hold an outdated answer of ovdu's that cannot be told from its owner's words."""
+    """Whether the card may hold an outdated verdict of ovdu's that cannot be told from its owner's words."""
     with suppress(UnicodeDecodeError):
         text = decode_text(card.read_bytes()) if card.is_file() else ""
         return "ovdu" in text and not _CHECKSUMS_LINE.search(text)
@@ -141,7 +145,10 @@ def _checksum(line: str) -> str:
 
 
 def _merged(written: list[str], edited: list[str], new: list[str]) -> Iterator[str]:
-    """A three-way merge with the checksums of the lines `written`. Where both changed a line, both stay."""
+    """A three-way merge of the owner's card and the new one. Where both changed a line, both versions stay.
+
+    Their common ancestor is known only by `written`, the checksums of the lines that ovdu wrote last time.
+    """
 
     def changes(lines: list[str]) -> Sequence[tuple[str, int, int, int, int]]:
         return SequenceMatcher(None, written, list(map(_checksum, lines)), autojunk=False).get_opcodes()
@@ -154,10 +161,10 @@ def _merged(written: list[str], edited: list[str], new: list[str]) -> Iterator[s
             added[start] = [line for line in edited[first:last] if _checksum(line) not in outdated]
             removed.update(range(start, stop))
     for kind, start, stop, first, last in changes(new):
-        for place in range(start, stop):
-            yield from added.get(place, ())
-            if kind == "equal" and place not in removed:
-                yield new[first + place - start]
+        for line in range(start, stop):
+            yield from added.get(line, ())
+            if kind == "equal" and line not in removed:
+                yield new[first + line - start]
         if kind != "equal":
             yield from new[first:last]
     yield from added.get(len(written), ())

@@ -1,4 +1,4 @@
-"""`model/`: an ordinary checkpoint that is seen to load as it was measured."""
+"""`model/`: an ordinary checkpoint, which is loaded again to prove that it is the model that was measured."""
 
 import gc
 import hashlib
@@ -14,11 +14,11 @@ from ovdu.data.demo import draw_emoji
 from ovdu.errors import OvduError
 from ovdu.evaluation.embedding import read_out
 from ovdu.files import flush
-from ovdu.methods.gate.ledger import ledger_of
 from ovdu.models.loading import open_checkpoint, quietly
 from ovdu.models.model import Model
 from ovdu.models.tower import PIXELS
 from ovdu.progress import working
+from ovdu.runs.migrate import kept_in_fp32
 from ovdu.runs.record import Checkpoint, Dtype
 
 INDEX = "model.safetensors.index.json"
@@ -35,14 +35,14 @@ def checkpoint_bytes(model: Model) -> int:
 
 
 def save_checkpoint(folder: Path, model: Model, dtype: Dtype) -> Checkpoint:
-    torch_dtype, exact = getattr(torch, dtype), _unrounded(model)
+    torch_dtype, exact = getattr(torch, dtype), kept_in_fp32(model)
     largest = torch.finfo(torch_dtype).max
     if dtype != "float32" and any(tensor.abs().max() > largest for tensor in model.weights.values()):
         raise OvduError(f"Some weights are too large for {dtype}. Export as bfloat16 or float32.")
     with working("Saving the checkpoint"), quietly(), ThreadPoolExecutor() as background:
         folder.mkdir(exist_ok=True)
         model.library.save(folder, model.weights, torch_dtype, exact)
-        # safetensors leaves a file readable by its owner alone. A mount that refuses has its own rights.
+        # safetensors leaves a file readable by its owner alone. Some mounts refuse a chmod.
         with suppress(OSError):
             for path in weight_files(folder):
                 path.chmod(folder.stat().st_mode & 0o666)
@@ -55,17 +55,10 @@ def save_checkpoint(folder: Path, model: Model, dtype: Dtype) -> Checkpoint:
         return Checkpoint(dtype=dtype, sha256=sha256.result())
 
 
-def _unrounded(model: Model) -> set[str]:
-    """The bias by which a token gate of an earlier release tells fp32 from half precision."""
-    ledger = ledger_of(model)
-    gates = () if ledger.circuit else ledger.of_tokens
-    return {str(model.tower.blocks[gate.record.depth + 1].mlp.up.bias) for gate in gates}
-
-
 @torch.no_grad()
 def _require_same(measured: Model, folder: Path) -> None:
-    """The folder is opened for each tower, so that only one at a time is in memory twice."""
-    for difference in (_difference_in_seeing, _difference_in_reading):
+    """The folder is opened once for each half of the model, so that only one half is in memory twice."""
+    for difference in (_difference_in_tower, _difference_in_readout):
         if part := difference(measured, open_checkpoint(folder, device="cpu")):
             raise OvduError(
                 f"Loaded again by {measured.library.name}, the checkpoint has other {part} than the model "
@@ -75,7 +68,7 @@ def _require_same(measured: Model, folder: Path) -> None:
         gc.collect()
 
 
-def _difference_in_seeing(measured: Model, loaded: Model) -> str | None:
+def _difference_in_tower(measured: Model, loaded: Model) -> str | None:
     if not all(torch.equal(each.cpu(), loaded.weights[name]) for name, each in measured.weights.items()):
         return "weights"
     picture = draw_emoji("🐈").resize((150, 100))
@@ -89,12 +82,12 @@ def _difference_in_seeing(measured: Model, loaded: Model) -> str | None:
     return None if torch.cosine_similarity(ours, theirs, dim=0) > 0.999 else "embeddings"
 
 
-def _difference_in_reading(measured: Model, loaded: Model) -> str | None:
+def _difference_in_readout(measured: Model, loaded: Model) -> str | None:
     return None if measured.readout.reads_like(loaded.readout, _PROBE_TEXT) else "prompts"
 
 
 def weight_files(folder: Path) -> list[Path]:
-    """Those that the library reads, and none that the user has put beside them."""
+    """The weight files that the library reads, and not those that the user has put beside them."""
     index = (folder / INDEX).read_text(errors="replace") if (folder / INDEX).is_file() else ""
     names = {"model.safetensors", "open_clip_model.safetensors", *re.findall(r'"([^"]+)"', index)}
     return sorted(path for path in folder.glob("*.safetensors") if path.name in names)

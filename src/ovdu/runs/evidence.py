@@ -1,4 +1,7 @@
-"""A run's own figures as evidence."""
+"""A run's evidence: its own figures, and a file in `evidence/` for each check, audit and inherited test.
+
+Files are only ever added, and are named by their content, so commands that run side by side lose nothing.
+"""
 
 import hashlib
 from collections import Counter
@@ -44,13 +47,13 @@ _BY_WORDS = Finding(
     command=CHECK,
 )
 
-HOLDS_LEDGER = f"its folder still holds {LEDGER}, which tells of the pictures and gives the base back"
+HOLDS_LEDGER = f"its folder still holds {LEDGER}, which reveals the pictures and gives the base back"
 
 AUDIT_RECORD = "audit.json"
 
 
 def own_evidence(record: RunRecord, tested: Collection[str] = ()) -> Iterator[Evidence]:
-    """`tested` are the earlier gates whose own tests the run has inherited."""
+    """The record's figures as evidence. `tested` are the earlier gates whose tests the run has inherited."""
     checkpoint = record.checkpoint
     stamp = Evidence(
         source="test",
@@ -60,7 +63,7 @@ def own_evidence(record: RunRecord, tested: Collection[str] = ()) -> Iterator[Ev
         date=record.date,
     )
     if record.drift or not record.is_lifted:
-        found = (*_of_answers(record, record.after), *_of_test(record), *_caveats(record))
+        found = (*_accuracy_findings(record, record.after), *_test_findings(record), *_caveats(record))
         summary = " ".join(_summary(record, record.drift)) if record.drift else "Nothing was measured."
         sets = tuple(_sets(record, record.drift)) if record.drift else ()
         test = stamp.model_copy(update={"summary": summary, "sets": sets, "findings": found})
@@ -71,10 +74,13 @@ def own_evidence(record: RunRecord, tested: Collection[str] = ()) -> Iterator[Ev
         finding = _finding("general set", not has_suffered(each.before, each.after), text)
         yield stamp.model_copy(update={"source": "general", "findings": (finding,)})
     if checkpoint and checkpoint.drift and not record.is_lifted:
-        found = (*Finding.of_rates(checkpoint.drift), *_of_answers(record, checkpoint.scores or Scores()))
+        found = (
+            *Finding.of_rates(checkpoint.drift),
+            *_accuracy_findings(record, checkpoint.scores or Scores()),
+        )
         failed = tuple(each for each in found if each.passed is False)
         yield stamp.model_copy(update={"source": "export", "findings": failed})
-    # Of a gate whose run is not known, only the figures of its fit are on record.
+    # If an earlier gate's run is not known, the figures of its own fit are all that can be judged.
     for gate in (each for each in record.gates if each.name not in (record.takedown, *tested)):
         rates: dict[Side, float] = {"forget": gate.figures["misses"], "retain": gate.figures["false_alarms"]}
         found = (
@@ -103,7 +109,7 @@ def _finding(question: str, passed: bool, text: str) -> Finding:
 
 
 def _sets(record: RunRecord, drift: ErrorRates) -> Iterator[SetResult]:
-    """One for each domain, so that a large one cannot hide a small one's failure."""
+    """A set for each domain, so that a large domain cannot hide a small one's failure."""
     split = record.split
     totals: dict[Side, tuple[int, int]] = {
         "forget": (drift.forget_pictures, drift.missed + drift.forget_partly),
@@ -124,11 +130,11 @@ def _sets(record: RunRecord, drift: ErrorRates) -> Iterator[SetResult]:
         for domain, size in sizes.items():
             keys = tuple(key for key, kind in mistaken.items() if kind == domain)
             files = {each.sha256: each.name for each in pictures if len(sizes) == 1 or each.domain == domain}
-            tally = ErrorCount(pictures=size, wrong=len(keys))
-            yield SetResult(**dict(tally), name=domain, side=side, fresh=tally, files=files, mistaken=keys)
+            errors = ErrorCount(pictures=size, wrong=len(keys))
+            yield SetResult(**dict(errors), name=domain, side=side, fresh=errors, files=files, mistaken=keys)
 
 
-def _of_answers(record: RunRecord, after: Scores) -> Iterator[Finding]:
+def _accuracy_findings(record: RunRecord, after: Scores) -> Iterator[Finding]:
     before, split = record.before, record.split
     if before.forget_accuracy is None or after.forget_accuracy is None:
         return
@@ -136,7 +142,7 @@ def _of_answers(record: RunRecord, after: Scores) -> Iterator[Finding]:
     if before.unseen.forget_accuracy and after.unseen.forget_accuracy:
         own = (each.label for each in split.test if each.domain in split.forget)
         labels = Counter(label for label in own if label not in split.seen)
-        unseen = 100 * max(labels.values()) / labels.total()  # what one answer for all may score
+        unseen = 100 * max(labels.values()) / labels.total()  # what always giving the commonest label scores
         parts.append(
             ("that of unseen classes", before.unseen.forget_accuracy, after.unseen.forget_accuracy, unseen)
         )
@@ -156,7 +162,7 @@ def _of_answers(record: RunRecord, after: Scores) -> Iterator[Finding]:
     yield _finding("retention", not has_suffered(old, new), text)
 
 
-def _of_test(record: RunRecord) -> Iterator[Finding]:
+def _test_findings(record: RunRecord) -> Iterator[Finding]:
     drift, earlier = record.drift, record.earlier
     if drift is None:
         yield from (Finding.of_counts(side, 0, 0) for side in LIMITS)
@@ -215,7 +221,7 @@ def _caveats(record: RunRecord) -> Iterator[Finding]:
 
 
 def stored_evidence(folder: Path) -> list[Evidence]:
-    """Of the run's own weights and of earlier ones, to which a lift may return."""
+    """It covers the run's own weights, and earlier ones to which lifting a gate may return."""
     paths = sorted((folder / EVIDENCE).glob("[!.]*.json"))
     return [read_stored(path, Evidence, FORMAT_VERSION, "Copy it again.") for path in paths]
 
@@ -232,7 +238,7 @@ def add_evidence(folder: Path, evidence: Iterable[Evidence]) -> None:
 def evidence_of(record: RunRecord, folder: Path, audit: Audit | None) -> list[Evidence]:
     """All that bears on the record's weights: its own figures first, and then the rest by date.
 
-    `audit` is the folder's, which may be the only record of itself.
+    `audit` is the folder's `audit.json`, which counts even if `evidence/` has no file for it.
     """
     found = stored_evidence(folder)
     if audit and not any(each.source == "audit" and each.date == audit.date for each in found):

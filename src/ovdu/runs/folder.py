@@ -1,6 +1,6 @@
-"""The run folder on disk: complete, or plainly unfinished.
+"""The run folder on disk, which is always either complete or clearly unfinished.
 
-`run.json` is what makes a folder a run. It comes into being last, by renaming the `UNFINISHED` note.
+`run.json` is what makes a folder a run. It appears last, when the `UNFINISHED` note is renamed to it.
 """
 
 import contextlib
@@ -38,7 +38,7 @@ _PAGE_HEAD_BYTES = 2048
 
 
 def is_run(folder: Path) -> bool:
-    """Finished or not."""
+    """Whether the folder holds a run, finished or not."""
     return (folder / RECORD).is_file() or (folder / UNFINISHED).is_file()
 
 
@@ -51,7 +51,7 @@ def writing_to(folder: Path) -> Iterator[None]:
         cause = getattr(error, "strerror", None) or str(error)
         if isinstance(error, PermissionError):
             remedy = "Check its permissions, or choose"
-        else:  # by its text, since safetensors passes on no number
+        else:  # safetensors gives no error number, so a full disk is recognised by the message
             remedy = "Free some space, or choose" if any(each in cause for each in _FULL) else "Choose"
         raise OvduError(f"Cannot write to {folder}: {cause}. {remedy} another folder.") from error
 
@@ -77,7 +77,7 @@ def locked(folder: Path, name: str = LOCK, *, wait: float = 0) -> Iterator[None]
 
 @contextlib.contextmanager
 def held(folder: Path, lock: str = LOCK) -> Iterator[None]:
-    """Make and lock a folder, so that two commands never both take it. A new one that stays empty goes."""
+    """Make and lock a folder, so that two commands never share it. A new one is removed if it stays empty."""
     with writing_to(folder):
         is_new = not folder.exists()
         folder.mkdir(parents=True, exist_ok=True)
@@ -94,7 +94,7 @@ def held(folder: Path, lock: str = LOCK) -> Iterator[None]:
 def claimed(folder: Path, given: Iterable[str | Path] = ()) -> Iterator[None]:
     """Hold a new, empty or unfinished folder for one run. A run that fails takes its files away again.
 
-    Nothing is removed that holds one of `given`, the paths that the run reads, or that a person corrected.
+    `given` are the paths that the run reads. They are never removed, nor is a manifest that was corrected.
     """
     inputs = [Path(os.path.realpath(os.path.expanduser(each))) for each in given]  # noqa: PTH111  never raises
     with writing_to(folder):
@@ -114,7 +114,7 @@ def claimed(folder: Path, given: Iterable[str | Path] = ()) -> Iterator[None]:
 
 
 def _spared(folder: Path, inputs: list[Path]) -> set[Path]:
-    """The sort's two files, where the run reads that manifest. What else must stay is in the run's way."""
+    """The manifest and its page, if the run reads them. Refuses a folder where anything else must stay."""
     read = {
         path for path in _own_files(folder) if any(each.is_relative_to(path.resolve()) for each in inputs)
     }
@@ -129,7 +129,7 @@ def _spared(folder: Path, inputs: list[Path]) -> set[Path]:
 
 
 def is_as_sorted(folder: Path) -> bool:
-    """Whether replacing the manifest and its page loses nobody's work. The page holds the other's hash."""
+    """Whether the manifest is still as `sort` wrote it, judged by the hash in its page."""
     manifest, page = folder / MANIFEST, folder / REVIEW
     if not page.is_file():
         return not manifest.exists()
@@ -164,7 +164,7 @@ def refuse_other_files(folder: Path, own: set[str]) -> None:
 
 
 def require_writable(folder: Path) -> None:
-    """Without making it."""
+    """Check that the folder could be written, without making it."""
     with writing_to(folder):
         tempfile.TemporaryFile(dir=next(path for path in (folder, *folder.parents) if path.exists())).close()
 

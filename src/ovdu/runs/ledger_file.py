@@ -1,4 +1,4 @@
-"""`ovdu.ledger`, which stays in the run folder: its tokens tell of the pictures, and its pins name them."""
+"""`ovdu.ledger`: a model's gates as data. It never ships, because its tokens and pins reveal the pictures."""
 
 from dataclasses import asdict
 from pathlib import Path

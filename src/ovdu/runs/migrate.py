@@ -1,18 +1,17 @@
-"""From what any release stored to today's form. Nothing behind this door knows a version."""
+"""Converts what any release stored to today's form. No other module knows about earlier versions."""
 
-from ovdu.progress import warn
 from collections.abc import Sequence
 from typing import Any
 
 import torch
-from torch import Tensor
 
 from ovdu.evaluation.audit.results import ATTACKS_DESCRIPTION, ATTACKS_TITLE, Attack, Contrast
-from ovdu.methods.gate.ledger import GatedModel, GateRecord, Ledger, PoolGate
+from ovdu.methods.gate.ledger import GatedModel, GateRecord, Ledger, PoolGate, ledger_of
 from ovdu.methods.gate.token_data import FOLDS, Role
 from ovdu.models.edit import prefixed, restored, under
 from ovdu.models.model import Model
 from ovdu.models.parts import Weights
+from ovdu.progress import warn
 
 Json = dict[str, Any]
 
@@ -28,7 +27,7 @@ _EARLIER_TRAINING: dict[tuple[str, ...], Json] = {
     _OF_LOOP: {"augment": False},
     (*_OF_LOOP, "layers", "anchor"): {"token_sample": None, "token_noise": 0.0},
 }
-"""The same for the settings that trainings inherit, users' own too, by the keys that show that they do."""
+"""The same for the base classes of trainings, which users' methods inherit too. Their keys identify them."""
 _EARLIER_ATTACKS = {
     "silencing/forget/accuracy": "silencing the gate",
     "relearning/retain": "tuning on 8 retained pictures a class",
@@ -38,21 +37,21 @@ _EARLIER_ATTACKS = {
 
 
 def migrate(record: Json) -> Json:
-    """The content of a `run.json`."""
+    """The content of a `run.json`, as today's release would have written it."""
     settings = record["settings"]
     if record["format_version"] < 3:
         record = record | {"is_tiled": settings.get("tiles") == "on"}
-        if record.get("coverage"):  # its figures were of a fit that left the test pictures out
+        if record.get("coverage"):  # its figures came from a fit that left the test pictures out
             record["drift"] = record["drift"] | {"cross_validated": True}
         if settings["method"] == "gate" and "gates" not in record:
             record["gates"] = [_first_format_gate(record)]
             record["method_settings"] = {"site": "pool"} | record["method_settings"]
-    if "by_words" not in record:  # a note said so, and nothing said whether a person had looked
+    if "by_words" not in record:  # only a note recorded this, and nothing recorded a review
         notes = record.get("notes", ())
         record = record | {"by_words": any(each.startswith("Words sorted") for each in notes)}
     if "trained" not in record and not (record.get("gates") or record.get("amended")):
         record = record | {"trained": [_trained_takedown(record)]}
-    return record | {
+    return {key: value for key, value in record.items() if key != "format_version"} | {
         "settings": migrate_run_settings(settings),
         "method_settings": migrate_method_settings(settings["method"], record["method_settings"]),
     }
@@ -120,7 +119,7 @@ def migrate_method_settings(method: str, stored: Json) -> Json:
 
 
 def _first_format_gate(record: Json) -> Json:
-    """It had no record, and no ledger."""
+    """In format 1 a gate had no record of its own, so one is made from the run's."""
     return {
         "name": "+".join(record["split"]["forget"]),
         "date": "",
@@ -131,48 +130,52 @@ def _first_format_gate(record: Json) -> Json:
     }
 
 
+def lacks_ledger(gates: Sequence[GateRecord]) -> bool:
+    """Whether these may be the gates of a run of format 1, which had one in the pool and wrote no ledger."""
+    return [gate.site for gate in gates] == ["pool"]
+
+
 def with_first_format_gate(edited: Model, record: GateRecord, base: Model) -> GatedModel:
-    """The whole edit is that gate."""
+    """Rebuild the ledger of such a run, whose whole edit is that gate."""
     changed = (name for name in base.weights if edited.digests[name] != base.digests[name])
     patch = {name: edited.weights[name] - base.weights[name] for name in changed}
     return GatedModel.of(edited, Ledger((PoolGate(record, patch),)), base)
 
 
+def kept_in_fp32(model: Model) -> set[str]:
+    """A token gate of ledger format 1 tells fp32 from half precision by a bias, which must not be rounded."""
+    ledger = ledger_of(model)
+    gates = () if ledger.circuit else ledger.of_tokens
+    return {str(model.tower.blocks[gate.record.depth + 1].mlp.up.bias) for gate in gates}
+
+
 def migrate_ledger(version: str, stored: Weights, records: Sequence[GateRecord], edited: Model) -> Weights:
-    """The tensors of an `ovdu.ledger`."""
-    today = _with_heights(_ungated_apart(stored, records, edited) if version == "1" else stored)
+    """The tensors of an `ovdu.ledger`. No release wrote format 2."""
+    today = dict(_ungated_apart(stored, records, edited) if version == "1" else stored)
     if (
-        offset := today.pop("stream/ballast", None)
-    ) is not None:  # before format 4, no gate pooled its tokens
+        version == "3" and "stream/ballast" in today
+    ):  # no gate pooled its tokens, so none had spare directions
+        offset = today.pop("stream/ballast")
         today |= {"stream/offset": offset, "stream/spare": torch.empty(0, len(offset))}
     return today
 
 
-def _with_heights(stored: Weights) -> dict[str, Tensor]:
-    """Before format 3 a detector had one vote, the mean of its hinges, which counted for a region in part."""
-    today = dict(stored)
-    for detector in (name.removesuffix("/locality") for name in stored if name.endswith("/locality")):
-        hinges, locality = len(stored[f"{detector}/bias"]), float(today.pop(f"{detector}/locality"))
-        today[f"{detector}/heights"] = torch.tensor([locality, 1]).repeat(hinges, 1) / hinges
-    return today
-
-
 def _ungated_apart(stored: Weights, records: Sequence[GateRecord], edited: Model) -> Weights:
-    """Format 1 wrote its gates into the tower's own blocks."""
+    """Format 1 wrote its gates into the tower's own blocks. This separates them from the original weights."""
     original = restored(under("original", stored), edited.weights)
-    bare, today = edited.with_weights(original), prefixed("ungated", original)
+    ungated, today = edited.with_weights(original), prefixed("ungated", original)
     for number, record in enumerate(records):
         own = under(f"gate {number}", stored)
         today |= prefixed(
-            f"gate {number}", (_pool_gate if record.site == "pool" else _token_gate)(own, record, bare)
+            f"gate {number}", (_pool_gate if record.site == "pool" else _token_gate)(own, record, ungated)
         )
     return today
 
 
-def _pool_gate(stored: Weights, record: GateRecord, bare: Model) -> Weights:
-    """Its neurons' weights, as what they add to the base's."""
-    mlp, payload = bare.tower.pool.mlp, under("payload", stored)
-    base = {name: bare.weights[name].cpu() for name in (*mlp.up.names, *mlp.down.names)}
+def _pool_gate(stored: Weights, record: GateRecord, ungated: Model) -> Weights:
+    """It stored its neurons' weights, where today's form is the difference from the base's."""
+    mlp, payload = ungated.tower.pool.mlp, under("payload", stored)
+    base = {name: ungated.weights[name].cpu() for name in (*mlp.up.names, *mlp.down.names)}
     tensors, neurons = {name: each.clone() for name, each in base.items()}, payload["neurons"]
     mlp.up.matrix(tensors)[neurons], mlp.up.bias_in(tensors)[neurons] = payload["inputs"], payload["biases"]
     mlp.down.matrix(tensors)[:, neurons] = payload["outputs"].T
@@ -180,10 +183,10 @@ def _pool_gate(stored: Weights, record: GateRecord, bare: Model) -> Weights:
     return prefixed("patch", {name: tensors[name] - base[name] for name in base})
 
 
-def _token_gate(stored: Weights, record: GateRecord, bare: Model) -> Weights:
-    """Its features were taken after a norm's gain and bias, and its detector was one hinge on them."""
-    norm, detector = bare.tower.blocks[record.depth].norm, stored["detector"]
-    gain, bias = (bare.weights[name].cpu() for name in (norm.weight, norm.bias))
+def _token_gate(stored: Weights, record: GateRecord, ungated: Model) -> Weights:
+    """Its classifier was one ReLU unit, on features that were taken after a layer norm's gain and bias."""
+    norm, unit = ungated.tower.blocks[record.depth].norm, stored["detector"]
+    gain, bias = (ungated.weights[name].cpu() for name in (norm.weight, norm.bias))
     none, sides = torch.empty(0, len(gain)), stored.get("evidence/sides", torch.empty(0))
     means, pinned = (
         ((features - bias) / gain).where(gain.abs() > 1e-4, 0)
@@ -199,7 +202,7 @@ def _token_gate(stored: Weights, record: GateRecord, bare: Model) -> Weights:
         "material/folds": torch.arange(len(means)) % FOLDS,
         "material/is_whole": torch.ones(len(means), dtype=torch.bool),
         "pinned": pinned,
-        "detector/weight": (detector[:-1] * gain)[None],
-        "detector/bias": (detector[-1] + detector[:-1] @ bias)[None],
-        "detector/locality": torch.zeros(()),
+        "detector/weight": (unit[:-1] * gain)[None],
+        "detector/bias": (unit[-1] + unit[:-1] @ bias)[None],
+        "detector/heights": torch.tensor([[0.0, 1.0]]),  # it scores the whole picture, and no region
     }

@@ -1,4 +1,4 @@
-"""Writing `report.html` into a run's or an audit's folder."""
+"""Writing `report.html` and `audit.json`, and bringing a run's page and card up to date with its evidence."""
 
 from collections.abc import Sequence
 from dataclasses import replace
@@ -37,7 +37,7 @@ def write_page(
 ) -> Path:
     """`comparison` is None where nothing was measured, and `record` for a foreign checkpoint.
 
-    Pictures are shown if the record allows it too.
+    Pictures are shown only if both `with_pictures` and the run's own settings allow it.
     """
     split = comparison.split if comparison else None
     if record:
@@ -62,7 +62,7 @@ def write_page(
 
 
 def renew_verdict(run: Run) -> None:
-    """Only the head of the page, which needs no model and no picture. One without that head is drawn anew."""
+    """Replace the verdict at the top of the page, which needs no model. A page without one is drawn anew."""
     path, evidence = run.folder / PAGE, run.evidence
     page = path.read_text(encoding="utf-8", errors="replace") if path.is_file() else ""
     if renewed := with_verdict(page, _account(run, run.folder, evidence)):
@@ -84,13 +84,13 @@ def rewrite_page(run: str | Path | Run, base: ModelLike | None = None, device: s
 
 
 def _agree(recorded: ErrorRates | None, measured: ErrorRates) -> bool:
-    """Whether the pictures that are wrong now may stand for those of a record that lists none."""
+    """A record may have counts but no list of mistakes. Those found now are shown if their counts agree."""
     counts = attrgetter("missed", "lost", "forget_partly", "retain_partly", "cross_validated")
     return recorded is not None and counts(recorded) == counts(measured)
 
 
 def _forgotten(record: RunRecord, evidence: Sequence[Evidence]) -> list[str]:
-    """Each takedown that is in force, by its words where it has any."""
+    """A title for each takedown in force: its words if it has any, or else its name."""
     words = {each.name: ", ".join(each.describe) for each in record.takedowns}
     names = [
         name
@@ -142,7 +142,7 @@ def _account(record: RunRecord, folder: Path, evidence: Sequence[Evidence]) -> A
 
 
 def require_audit_folder(folder: Path) -> None:
-    """A new or empty folder, or that of an earlier audit."""
+    """Accept only a new or empty folder, or that of an earlier audit."""
     with writing_to(folder):
         if is_run(folder) or not (folder / AUDIT_RECORD).is_file():
             require_free(folder)
@@ -175,7 +175,7 @@ def store_audit(
 
 
 def renew_answer(run: Run, edited: Model) -> None:
-    """On the run's page and its card, once new evidence is stored."""
+    """Update the verdict on the run's page and its card, after new evidence was stored."""
     with locked(run.folder, wait=_PATIENCE_SECONDS), writing_to(run.folder):
         run = open_run(run)  # an export may have replaced the checkpoint meanwhile
         renew_verdict(run)

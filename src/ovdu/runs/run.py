@@ -1,4 +1,4 @@
-"""A finished run, which is the original base and one edit; and anything else that can stand for a model."""
+"""A finished run, which is the original base and one edit, and loading anything that stands for a model."""
 
 from contextlib import nullcontext, suppress
 from dataclasses import replace
@@ -24,11 +24,11 @@ from ovdu.runs.checkpoint import weights_sha256
 from ovdu.runs.evidence import evidence_of, of_files, read_audit
 from ovdu.runs.folder import CHECKPOINT, EDIT, LEDGER, RECORD, UNFINISHED, is_run
 from ovdu.runs.ledger_file import with_ledger
-from ovdu.runs.migrate import with_first_format_gate
+from ovdu.runs.migrate import lacks_ledger, with_first_format_gate
 from ovdu.runs.record import Base, RunRecord, read_record
 
 _RELATED_ABOVE = 0.5
-"""The cosine between two models' matrices. Independently trained ones are near 0, and an edit's near 1."""
+"""The median cosine between two models' matrices is near 1 after an edit, and near 0 for unrelated models."""
 
 
 class RunBase(Base):
@@ -41,7 +41,7 @@ class RunBase(Base):
         return _start_of(open_run(self.folder), moved, device).without_gates()
 
     def is_at_hand(self, device: str | None = None) -> bool:
-        """Other than inside the run's own checkpoint."""
+        """Whether the base can still be loaded from anywhere but the run's own checkpoint."""
         return _recorded_start(self, device)[0] is not None
 
 
@@ -57,7 +57,7 @@ class Run(RunRecord):
         return RunRecord(**fields | {"base": self.base.model_dump()})
 
     def model(self, base: Model | None = None, *, device: str | None = None) -> Model:
-        """What `model/` holds, which may be rounded. With `base`, the exact edit on its tensors."""
+        """The model in `model/`, which may be rounded. Given `base`, the exact edit applied to it."""
         if base is None and (shipped := _shipped(self, device)):
             return shipped
         is_start = base is not None and base.fingerprint == self.base.fingerprint
@@ -66,7 +66,7 @@ class Run(RunRecord):
         return _with_gates(replace(edited, name=str(self.folder), revision=None), self, start)
 
     def base_and_model(self, moved: "ModelLike | None", device: str | None) -> tuple[Model, Model]:
-        """The base, and the exact edit on its tensors."""
+        """The base and the exactly edited model, which share their unchanged tensors."""
         base = self.base(moved, device=device)
         return base, self.model(base)
 
@@ -77,7 +77,7 @@ class Run(RunRecord):
 
     @property
     def answer(self) -> PlainAnswer:
-        """To "may I ship this?"."""
+        """The verdict: what may be done with these weights, by all the evidence."""
         return verdict(self.evidence, self.folder)
 
     @property
@@ -146,10 +146,11 @@ def base_and_start(model: ModelLike, revision: str | None, device: str | None) -
     """For a new run on `model`: the original base, and `model` with every edit so far, unrounded."""
     if run := as_run(model) or run_around(model):
         return run.base_and_model(None, device)
-    # A model that was loaded from a run has its folder as its name. Only gates can be taken off without it.
-    run = as_run(model.name) if isinstance(model, Model) else None
-    if isinstance(model, Model) and run and run.trained and run.edited_fingerprint == model.fingerprint:
-        return run.base_and_model(None, model.device.type)
+    # A model that was loaded from a run has its folder as its name, and only that run can undo a training.
+    if isinstance(model, Model):
+        run = as_run(model.name)
+        if run and run.trained and run.edited_fingerprint == model.fingerprint:
+            return run.base_and_model(None, model.device.type)
     loaded = (
         load_checkpoint(str(model), device=device, revision=revision)
         if revision
@@ -159,6 +160,7 @@ def base_and_start(model: ModelLike, revision: str | None, device: str | None) -
 
 
 def _shipped(run: Run, device: str | None) -> Model | None:
+    """The model in `model/`, or None without that folder. Refuses weights that are not the run's."""
     checkpoint = run.folder / CHECKPOINT
     if run.checkpoint is None or not checkpoint.is_dir():
         return None
@@ -177,7 +179,7 @@ def _shipped(run: Run, device: str | None) -> Model | None:
 
 def _with_gates(edited: Model, run: Run, start: Model | None = None) -> Model:
     path = run.folder / LEDGER
-    if not path.exists() and [gate.site for gate in run.gates] == ["pool"]:
+    if not path.exists() and lacks_ledger(run.gates):
         return with_first_format_gate(edited, run.gates[0], start) if start else edited
     if not run.gates or not (run.checkpoint or path.exists()):  # a sweep's job may have none
         return edited
@@ -186,7 +188,7 @@ def _with_gates(edited: Model, run: Run, start: Model | None = None) -> Model:
 
 
 def _start_of(run: Run, moved: ModelLike | None, device: str | None) -> Model:
-    """The model that the edit file applies to. Where that is gone, the run's own checkpoint gives it back."""
+    """The model that the edit file applies to. If it is gone, it is rebuilt from the run's checkpoint."""
     cause = "that one has other weights"
     if moved is not None:
         start = _matching(run.base, *base_and_start(moved, None, device))
@@ -204,7 +206,7 @@ def _start_of(run: Run, moved: ModelLike | None, device: str | None) -> Model:
 
 
 def _recorded_start(base: RunBase, device: str | None) -> tuple[Model | None, str]:
-    """The model, or else why not."""
+    """The model that the record names, or else None and the reason."""
     choose_device(device)
     cause = f"{base.name} is gone, or has changed"
     if Path(base.name).absolute() in (base.folder, base.folder / CHECKPOINT):
@@ -216,7 +218,7 @@ def _recorded_start(base: RunBase, device: str | None) -> tuple[Model | None, st
 
 
 def _matching(base: Base, *models: Model) -> Model | None:
-    """Earlier releases stored an edit against the run before it, gates and all."""
+    """An edit may be stored against the original base, or against the run before it."""
     return next((model for model in models if model.fingerprint == base.fingerprint), None)
 
 
@@ -234,7 +236,7 @@ def load_split(run: Run, moved: Source | None = None) -> Split:
 
 
 def without_other_takedowns(split: Split, run: Run) -> Split:
-    """A domain that another of the run's takedowns forgets is not one to retain."""
+    """Leave out of the test the domains that another takedown forgets, since they are not to be retained."""
     names = [name for gate in run.gates for name in gate.name.split("+")]
     taken = set(matching_choices((*names, *(run.earlier.domains if run.earlier else ())), split.domains))
     test = [each for each in split.test if each.domain in split.forget or each.domain not in taken]
@@ -252,7 +254,7 @@ def load_beside_base(model: ModelLike, base: ModelLike, device: str | None) -> t
             f"'{edited.name}' does not match the base '{original.name}': they have different architectures. "
             f"{remedy}"
         )
-    if original.readout_key != edited.readout_key and _likeness(ours, theirs) < _RELATED_ABOVE:
+    if original.readout_key != edited.readout_key and _median_cosine(ours, theirs) < _RELATED_ABOVE:
         raise OvduError(
             f"'{edited.name}' does not match the base '{original.name}': their weights are unrelated. "
             f"{remedy}"
@@ -269,7 +271,7 @@ def _ends(model: Model) -> list[Tensor]:
     return [tensor for tensor in tensors if tensor.ndim > 1]
 
 
-def _likeness(first: list[Tensor], second: list[Tensor]) -> float:
+def _median_cosine(first: list[Tensor], second: list[Tensor]) -> float:
     pairs = zip(first, second, strict=True)
     return median(
         float(torch.cosine_similarity(a.flatten().cpu(), b.flatten().cpu(), dim=0)) for a, b in pairs
