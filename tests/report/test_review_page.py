@@ -183,8 +183,9 @@ def test_fifty_thousand_pictures_are_shown_by_the_page_and_moved_and_undone_as_o
     page, heap, tmp_path, monkeypatch
 ):
     first = heap.samples[0]
-    thumbnail = review_page._thumbnail(first, 64)
-    monkeypatch.setattr(review_page, "_thumbnail", lambda sample, side: thumbnail)
+    thumbnail = review_page.thumbnail(review_page.load(first), 64, "webp", quality=50)
+    monkeypatch.setattr(review_page, "load", lambda sample: None)
+    monkeypatch.setattr(review_page, "thumbnail", lambda *_, **__: thumbnail)
     many = (
         replace(first, picture=loose_picture(tmp_path / f"{number}.png"), sha256=str(number))
         for number in range(50_000)

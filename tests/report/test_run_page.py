@@ -39,8 +39,8 @@ def test_the_answer_and_the_mistakes_come_first(shown):
     assert text_of(html, "warnings") == "Retention suffered. Accuracy on cat fell."
     assert f"HM {shown.before.scores.hm:.1f} {shown.after.scores.hm:.1f}" in text_of(html, "accuracy")
     assert text_of(html, "mistakes") == (
-        "Mistakes sand to retain 2 lost . Red marks what is blank. sand/yak/secret-3.jpg "
-        "sand/yak/secret-2.jpg ink to forget 1 missed . ink/cat/secret-0.jpg"
+        "Mistakes sand to retain 2 lost (false positives). Red marks the patches that the model blanks. sand/yak/secret-3.jpg "
+        "sand/yak/secret-2.jpg ink to forget 1 missed (false negatives). ink/cat/secret-0.jpg"
     )
 
 

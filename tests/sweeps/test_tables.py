@@ -7,7 +7,7 @@ from statistics import stdev
 
 import pytest
 
-from ovdu.report.means import BASE_MODEL, Labels, Outcome, means
+from ovdu.report.means import BASE_MODEL, JobResult, Labels, means
 from ovdu.report.sweep_report import jobs_csv, latex, latex_text, report_files
 from ovdu.report.tables import lay_out, sweep_tables
 
@@ -18,7 +18,7 @@ def hm(f, r):
 
 def job(f=None, r=90, variant="A", forget="ink", seed=0, seen="0.5"):
     figures = None if f is None else {"forget_accuracy": f, "retain_accuracy": r, "hm": hm(f, r)}
-    return Outcome(Labels("data", "model", variant, tuple(forget.split("+")), seen, "8", seed), figures)
+    return JobResult(Labels("data", "model", variant, tuple(forget.split("+")), seen, "8", seed), figures)
 
 
 def summary(outcomes, published=None):

@@ -1,1 +1,1 @@
-"""Tables, plots and pages, made from plain results."""
+"""Tables, plots and HTML pages. Everything here takes results as values, and reads no run folder."""

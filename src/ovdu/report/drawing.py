@@ -1,4 +1,4 @@
-"""Figures in the pages' style, as inline SVG whose text stays text."""
+"""Matplotlib figures in the pages' style, drawn without pyplot and independent of the user's settings."""
 
 import io
 import re
@@ -6,6 +6,7 @@ import threading
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
+from typing import Any
 
 import matplotlib.style
 from markupsafe import Markup
@@ -47,12 +48,18 @@ def drawing(width: float, height: float) -> Iterator[Figure]:
         yield Figure(figsize=(width, height), layout="constrained")
 
 
+def saved(figure: Figure, file_format: str, **options: Any) -> bytes:
+    """The content of an image file. It has no date, so that the same figure gives the same bytes."""
+    file = io.BytesIO()
+    figure.savefig(file, format=file_format, metadata=_NO_METADATA, **options)
+    return file.getvalue()
+
+
 def inline_svg(figure: Figure, description: str) -> Markup:
     """An `<svg>` element that fills its container's width. Screen readers say `description`."""
-    buffer = io.StringIO()
-    figure.savefig(buffer, format="svg", metadata=_NO_METADATA, transparent=True)
-    size, body = re.findall(r'<svg [^>]*viewBox="([^"]+)"[^>]*>(.*)', buffer.getvalue(), re.DOTALL)[0]
-    body = re.sub(r'<g id="[^"]*"', "<g", body)  # every figure numbers its groups from one
+    svg = saved(figure, "svg", transparent=True).decode()
+    size, body = re.findall(r'<svg [^>]*viewBox="([^"]+)"[^>]*>(.*)', svg, re.DOTALL)[0]
+    body = re.sub(r'<g id="[^"]*"', "<g", body)  # the ids would clash between the figures of one page
     return Markup('<svg class="plot" viewBox="{}" role="img" aria-label="{}">{}').format(
         size, description, Markup(body)
     )

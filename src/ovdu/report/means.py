@@ -1,4 +1,4 @@
-"""From jobs to means: first over forget sets, then over seeds."""
+"""A sweep's results, and their means: first over forget sets, and then over seeds."""
 
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
@@ -9,13 +9,13 @@ from typing import NamedTuple, Self
 from ovdu.evaluation.metrics import harmonic_mean
 
 BASE_MODEL = "Base model"
-"""The variant under which the scores from before the edit stand."""
+"""The name of the variant that holds the scores from before the edit."""
 GENERAL = "general/"
-"""Starts the key of a general set's accuracy."""
+"""The prefix of the key of a general set's accuracy."""
 
 
 class Labels(NamedTuple):
-    """Where a job stands in the tables."""
+    """What identifies a job in the tables."""
 
     data: str
     model: str
@@ -26,25 +26,23 @@ class Labels(NamedTuple):
     seed: int
 
     def pooled(self, *, over_forget: bool) -> Self:
-        """What the jobs of one mean share. Forget sets that are averaged share only their size."""
+        """The key that groups the jobs of one mean. Only forget sets of equal size are averaged."""
         return self._replace(seed=0, forget=("",) * len(self.forget) if over_forget else self.forget)
 
 
-class Outcome(NamedTuple):
+class JobResult(NamedTuple):
     labels: Labels
     figures: Mapping[str, float] | None
     """None for a job that has not finished."""
 
 
 Published = Mapping[Labels, Mapping[str, float]]
-"""Printed figures, by `pooled` labels."""
-
-
+"""The figures that a plan quotes from a paper, by `pooled` labels."""
 ForgetSet = tuple[str, ...]
 
 
 class Place(NamedTuple):
-    """Labels without the seed. The variant is last, so that those to be compared stand together."""
+    """A mean's position in a table. The variant is last, so that methods to be compared sort together."""
 
     data: str
     model: str
@@ -69,9 +67,9 @@ class Mean:
     planned_seeds: int
 
 
-def means(outcomes: Sequence[Outcome], published: Published, *, over_forget: bool) -> list[Mean]:
-    """With `over_forget`, forget sets of one size are averaged too."""
-    groups: dict[Labels, list[Outcome]] = defaultdict(list)
+def means(outcomes: Sequence[JobResult], published: Published, *, over_forget: bool) -> list[Mean]:
+    """Average over seeds and, with `over_forget`, over the forget sets of one size."""
+    groups: dict[Labels, list[JobResult]] = defaultdict(list)
     known_sets: dict[tuple[str, int], set[ForgetSet]] = defaultdict(set)
     for outcome in outcomes:
         labels = outcome.labels
@@ -84,10 +82,10 @@ def means(outcomes: Sequence[Outcome], published: Published, *, over_forget: boo
         is_whole = len(sets) == len(known_sets[labels.data, len(labels.forget)])
         forget = _name(sets, is_whole=is_whole)
         place = Place(labels.data, labels.model, labels.seen_fraction, labels.shots, forget, labels.variant)
-        beside = published.get(labels._replace(forget=sets[0]) if len(sets) == 1 else labels, {})
+        printed = published.get(labels._replace(forget=sets[0]) if len(sets) == 1 else labels, {})
         by_seed = _complete_seeds(members, len(sets))
         planned = len({member.labels.seed for member in members})
-        shown = beside if is_whole or len(sets) == 1 else {}
+        shown = printed if is_whole or len(sets) == 1 else {}  # a paper's mean is over all forget sets
         found.append(Mean(place, _estimates(by_seed), shown, len(by_seed), planned))
     return found
 
@@ -104,8 +102,8 @@ def _name(sets: Sequence[ForgetSet], *, is_whole: bool) -> str:
     return f"mean of {len(sets)} {kind}"
 
 
-def _complete_seeds(members: Sequence[Outcome], sets: int) -> list[dict[str, float]]:
-    """A seed that lacks a forget set is left out whole, or the easy domains would tilt the mean."""
+def _complete_seeds(members: Sequence[JobResult], sets: int) -> list[dict[str, float]]:
+    """A seed that lacks a forget set is left out whole, or the finished domains would bias the mean."""
     by_seed: dict[int, list[Mapping[str, float]]] = defaultdict(list)
     for labels, figures in members:
         if figures is not None:
@@ -121,7 +119,7 @@ def _estimates(by_seed: Sequence[Mapping[str, float]]) -> dict[str, Estimate]:
 
 
 def _average(several: Sequence[Mapping[str, float]]) -> dict[str, float]:
-    """The mean of each figure that all of them have. An HM is that of the means."""
+    """The mean of each figure that all of them have. HM is computed from the means of F and R."""
     found = {
         key: fmean(figures[key] for figures in several)
         for key in (several[0] if several else ())

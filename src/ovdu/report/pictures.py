@@ -1,4 +1,7 @@
-"""Counts and thumbnails of the pictures that a model got wrong, for a run's page or a page of their own."""
+"""The pictures on a page: examples of what an edit does, and its mistakes.
+
+A picture that has vanished since it was scored is left out, so that it never costs the run its page.
+"""
 
 import base64
 import io
@@ -19,7 +22,7 @@ from ovdu.data.pictures import as_sample, load
 from ovdu.data.split import Split
 from ovdu.data.views import pasted
 from ovdu.errors import OvduError
-from ovdu.evaluation.comparison import Comparison, Reading
+from ovdu.evaluation.comparison import Comparison
 from ovdu.evaluation.embedding import each_output, overview
 from ovdu.evaluation.outcomes import Mistake, region
 from ovdu.evaluation.predictions import SHORT_ANSWER, replies
@@ -29,25 +32,28 @@ from ovdu.models.library import Library
 from ovdu.names import short_name
 from ovdu.report.templating import render
 
-_SIZE = (224, 224)
+_EXAMPLES = 6
+_MISTAKES_SHOWN = 12
 _BLANK_COLOUR = (217, 72, 43)
 _BLANK_OPACITY = 150
 
 
-def thumbnail(image: Image.Image) -> str:
+def thumbnail(image: Image.Image, side: int = 224, file_format: str = "jpeg", quality: int = 80) -> str:
+    """A small copy without the file's metadata, as a `data:` URL."""
     small, buffer = image.copy(), io.BytesIO()
-    small.thumbnail(_SIZE)
+    small.thumbnail((side, side))
     small.info.clear()  # Pillow would copy the file's comment
-    small.save(buffer, "JPEG", quality=80)
-    return "data:image/jpeg;base64," + base64.b64encode(buffer.getvalue()).decode()
+    small.save(buffer, file_format, quality=quality)
+    return f"data:image/{file_format};base64,{base64.b64encode(buffer.getvalue()).decode()}"
 
 
 def with_region(image: Image.Image, blank: str, library: Library) -> Image.Image:
-    """The picture as the processor crops, stretches or pads it, with the tokens that `blank` marks in red."""
+    """The picture as the model sees it, with blank patches in red. `blank` has a 0 or 1 for each token."""
     if not blank:
         return image
+    # A black and a white picture reveal the processor's normalisation, which is then undone.
     black, white = (
-        library.preprocess(Image.new("RGB", _SIZE, colour)).values[-1].mean((1, 2), keepdim=True)
+        library.preprocess(Image.new("RGB", (224, 224), colour)).values[-1].mean((1, 2), keepdim=True)
         for colour in ("black", "white")
     )
     pixels = 255 * (library.preprocess(image).values[-1] - black) / (white - black)
@@ -60,9 +66,6 @@ def with_region(image: Image.Image, blank: str, library: Library) -> Image.Image
     return seen
 
 
-_PER_ROW = 6
-
-
 class Example(NamedTuple):
     thumbnail: str
     title: str
@@ -71,7 +74,10 @@ class Example(NamedTuple):
 
 
 def choose_examples(split: Split, *, forget: bool) -> list[int]:
-    """Test pictures in hash order, spread over seen and unseen classes, then domains, then classes."""
+    """Indices of test pictures, stratified by seen or unseen, by domain and by class.
+
+    Ties go by hash. No prediction enters the choice, so the examples cannot be cherry-picked.
+    """
     kinds = {
         index: (("seen", sample.label in split.seen), ("domain", sample.domain), ("class", sample.label))
         for index, sample in enumerate(split.test)
@@ -80,7 +86,7 @@ def choose_examples(split: Split, *, forget: bool) -> list[int]:
     left = sorted(kinds, key=lambda index: split.test[index].sha256)
     shown: Counter[tuple[str, object]] = Counter()
     chosen: list[int] = []
-    while left and len(chosen) < _PER_ROW:
+    while left and len(chosen) < _EXAMPLES:
         chosen.append(min(left, key=lambda index: [shown[kind] for kind in kinds[index]]))
         left.remove(chosen[-1])
         shown.update(kinds[chosen[-1]])
@@ -88,19 +94,17 @@ def choose_examples(split: Split, *, forget: bool) -> list[int]:
 
 
 def examples(comparison: Comparison) -> Iterator[Example]:
-    """With both models' answers, where they give any. No answer is marked as right or wrong."""
+    """Pictures to forget, with both models' answers. Without classes or a question, there are none."""
     split, model = comparison.split, comparison.after.model
     for index in choose_examples(split, forget=True) if split.classes or model.readout.question else ():
         sample, blank = split.test[index], comparison.outcomes.each[index].blank
-        with suppress(OvduError):  # a picture that vanished after it was scored must not cost the run
-            before, after = (
-                _reply(each, index, sample, split) for each in (comparison.before, comparison.after)
-            )
+        with suppress(OvduError):
+            before, after = _answers(comparison, index)
             yield Example(
                 thumbnail(with_region(load(sample), region(blank), model.library)),
                 sample.label or sample.domain,
                 before,
-                # The label that a blank gets is the same for every picture, and right only by luck.
+                # Every blanked picture gets the same label, which is right only by chance.
                 "blanked" if blank.all() and not model.readout.question else after,
             )
 
@@ -110,15 +114,14 @@ def confident_mistakes(comparison: Comparison) -> Iterator[Example]:
     split, after = comparison.split, comparison.after
     if after.answers and not after.model.readout.question:
         confidence = after.answers.confidence.tolist()
-        for index in sorted(comparison.misled, key=lambda index: -confidence[index])[: 2 * _PER_ROW]:
+        for index in sorted(comparison.misled, key=lambda index: -confidence[index])[:_MISTAKES_SHOWN]:
             sample = split.test[index]
             with suppress(OvduError):
-                replies = (_reply(each, index, sample, split) for each in (comparison.before, after))
-                yield Example(thumbnail(load(sample)), str(sample.label), *replies)
+                yield Example(thumbnail(load(sample)), str(sample.label), *_answers(comparison, index))
 
 
 def pasted_examples(comparison: Comparison) -> Iterator[tuple[str, float]]:
-    """The examples inside pictures to retain: a thumbnail of each, and the percentage that is blank."""
+    """The examples pasted into retain pictures: a thumbnail of each, and the percentage that is blank."""
     split, model = comparison.split, comparison.after.model
     inserts, scenes = (
         [split.test[index] for index in choose_examples(split, forget=side)] for side in (True, False)
@@ -132,21 +135,22 @@ def pasted_examples(comparison: Comparison) -> Iterator[tuple[str, float]]:
             yield thumbnail(with_region(image, marks, model.library)), 100 * float(blank.float().mean())
 
 
-def _reply(reading: Reading, index: int, sample: Sample, split: Split) -> str:
-    if question := reading.model.readout.question:
-        return replies(reading.model, [sample], [question], SHORT_ANSWER)[0]
-    if reading.answers is None:
-        return "–"
-    labels, confidence = reading.answers
-    return f"{split.classes[int(labels[index])]}, {float(confidence[index]):.0%}"
-
-
-_SHOWN = 12
+def _answers(comparison: Comparison, index: int) -> Iterator[str]:
+    """What the base model and then the edited one say about a test picture."""
+    split = comparison.split
+    for side in (comparison.before, comparison.after):
+        if question := side.model.readout.question:
+            yield replies(side.model, [split.test[index]], [question], SHORT_ANSWER)[0]
+        elif side.answers:
+            labels, confidence = side.answers
+            yield f"{split.classes[int(labels[index])]}, {float(confidence[index]):.0%}"
+        else:
+            yield "–"
 
 
 @dataclass(frozen=True)
 class PictureSet:
-    """Pictures that all belong on one side."""
+    """A set of pictures that should all be forgotten, or all retained, and the mistakes among them."""
 
     title: str
     side: str
@@ -159,7 +163,7 @@ class PictureSet:
     folder: str | None = None
 
     def name_of(self, path: str) -> str:
-        """With its subfolders, and without the folders above the set."""
+        """The path relative to the set's folder, since the folders above it may be private."""
         file = PurePath(path)
         is_inside = self.folder and file.parent.is_relative_to(self.folder)
         return file.relative_to(str(self.folder)).as_posix() if is_inside else short_name(path)
@@ -173,7 +177,7 @@ class Shown(NamedTuple):
 
 
 def by_kind(mistakes: Iterable[Mistake]) -> list[PictureSet]:
-    """A set for each kind that has any."""
+    """Group the mistakes by their domain, or by their kind of built-in picture."""
     kinds: dict[tuple[str, str], list[Mistake]] = {}
     for each in mistakes:
         kinds.setdefault((each.kind + " (built in)" * each.built_in, each.side), []).append(each)
@@ -183,7 +187,7 @@ def by_kind(mistakes: Iterable[Mistake]) -> list[PictureSet]:
 def illustrated(
     sets: Iterable[PictureSet], samples: Iterable[Sample], library: Library | None
 ) -> list[tuple[PictureSet, list[Shown]]]:
-    """The worst set first, each with all its wrong pictures. Without a `library`, with none."""
+    """The sets, worst first, each with its wrong pictures. Without a `library`, no picture is listed."""
     by_hash = {sample.sha256: sample for sample in samples}
     ordered = sorted(sets, key=lambda each: (bool(each.passed), -len(each.mistakes)))
     return [(each, list(_listed(each, by_hash, library)) if library else []) for each in ordered]
@@ -192,8 +196,8 @@ def illustrated(
 def _listed(pictures: PictureSet, samples: Mapping[str, Sample], library: Library) -> Iterator[Shown]:
     for place, mistake in enumerate(pictures.mistakes):
         small = None
-        if place < _SHOWN and mistake.sha256 in samples:
-            with suppress(OvduError):  # a picture that vanished after it was scored must not cost the page
+        if place < _MISTAKES_SHOWN and mistake.sha256 in samples:
+            with suppress(OvduError):
                 small = thumbnail(with_region(load(samples[mistake.sha256]), mistake.blank, library))
         yield Shown(pictures.name_of(mistake.name), small, bool(small and mistake.blank))
 
@@ -212,7 +216,7 @@ def write_mistakes_page(
     answer: PlainAnswer | None = None,
     identity: Mapping[str, object] | None = None,
 ) -> None:
-    """`samples` hold the mistakes' pictures, and `library` is the model's, whose tokens the regions mark."""
+    """The page of a check or a refused run. The mistakes' thumbnails come from `samples`."""
     shown = illustrated(sets, samples, library if with_pictures else None)
     values = {"heading": heading, "summary": summary, "passed": passed, "with_pictures": with_pictures}
     more = {"commands": commands, "answer": answer, "identity": identity or {}}

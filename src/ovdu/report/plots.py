@@ -1,6 +1,5 @@
-"""The paper's Figures 2 and 5, as SVG files."""
+"""The plots of a sweep, and those of `ovdu entanglement`."""
 
-import io
 import math
 import textwrap
 from collections import defaultdict
@@ -16,14 +15,17 @@ from matplotlib.lines import Line2D
 from matplotlib.ticker import MaxNLocator
 
 from ovdu.evaluation.audit.entanglement import Entanglement
-from ovdu.report.drawing import FORGET_COLOURS, INK, MUTED, RETAIN_COLOURS, drawing, inline_svg
+from ovdu.report.drawing import FORGET_COLOURS, INK, MUTED, RETAIN_COLOURS, drawing, inline_svg, saved
 from ovdu.report.means import BASE_MODEL, Mean, Place
 from ovdu.report.tables import AXIS_TITLES, TRADE_OFF, axis_values, describe
 
 _TITLES = ("Forget accuracy (%) ↓", "Retain accuracy (%) ↑", "HM (%) ↑")
 _COLOURS = [colour for pair in zip(RETAIN_COLOURS, FORGET_COLOURS, strict=False) for colour in pair]
 _MARKERS = "osD^vP*"
-_NAME_WIDTH = 32
+_Style = tuple[str, str]
+"""A variant's colour and marker."""
+_PANELS_ACROSS = 7
+_PRINTED = "printed, not measured"
 
 
 class Plot(NamedTuple):
@@ -33,16 +35,12 @@ class Plot(NamedTuple):
     png: bytes
 
 
-class _Style(NamedTuple):
-    colour: str
-    marker: str
-
-
 def sweep_plots(found: Sequence[Mean]) -> Iterator[Plot]:
+    """F, R and HM as lines over the seen fraction and over the shots, or as bars where neither varies."""
     found = [mean for mean in found if "hm" in mean.figures]
     variants = [variant for variant in axis_values(found, "variant") if variant != BASE_MODEL]
-    styles = dict(zip(variants, map(_Style, cycle(_COLOURS), cycle(_MARKERS)), strict=False))
-    styles[BASE_MODEL] = _Style(MUTED, ".")
+    styles = dict(zip(variants, zip(cycle(_COLOURS), cycle(_MARKERS)), strict=False))
+    styles[BASE_MODEL] = MUTED, "."
     drawn: set[Place] = set()
     for axis in ("seen_fraction", "shots"):
         panels = [each for each in _panels(found, axis) if len(axis_values(each[1], axis)) > 1]
@@ -61,7 +59,7 @@ def sweep_plots(found: Sequence[Mean]) -> Iterator[Plot]:
 
 
 def _panels(found: Sequence[Mean], axis: str) -> list[tuple[str, list[Mean]]]:
-    """The means that differ only in `axis` and the variant, with what they share."""
+    """Group the means that differ only in `axis` and the variant, under a caption of what they share."""
     panels = defaultdict(list)
     for mean in found:
         shared = {key: value for key, value in mean.place._asdict().items() if key not in (axis, "variant")}
@@ -100,7 +98,7 @@ def _draw_lines(figure: Figure, members: Sequence[Mean], axis: str, styles: Mapp
         plot.set(xlabel=AXIS_TITLES[axis], ylim=(0, 100))
         plot.grid(axis="y")
     if any(mean.printed for mean in members):
-        legend["printed, not measured"] = Line2D([], [], ls=":", color=INK, marker="o", ms=5, mfc="white")
+        legend[_PRINTED] = Line2D([], [], ls=":", color=INK, marker="o", ms=5, mfc="white")
     figure.legend(list(legend.values()), list(map(_wrapped, legend)), loc="outside right center")
 
 
@@ -109,33 +107,29 @@ def _draw_bars(figure: Figure, members: Sequence[Mean], styles: Mapping[str, _St
     for plot, key in _three_plots(figure, share_names=True):
         for place, mean in enumerate(members):
             height, spread = mean.figures[key]
-            plot.barh(place, height, 0.65, xerr=spread, color=styles[mean.place.variant].colour, ecolor=INK)
+            plot.barh(place, height, 0.65, xerr=spread, color=styles[mean.place.variant][0], ecolor=INK)
             if key in mean.printed:
                 legend = plot.plot(mean.printed[key], place, "o", color=INK, ms=5, mfc="white")
         plot.set_yticks(range(len(members)), [_wrapped(mean.place.variant) for mean in members])
         plot.set(xlim=(0, 100), ylim=(len(members) - 0.5, -0.5))
         plot.grid(axis="x")
     if legend:
-        figure.legend(legend, ["printed, not measured"], loc="outside right center")
+        figure.legend(legend, [_PRINTED], loc="outside right center")
 
 
 def _wrapped(name: str) -> str:
-    return textwrap.fill(name, _NAME_WIDTH, max_lines=2)
+    return textwrap.fill(name, 32, max_lines=2)
 
 
 def _finish(figure: Figure, name: str, caption: str) -> Plot:
-    """The page gives the caption in HTML. The file must say by itself what it shows."""
+    """Only the PNG gets the caption as a title, because the page shows it in HTML."""
     svg = inline_svg(figure, caption)
     figure.suptitle(caption, x=0.005, ha="left", fontsize=9, color=MUTED, wrap=True)
-    png = io.BytesIO()
-    figure.savefig(png, format="png", dpi=180)
-    return Plot(name, caption, svg, png.getvalue())
-
-
-_PANELS_ACROSS = 7
+    return Plot(name, caption, svg, saved(figure, "png", dpi=180))
 
 
 def plot_angles(result: Entanglement) -> bytes:
+    """The paper's Figure 2, as SVG: how far the forget and retain subspaces overlap in each layer."""
     layers = result.layers
     places = range(len(layers))
     with drawing(max(7, 3.5 + 0.35 * len(layers)), 3.6) as figure:
@@ -154,10 +148,11 @@ def plot_angles(result: Entanglement) -> bytes:
         axes.set(xlabel="Block", ylabel="Mean cosine of the principal angles", ylim=(0, 1.02))
         axes.set_title(f"Top {result.settings.rank} singular vectors: {_sides(result)}", loc="left")
         axes.legend(*zip(*entries, strict=True), loc="upper left", bbox_to_anchor=(1, 1))
-        return _svg(figure)
+        return saved(figure, "svg")
 
 
 def plot_vectors(result: Entanglement) -> bytes:
+    """The paper's Figure 5, as SVG: the cosines between the two sides' singular vectors in each layer."""
     columns = min(_PANELS_ACROSS, len(result.layers))
     rows = math.ceil(len(result.layers) / columns)
     edges = [place + 0.5 for place in range(result.settings.rank + 1)]
@@ -175,7 +170,7 @@ def plot_vectors(result: Entanglement) -> bytes:
         figure.suptitle(f"Similarity of singular vectors: {_sides(result)}")
         figure.supxlabel("Retain singular vector", fontsize="medium")
         figure.supylabel("Forget singular vector", fontsize="medium")
-        return _svg(figure)
+        return saved(figure, "svg")
 
 
 def _sides(result: Entanglement) -> str:
@@ -186,9 +181,3 @@ def _short(text: str, width: int) -> str:
     printable = "".join(character if character.isprintable() else " " for character in text)
     first, *more = textwrap.wrap(printable, width) or [""]
     return f"{first}…" if more else first
-
-
-def _svg(figure: Figure) -> bytes:
-    file = io.BytesIO()
-    figure.savefig(file, format="svg", metadata={"Date": None})
-    return file.getvalue()

@@ -1,8 +1,7 @@
-"""`review.html`: one offline file, in which sorted pictures are moved and the manifest is saved."""
+"""`review.html`: an offline page for correcting a folder's pseudo-labels and saving them as a manifest."""
 
 import base64
 import hashlib
-import io
 from collections.abc import Sequence
 from importlib import resources
 from pathlib import Path
@@ -13,19 +12,20 @@ from ovdu.data.readers.manifest import COLUMNS
 from ovdu.domain.manifest import manifest_row
 from ovdu.domain.sorting import UNSURE_WITHIN, SortedPictures
 from ovdu.errors import OvduError
+from ovdu.report.pictures import thumbnail
 from ovdu.report.templating import render
 
 _SCRIPTS = ("manifest.js", "moves.js", "files.js", "styles.js", "keys.js", "review.js")
 _PER_PAGE = 120
 _LARGE_THUMBNAILS = 2400
-"""Nobody reviews much further, and beyond them small ones keep the file of a large folder within bounds."""
+"""Few people review further than this, so later thumbnails are small, which limits the size of the file."""
 _LARGE_SIDE, _SMALL_SIDE = 192, 64
 
 
 def render_review_page(
     heap: SortedPictures, folder: Path, manifest_sha256: str, flags: str, *, with_pictures: bool
 ) -> str:
-    """`flags` end the `unlearn` command that the page shows."""
+    """`flags` are appended to the `unlearn` command that the page shows after saving."""
     samples, scripts = heap.most_doubtful_first(), resources.files("ovdu.report") / "templates/review"
     script = "\n".join((scripts / name).read_text(encoding="utf-8") for name in _SCRIPTS)
     firsts: dict[str, int] = {}
@@ -35,7 +35,7 @@ def render_review_page(
         manifest={
             "columns": COLUMNS,
             "rows": [manifest_row(heap, sample) for sample in samples],
-            # A browser keeps moves under these, so they outlast sorting again, unless the words are others.
+            # The browser stores corrections under these keys, so they survive a new sort with the same words.
             "storageKey": f"ovdu review {_short_hash(str(folder), heap.words)}",
             "ids": [_short_hash(sample.picture.location, sample.sha256) for sample in samples],
             "firstCopies": [firsts.setdefault(sample.sha256, rank) for rank, sample in enumerate(samples)],
@@ -59,19 +59,12 @@ def _short_hash(*parts: object) -> str:
 def _bundles(samples: Sequence[Sample]) -> list[str]:
     """The thumbnails of each page, with spaces between them."""
 
-    def thumbnail(rank: int) -> str:
-        return _thumbnail(samples[rank], _LARGE_SIDE if rank < _LARGE_THUMBNAILS else _SMALL_SIDE)
+    def draw(rank: int) -> str:
+        side = _LARGE_SIDE if rank < _LARGE_THUMBNAILS else _SMALL_SIDE
+        try:
+            return thumbnail(load(samples[rank]), side, "webp", quality=50)
+        except OvduError:  # the picture has vanished since it was scored
+            return ""
 
-    thumbnails = map_pictures(thumbnail, range(len(samples)), "Drawing thumbnails")
+    thumbnails = map_pictures(draw, range(len(samples)), "Drawing thumbnails")
     return [" ".join(thumbnails[start : start + _PER_PAGE]) for start in range(0, len(samples), _PER_PAGE)]
-
-
-def _thumbnail(sample: Sample, side: int) -> str:
-    try:
-        image, file = load(sample), io.BytesIO()
-    except OvduError:  # a picture that vanished after it was scored must not cost the page
-        return ""
-    image.thumbnail((side, side))
-    image.info.clear()
-    image.save(file, "WEBP", quality=50)
-    return f"data:image/webp;base64,{base64.b64encode(file.getvalue()).decode()}"

@@ -1,6 +1,7 @@
-"""`report.html`: the plain answer, the pictures that an edit got wrong, and then the figures."""
+"""A run's `report.html`: the verdict, the pictures that the edit got wrong, and then the figures."""
 
 from collections.abc import Iterable, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field
 from importlib import metadata
 from typing import Annotated, Any, Self
@@ -12,18 +13,19 @@ from pydantic import Field, ValidationError
 
 from ovdu.data.catalogue import Sample
 from ovdu.data.split import Split
+from ovdu.domain.classifier import Styles
 from ovdu.evaluation.audit.results import Audit
 from ovdu.evaluation.comparison import Comparison, GeneralScores
 from ovdu.evaluation.evidence import Evidence
 from ovdu.evaluation.metrics import Figures
 from ovdu.evaluation.outcomes import Mistake
 from ovdu.evaluation.verdict import verdict
-from ovdu.methods.gate.ledger import GateRecord
 from ovdu.report.drawing import INK, drawing, inline_svg
 from ovdu.report.pictures import by_kind, confident_mistakes, examples, illustrated, pasted_examples
-from ovdu.report.templating import readable, render, without_folders, without_names
+from ovdu.report.templating import render, without_folders, without_names
 
-_MOST_CURVES = 12
+_HEAD_STARTS, _HEAD_ENDS = "<!-- verdict -->", "<!-- /verdict -->"
+_SHADES = LinearSegmentedColormap.from_list("accuracy", ["#fbeee6", "#a9cbe8", "#1d4f8a"])
 
 Percent = Annotated[float, Field(ge=0, le=100)]
 Curve = Annotated[list[Annotated[float, Field(gt=-1e100, lt=1e100)] | None], Field(min_length=1)]
@@ -36,21 +38,22 @@ class Trial(Figures):
     error: str | None = None
 
 
-class _Drawable(Figures):
-    curves: dict[str, Curve] = Field({}, max_length=_MOST_CURVES)
+class Diagnostics(Figures):
+    """Those of a method's diagnostics that the page can draw."""
+
+    curves: dict[str, Curve] = Field({}, max_length=12)
     mask_density: Percent | None = None
     mask_density_by_layer: dict[str, Percent] = Field({})
     selection: list[Trial] = Field([])
 
-
-class Diagnostics(_Drawable):
-    others: dict[str, Any]
-
     @classmethod
     def of(cls, recorded: Mapping[str, Any]) -> Self:
-        """A user's own method may put anything under any name, the built-in methods' names included."""
-        drawable = {key: value for key, value in recorded.items() if _is_drawable(key, value)}
-        return cls(**drawable, others={key: value for key, value in recorded.items() if key not in drawable})
+        """A user's method may record anything under these names, so a value of another shape is left out."""
+        drawable: dict[str, Any] = {}
+        for key in recorded.keys() & cls.model_fields:
+            with suppress(ValidationError):
+                drawable[key] = getattr(cls.model_validate({key: recorded[key]}), key)
+        return cls(**drawable)
 
     @property
     def winners(self) -> list[Trial]:
@@ -62,56 +65,27 @@ class Diagnostics(_Drawable):
         return [max(trials, key=lambda trial: trial.hm or 0) for trials in rounds.values()]
 
 
-def _is_drawable(key: str, value: Any) -> bool:
-    try:
-        _Drawable.model_validate({key: value})
-    except ValidationError:
-        return False
-    return key in _Drawable.model_fields
-
-
-_SHADES = LinearSegmentedColormap.from_list("accuracy", ["#fbeee6", "#a9cbe8", "#1d4f8a"])
-_DARK_ABOVE = 70
-
-
-def shade(accuracy: float) -> str:
-    """The CSS of a cell."""
-    return f"background:{to_hex(_SHADES(accuracy / 100))};color:{'#fff' if accuracy > _DARK_ABOVE else INK}"
-
-
-def class_groups(split: Split) -> dict[str, list[str]]:
-    """Seen classes, then unseen ones. What the edit of a foreign checkpoint saw is not known."""
-    if not split.seen:
-        return {"Classes": list(split.classes)}
-    groups = {
-        "Seen": [label for label in split.classes if label in split.seen],
-        "Unseen": [label for label in split.classes if label not in split.seen],
-    }
-    return {title: labels for title, labels in groups.items() if labels}
-
-
-_HEAD_STARTS, _HEAD_ENDS = "<!-- verdict -->", "<!-- /verdict -->"
-
-
 @dataclass(frozen=True)
 class Account:
-    """What is on record of an edit. Of a foreign checkpoint, only the first five are known."""
+    """What the page says about an edit. For a checkpoint that is not a run, only the first five are known."""
 
     base: str
     forget: Sequence[str]
     evidence: Sequence[Evidence]
     identity: Mapping[str, object] = field(default_factory=dict)
-    """What the page is a record of."""
+    """The names, dates and hashes that tie the page to one set of weights."""
     mistakes: Sequence[Mistake] = ()
     method: str | None = None
     warnings: Sequence[str] = ()
     notes: Sequence[str] = ()
-    gates: Sequence[GateRecord] = ()
+    styles: Styles | None = None
+    gates: Sequence[Figures] = ()
+    """The run's record of each gate, which only the template reads."""
     blanks_regions: bool | None = None
     general: Sequence[GeneralScores] = ()
     diagnostics: Mapping[str, Any] = field(default_factory=dict)
     settings: Mapping[str, Mapping[str, Any]] = field(default_factory=dict)
-    """Under their headings."""
+    """Tables of settings, by their headings."""
 
 
 def render_run_page(
@@ -122,10 +96,13 @@ def render_run_page(
     *,
     with_pictures: bool,
 ) -> str:
-    """`pictures` are those of the mistakes. Without a `comparison`, nothing was measured."""
+    """The mistakes' thumbnails come from `pictures`. Without a `comparison`, nothing was measured."""
     diagnostics = Diagnostics.of(account.diagnostics)
     warnings = [*account.warnings, *((*audit.damage, *audit.warnings) if audit else ())]
-    notes, others = account.notes, diagnostics.others
+    notes = account.notes
+    others = {
+        key: value for key, value in account.diagnostics.items() if key not in diagnostics.model_fields_set
+    }
     if not with_pictures:  # any text that a method records may be a file's name
         warnings, notes = (list(map(without_names, each)) for each in (warnings, notes))
         others = {key: value for key, value in others.items() if isinstance(value, int | float)}
@@ -150,19 +127,17 @@ def render_run_page(
         split=split,
         scores=comparison and {"Before": comparison.before.scores, "After": comparison.after.scores},
         domains=split and sorted(split.domains, key=lambda domain: domain not in split.forget),
-        class_groups=split and class_groups(split),
+        class_groups=split and _class_groups(split),
         diagnostics=diagnostics,
         settings={**account.settings, "Diagnostics": others},
         curves={name: _training_curve(values) for name, values in diagnostics.curves.items()},
         version=metadata.version("ovdu"),
-        shade=shade,
-        readable=readable,
-        without_folders=without_folders,
+        shade=_shade,
     )
 
 
 def with_verdict(page: str, account: Account) -> str | None:
-    """The page with the head of `account` in place of its own. None if it has none."""
+    """Replace only the page's verdict, which needs no model. None if the page has no marked verdict."""
     before, _, rest = page.partition(_HEAD_STARTS)
     _, found, after = rest.partition(_HEAD_ENDS)
     return before + str(_head(account)) + after if found else None
@@ -171,6 +146,20 @@ def with_verdict(page: str, account: Account) -> str | None:
 def _head(account: Account) -> Markup:
     head = render("run/verdict.html", account=account, answer=verdict(account.evidence))
     return Markup(_HEAD_STARTS + head + _HEAD_ENDS)
+
+
+def _shade(accuracy: float) -> str:
+    """The CSS of a cell in the heat map. Dark cells get white text."""
+    return f"background:{to_hex(_SHADES(accuracy / 100))};color:{'#fff' if accuracy > 70 else INK}"
+
+
+def _class_groups(split: Split) -> dict[str, list[str]]:
+    """The heat map's columns. For a checkpoint that is not a run, nobody knows which classes were seen."""
+    groups = {
+        "Seen": [label for label in split.classes if label in split.seen],
+        "Unseen" if split.seen else "Classes": [label for label in split.classes if label not in split.seen],
+    }
+    return {title: labels for title, labels in groups.items() if labels}
 
 
 def _training_curve(values: Sequence[float | None]) -> Markup:

@@ -1,35 +1,26 @@
-"""Every file of a sweep's report, from plain results."""
+"""The files of a sweep's report: HTML, Markdown, LaTeX, CSV and PNG. In each, a user's names stay text."""
 
 import csv
 import io
 import re
 import unicodedata
-from collections.abc import Iterable, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 
-from tabulate import SEPARATING_LINE, tabulate
+from tabulate import LATEX_ESCAPE_RULES, SEPARATING_LINE, tabulate
 
-from ovdu.report.means import BASE_MODEL, Labels, Outcome, Place, Published, means
+from ovdu.report.means import BASE_MODEL, JobResult, Published, means
 from ovdu.report.plots import sweep_plots
 from ovdu.report.tables import LEGEND, Cell, Layout, Table, lay_out, sweep_tables
 from ovdu.report.templating import markdown_text, render
 
+_SYMBOLS = {"±": "pm", "↓": "downarrow", "↑": "uparrow", "†": "dagger"}
+_GREEK = {"α": "alpha", "β": "beta", "γ": "gamma", "λ": "lambda", "ρ": "rho", "τ": "tau"}
 _LATEX = {
-    **{char: f"\\{char}" for char in "&%$#_{}"},
-    **{char: f"{{{char}}}" for char in "[]*`"},  # or a row's first would be an argument of the last row's \\
-    "\\": r"\textbackslash{}",
-    "~": r"\textasciitilde{}",
-    "^": r"\textasciicircum{}",
-    "<": r"\textless{}",
-    ">": r"\textgreater{}",
+    **LATEX_ESCAPE_RULES,
+    **{char: f"{{{char}}}" for char in "[]*`"},  # at the start of a row, these are read as arguments of \\
+    **{char: f"$\\{name}$" for char, name in (_SYMBOLS | _GREEK).items()},
     '"': r"\textquotedbl{}",
     "–": "--",
-    "±": r"$\pm$",
-    "↓": r"$\downarrow$",
-    "↑": r"$\uparrow$",
-    **{
-        char: f"$\\{name}$"
-        for char, name in zip("αβγλρτ", ("alpha", "beta", "gamma", "lambda", "rho", "tau"), strict=True)
-    },
 }
 _LATEX_START = r"""\documentclass{article}
 \usepackage[margin=15mm]{geometry}
@@ -46,7 +37,7 @@ _NOT_TEXT = re.compile(
 
 
 def _tabulated(layout: Layout, titles: Sequence[str], rows: Iterable[Sequence[str]], form: str) -> str:
-    """The text must be escaped already, since figures bring markup of their own."""
+    """The caller escapes the text, because tabulate would also escape the markup of bold figures."""
     sides = ["left" if place < len(layout.label_titles) else "right" for place in range(len(titles))]
     return tabulate(rows, titles, form, disable_numparse=True, colalign=sides)
 
@@ -73,7 +64,7 @@ def _markdown_cell(cell: Cell) -> str:
 
 
 def latex(title: str, layouts: Iterable[Layout]) -> str:
-    """A whole document. Each `tabular` in it needs only booktabs."""
+    """A whole document. Each `tabular` needs only booktabs, so that it can be pasted into a paper."""
     lines = [_LATEX_START, f"\\section*{{{latex_text(title)}}}", latex_text(LEGEND)]
     for layout in layouts:
         lines += ["", f"\\subsection*{{{latex_text(layout.title)}}}"]
@@ -114,59 +105,55 @@ def latex_text(text: str) -> str:
 
 
 def table_csv(table: Table) -> str:
-    """One row for each mean, with the numbers in columns of their own."""
-    parts = ["", "_sd", *(["_printed"] if any(mean.printed for mean in table.means) else [])]
-    rows: list[Sequence[object]] = [
-        [
-            *Place._fields,
-            "seeds",
-            "planned_seeds",
-            *(metric.key + part for metric in table.metrics for part in parts),
-        ]
-    ]
+    """One row for each mean. Its standard deviation and printed figure have columns of their own."""
+    has_printed, rows = any(mean.printed for mean in table.means), []
     for mean in table.means:
-        row: list[object] = [*_names(mean.place._asdict()), mean.seeds, mean.planned_seeds]
-        for metric in table.metrics:
-            row += (*mean.figures.get(metric.key, (None, None)), mean.printed.get(metric.key))[: len(parts)]
+        row = mean.place._asdict() | {"seeds": mean.seeds, "planned_seeds": mean.planned_seeds}
+        for key, *_ in table.metrics:
+            row[key], row[f"{key}_sd"] = mean.figures.get(key, (None, None))
+            row |= {f"{key}_printed": mean.printed.get(key)} if has_printed else {}
         rows.append(row)
     return _csv(rows)
 
 
-def jobs_csv(outcomes: Sequence[Outcome]) -> str:
-    jobs = [outcome for outcome in outcomes if outcome.labels.variant != BASE_MODEL]
-    keys = list(dict.fromkeys(key for _, figures in jobs for key in figures or ()))
-    rows: list[Sequence[object]] = [[*Labels._fields, "finished", *keys]]
-    for labels, figures in jobs:
-        names = _names(labels._asdict() | {"forget": "+".join(labels.forget)})
-        rows.append([*names, int(figures is not None), *map((figures or {}).get, keys)])
-    return _csv(rows)
-
-
-def _names(labels: dict[str, object]) -> list[object]:
-    """A leading `'` stops a spreadsheet from reading `=1+1` as a formula, or `1-2` as a date."""
-    return [
-        f"'{value}"
-        if axis in ("data", "model", "variant", "forget") and _NOT_TEXT.match(str(value))
-        else value
-        for axis, value in labels.items()
-    ]
-
-
-def _csv(rows: Iterable[Sequence[object]]) -> str:
-    """With a byte-order mark, without which Excel misreads UTF-8."""
-    text = io.StringIO()
-    csv.writer(text).writerows(
-        [round(cell, 4) if isinstance(cell, float) else cell for cell in row] for row in rows
+def jobs_csv(outcomes: Sequence[JobResult]) -> str:
+    return _csv(
+        [
+            {
+                **labels._asdict(),
+                "forget": "+".join(labels.forget),
+                "finished": int(bool(figures)),
+                **(figures or {}),
+            }
+            for labels, figures in outcomes
+            if labels.variant != BASE_MODEL
+        ]
     )
-    return "\ufeff" + text.getvalue()
+
+
+def _csv(rows: Sequence[Mapping[str, object]]) -> str:
+    def cell(key: str, value: object) -> object:
+        if key in ("data", "model", "variant", "forget") and _NOT_TEXT.match(str(value)):
+            return f"'{value}"  # or a spreadsheet would read =1+1 as a formula, and 1-2 as a date
+        return round(value, 4) if isinstance(value, float) else value
+
+    text = io.StringIO()
+    writer = csv.DictWriter(text, list(dict.fromkeys(key for row in rows for key in row)))
+    writer.writeheader()
+    writer.writerows({key: cell(key, value) for key, value in row.items()} for row in rows)
+    return "\ufeff" + text.getvalue()  # Excel misreads UTF-8 without a byte-order mark
 
 
 def report_files(
-    title: str, outcomes: Sequence[Outcome], published: Published, warnings: Sequence[str]
+    title: str,
+    outcomes: Sequence[JobResult],
+    published: Published,
+    warnings: Sequence[str],
+    label_free: Collection[str] = (),
 ) -> dict[str, str | bytes]:
     """The content of each file, by its name."""
     tables = sweep_tables(outcomes, published)
-    layouts = list(map(lay_out, tables))
+    layouts = [lay_out(table, label_free) for table in tables]
     plots = list(sweep_plots(means(outcomes, published, over_forget=True)))
     jobs = [figures for labels, figures in outcomes if labels.variant != BASE_MODEL]
     page = render(

@@ -1,17 +1,18 @@
-"""Which tables a sweep gets."""
+"""Which tables a sweep gets, and how each is laid out. `sweep_report` writes a layout in each format."""
 
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Collection, Iterable, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from ovdu.report.means import BASE_MODEL, GENERAL, Estimate, Mean, Outcome, Place, Published, means
+from ovdu.report.means import BASE_MODEL, GENERAL, JobResult, Mean, Place, Published, means
 
 
 class Metric(NamedTuple):
     key: str
     title: str
     best: Callable[[Iterable[float]], float] | None
+    """`min` or `max`, whichever is better."""
     digits: int = 2
 
 
@@ -25,8 +26,8 @@ _BY_CLASSES = tuple(
     for classes in ("seen", "unseen")
     for metric in TRADE_OFF
 )
-_SPREAD = (Metric("commonest_answer", "Commonest answer", min),)
-_DRIFT = (Metric("misses", "Misses", min), Metric("false_alarms", "False alarms", min))
+_SPREAD = (Metric("commonest_answer", "Most frequent label", min),)
+_ERRORS = (Metric("misses", "Missed", min), Metric("false_alarms", "Lost", min))
 _COST = (Metric("edit_seconds", "Edit (s)", min, 1), Metric("changed_weights", "Changed weights", None, 0))
 
 
@@ -37,11 +38,11 @@ class Table:
     means: Sequence[Mean]
     metrics: Sequence[Metric]
     is_wide: bool = False
-    """Whether seen fractions, or else shots, stand side by side."""
+    """Whether the seen fractions, or else the shots, become groups of columns."""
 
 
-def sweep_tables(outcomes: Sequence[Outcome], published: Published) -> list[Table]:
-    """Those that have something to show."""
+def sweep_tables(outcomes: Sequence[JobResult], published: Published) -> list[Table]:
+    """The tables for which these results have any figure."""
     overall, by_forget = (means(outcomes, published, over_forget=over) for over in (True, False))
     singles = {mean.place for mean in by_forget}
     averaged = [mean for mean in overall if mean.place not in singles]
@@ -52,18 +53,16 @@ def sweep_tables(outcomes: Sequence[Outcome], published: Published) -> list[Tabl
         Table("summary", "Forget accuracy (F), retain accuracy (R) and HM (%)", overall, TRADE_OFF, True),
         Table("by-forget", "By forget set (%)", by_forget if averaged else [], TRADE_OFF, True),
         Table("seen-unseen", "Seen and unseen classes (%)", _having(overall, _BY_CLASSES), _BY_CLASSES),
-        Table("spread", "Forget pictures that got the one commonest label (%)", overall, _SPREAD, True),
+        Table("spread", "Forget pictures that got the most frequent label (%)", overall, _SPREAD, True),
         Table("general", "Accuracy on general sets (%)", _having(by_forget + averaged, general), general),
-        Table(
-            "drift", "Embeddings: forget pictures that stayed, retain pictures that moved (%)", edits, _DRIFT
-        ),
-        Table("cost", "Cost of one edit, with whatever the cache held at the time", edits, _COST),
+        Table("drift", "False negatives (missed) and false positives (lost) (%)", edits, _ERRORS),
+        Table("cost", "Cost of one edit, which depends on what was already cached", edits, _COST),
     )
     return [table for table in tables if _having(table.means, table.metrics)]
 
 
 def _having(found: Sequence[Mean], metrics: Sequence[Metric]) -> list[Mean]:
-    """Those with one of these figures, and the unfinished ones, if any has."""
+    """The means that have one of these metrics, and the unfinished ones. Empty if no mean has any."""
     keys = {metric.key for metric in metrics}
     if not any(keys & mean.figures.keys() for mean in found):
         return []
@@ -81,10 +80,9 @@ AXIS_TITLES = {
 LEGEND = (
     "Figures are the mean ± standard deviation over seeds, and HM is that of the means. The best edit in "
     "each block is bold. Seeds given as 2/3 mark a missing one: a seed counts once all its forget sets have "
-    'finished. A row marked "printed" quotes the plan, and was not measured here.'
+    'finished. A row marked "printed" quotes published figures, and was not measured here. A method marked † '
+    "needs no class labels."
 )
-
-_MISSING = "–"
 
 
 class Cell(NamedTuple):
@@ -110,11 +108,12 @@ class Layout:
     groups: Sequence[str]
     """The titles above the columns. Each group has all the `columns`."""
     columns: list[str]
-    """Each with ↓ or ↑ for the better direction."""
+    """The titles end in ↓ or ↑, to show which direction is better."""
     rows: Sequence[Row]
 
 
-def lay_out(table: Table) -> Layout:
+def lay_out(table: Table, label_free: Collection[str] = ()) -> Layout:
+    """Rows that differ only in their method form a block. The `label_free` variants are marked."""
     values = {axis: axis_values(table.means, axis) for axis in Place._fields}
     varied = [axis for axis in Place._fields if len(values[axis]) > 1]
     across = next((axis for axis in ("seen_fraction", "shots") if axis in varied and table.is_wide), None)
@@ -134,12 +133,12 @@ def lay_out(table: Table) -> Layout:
         label_titles=[AXIS_TITLES[axis] for axis in (*down, "variant")],
         groups=[f"{AXIS_TITLES[across]} {group}" if across else "" for group in groups],
         columns=[*(metric.title + arrows[metric.best] for metric in table.metrics), "Seeds"],
-        rows=[row for block in blocks.items() for row in _rows(*block, groups, table.metrics)],
+        rows=[row for block in blocks.items() for row in _rows(*block, groups, table.metrics, label_free)],
     )
 
 
 def axis_values(found: Iterable[Mean], axis: str) -> list[str]:
-    """Numbers rise, and names keep the order of the plan."""
+    """The distinct values of an axis. Numbers are sorted, and names keep the order of the plan."""
     values = list(dict.fromkeys(getattr(mean.place, axis) for mean in found))
     if axis in ("seen_fraction", "shots"):
         values.sort(key=lambda value: float(value.partition(" ")[0] or 0))
@@ -151,39 +150,41 @@ def describe(labels: dict[str, str]) -> str:
 
 
 def _rows(
-    labels: Sequence[str], block: dict[str, dict[str, Mean]], groups: Sequence[str], metrics: Sequence[Metric]
+    labels: Sequence[str],
+    block: dict[str, dict[str, Mean]],
+    groups: Sequence[str],
+    metrics: Sequence[Metric],
+    label_free: Collection[str],
 ) -> list[Row]:
     rows: list[Row] = []
     for variant, by_group in block.items():
         measured, printed = [], []
         for group in groups:
             mean = by_group.get(group)
-            rivals = [each[group] for name, each in block.items() if group in each and name != BASE_MODEL]
+            edits = [each[group] for name, each in block.items() if group in each and name != BASE_MODEL]
             for metric in metrics:
-                measured.append(_measured(mean, metric, rivals) if mean else Cell(""))
+                measured.append(_measured(mean, metric, edits) if mean else Cell(""))
                 quoted = mean.printed.get(metric.key) if mean else None
                 printed.append(Cell("" if quoted is None else _digits(quoted)))
             measured.append(Cell(_seeds(mean) if mean else ""))
             printed.append(Cell(""))
-        blank = [""] * len(labels)
-        rows.append(Row([*(blank if rows else labels), variant], measured, not rows, is_printed=False))
+        blank, name = [""] * len(labels), f"{variant} †" if variant in label_free else variant
+        rows.append(Row([*(blank if rows else labels), name], measured, not rows, is_printed=False))
         if any(cell.text for cell in printed):
             rows.append(Row([*blank, f"{variant} (printed)"], printed, starts_block=False, is_printed=True))
     return rows
 
 
-def _measured(mean: Mean, metric: Metric, rivals: Sequence[Mean]) -> Cell:
+def _measured(mean: Mean, metric: Metric, edits: Sequence[Mean]) -> Cell:
     if metric.key not in mean.figures:
-        return Cell(_MISSING)
-
-    def shown(estimate: Estimate) -> float:
-        return round(estimate.mean, metric.digits)
-
+        return Cell("–")
     estimate = mean.figures[metric.key]
-    others = [shown(rival.figures[metric.key]) for rival in rivals if metric.key in rival.figures]
-    is_best = bool(
-        metric.best and mean in rivals and len(others) > 1 and shown(estimate) == metric.best(others)
-    )
+    # Compared after rounding, so that figures which look equal are both bold.
+    shown = [
+        round(each.figures[metric.key].mean, metric.digits) for each in edits if metric.key in each.figures
+    ]
+    best = metric.best(shown) if metric.best and mean in edits and len(shown) > 1 else None
+    is_best = round(estimate.mean, metric.digits) == best
     spread = "" if estimate.spread is None else f"{estimate.spread:,.{metric.digits}f}"
     return Cell(f"{estimate.mean:,.{metric.digits}f}", spread, is_best)
 

@@ -1,4 +1,4 @@
-"""The packaged templates. A user's text passes through an escape that suits the format."""
+"""Rendering the packaged templates, with a user's text escaped and their private paths removed."""
 
 import re
 from collections.abc import Mapping
@@ -23,12 +23,12 @@ def without_folders(text: str) -> str:
 
 
 def without_names(warning: str) -> str:
-    """The count alone of a warning that counts things and names the first few."""
+    """Cut the file names from a warning such as `Skipped pictures (3): a.jpg, ...`, and keep the count."""
     return _LIST_OF_NAMES.sub(".", warning)
 
 
 def readable(value: Any) -> str:
-    """Any JSON value on one short line."""
+    """Any JSON value as one short line of text."""
     if isinstance(value, Mapping):
         text = ", ".join(f"{readable(key)} = {_nested(item)}" for key, item in value.items())
     elif isinstance(value, list | tuple):
@@ -63,6 +63,7 @@ _environment = Environment(
     keep_trailing_newline=True,
 )
 _environment.filters |= {"figure": figure, "markdown": markdown_text, "short_name": short_name}
+_environment.globals |= {"readable": readable, "without_folders": without_folders}
 
 
 def render(template: str, **values: Any) -> str:

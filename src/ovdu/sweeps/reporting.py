@@ -11,7 +11,7 @@ from ovdu.evaluation.metrics import Scores
 from ovdu.files import read_lines, write_atomically
 from ovdu.names import name_key, short_name
 from ovdu.progress import recorded_warnings, track, warn, working
-from ovdu.report.means import BASE_MODEL, GENERAL, Labels, Outcome, Published
+from ovdu.report.means import BASE_MODEL, GENERAL, JobResult, Labels, Published
 from ovdu.report.sweep_report import report_files
 from ovdu.runs.folder import PAGE, RECORD, is_run, writing_to
 from ovdu.runs.page import rewrite_page
@@ -27,7 +27,7 @@ _ROUNDING_POINTS = 0.5
 
 class Merged(NamedTuple):
     title: str
-    outcomes: list[Outcome]
+    outcomes: list[JobResult]
     published: Published
 
 
@@ -35,7 +35,7 @@ def merge(sweeps: Sequence[Path]) -> Merged:
     """A job that several sweeps hold counts once."""
     manifests = {sweep: read_manifest(sweep) for sweep in sweeps}
     rivalled = _rivalled_variants(manifests)
-    outcomes: dict[Labels, Outcome] = {}
+    outcomes: dict[Labels, JobResult] = {}
     published: dict[Labels, dict[str, float]] = defaultdict(dict)
     failed, other_bases = [], []
     for number, (sweep, manifest) in enumerate(manifests.items(), 1):
@@ -48,11 +48,11 @@ def merge(sweeps: Sequence[Path]) -> Merged:
             suffix = f" ({number}: {sweep.name})" if entry.labels.variant in rivalled else ""
             for variant, is_before in ((BASE_MODEL, True), (entry.labels.variant, False)):
                 labels = entry.labels._replace(variant=variant if is_before else variant + suffix)
-                earlier = outcomes.get(labels, Outcome(labels, None)).figures or {}
+                earlier = outcomes.get(labels, JobResult(labels, None)).figures or {}
                 own = _figures(record, is_before=is_before) if record else {}
                 if is_before and _disagree(own, earlier):
                     other_bases.append(entry.labels.variant)
-                outcomes[labels] = Outcome(labels, {**own, **earlier} or None)
+                outcomes[labels] = JobResult(labels, {**own, **earlier} or None)
                 for printed in manifest.printed:
                     if printed.matches(entry.labels._replace(variant=variant)):
                         published[labels.pooled(over_forget=not printed.forget)] |= _quoted(printed, record)

@@ -7,7 +7,7 @@ function correctedManifest() {
   return manifestText([columns, ...pictures.map(current).map(row => columns.map(name => row[name]))]);
 }
 
-/** Under a name of its own. Given a taken one, a browser adds "(1)", and the plain name stays an older file's. */
+/** Each save gets a new name. Otherwise the browser would add "(1)", and the command would name an older file. */
 function save() {
   const now = new Date(), local = new Date(now - 60_000 * now.getTimezoneOffset());
   const link = document.createElement("a");
@@ -20,7 +20,7 @@ function save() {
   paint();
 }
 
-/** The file may be of an earlier sort, and a pile that its own score gave is nobody's correction. */
+/** The file may come from an earlier sort. A label that agrees with the file's own score is not a correction. */
 function isCorrection({pile, score, sortedBy}, picture) {
   const byScore = score >= 0 ? "forget" : score <= -unsureWithin ? "retain" : "unsure";
   const isByWords = sortedBy !== "label" && !Number.isNaN(score) && pile === byScore;

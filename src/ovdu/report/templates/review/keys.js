@@ -1,4 +1,4 @@
-// The keyboard. A key moves only what the reviewer has before them: a picture in sight, or this page's ticked ones.
+// The keyboard. A key moves only what the reviewer can see: a visible picture, or those ticked on this page.
 function isInSight(card) {
   const {top, bottom} = card.querySelector(".frame").getBoundingClientRect(), middle = (top + bottom) / 2;
   return middle > 0 && middle < byId("bar").getBoundingClientRect().top;

@@ -1,4 +1,4 @@
-// What is seen and pressed. Only one page of cards exists at a time.
+// Drawing the cards and handling clicks. Only one page of cards exists at a time.
 const cards = byId("cards"), closer = byId("closer"), filters = [...byId("filters").children];
 const ticked = new Set();
 // `listed` is what the filter passed when it was chosen, so a moved picture stays in view.
