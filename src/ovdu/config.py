@@ -3,7 +3,7 @@
 import re
 from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any, ClassVar, Literal, Self
+from typing import TYPE_CHECKING, Annotated, Any, ClassVar, Literal, NamedTuple, Self
 
 from pydantic import (
     BaseModel,
@@ -164,6 +164,16 @@ class EntanglementSettings(Settings):
     seed: Seed = 0
 
 
+class Cost(NamedTuple):
+    """A method's rough cost, for `sweep --dry-run`. The unit of time is one picture's forward pass."""
+
+    training: float
+    """Making one edit, apart from the base model's first pass over the training pictures."""
+    scoring: float
+    """Scoring one picture with the edit. The layers before the first changed one come from the cache."""
+    edit_bytes: int
+
+
 class MethodSettings(Settings):
     """The base class of a method's own settings.
 
@@ -204,6 +214,11 @@ class MethodSettings(Settings):
 
     def require_runnable(self, model: "Model", validation: "Examples") -> None:
         """The same, for what also depends on the data. A sweep calls it before its first job."""
+
+    def cost(self, model: "Model", train: "Examples") -> Cost:
+        """By default a method trains for no time, and writes an edit as large as the last layer."""
+        last_layer = model.tower.names(model.tower.pool_depth)
+        return Cost(training=0, scoring=1, edit_bytes=sum(model.weights[name].nbytes for name in last_layer))
 
     def advice(self, side: Literal["forget", "retain"]) -> str | None:
         """A sentence on what to change when held-out forgetting, or retention, fails the verdict."""

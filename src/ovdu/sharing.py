@@ -1,16 +1,18 @@
 """Sharing work out among processes: as shards, or through a Dask scheduler."""
 
 import re
-from collections.abc import Iterator
+import threading
+from collections.abc import Callable, Iterator
 from concurrent.futures import CancelledError
 from contextlib import contextmanager
 from typing import Any
 
 from ovdu.errors import OvduError, import_extra
+from ovdu.progress import warn
 
-
+_one_task_at_a_time = threading.Lock()
 def parse_shard(shard: str | None, scheduler: str | None) -> tuple[int, int]:
-    """The index from 0, and the count. 0/N is N/N, so that arrays counted from 0 or 1 both cover all."""
+    """`I/N` as an index from 0, and N. 0/N means N/N, so that job arrays may count from 0 or from 1."""
     if shard is None:
         return 0, 1
     if scheduler:
@@ -33,6 +35,8 @@ def connected(address: str) -> Iterator[Any]:
             "the address that it prints."
         ) from error
     with client:
+        if not client.nthreads():
+            warn("The scheduler has no worker yet, so the work waits. Start one with `dask worker ADDRESS`.")
         try:
             yield client
         except Exception as error:
@@ -42,6 +46,16 @@ def connected(address: str) -> Iterator[Any]:
                 f"The Dask scheduler at {address} was lost. What was finished is kept: start it again, and "
                 "run the same command."
             ) from error
+
+
+def submit(client: Any, function: Callable[..., Any], *arguments: Any, priority: int = 0) -> Any:
+    """A future of the call. A worker takes one at a time, since its threads share a model and a device."""
+    return client.submit(_alone, function, *arguments, pure=False, priority=priority)
+
+
+def _alone(function: Callable[..., Any], *arguments: Any) -> Any:
+    with _one_task_at_a_time:
+        return function(*arguments)
 
 
 def is_lost(client: Any, error: Exception) -> bool:

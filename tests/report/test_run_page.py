@@ -9,6 +9,7 @@ import torch
 from PIL import Image
 
 from ovdu.evaluation.comparison import GeneralScores
+from ovdu.domain.classifier import Styles
 from ovdu.evaluation.evidence import Evidence, Finding
 from ovdu.evaluation.outcomes import Outcome, Outcomes, mistakes_in
 from ovdu.evaluation.predictions import Answers
@@ -50,6 +51,13 @@ def test_each_piece_of_evidence_says_what_it_found_against_any_use(shown):
     assert text_of(page(shown, evidence=[own_test(), found]), "evidence").endswith(
         f"undated no fault An audit 2027-01-02 {'f' * 12} faults A probe reads 61%."
     )
+
+
+def test_a_run_without_gates_shows_its_styles(shown):
+    styles = Styles(forget={"cartoon": 9}, retain={"photo": 7}, go=("cartoon", "anime"), stay=("sketch",))
+    html = page(shown, method="distil", styles=styles)
+    assert "Forgotten: cartoon, anime. Nearest retained: sketch." in text_of(html, "styles")
+    assert text_of(html, "gates") is None
 
 
 def test_the_worst_mistakes_are_listed_first():

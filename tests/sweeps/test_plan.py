@@ -2,8 +2,8 @@ import pytest
 
 import ovdu
 from ovdu import OvduError
+from ovdu.sweeps import estimate
 from ovdu.sweeps.checking import Bases, check
-from ovdu.sweeps.estimate import Pace
 from ovdu.sweeps.plan import Plan
 
 
@@ -103,31 +103,49 @@ def test_a_dry_run_counts_and_writes_nothing(plan_of, tmp_path):
     assert not (tmp_path / "sweep").exists()
 
 
-def test_the_estimate_of_time_follows_the_work_that_is_left(plan_of, tmp_path, monkeypatch, no_pages):
-    def estimate(pace, grid=None, **settings):
-        monkeypatch.setattr(Pace, "of", lambda *_: pace)
-        return ovdu.sweep(plan_of(grid, settings), out=tmp_path / "sweep", dry_run=True).seconds
+@pytest.fixture
+def passes(plan_of, tmp_path, monkeypatch):
+    """A dry run's estimate, on a machine where a forward pass takes one second."""
+    monkeypatch.setattr(estimate, "forward_seconds", lambda *_: 1)
+    return lambda grid=None, **settings: (
+        ovdu.sweep(plan_of(grid, settings), out=tmp_path / "sweep", dry_run=True).seconds
+    )
 
-    updates, passes = Pace(forward=0, update=1), Pace(forward=1, update=0)
-    assert estimate(updates, method="neggrad", steps=7) == 7
-    assert estimate(updates, method="sam", steps=7) == 2 * 7
-    assert estimate(updates, method="neggrad", steps=7, select=True) == 12 * 7
-    one = estimate(passes, steps=1)
-    assert one < estimate(passes, {"anchor": [1, 2]}, steps=1) < 1.2 * one  # they share the frozen layers
-    assert estimate(passes, steps=9, layers="all") > 2 * estimate(passes, steps=9)
+
+def test_the_estimate_of_time_follows_the_work_that_is_left(passes, plan_of, tmp_path, no_pages):
+    def one_step(**settings):
+        return passes(steps=8, batch_size=6, **settings) - passes(steps=7, batch_size=6, **settings)
+
+    last_layer = one_step()
+    assert one_step(layers="all") == pytest.approx(3 * 6)
+    assert 0 < last_layer < 0.5 * 3 * 6
+    assert one_step(method="sam") == pytest.approx(2 * last_layer)
+    assert one_step(select=True) == pytest.approx(12 * last_layer)
+    pictures = 3 * 2 * 2 + 3 * 4 * 3  # to train on and to test on, which jobs embed only once
+    assert passes({"anchor": [1, 2]}) == pytest.approx(2 * passes() - pictures)
     ovdu.sweep(plan_of(), out=tmp_path / "sweep")
-    assert estimate(passes) == 0
+    assert passes() == 0
 
 
 @pytest.mark.parametrize("settings", [{}, {"method": "adu", "first_prompted": "pool", "layers": None}])
-def test_the_estimate_counts_the_frozen_layers_for_each_crop(settings, plan_of, tmp_path, monkeypatch):
-    monkeypatch.setattr(Pace, "of", lambda *_: Pace(forward=1, update=0))
+def test_the_estimate_counts_the_frozen_layers_for_each_crop(settings, passes):
+    def one_step(augment):
+        six, seven = (
+            passes({"epochs": ["none"]}, **settings, steps=steps, batch_size=6, augment=augment)
+            for steps in (6, 7)
+        )
+        return seven - six
 
-    def passes(augment):
-        plan = plan_of({"epochs": ["none"]}, settings | {"steps": 7, "batch_size": 6, "augment": augment})
-        return ovdu.sweep(plan, out=tmp_path, dry_run=True).seconds
+    trainable_forward = one_step(False) / 3
+    assert one_step(True) - one_step(False) == pytest.approx(6 - trainable_forward)
 
-    assert passes(True) - passes(False) == pytest.approx(7 * 6, rel=0.05)
+
+def test_a_users_method_may_state_its_cost(passes, own):
+    quick = {"method": f"{own}:shrink", "layers": None, "steps": None}
+    before = passes(**quick)
+    hook = "    def cost(self, model, train):\n        return Cost(1000, 1, 0)\n\n    scale:"
+    own.write_text("from ovdu.methods import Cost\n" + own.read_text().replace("    scale:", hook))
+    assert passes(**quick) == before + 1000
 
 
 def test_a_dry_run_times_the_processor_where_the_jobs_device_is_absent(plan_of, tmp_path):

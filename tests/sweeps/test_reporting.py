@@ -7,6 +7,7 @@ import pytest
 import ovdu
 from ovdu import OvduError
 from ovdu.report import sweep_report
+from ovdu.sweeps.reporting import merge
 
 
 def rows_of(path):
@@ -100,6 +101,12 @@ def test_data_without_classes_is_reported_by_its_drift(data, checkpoint, tmp_pat
     ovdu.write_report(tmp_path)
     assert list(rows_of(tmp_path / "report/drift.csv")) == ["gate"]
     assert not (tmp_path / "report/summary.csv").exists()
+    assert "| gate † " in (tmp_path / "report/tables.md").read_text(encoding="utf-8")
+
+    manifest = json.loads((tmp_path / "sweep.json").read_text())
+    del manifest["jobs"][0]["needs_classes"]  # as a release stored it
+    (tmp_path / "sweep.json").write_text(json.dumps(manifest))
+    assert merge([tmp_path]).label_free == {"gate"}
 
 
 def test_a_report_refuses_foreign_files_and_folders(plan_of, tmp_path, no_plots, no_pages):

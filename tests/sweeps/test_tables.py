@@ -58,6 +58,12 @@ def test_the_best_edit_is_bold_but_never_the_base_model_or_a_printed_figure():
     assert rows[2].cells[2].text == "99.125"
 
 
+def test_only_the_methods_that_need_no_class_labels_are_marked():
+    layout = lay_out(sweep_tables([job(99, 99, BASE_MODEL), job(10), job(20, variant="B")], {})[0], {"B"})
+    assert [row.labels[-1] for row in layout.rows] == [BASE_MODEL, "A", "B †"]
+    assert r"B $\dagger$" in latex("", [layout])
+
+
 def test_means_over_different_forget_sets_are_not_compared():
     outcomes = [job(10, forget=name) for name in ("ink", "neon", "sand", "ink+neon", "ink+sand")]
     outcomes += [job(5, variant="B", forget=name) for name in ("ink", "neon")]

@@ -3,7 +3,6 @@
 import csv
 import io
 import re
-import threading
 import time
 import zlib
 from collections import deque
@@ -32,7 +31,7 @@ from ovdu.models.model import Model
 from ovdu.progress import track, warn
 from ovdu.runs.folder import EDIT, writing_to
 from ovdu.runs.run import ModelLike, open_run
-from ovdu.sharing import connected, parse_shard
+from ovdu.sharing import connected, parse_shard, submit
 
 _WORK_PER_SAVE = 20
 """The next save waits this many times as long as the last one took, so saving takes little of a scan."""
@@ -124,8 +123,6 @@ def _picture(row: _Row) -> ScannedPicture | None:
 
 
 _AT_ONCE = 64
-_one_at_a_time = threading.Lock()
-"""A worker's threads would share one model and one device."""
 
 Found = ScannedPicture | Skipped
 
@@ -210,11 +207,9 @@ def _scan_chunk(models: tuple[Model, Model], paths: list[str]) -> list[Found]:
 
 def _on_cluster(client: Any, chunks: Iterable[list[str]], where: tuple[Any, ...]) -> Iterator[list[Found]]:
     """Yield the chunks' results in order, keeping only a few chunks queued for each worker."""
-    if not client.nthreads():
-        warn("The scheduler has no worker yet. The scan waits for one: start it with `dask worker ADDRESS`.")
     pending: deque[Any] = deque()
     for chunk in chunks:
-        pending.append(client.submit(_work, where, tuple(chunk), pure=False))
+        pending.append(submit(client, _work, where, tuple(chunk)))
         if len(pending) > 3 * max(1, len(client.nthreads())):
             yield pending.popleft().result()
     while pending:
@@ -230,5 +225,4 @@ def _worker_models(
 
 
 def _work(where: tuple[Any, ...], paths: tuple[str, ...]) -> list[Found]:
-    with _one_at_a_time:
-        return _scan_chunk(_worker_models(*where), list(paths))
+    return _scan_chunk(_worker_models(*where), list(paths))

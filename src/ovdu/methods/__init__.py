@@ -3,11 +3,11 @@
 The names exported here are what a method in a user's own file builds on.
 """
 
-from ovdu.config import MethodSettings
+from ovdu.config import Cost, MethodSettings
 from ovdu.examples import Examples
 from ovdu.methods.training.settings import TrainSettings
 from ovdu.methods.training.trainer import Outputs, fine_tune
 from ovdu.models.edit import Edit
 from ovdu.models.model import Model
 
-__all__ = ["Edit", "Examples", "MethodSettings", "Model", "Outputs", "TrainSettings", "fine_tune"]
+__all__ = ["Cost", "Edit", "Examples", "MethodSettings", "Model", "Outputs", "TrainSettings", "fine_tune"]

@@ -106,6 +106,13 @@ def replayable(method_settings: Json) -> Json:
     return {key: value for key, value in method_settings.items() if key not in ("site", "min_cosine")}
 
 
+def migrate_sweep_job(job: Json) -> Json:
+    """One entry of a `sweep.json`."""
+    method = str(job["identity"].get("method"))
+    identity = {"method_version": 1} | migrate_method_settings(method, migrate_run_settings(job["identity"]))
+    return {"needs_classes": method != "gate"} | job | {"identity": identity}
+
+
 def migrate_run_settings(stored: Json) -> Json:
     """Other keys pass through, here and below, because a sweep stores all of a job's settings together."""
     return {"hold_out_classes": False} | {key: value for key, value in stored.items() if key != "tiles"}

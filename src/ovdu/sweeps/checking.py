@@ -1,4 +1,4 @@
-"""Checking a plan whole, and resolving each of its jobs down to the pictures and the weights."""
+"""Checking a whole plan before any job starts, by resolving each job down to its pictures and weights."""
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
@@ -17,22 +17,26 @@ from ovdu.progress import track, warn
 from ovdu.report.means import BASE_MODEL, Labels
 from ovdu.runs.run import base_and_start
 from ovdu.settings import Request, RunSettings, run_settings_of, source_of
-from ovdu.sweeps.estimate import Work, work_of
+from ovdu.sweeps.estimate import Work
 from ovdu.sweeps.identity import Identity, identify, label
 from ovdu.sweeps.plan import Combination, Plan, Printed, expand
 
 
+Reader = Callable[..., Catalogue]
+
+_ANY = "*"
+"""Stands for a forget domain, so that `<x>/<pictures>` folders are read as domains."""
+
+
 class Bases:
-    """Holds one model at a time."""
+    """The base model that consecutive jobs share. Only one is in memory at a time."""
 
     def __init__(self, device: str | None) -> None:
         self.device = device
         self._held: dict[tuple[str, str | None], tuple[Model, Model]] = {}
 
-    def load(self, settings: RunSettings) -> Model:
-        return self.base_and_start(settings)[1]
-
-    def base_and_start(self, settings: RunSettings) -> tuple[Model, Model]:
+    def load(self, settings: RunSettings) -> tuple[Model, Model]:
+        """The original base, and the model that the job starts from, which may hold earlier edits."""
         key = locate(settings.model), settings.revision
         if key not in self._held:
             self.drop()
@@ -43,23 +47,17 @@ class Bases:
         self._held.clear()
 
 
-Reader = Callable[..., Catalogue]
-
-_ANY = "*"
-"""Stands for a forget domain, so that `<x>/<pictures>` folders are read as domains."""
-
-
 @dataclass(frozen=True)
 class Planned:
     labels: Labels
     identity: Identity
     request: Request
-    """With absolute paths, for a process in any working directory."""
+    """Its paths are absolute, so that a worker in any working directory can run it."""
     work: Work
 
 
 def check(plan: Plan, bases: Bases) -> list[Planned]:
-    """The plan's jobs, in its own order. Raises for the first that could not run."""
+    """The plan's jobs, in the plan's order. Raises an error for the first that could not run."""
     read = _reader()
     points = expand(plan, lambda values: read(source_of(values), forget=[_ANY]).domains)
     _require_at_hand(points, read, bases)
@@ -74,7 +72,11 @@ def check(plan: Plan, bases: Bases) -> list[Planned]:
     for place, request in track(by_model, "Checking jobs"):
         with _naming(points[place]):
             job = draw_job(request, read)
-            planned[place] = _resolve(points[place], job, bases.load(job.settings))
+            _, start = bases.load(job.settings)
+            require_fit(start, job)
+            resolved = Request(job.source, job.settings, job.method, job.method_settings)
+            labels = label(points[place], job)
+            planned[place] = Planned(labels, identify(job, start), resolved, Work.of(job, start))
     jobs = _distinct(planned[place] for place in sorted(planned))
     _warn_of_stray_figures(plan, jobs)
     return jobs
@@ -97,11 +99,10 @@ def _with_method(point: Combination, read: Reader, bases: Bases) -> Combination:
     if point.values.get("method"):
         return point
     source, settings = source_of(point.values), run_settings_of(point.values)
-    base = bases.load(settings)
-    is_gated = not base.readout.has_one_embedding or base.gates or point.values.keys() & {"say", "site"}
-    if is_gated or is_takedown(source, settings) or not read(source, forget=settings.forget).classes:
-        return replace(point, values=point.values | {"method": "gate"})
-    return replace(point, values=point.values | {"method": "tms"})
+    _, start = bases.load(settings)
+    can_train = start.readout.has_one_embedding and not start.gates
+    has_labels = not is_takedown(source, settings) and read(source, forget=settings.forget).classes
+    return replace(point, values=point.values | {"method": "tms" if can_train and has_labels else "gate"})
 
 
 def _without_foreign_settings(points: list[Combination]) -> list[Combination]:
@@ -122,6 +123,7 @@ def _without_foreign_settings(points: list[Combination]) -> list[Combination]:
 
 @contextmanager
 def _naming(point: Combination) -> Iterator[None]:
+    """Add to an error which of the plan's jobs caused it."""
     try:
         yield
     except OvduError as error:
@@ -149,12 +151,6 @@ def _require_at_hand(points: list[Combination], read: Reader, bases: Bases) -> N
             problems.append(str(error))
     if problems:
         raise OvduError("\n".join(problems))
-
-
-def _resolve(point: Combination, job: Job, base: Model) -> Planned:
-    require_fit(base, job)
-    request = Request(job.source, job.settings, job.method, job.method_settings)
-    return Planned(label(point, job), identify(job, base), request, work_of(job, base))
 
 
 def _distinct(jobs: Iterable[Planned]) -> list[Planned]:

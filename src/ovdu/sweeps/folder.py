@@ -15,17 +15,17 @@ from ovdu.files import write_json
 from ovdu.progress import warn
 from ovdu.report.means import Labels
 from ovdu.runs.folder import RECORD, is_run, writing_to
+from ovdu.runs.migrate import migrate_sweep_job
 from ovdu.runs.record import read_record, read_stored
 from ovdu.sweeps.checking import Planned
 from ovdu.sweeps.identity import (
     PICTURES,
     SOURCE,
     Identity,
-    completed,
+    with_defaults,
     describe_differences,
     differences,
     folder_name,
-    with_auto,
 )
 from ovdu.sweeps.plan import Plan, Printed
 
@@ -40,9 +40,11 @@ LOCKS = ".locks"
 
 class Entry(BaseModel):
     name: Annotated[str, Field(pattern=r"^[a-z0-9][a-z0-9.-]*$")]
-    """Of its folder. Variants that come to the same job share one."""
+    """The name of the job's folder. Variants that resolve to the same job share one."""
     labels: Labels
     identity: Identity
+    needs_classes: bool
+    """Tables mark the methods that need no class labels."""
 
     @field_serializer("labels")
     def _by_name(self, labels: Labels) -> dict[str, Any]:
@@ -65,15 +67,16 @@ def failure_file(sweep: Path, name: str) -> Path:
 
 
 def read_manifest(sweep: Path) -> Manifest:
-    return read_stored(sweep / MANIFEST, Manifest, FORMAT_VERSION, "Copy it again.", _migrate)
+    return read_stored(sweep / MANIFEST, Manifest, FORMAT_VERSION, "Copy it again.", _completed)
 
 
-def _migrate(stored: dict[str, Any]) -> dict[str, Any]:
-    return stored | {"jobs": [job | {"identity": completed(job["identity"])} for job in stored["jobs"]]}
+def _completed(stored: dict[str, Any]) -> dict[str, Any]:
+    jobs = map(migrate_sweep_job, stored["jobs"])
+    return stored | {"jobs": [job | {"identity": with_defaults(job["identity"])} for job in jobs]}
 
 
 def enrol(sweep: Path, plan: Plan, jobs: Sequence[Planned]) -> list[Entry]:
-    """Record the plan in the folder, in turn with any other process that shares it."""
+    """Write the plan to `sweep.json`, under a lock, since several processes may share the folder."""
     _require_own(sweep)
     with writing_to(sweep):
         for name in (LOCKS, JOBS):
@@ -94,7 +97,7 @@ def enrol(sweep: Path, plan: Plan, jobs: Sequence[Planned]) -> list[Entry]:
 
 
 def require_enrolled(sweep: Path, name: str) -> None:
-    """For a job just begun. Another plan may have displaced it until now, and from now on cannot."""
+    """Another process's plan may drop a job until its folder exists, so call this once that is claimed."""
     with FileLock(sweep / LOCKS / MANIFEST):
         if all(entry.name != name for entry in read_manifest(sweep).jobs):
             raise OvduError(
@@ -114,14 +117,14 @@ def reconcile(sweep: Path, jobs: Sequence[Planned]) -> tuple[list[Entry], list[s
     names = {_key(entry.identity): entry.name for entry in begun.values()}
     entries = []
     for job in jobs:
-        stored = names.get(_key(with_auto(job.identity, job.request.method_settings)))
-        name = stored or names.setdefault(_key(job.identity), folder_name(job.labels, job.identity))
-        entries.append(Entry(name=name, labels=job.labels, identity=job.identity))
+        name = names.setdefault(_key(job.identity), folder_name(job.labels, job.identity))
+        needs_classes = job.request.method_settings.needs_classes
+        entries.append(Entry(name=name, labels=job.labels, identity=job.identity, needs_classes=needs_classes))
 
     methods = {job.identity["method"] for job in jobs}
     sources = {job.identity[SOURCE] for job in jobs} | {None}
     dropped = [begun[name] for name in sorted(begun.keys() - {entry.name for entry in entries})]
-    for entry in dropped:
+    for entry in dropped:  # only a job whose method is still planned, from an edited file, may be dropped
         if entry.identity.get(SOURCE) in sources or entry.identity.get("method") not in methods:
             new = [job for job, each in zip(jobs, entries, strict=True) if each.name not in begun]
             raise _refusal(sweep, entry, new)
@@ -135,7 +138,7 @@ def _key(identity: Identity) -> str:
 def _require_own(sweep: Path) -> None:
     if sweep.exists() and not sweep.is_dir():
         raise OvduError(f"{sweep} is a file. Give a new or empty folder as --out.")
-    # Listed first: a process that shares the folder makes its locks before anything else.
+    # List before looking for the locks: a process that shares the folder creates those before anything else.
     others = sorted(path.name for path in sweep.glob("[!.]*"))
     if others and not (sweep / LOCKS).exists() and not (sweep / MANIFEST).exists():
         raise OvduError(
@@ -151,10 +154,8 @@ def _refusal(sweep: Path, entry: Entry, new: Sequence[Planned]) -> OvduError:
     nearest = min(
         new, key=lambda job: (job.labels != entry.labels, len(differences(entry.identity, job.identity)))
     )
-    forms = (nearest.identity, with_auto(nearest.identity, nearest.request.method_settings))
-    asked = min(forms, key=lambda form: len(differences(entry.identity, form)))
-    difference = describe_differences(entry.identity, asked)
-    if differences(entry.identity, asked) == [PICTURES] and is_finished(sweep, entry.name):
+    difference = describe_differences(entry.identity, nearest.identity)
+    if differences(entry.identity, nearest.identity) == [PICTURES] and is_finished(sweep, entry.name):
         drawn = set(draw_job(nearest.request).split.record().pictures)
         if gone := [each.name for each in read_record(folder / RECORD).split.pictures if each not in drawn]:
             difference += f" (changed, or no longer drawn: {a_few(gone)})"

@@ -1,4 +1,4 @@
-"""What makes two jobs the same job, and what a job is called."""
+"""A job's identity, which decides whether a sweep already holds it, and its labels and folder name."""
 
 import json
 import re
@@ -15,7 +15,6 @@ from ovdu.methods.registry import find_method, is_built_in
 from ovdu.models.model import Model
 from ovdu.names import short_name
 from ovdu.report.means import Labels
-from ovdu.runs.migrate import migrate_method_settings, migrate_run_settings
 from ovdu.settings import RunSettings
 from ovdu.sweeps.plan import Combination
 
@@ -49,17 +48,10 @@ def identify(job: Job, base: Model) -> Identity:
     }
 
 
-def completed(stored: Identity) -> Identity:
-    """As today's release would have stored it. A setting that was added since has its default."""
-    method = str(stored.get("method"))
-    migrated = migrate_method_settings(method, migrate_run_settings(stored))
-    return {VERSION: 1} | _defaults_of(None if stored.get(SOURCE) else method, stored["preset"]) | migrated
-
-
-def with_auto(identity: Identity, asked: MethodSettings) -> Identity:
-    """As some stored sweeps have it, with `auto` in place of the values that it stood for."""
-    keys = ("anchor", "token_sample", "token_noise", "cap_each")
-    return identity | {key: "auto" for key in keys if getattr(asked, key, None) == "auto"}
+def with_defaults(stored: Identity) -> Identity:
+    """Give each setting that has been added since the job ran its default value."""
+    built_in = stored.get("method") if not stored.get(SOURCE) else None
+    return _defaults_of(built_in, stored["preset"]) | stored
 
 
 @cache
@@ -84,7 +76,7 @@ def describe_differences(old: Identity, new: Identity) -> str:
     keys = differences(old, new)
     if "method" in keys:
         keys = ["method"]
-    elif set(keys) - digests.keys():  # other settings draw other pictures, which is no news
+    elif set(keys) - digests.keys():  # other pictures then follow from the other settings
         keys = [key for key in keys if key != PICTURES]
     return "; ".join(
         digests.get(key) or f"{key} was {json.dumps(old.get(key))} and is now {json.dumps(new.get(key))}"
@@ -93,7 +85,7 @@ def describe_differences(old: Identity, new: Identity) -> str:
 
 
 def label(point: Combination, job: Job) -> Labels:
-    """A key of the grid that has no label of its own becomes part of the variant's."""
+    """A key of the grid that has no column in the tables becomes part of the variant's name."""
     settings, method = job.settings, point.axes.get("method") or short_name(job.method.name)
     variant = [point.variant] if point.variant else []
     if "method" in point.axes or not variant:
@@ -129,7 +121,7 @@ def _text(value: Any) -> str:
 
 
 def folder_name(labels: Labels, identity: Identity) -> str:
-    """Readable, and safe on any file system. The digest alone keeps two jobs apart."""
+    """A readable name that is safe on any file system. The digest at its end makes it unique."""
     words = (labels.variant, labels.data, *labels.forget, labels.seen_fraction, labels.shots)
     slug = "-".join(re.findall(r"[a-z0-9]+(?:\.\d+)?", " ".join(words).lower()))[:_NAME_LENGTH]
     return f"{slug}-seed{labels.seed}-{content_key(identity)[:10]}".lstrip("-")

@@ -6,7 +6,7 @@ from itertools import combinations, islice, product
 from pathlib import Path
 from typing import Any, Self
 
-from pydantic import field_validator
+from pydantic import Field, field_validator
 
 from ovdu.config import Names, Settings, unset_if_none
 from ovdu.errors import OvduError, unknown
@@ -22,13 +22,13 @@ _NEVER_LISTS = ("data", "model", "method", "seen_fraction", "shots", "seed")
 
 
 class Printed(Settings):
-    """Published figures, and the labels of the jobs that they stand beside."""
+    """Figures from a paper, and the labels of the jobs beside which the tables show them."""
 
     data: str | None = None
     model: str | None = None
     variant: str | None = None
     forget: Names = ()
-    """Unset: the figures are a mean over the forget sets."""
+    """If unset, the figures are a mean over the forget sets."""
     seen_fraction: float | None = None
     shots: int | None = None
     f: float | None = None
@@ -38,14 +38,9 @@ class Printed(Settings):
     """In the order of the `general` setting."""
 
     def matches(self, labels: Labels) -> bool:
-        """A label that it leaves out matches any job."""
-        given = {
-            "data": self.data,
-            "model": self.model,
-            "variant": self.variant,
-            "seen_fraction": self.seen_fraction and f"{self.seen_fraction:g}",
-            "shots": self.shots,
-        }
+        """A label that is not given matches any job."""
+        given = self.model_dump(include={"data", "model", "variant", "shots"})
+        given["seen_fraction"] = self.seen_fraction and f"{self.seen_fraction:g}"
         if self.forget and set(map(name_key, self.forget)) != set(map(name_key, labels.forget)):
             return False
         return all(
@@ -55,10 +50,10 @@ class Printed(Settings):
 
 class Plan(Settings):
     title: str = ""
-    settings: dict[str, Any] = {}  # noqa: RUF012  pydantic copies it
+    settings: dict[str, Any] = Field({})
     grid: tuple[dict[str, Any], ...] = ({},)
     """The jobs of several grids add up."""
-    variants: dict[str, dict[str, Any]] = {}  # noqa: RUF012
+    variants: dict[str, dict[str, Any]] = Field({})
     printed: tuple[Printed, ...] = ()
 
     @field_validator("grid", mode="before")
@@ -94,11 +89,14 @@ class Combination:
     axes: dict[str, str | None]
     """The keys that came from a grid, each with the name that the plan gives its value, if any."""
     own_keys: frozenset[str]
-    """Those that the variant itself gives."""
+    """The keys that the variant gives itself, as opposed to those that all variants share."""
 
 
 def expand(plan: Plan, domains_of: Callable[[Mapping[str, Any]], Sequence[str]]) -> list[Combination]:
-    """Every combination, each with one forget set. The limit is checked before any data is read."""
+    """Every combination, with shortcuts such as `forget = "each domain"` expanded.
+
+    Expanding those reads the data, so the limit on the number of jobs is checked before that as well.
+    """
     points = _within_limit(
         point
         for grid in plan.grid
@@ -142,7 +140,7 @@ def _points(
 
 
 def _axes(fixed: Mapping[str, Any], grid: Mapping[str, Any]) -> dict[str, list[tuple[str | None, Any]]]:
-    """For each key, its values with their names. A fixed setting has one."""
+    """The (name, value) pairs of each key. A fixed setting is an axis with one value."""
     fixed, grid = normalise_keys(fixed), normalise_keys(grid)
     if "device" in fixed | grid:
         raise OvduError("A plan names no device, so that it runs anywhere. Give --device to ovdu sweep.")

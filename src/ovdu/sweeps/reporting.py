@@ -25,19 +25,25 @@ _ROUNDING_POINTS = 0.5
 """Two devices may disagree about a few pictures."""
 
 
+_WRITTEN = ".ovdu-report"
+"""Lists the files of the last report, which are the only ones that the next may replace."""
+
+
 class Merged(NamedTuple):
     title: str
     outcomes: list[JobResult]
     published: Published
+    label_free: set[str]
+    """The variants whose method needs no class labels."""
 
 
 def merge(sweeps: Sequence[Path]) -> Merged:
-    """A job that several sweeps hold counts once."""
+    """Read the results of several sweeps. A job that more than one of them holds counts once."""
     manifests = {sweep: read_manifest(sweep) for sweep in sweeps}
-    rivalled = _rivalled_variants(manifests)
+    conflicting = _conflicting_variants(manifests)
     outcomes: dict[Labels, JobResult] = {}
     published: dict[Labels, dict[str, float]] = defaultdict(dict)
-    failed, other_bases = [], []
+    failed, other_bases, label_free = [], [], set()
     for number, (sweep, manifest) in enumerate(manifests.items(), 1):
         for entry in track(manifest.jobs, "Reading jobs"):
             record = (
@@ -45,7 +51,9 @@ def merge(sweeps: Sequence[Path]) -> Merged:
             )
             if record is None and failure_file(sweep, entry.name).exists():
                 failed.append(entry.name)
-            suffix = f" ({number}: {sweep.name})" if entry.labels.variant in rivalled else ""
+            suffix = f" ({number}: {sweep.name})" if entry.labels.variant in conflicting else ""
+            if not entry.needs_classes:
+                label_free.add(entry.labels.variant + suffix)
             for variant, is_before in ((BASE_MODEL, True), (entry.labels.variant, False)):
                 labels = entry.labels._replace(variant=variant if is_before else variant + suffix)
                 earlier = outcomes.get(labels, JobResult(labels, None)).figures or {}
@@ -64,17 +72,17 @@ def merge(sweeps: Sequence[Path]) -> Merged:
             "the base model differently, as other templates or pictures do. See each job's own page."
         )
     title = "; ".join(dict.fromkeys(manifest.title or sweep.name for sweep, manifest in manifests.items()))
-    return Merged(title, list(outcomes.values()), published)
+    return Merged(title, list(outcomes.values()), published, label_free)
 
 
 def _disagree(first: Mapping[str, float], second: Mapping[str, float]) -> bool:
     return any(abs(first[key] - second[key]) > _ROUNDING_POINTS for key in first.keys() & second.keys())
 
 
-def _rivalled_variants(manifests: dict[Path, Manifest]) -> set[str]:
+def _conflicting_variants(manifests: dict[Path, Manifest]) -> set[str]:
     """Variants whose name means different things in different sweeps, and must not be averaged."""
     earlier: dict[Labels, Entry] = {}
-    rivalled: dict[str, str] = {}
+    conflicting: dict[str, str] = {}
     for manifest in manifests.values():
         of_mean = {labels.pooled(over_forget=True): entry for labels, entry in earlier.items()}
         for new in manifest.jobs:
@@ -82,11 +90,11 @@ def _rivalled_variants(manifests: dict[Path, Manifest]) -> set[str]:
                 free = () if old.labels == new.labels else ("forget", "seed", PICTURES)
                 settings = old.identity | {key: new.identity[key] for key in free}
                 if difference := describe_differences(settings, new.identity):
-                    rivalled.setdefault(new.labels.variant, difference)
+                    conflicting.setdefault(new.labels.variant, difference)
         earlier |= {entry.labels: entry for entry in manifest.jobs}
-    for variant, difference in rivalled.items():
+    for variant, difference in conflicting.items():
         warn(f"'{variant}' has a row for each sweep, since they disagree: {difference}.")
-    return set(rivalled)
+    return set(conflicting)
 
 
 def _figures(record: RunRecord, *, is_before: bool) -> dict[str, float]:
@@ -127,11 +135,6 @@ def _quoted(printed: Printed, record: RunRecord | None) -> dict[str, float]:
     return {key: value for key, value in figures.items() if value is not None}
 
 
-_DEFAULT_FOLDER = "report"
-_WRITTEN = ".ovdu-report"
-"""Lists the files of the last report, which are the only ones that the next may replace."""
-
-
 def write_report(
     *folders: str | Path,
     out: str | Path | None = None,
@@ -158,13 +161,13 @@ def write_report(
         return [rewrite_page(run, base, device) for run in paths]
 
     with recorded_warnings() as warnings:
-        title, outcomes, published = merge(sweeps)
+        title, outcomes, published, label_free = merge(sweeps)
     if not any(figures for _, figures in outcomes):
         raise OvduError(f"No job of {sweeps[0]} has finished yet. Run its ovdu sweep command first.")
-    default = (sweeps[0] if len(sweeps) == 1 else Path()) / _DEFAULT_FOLDER
+    default = (sweeps[0] if len(sweeps) == 1 else Path()) / "report"
     folder = Path(default if out is None else out).expanduser().absolute()
     with working("Drawing the report"):
-        files = report_files(title, outcomes, published, warnings)
+        files = report_files(title, outcomes, published, warnings, label_free)
     _write(folder, files)
     return [folder / PAGE]
 

@@ -1,8 +1,10 @@
-"""`sweep`: from a plan to a folder of runs."""
+"""`sweep`: running a plan's jobs into one folder, in this process or on a Dask cluster.
 
-import threading
+Wherever a job runs, it holds a file lock, so any number of processes can share the folder.
+"""
+
 import traceback
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import nullcontext
 from dataclasses import dataclass, replace
 from functools import lru_cache
@@ -20,9 +22,9 @@ from ovdu.files import write_atomically
 from ovdu.models.devices import choose_device
 from ovdu.progress import track, warn, working
 from ovdu.runs.folder import claimed, writing_to
-from ovdu.sharing import connected, is_lost, parse_shard
+from ovdu.sharing import connected, is_lost, parse_shard, submit
 from ovdu.sweeps.checking import Bases, Planned, check
-from ovdu.sweeps.estimate import Pace
+from ovdu.sweeps.estimate import estimate_seconds
 from ovdu.sweeps.folder import (
     JOBS,
     LOCKS,
@@ -37,138 +39,35 @@ from ovdu.sweeps.identity import WEIGHTS, Identity, describe_differences, identi
 from ovdu.sweeps.plan import Plan
 
 
-@dataclass(frozen=True)
-class Task:
-    sweep: Path
-    name: str
-    values: dict[str, Any]
-    identity: Identity
-
-
-def run_here(tasks: Sequence[Task], bases: Bases) -> dict[str, str]:
-    """The failures, by job. A job that another process holds is left until last, and then waited for."""
-    failures: dict[str, str] = {}
-
-    def attempt(task: Task, *, wait: bool) -> None:
-        with working(f"Job {task.name}"):
-            if failure := run_task(task, bases, wait=wait):
-                failures[task.name] = failure
-                warn(f"The job {task.name} failed: {failure}")
-
-    held = []
-    for task in track(tasks, "Jobs"):
-        try:
-            attempt(task, wait=False)
-        except Timeout:
-            held.append(task)
-    for task in track(held, "Jobs that another process holds"):
-        attempt(task, wait=True)
-    return failures
-
-
-def run_task(task: Task, bases: Bases, *, wait: bool) -> str | None:
-    """Finish one job, or record why it failed and return the reason."""
-    with FileLock(task.sweep / LOCKS / task.name, timeout=-1 if wait else 0):
-        if is_finished(task.sweep, task.name):
-            return None
-        try:
-            _run(task, bases)
-        except (Exception, SystemExit) as error:  # a user's method may raise anything
-            bases.drop()
-            return record_failure(task, error)
-        failure_file(task.sweep, task.name).unlink(missing_ok=True)
-    return None
-
-
-def record_failure(task: Task, error: BaseException) -> str:
-    is_explained = isinstance(error, OvduError)
-    reason = " ".join((str(error) if is_explained else f"{type(error).__name__}: {error}").split())
-    path = failure_file(task.sweep, task.name)
-    with writing_to(task.sweep):
-        path.parent.mkdir(exist_ok=True)
-        write_atomically(path, f"{reason}\n\n{''.join(traceback.format_exception(error))}")
-    return reason
-
-
-def _run(task: Task, bases: Bases) -> None:
-    folder = task.sweep / JOBS / task.name
-    with claimed(folder):
-        require_enrolled(task.sweep, task.name)
-        job = prepare_job({**task.values, "device": bases.device})
-        base = bases.load(job.settings)
-        if base.fingerprint != task.identity[WEIGHTS]:  # a worker outlives a sweep, and a model may not
-            bases.drop()
-            base = bases.load(job.settings)
-        if difference := describe_differences(task.identity, identify(job, base)):
-            raise OvduError(
-                f"The job is not the one that was checked: {difference}. Leave data, models and methods "
-                "as they are during a sweep, and give every worker the same ones and the same ovdu."
-            )
-        result = execute(job, *bases.base_and_start(job.settings))
-        # Hashed afresh, since a user's method may have written into the weights.
-        if job.method.source_sha256 and replace(base, known_digests={}).fingerprint != task.identity[WEIGHTS]:
-            raise OvduError(
-                "The method changed the base model's weights in place. "
-                "Clone a tensor before changing it, and return the clone in the Edit."
-            )
-        save(result, folder, with_checkpoint=False)
-
-
-_one_job_at_a_time = threading.Lock()
-"""A worker's threads would share one base model and one device."""
-_bases_on = lru_cache(maxsize=1)(Bases)
-
-
-def run_on_cluster(tasks: Sequence[Task], client: Any, device: str | None) -> dict[str, str]:
-    """The failures, by job. Dask gives the job of a worker that died to another."""
-    from distributed import as_completed
-
-    if tasks and not client.nthreads():
-        warn("The scheduler has no worker yet. The jobs wait for one: start it with `dask worker ADDRESS`.")
-    futures = {
-        client.submit(_work, task, device, pure=False, priority=-place): task
-        for place, task in enumerate(tasks)
-    }
-    failures = {}
-    for future in track(as_completed(futures, loop=client.loop), "Jobs", len(futures)):
-        task = futures[future]
-        try:
-            failure = future.result()
-        except Exception as error:  # the job kept killing its workers
-            if is_lost(client, error):
-                raise
-            failure = None if is_finished(task.sweep, task.name) else record_failure(task, error)
-        if failure:
-            failures[task.name] = failure
-            warn(f"The job {task.name} failed: {failure}")
-    return failures
-
-
-def _work(task: Task, device: str | None) -> str | None:
-    if not (task.sweep / MANIFEST).is_file():
-        raise OvduError(
-            f"A worker cannot see {task.sweep}. Put --out on a file system that all of them share."
-        )
-    with _one_job_at_a_time:
-        return run_task(task, _bases_on(device), wait=True)
+_worker_bases = lru_cache(maxsize=1)(Bases)
 
 
 class SweepSummary(Figures):
     folder: Path
     jobs: int
-    """Of the plan, or of its shard."""
+    """The number of jobs in the plan, or in its shard."""
     already_finished: int
     trainings: int
-    """That the other jobs take. A job with `select` takes several."""
+    """How many trainings the unfinished jobs take. A job with `select` takes several."""
     disk_bytes: int
-    """An estimate, for those other jobs."""
+    """An estimate for the unfinished jobs."""
     seconds: float | None = None
-    """A dry run's estimate for them, in one process on `timed_on` with an empty cache."""
+    """A dry run's rough estimate for them, in one process on `timed_on` with an empty cache."""
     timed_on: str | None = None
     finished: int
-    """Those that were finished already included."""
+    """Including those that were already finished."""
     failed: dict[str, str]
-    """The reason, by the name of the job's folder."""
+    """The reason for each failure, by the name of the job's folder."""
+
+
+@dataclass(frozen=True)
+class Task:
+    """A job as plain values, which can be sent to a worker."""
+
+    sweep: Path
+    name: str
+    values: dict[str, Any]
+    identity: Identity
 
 
 def sweep(
@@ -190,36 +89,39 @@ def sweep(
     runs_here = not (scheduler or dry_run)
     if runs_here:
         choose_device(device)
-    timed_on = _at_hand(device) if dry_run else None
-    bases = Bases(device if runs_here else timed_on or "cpu")
+    timed_on = _device_or_cpu(device) if dry_run else None
+    bases, failed = Bases(device if runs_here else timed_on or "cpu"), {}
 
     with connected(scheduler) if scheduler else nullcontext() as client:
         planned = check(parsed, bases)
         entries = reconcile(folder, planned)[0] if dry_run else enrol(folder, parsed, planned)
         by_name = {entry.name: job for entry, job in zip(entries, planned, strict=True)}
-        jobs = sorted(by_name.items(), key=lambda item: _turn(item[1]))[index::shards]
-        pending = {name: job for name, job in jobs if not is_finished(folder, name)}
+        # In this order each model is loaded once, and the first seed fills the tables before the second starts.
+        names = sorted(by_name, key=lambda name: (by_name[name].identity[WEIGHTS], by_name[name].labels.seed))
+        mine = names[index::shards]
+        pending = {name: by_name[name] for name in mine if not is_finished(folder, name)}
         tasks = [Task(folder, name, job.request.flat(), job.identity) for name, job in pending.items()]
-        seconds = _estimate(pending.values(), bases) if dry_run else None
-        if runs_here:
-            failed = run_here(tasks, bases)
-        else:
-            bases.drop()
-            failed = {} if dry_run else run_on_cluster(tasks, client, device)
+        if not dry_run:
+            if not runs_here:
+                bases.drop()
+            for name, reason in run_here(tasks, bases) if runs_here else _run_on(client, tasks, device):
+                if reason:
+                    failed[name] = reason
+                    warn(f"The job {name} failed: {reason}")
     return SweepSummary(
         folder=folder,
-        jobs=len(jobs),
-        already_finished=len(jobs) - len(pending),
+        jobs=len(mine),
+        already_finished=len(mine) - len(pending),
         trainings=sum(job.work.trainings for job in pending.values()),
         disk_bytes=sum(job.work.disk_bytes for job in pending.values()),
-        seconds=seconds,
+        seconds=_seconds(list(pending.values()), bases) if dry_run else None,
         timed_on=timed_on,
-        finished=len(jobs) - len(pending if dry_run else failed),
+        finished=len(mine) - len(pending if dry_run else failed),
         failed=failed,
     )
 
 
-def _at_hand(device: str | None) -> str:
+def _device_or_cpu(device: str | None) -> str:
     """A dry run may be on a login node, which lacks the device that the jobs will have."""
     try:
         return str(choose_device(device))
@@ -227,17 +129,89 @@ def _at_hand(device: str | None) -> str:
         return "cpu"
 
 
-def _estimate(jobs: Iterable[Planned], bases: Bases) -> float:
-    seconds = 0.0
-    for _, group in groupby(jobs, lambda job: job.identity[WEIGHTS]):
-        same = list(group)
-        settings = same[0].request.settings
-        with working("Timing the model"):
-            pace = Pace.of(bases.load(settings), same[0].work.example)
-        seconds += pace.seconds(job.work for job in same)
-    return seconds
+def _seconds(jobs: Sequence[Planned], bases: Bases) -> float:
+    by_model = (list(same) for _, same in groupby(jobs, lambda job: job.identity[WEIGHTS]))
+    return sum(
+        estimate_seconds(bases.load(same[0].request.settings)[1], [job.work for job in same])
+        for same in by_model
+    )
 
 
-def _turn(job: Planned) -> tuple[str, int]:
-    """Each model is loaded once, and the first seed fills the whole table before the second starts."""
-    return job.identity[WEIGHTS], job.labels.seed
+def run_here(tasks: Sequence[Task], bases: Bases) -> Iterator[tuple[str, str | None]]:
+    """Each job's name and failure. A job that another process holds is left until last, and waited for."""
+    held = []
+    for task in track(tasks, "Jobs"):
+        try:
+            yield task.name, _attempt(task, bases, wait=False)
+        except Timeout:
+            held.append(task)
+    for task in track(held, "Jobs that another process holds"):
+        yield task.name, _attempt(task, bases, wait=True)
+
+
+def _run_on(client: Any, tasks: Sequence[Task], device: str | None) -> Iterator[tuple[str, str | None]]:
+    """The same on a cluster. When a worker dies, Dask gives its job to another."""
+    from distributed import as_completed
+
+    futures = {submit(client, _on_worker, task, device, priority=-at): task for at, task in enumerate(tasks)}
+    for future in track(as_completed(futures, loop=client.loop), "Jobs", len(futures)):
+        task = futures[future]
+        try:
+            yield task.name, future.result()
+        except Exception as error:  # the job kept killing its workers
+            if is_lost(client, error):
+                raise
+            yield task.name, None if is_finished(task.sweep, task.name) else _record_failure(task, error)
+
+
+def _on_worker(task: Task, device: str | None) -> str | None:
+    if not (task.sweep / MANIFEST).is_file():
+        raise OvduError(f"A worker cannot see {task.sweep}. Put --out on a file system that they all share.")
+    return _attempt(task, _worker_bases(device), wait=True)
+
+
+def _attempt(task: Task, bases: Bases, *, wait: bool) -> str | None:
+    """Finish one job, or record why it failed and return the reason."""
+    with working(f"Job {task.name}"), FileLock(task.sweep / LOCKS / task.name, timeout=-1 if wait else 0):
+        if is_finished(task.sweep, task.name):
+            return None
+        try:
+            _run(task, bases)
+        except (Exception, SystemExit) as error:  # a user's method may raise anything
+            bases.drop()
+            return _record_failure(task, error)
+        failure_file(task.sweep, task.name).unlink(missing_ok=True)
+    return None
+
+
+def _record_failure(task: Task, error: BaseException) -> str:
+    is_explained = isinstance(error, OvduError)
+    reason = " ".join((str(error) if is_explained else f"{type(error).__name__}: {error}").split())
+    path = failure_file(task.sweep, task.name)
+    with writing_to(task.sweep):
+        path.parent.mkdir(exist_ok=True)
+        write_atomically(path, f"{reason}\n\n{''.join(traceback.format_exception(error))}")
+    return reason
+
+
+def _run(task: Task, bases: Bases) -> None:
+    folder, weights = task.sweep / JOBS / task.name, task.identity[WEIGHTS]
+    with claimed(folder):
+        require_enrolled(task.sweep, task.name)
+        job = prepare_job({**task.values, "device": bases.device})
+        if bases.load(job.settings)[1].fingerprint != weights:
+            bases.drop()  # a worker may still hold an earlier sweep's model of the same name
+        base, start = bases.load(job.settings)
+        if difference := describe_differences(task.identity, identify(job, start)):
+            raise OvduError(
+                f"The job is not the one that was checked: {difference}. Leave data, models and methods "
+                "as they are during a sweep, and give every worker the same ones and the same ovdu."
+            )
+        result = execute(job, base, start)
+        # Hash the weights again, since a user's method may have changed them in place.
+        if job.method.source_sha256 and replace(start, known_digests={}).fingerprint != weights:
+            raise OvduError(
+                "The method changed the base model's weights in place. "
+                "Clone a tensor before changing it, and return the clone in the Edit."
+            )
+        save(result, folder, with_checkpoint=False)

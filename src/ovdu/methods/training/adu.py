@@ -12,7 +12,7 @@ import torch.nn.functional as F
 from pydantic import Field, PositiveInt
 from torch import Tensor
 
-from ovdu.config import Grid
+from ovdu.config import Cost, Grid
 from ovdu.errors import OvduError
 from ovdu.examples import Examples
 from ovdu.methods.training.descent import Descent
@@ -82,9 +82,11 @@ class AduSettings(LoopSettings):
     def first_depth(self, model: Model) -> int:
         return self.prompted_depths(model).start
 
-    def require_runnable(self, model: Model, validation: Examples) -> None:
-        super().require_runnable(model, validation)
-        self.prompted_depths(model)
+    def cost(self, model: Model, train: Examples) -> Cost:
+        return super().cost(model, train)._replace(edit_bytes=0)  # the edit is only a few prompts
+
+    def require_model(self, model: Model) -> None:
+        super().require_model(model)
         if model.add_ons:
             raise OvduError(
                 f"'{model.name}' already has learned prompts, and new ones would undo what they forget. "
@@ -137,7 +139,7 @@ def learning_rates(peak: float, steps: int, warm_up: float) -> list[float]:
 
 
 def adu(model: Model, train: Examples, validation: Examples, settings: AduSettings) -> Edit:
-    settings.require_runnable(model, validation)
+    settings.require_model(model)
     if train.keep:
         warn("adu has no anchor, so --keep has no effect.")
     trainer = Trainer(model, train, settings)

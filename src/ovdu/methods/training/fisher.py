@@ -51,6 +51,7 @@ def diagonal_fisher(trainer: Trainer, indices: list[int], size: int, *, unit_nor
         return odds if unit_norm else F.softplus(odds)
 
     def gradients_of(inputs: Tokens, labels: Tensor) -> Iterator[Weights]:
+        # vmap needs several pictures of one shape, so tiled ones go one by one.
         if len(inputs) == 1 or len(inputs) < len(inputs.values):
             for picture, label in zip(inputs.split(), labels, strict=True):
                 yield torch.func.grad(loss)(weights, picture.values, label)

@@ -7,7 +7,7 @@ import torch
 from pydantic import Field
 from torch import Tensor
 
-from ovdu.config import Grid
+from ovdu.config import Cost, Grid
 from ovdu.examples import Examples
 from ovdu.methods.training.descent import Descent, confine, gradient
 from ovdu.methods.training.fisher import describe_mask, forget_gradient, share_mask
@@ -42,6 +42,10 @@ class SamSettings(AscentSettings):
 
     def loss(self, outputs: Outputs) -> Terms:
         return self.ascent(outputs, 1 - self.alpha)
+
+    def cost(self, model: Model, train: Examples) -> Cost:
+        cost = super().cost(model, train)
+        return cost._replace(training=2 * cost.training)  # each step takes two gradients
 
 
 class Gradients(NamedTuple):

@@ -56,7 +56,6 @@ class SemuSettings(TrainSettings):
     """Stop early after this many epochs without a gain on the validation pictures."""
 
     def require_runnable(self, model: Model, validation: Examples) -> None:
-        super().require_runnable(model, validation)
         if self.patience and len(set(validation.is_forget.tolist())) < 2:
             raise OvduError(
                 "patience needs validation pictures on both sides. Add some, or --set patience=none."

@@ -8,7 +8,7 @@ from typing import Any, ClassVar, Literal
 
 from pydantic import Field, PositiveInt
 
-from ovdu.config import Grid, MethodSettings, unset_if_none
+from ovdu.config import Cost, Grid, MethodSettings, unset_if_none
 from ovdu.errors import OvduError
 from ovdu.examples import Examples
 from ovdu.methods.training.batches import draw_batches, shuffled_epochs
@@ -16,6 +16,8 @@ from ovdu.models.model import Model
 from ovdu.models.tower import PIXELS
 
 PRESETS = tomllib.loads(files(__package__).joinpath("presets.toml").read_text(encoding="utf-8"))
+_POOL_IN_BLOCKS = 0.06
+"""The cost of the last layer with its optimiser step, relative to a block. It computes only one token."""
 
 
 def preset(name: str, *tables: str) -> Mapping[str, Any]:
@@ -50,13 +52,22 @@ class LoopSettings(MethodSettings):
         """The first layer that gradients must reach. The layers before it are frozen."""
         return PIXELS
 
-    def require_runnable(self, model: Model, validation: Examples) -> None:
-        """Raise what the method would, so that a sweep knows before its first job."""
+    def cost(self, model: Model, train: Examples) -> Cost:
+        """A training step costs three forward passes of the trainable layers."""
+        tower, depth = model.tower, self.first_depth(model)
+        trainable = 1 - max(depth, 0) / (tower.pool_depth + _POOL_IN_BLOCKS)
+        per_picture = 3 * trainable + (1 - trainable if self.augment else 0)
+        pictures = self.steps_for(train) * min(self.batch_size, len(train))
+        edit_bytes = sum(model.weights[name].nbytes for name in tower.names(depth))
+        return Cost(pictures * per_picture, trainable, edit_bytes)
+
+    def require_model(self, model: Model) -> None:
         if not model.readout.has_one_embedding:
             raise OvduError(
                 f"This method trains against a text tower, and '{model.name}' "
-                f"{model.readout.manner}. Use --method gate."
+                f"{model.readout.manner}. Use --method gate or --method distil."
             )
+        self.first_depth(model)
 
 
 class TrainSettings(LoopSettings):
