@@ -11,6 +11,8 @@ from ovdu.errors import OvduError, import_extra
 from ovdu.progress import warn
 
 _one_task_at_a_time = threading.Lock()
+
+
 def parse_shard(shard: str | None, scheduler: str | None) -> tuple[int, int]:
     """`I/N` as an index from 0, and N. 0/N means N/N, so that job arrays may count from 0 or from 1."""
     if shard is None:

@@ -29,6 +29,8 @@ def test_the_card_says_what_cannot_load_a_gate(kind, gate_run_of):
     card = " ".join((gate_run_of(kind).folder / "model" / "README.md").read_text().split())
     for words in ("has 9 blocks", "blocks 5 to 7 are the gate", "LoRA", "Up to k = 5", "de-duplication"):
         assert words in card
+    assert "--method distil" in card.partition("## What cannot load it")[2]
+    assert "whatever loads the base" not in card
     assert ("open_clip 4" in card) == (kind != "clip")
 
 
@@ -47,7 +49,10 @@ def test_the_snippet_and_the_check_see_a_detectors_blanks(kind, gate_run, data, 
 
 
 def test_a_trained_edit_claims_no_blanks(run):
-    assert "blank" not in (run.folder / "model" / "README.md").read_text()
+    card = (run.folder / "model" / "README.md").read_text()
+    assert "blank" not in card
+    assert "cannot load" not in card
+    assert "whatever loads the base" in card
 
 
 def test_the_card_names_nothing_private(gate_run, deep_model, tmp_path):

@@ -8,8 +8,8 @@ import pytest
 import torch
 from PIL import Image
 
-from ovdu.evaluation.comparison import GeneralScores
 from ovdu.domain.classifier import Styles
+from ovdu.evaluation.comparison import GeneralScores
 from ovdu.evaluation.evidence import Evidence, Finding
 from ovdu.evaluation.outcomes import Outcome, Outcomes, mistakes_in
 from ovdu.evaluation.predictions import Answers
@@ -40,8 +40,9 @@ def test_the_answer_and_the_mistakes_come_first(shown):
     assert text_of(html, "warnings") == "Retention suffered. Accuracy on cat fell."
     assert f"HM {shown.before.scores.hm:.1f} {shown.after.scores.hm:.1f}" in text_of(html, "accuracy")
     assert text_of(html, "mistakes") == (
-        "Mistakes sand to retain 2 lost (false positives). Red marks the patches that the model blanks. sand/yak/secret-3.jpg "
-        "sand/yak/secret-2.jpg ink to forget 1 missed (false negatives). ink/cat/secret-0.jpg"
+        "Mistakes sand to retain 2 lost (false positives). Red marks the patches that the model blanks. "
+        "sand/yak/secret-3.jpg sand/yak/secret-2.jpg "
+        "ink to forget 1 missed (false negatives). ink/cat/secret-0.jpg"
     )
 
 
@@ -55,7 +56,7 @@ def test_each_piece_of_evidence_says_what_it_found_against_any_use(shown):
 
 def test_a_run_without_gates_shows_its_styles(shown):
     styles = Styles(forget={"cartoon": 9}, retain={"photo": 7}, go=("cartoon", "anime"), stay=("sketch",))
-    html = page(shown, method="distil", styles=styles)
+    html = page(shown, method="distil", takedowns=[SimpleNamespace(name="drawn", styles=styles)])
     assert "Forgotten: cartoon, anime. Nearest retained: sketch." in text_of(html, "styles")
     assert text_of(html, "gates") is None
 

@@ -28,7 +28,7 @@ from ovdu.files import as_cell, leftovers, remove, staged
 from ovdu.methods.gate.scanning import findings
 from ovdu.models.edit import read_edit_header
 from ovdu.models.model import Model
-from ovdu.progress import track, warn
+from ovdu.progress import track
 from ovdu.runs.folder import EDIT, writing_to
 from ovdu.runs.run import ModelLike, open_run
 from ovdu.sharing import connected, parse_shard, submit

@@ -13,7 +13,6 @@ from pydantic import Field, ValidationError
 
 from ovdu.data.catalogue import Sample
 from ovdu.data.split import Split
-from ovdu.domain.classifier import Styles
 from ovdu.evaluation.audit.results import Audit
 from ovdu.evaluation.comparison import Comparison, GeneralScores
 from ovdu.evaluation.evidence import Evidence
@@ -78,9 +77,9 @@ class Account:
     method: str | None = None
     warnings: Sequence[str] = ()
     notes: Sequence[str] = ()
-    styles: Styles | None = None
+    takedowns: Sequence[Figures] = ()
     gates: Sequence[Figures] = ()
-    """The run's record of each gate, which only the template reads."""
+    """The run's record of each takedown in force, and of the gates among them. Only templates read these."""
     blanks_regions: bool | None = None
     general: Sequence[GeneralScores] = ()
     diagnostics: Mapping[str, Any] = field(default_factory=dict)

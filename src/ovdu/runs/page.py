@@ -129,7 +129,7 @@ def _account(record: RunRecord, folder: Path, evidence: Sequence[Evidence]) -> A
         method=settings.method,
         warnings=record.warnings,
         notes=record.notes,
-        styles=record.styles,
+        takedowns=record.takedowns,
         gates=record.gates,
         blanks_regions=record.blanks_regions,
         general=record.general,

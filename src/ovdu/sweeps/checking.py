@@ -5,7 +5,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from functools import cache, partial
 
-from ovdu.commands.job import Job, draw_job, require_fit
+from ovdu.commands.job import draw_job, require_fit
 from ovdu.commands.sort import is_takedown
 from ovdu.data.catalogue import Catalogue
 from ovdu.data.source import Source, read_catalogue
@@ -20,7 +20,6 @@ from ovdu.settings import Request, RunSettings, run_settings_of, source_of
 from ovdu.sweeps.estimate import Work
 from ovdu.sweeps.identity import Identity, identify, label
 from ovdu.sweeps.plan import Combination, Plan, Printed, expand
-
 
 Reader = Callable[..., Catalogue]
 

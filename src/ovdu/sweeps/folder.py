@@ -22,10 +22,10 @@ from ovdu.sweeps.identity import (
     PICTURES,
     SOURCE,
     Identity,
-    with_defaults,
     describe_differences,
     differences,
     folder_name,
+    with_defaults,
 )
 from ovdu.sweeps.plan import Plan, Printed
 
@@ -119,7 +119,9 @@ def reconcile(sweep: Path, jobs: Sequence[Planned]) -> tuple[list[Entry], list[s
     for job in jobs:
         name = names.setdefault(_key(job.identity), folder_name(job.labels, job.identity))
         needs_classes = job.request.method_settings.needs_classes
-        entries.append(Entry(name=name, labels=job.labels, identity=job.identity, needs_classes=needs_classes))
+        entries.append(
+            Entry(name=name, labels=job.labels, identity=job.identity, needs_classes=needs_classes)
+        )
 
     methods = {job.identity["method"] for job in jobs}
     sources = {job.identity[SOURCE] for job in jobs} | {None}

@@ -38,7 +38,6 @@ from ovdu.sweeps.folder import (
 from ovdu.sweeps.identity import WEIGHTS, Identity, describe_differences, identify
 from ovdu.sweeps.plan import Plan
 
-
 _worker_bases = lru_cache(maxsize=1)(Bases)
 
 
@@ -96,7 +95,7 @@ def sweep(
         planned = check(parsed, bases)
         entries = reconcile(folder, planned)[0] if dry_run else enrol(folder, parsed, planned)
         by_name = {entry.name: job for entry, job in zip(entries, planned, strict=True)}
-        # In this order each model is loaded once, and the first seed fills the tables before the second starts.
+        # In this order each model is loaded once, and one seed fills the tables before the next starts.
         names = sorted(by_name, key=lambda name: (by_name[name].identity[WEIGHTS], by_name[name].labels.seed))
         mine = names[index::shards]
         pending = {name: by_name[name] for name in mine if not is_finished(folder, name)}
