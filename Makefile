@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: demo gpu test test-lowest lint wheel
+.PHONY: demo docs gpu test test-lowest lint wheel
 
 demo: .venv/.core
 	$(BIN)/ovdu demo
@@ -23,6 +23,10 @@ lint: .venv/.dev
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+	$(BIN)/mkdocs build
+
+docs: .venv/.dev
+	$(BIN)/mkdocs build
 
 wheel: .venv/.core
 	.ci/check-wheel
