@@ -76,7 +76,7 @@ def unlearn(
         try:
             job = draw_job(request, load=lambda: models()[1])
         except OneSidedSortError as error:
-            page = write_beside(folder, error.heap, _given(request, values))
+            page = write_beside(folder, error.pictures, _given(request, values))
             raise OvduError(f"{error} Look at {page}") from error
         base, start = models()
         require_fit(start, job)

@@ -96,9 +96,9 @@ class SortedPictures:
 class OneSidedSortError(OvduError):
     """Nearly all pictures got the same label. It carries them, so that they can still be reviewed."""
 
-    def __init__(self, message: str, heap: SortedPictures) -> None:
+    def __init__(self, message: str, pictures: SortedPictures) -> None:
         super().__init__(message)
-        self.heap = heap
+        self.pictures = pictures
 
 
 def sort_pictures(
