@@ -145,13 +145,8 @@ def paper(bench: Bench) -> None:
     print(f"Time: {ours.seconds / plain.seconds:.2f}. Memory: {ours.peak_bytes / plain.peak_bytes:.2f}.")
 
 
-def scaling(bench: Bench) -> None:
-    few, many = (bench.product(f"{size} a cell", f"cache {size}", test_per_cell=size) for size in (3, 30))
-    print(f"Time: {many.seconds / few.seconds:.1f} times. Memory: {many.peak_bytes / few.peak_bytes:.2f}.")
-
-
 def main() -> None:
-    parts = {part.__name__: part for part in (scoring, busy, runs, gate, paper, scaling)}
+    parts = {part.__name__: part for part in (scoring, busy, runs, gate, paper)}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("data")
     parser.add_argument("--forget", required=True)

@@ -23,10 +23,10 @@ AWKWARD_STYLE = "=<b>pen</b>, with a name that is far too long for any button on
 
 
 @pytest.fixture(scope="module")
-def heap(data, tmp_path_factory):
+def sorted_pictures(data, tmp_path_factory):
     """First come five inks that the words got wrong, the first of them with an awkward name."""
     files = sorted(data.rglob("*.png"))
-    files[0] = Path(shutil.copy(files[0], tmp_path_factory.mktemp("heap") / 'a "b",\n#<i>é.png'))
+    files[0] = Path(shutil.copy(files[0], tmp_path_factory.mktemp("sorted_pictures") / 'a "b",\n#<i>é.png'))
     scores = [-0.3 if place < 5 else 1.0 if "ink" in file.parts else -1.0 for place, file in enumerate(files)]
     styles = [file.parts[-3] if place else AWKWARD_STYLE for place, file in enumerate(files)]
     places = (
@@ -37,8 +37,8 @@ def heap(data, tmp_path_factory):
 
 
 @pytest.fixture
-def page(browser, heap, tmp_path):
-    write_sorted(tmp_path / "sorted", heap, {"model": "my  model"})
+def page(browser, sorted_pictures, tmp_path):
+    write_sorted(tmp_path / "sorted", sorted_pictures, {"model": "my  model"})
     reviewer = Reviewer(browser, tmp_path)
     reviewer.open()
     return reviewer
@@ -49,7 +49,7 @@ def corrections(manifest):
         return {row["path"]: row["domain"] for row in csv.DictReader(file) if row["sorted_by"] == "user"}
 
 
-def test_a_review_resumes_and_its_saved_file_is_unlearned(page, heap, deep_model, tmp_path):
+def test_a_review_resumes_and_its_saved_file_is_unlearned(page, sorted_pictures, deep_model, tmp_path):
     page.press("ffff")
     assert len(corrections(page.save())) == 4
     assert "--model 'my  model' --out RUN" in page.find("#saving").text
@@ -64,20 +64,20 @@ def test_a_review_resumes_and_its_saved_file_is_unlearned(page, heap, deep_model
     page = Reviewer(page.browser, tmp_path)
     page.open()
     assert "Resumed with 5 corrections" in page.find("#message").text
-    saved, five = page.save(), [each.picture.location for each in heap.samples[:5]]
+    saved, five = page.save(), [each.picture.location for each in sorted_pictures.samples[:5]]
     assert corrections(saved) == dict.fromkeys(five, "forget")
     run = ovdu.unlearn(saved, model=deep_model, out=tmp_path / "run")
     assert all(each.forgotten for file in five for each in ovdu.scan(run, Path(file).parent).pictures)
 
 
-def test_a_saved_manifest_is_loaded_elsewhere_as_a_spreadsheet_left_it(page, heap, tmp_path):
+def test_a_saved_manifest_is_loaded_elsewhere_as_a_spreadsheet_left_it(page, sorted_pictures, tmp_path):
     page.press("ff")
     with page.save().open(newline="", encoding="utf-8") as file:
         rows = [["note", *row] for row in csv.reader(file)]
     rows[3][2] = "Unsure"
     with (sheet := tmp_path / "sheet.csv").open("w", newline="", encoding="utf-8-sig") as file:
         csv.writer(file, delimiter=";").writerows([["My review"], *rows])
-    write_sorted(tmp_path / "elsewhere", heap, {})
+    write_sorted(tmp_path / "elsewhere", sorted_pictures, {})
     page.open("elsewhere")
     page.find("[value=forget]", 4).click()
     assert page.moved == 1
@@ -180,9 +180,9 @@ def luminance(colour):
 
 
 def test_fifty_thousand_pictures_are_shown_by_the_page_and_moved_and_undone_as_one_style(
-    page, heap, tmp_path, monkeypatch
+    page, sorted_pictures, tmp_path, monkeypatch
 ):
-    first = heap.samples[0]
+    first = sorted_pictures.samples[0]
     thumbnail = review_page.thumbnail(review_page.load(first), 64, "webp", quality=50)
     monkeypatch.setattr(review_page, "load", lambda sample: None)
     monkeypatch.setattr(review_page, "thumbnail", lambda *_, **__: thumbnail)
@@ -207,7 +207,7 @@ def test_fifty_thousand_pictures_are_shown_by_the_page_and_moved_and_undone_as_o
     assert page.moved == 120
 
 
-def test_one_step_moves_a_piles_whole_style_and_one_undo_takes_it_back(page, heap):
+def test_one_step_moves_a_piles_whole_style_and_one_undo_takes_it_back(page, sorted_pictures):
     before = page.styles
     assert before == {
         "forget": [["ink", "59"]],
@@ -220,7 +220,7 @@ def test_one_step_moves_a_piles_whole_style_and_one_undo_takes_it_back(page, hea
     assert page.find("#style-count").text == "63 neon"
     page.find("#move-style [value=forget]").click()
     assert page.styles["forget"] == [["neon", "63"], ["ink", "59"]]
-    neon = [each.picture.location for each, place in heap.labels.items() if place.style == "neon"]
+    neon = [each.picture.location for each, place in sorted_pictures.labels.items() if place.style == "neon"]
     assert corrections(page.save()) == dict.fromkeys(neon, "forget") | {neon[0]: "unsure"}
     page.find("#undo").click()
     assert page.moved == 1
@@ -228,22 +228,22 @@ def test_one_step_moves_a_piles_whole_style_and_one_undo_takes_it_back(page, hea
     assert page.styles == before
 
 
-def test_a_sort_that_names_no_style_shows_none(page, heap, tmp_path):
-    places = {each: replace(place, style="") for each, place in heap.labels.items()}
+def test_a_sort_that_names_no_style_shows_none(page, sorted_pictures, tmp_path):
+    places = {each: replace(place, style="") for each, place in sorted_pictures.labels.items()}
     write_sorted(tmp_path / "unnamed", SortedPictures(places, WORDS), {})
     page.open("unnamed")
     page.press("f")
     assert (page.moved, page.find("#styles").is_displayed()) == (1, False)
 
 
-def test_undo_outlives_a_reload_and_a_new_sort(page, heap, tmp_path):
+def test_undo_outlives_a_reload_and_a_new_sort(page, sorted_pictures, tmp_path):
     page.press("ff")
     page.find("[value=unsure]", 0).click()
     page.browser.refresh()
     page.find("#undo").click()
     assert list(corrections(page.save()).values()) == ["forget", "forget"]
-    first, second = heap.samples[:2]
-    places = {each: place for each, place in heap.labels.items() if each != second}
+    first, second = sorted_pictures.samples[:2]
+    places = {each: place for each, place in sorted_pictures.labels.items() if each != second}
     write_sorted(
         tmp_path / "sorted", SortedPictures(places | {first: PseudoLabel("unsure", -0.1)}, WORDS), {}
     )
@@ -288,20 +288,22 @@ def test_loading_keeps_newer_moves_and_counts_what_it_changed(page):
     assert page.moved == 4
 
 
-def test_the_piles_of_an_earlier_sort_are_not_loaded_as_corrections(page, heap, tmp_path):
-    first, second = heap.samples[:2]
+def test_the_piles_of_an_earlier_sort_are_not_loaded_as_corrections(page, sorted_pictures, tmp_path):
+    first, second = sorted_pictures.samples[:2]
     places = {first: PseudoLabel("forget", 0.1), second: PseudoLabel("forget", -0.3, "user")}
-    write_sorted(tmp_path / "earlier", SortedPictures(heap.labels | places, WORDS), {})
+    write_sorted(tmp_path / "earlier", SortedPictures(sorted_pictures.labels | places, WORDS), {})
     assert "Added 1 correction " in page.load(tmp_path / "earlier/manifest.csv")
     assert corrections(page.save()) == {second.picture.location: "forget"}
 
 
-def test_exact_copies_move_together(page, heap, tmp_path):
-    first = heap.samples[0]
+def test_exact_copies_move_together(page, sorted_pictures, tmp_path):
+    first = sorted_pictures.samples[0]
     copy = replace(first, picture=loose_picture(tmp_path / "copy.png"))
     both = first.picture.location, copy.picture.location
     write_sorted(
-        tmp_path / "copies", SortedPictures(heap.labels | {copy: PseudoLabel("retain", -2.0)}, WORDS), {}
+        tmp_path / "copies",
+        SortedPictures(sorted_pictures.labels | {copy: PseudoLabel("retain", -2.0)}, WORDS),
+        {},
     )
     page.open("copies")
     page.press("f")
@@ -315,12 +317,12 @@ def test_exact_copies_move_together(page, heap, tmp_path):
     assert page.moved == 0
 
 
-def test_a_key_moves_no_picture_on_another_page(page, heap):
+def test_a_key_moves_no_picture_on_another_page(page, sorted_pictures):
     page.press(" n")
     assert page.find("#elsewhere").text == "1 of these on other pages"
     page.press("u")
     page.press(" u")
-    on_the_second_page = [each.picture.location for each in heap.most_doubtful_first()[120:122]]
+    on_the_second_page = [each.picture.location for each in sorted_pictures.most_doubtful_first()[120:122]]
     assert corrections(page.save()) == dict.fromkeys(on_the_second_page, "unsure")
     page.find("#move-ticked [value=unsure]").click()
     assert page.moved == 3

@@ -2,7 +2,7 @@ import pytest
 
 import ovdu
 from ovdu import OvduError
-from ovdu.sweeps import estimate
+from ovdu.sweeps import checking
 from ovdu.sweeps.checking import Bases, check
 from ovdu.sweeps.plan import Plan
 
@@ -106,7 +106,7 @@ def test_a_dry_run_counts_and_writes_nothing(plan_of, tmp_path):
 @pytest.fixture
 def passes(plan_of, tmp_path, monkeypatch):
     """A dry run's estimate, on a machine where a forward pass takes one second."""
-    monkeypatch.setattr(estimate, "forward_seconds", lambda *_: 1)
+    monkeypatch.setattr(checking, "forward_seconds", lambda *_: 1)
     return lambda grid=None, **settings: (
         ovdu.sweep(plan_of(grid, settings), out=tmp_path / "sweep", dry_run=True).seconds
     )

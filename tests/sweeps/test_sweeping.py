@@ -140,14 +140,14 @@ def test_shards_cover_every_job_once(plan_of, tmp_path, shards):
     assert len(runs(tmp_path)) == 3
 
 
-def test_a_job_that_a_rival_plan_displaced_fails_and_leaves_no_stray_run(plan_of, tmp_path, monkeypatch):
-    def after_a_rival(*arguments):
+def test_a_job_that_another_plan_displaced_fails_and_leaves_no_stray_run(plan_of, tmp_path, monkeypatch):
+    def after_another_plan(*arguments):
         monkeypatch.setattr(sweeping, "run_here", run_here)
         ovdu.sweep(plan_of({"seed": [1]}), out=tmp_path)
         return run_here(*arguments)
 
     run_here = sweeping.run_here
-    monkeypatch.setattr(sweeping, "run_here", after_a_rival)
+    monkeypatch.setattr(sweeping, "run_here", after_another_plan)
     (reason,) = ovdu.sweep(plan_of(), out=tmp_path).failed.values()
     assert "a plan without this job" in reason
     assert list(stamps(tmp_path)) == [entry.name for entry in read_manifest(tmp_path).jobs]

@@ -23,20 +23,23 @@ _LARGE_SIDE, _SMALL_SIDE = 192, 64
 
 
 def render_review_page(
-    heap: SortedPictures, folder: Path, manifest_sha256: str, flags: str, *, with_pictures: bool
+    sorted_pictures: SortedPictures, folder: Path, manifest_sha256: str, flags: str, *, with_pictures: bool
 ) -> str:
     """`flags` are appended to the `unlearn` command that the page shows after saving."""
-    samples, scripts = heap.most_doubtful_first(), resources.files("ovdu.report") / "templates/review"
+    samples, scripts = (
+        sorted_pictures.most_doubtful_first(),
+        resources.files("ovdu.report") / "templates/review",
+    )
     script = "\n".join((scripts / name).read_text(encoding="utf-8") for name in _SCRIPTS)
     firsts: dict[str, int] = {}
     return render(
         "review/page.html",
-        words=heap.words,
+        words=sorted_pictures.words,
         manifest={
             "columns": COLUMNS,
-            "rows": [manifest_row(heap, sample) for sample in samples],
+            "rows": [manifest_row(sorted_pictures, sample) for sample in samples],
             # The browser stores corrections under these keys, so they survive a new sort with the same words.
-            "storageKey": f"ovdu review {_short_hash(str(folder), heap.words)}",
+            "storageKey": f"ovdu review {_short_hash(str(folder), sorted_pictures.words)}",
             "ids": [_short_hash(sample.picture.location, sample.sha256) for sample in samples],
             "firstCopies": [firsts.setdefault(sample.sha256, rank) for rank, sample in enumerate(samples)],
             "unsureWithin": UNSURE_WITHIN,

@@ -1,23 +1,34 @@
-"""Checking a whole plan before any job starts, by resolving each job down to its pictures and weights."""
+"""Checking a whole plan before any job starts, and estimating its work.
 
+Each job is resolved down to its pictures and weights. Its method states a cost in forward passes, which a
+dry run multiplies by the measured time of one.
+"""
+
+import time
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
-from functools import cache, partial
+from functools import cache, lru_cache, partial
+from typing import Self
 
-from ovdu.commands.job import draw_job, require_fit
+import torch
+
+from ovdu.commands.job import Job, draw_job, require_fit
 from ovdu.commands.sort import is_takedown
-from ovdu.data.catalogue import Catalogue
+from ovdu.data.catalogue import Catalogue, Sample
+from ovdu.data.pictures import load
 from ovdu.data.source import Source, read_catalogue
 from ovdu.errors import OvduError
+from ovdu.evaluation.embedding import batch_size, read_out
 from ovdu.methods.registry import find_method
 from ovdu.models.loading import locate
 from ovdu.models.model import Model
-from ovdu.progress import track, warn
+from ovdu.models.tokens import Tokens
+from ovdu.models.tower import PIXELS
+from ovdu.progress import track, warn, working
 from ovdu.report.means import BASE_MODEL, Labels
 from ovdu.runs.run import base_and_start
 from ovdu.settings import Request, RunSettings, run_settings_of, source_of
-from ovdu.sweeps.estimate import Work
 from ovdu.sweeps.identity import Identity, identify, label
 from ovdu.sweeps.plan import Combination, Plan, Printed, expand
 
@@ -25,6 +36,10 @@ Reader = Callable[..., Catalogue]
 
 _ANY = "*"
 """Stands for a forget domain, so that `<x>/<pictures>` folders are read as domains."""
+_RECORD_BYTES_PER_PICTURE = 200
+_PAGE_BYTES = 150_000
+_interned = lru_cache(frozenset[str])
+"""Most jobs of a plan have the same pictures, and then share one set of their hashes."""
 
 
 class Bases:
@@ -44,6 +59,28 @@ class Bases:
 
     def drop(self) -> None:
         self._held.clear()
+
+
+@dataclass(frozen=True)
+class Work:
+    trainings: int
+    disk_bytes: int
+    pictures: frozenset[str]
+    """Their hashes. Each goes through the base model once, and is then cached for all jobs."""
+    passes: float
+    """The rest of the job, in forward passes of one picture."""
+    example: Sample
+
+    @classmethod
+    def of(cls, job: Job, model: Model) -> Self:
+        cost = job.method_settings.cost(model, job.train)
+        trainings = job.search.trainings(len(job.split.forget)) if job.settings.select else 1
+        tested = [*job.split.test, *(sample for each in job.general for sample in each.samples)]
+        validated = job.validation.samples if job.settings.select else ()
+        passes = trainings * cost.training + (trainings * len(validated) + len(tested)) * cost.scoring
+        pictures = _interned(tuple(sample.sha256 for sample in (*job.train.samples, *validated, *tested)))
+        disk_bytes = cost.edit_bytes + len(job.split.pictures) * _RECORD_BYTES_PER_PICTURE + _PAGE_BYTES
+        return cls(trainings, disk_bytes, pictures, passes, tested[0])
 
 
 @dataclass(frozen=True)
@@ -179,3 +216,21 @@ def _warn_of_stray_figures(plan: Plan, jobs: Sequence[Planned]) -> None:
             f"{len(stray)} of the printed figures match no row, and will not be shown. The first: {example}. "
             "One without 'forget' is a mean over several forget sets."
         )
+
+
+def estimate_seconds(model: Model, jobs: Sequence[Work]) -> float:
+    """The time for jobs on one model, from an empty cache."""
+    pictures = frozenset[str]().union(*{job.pictures for job in jobs})
+    return (len(pictures) + sum(job.passes for job in jobs)) * forward_seconds(model, jobs[0].example)
+
+
+@torch.no_grad()
+def forward_seconds(model: Model, example: Sample) -> float:
+    """The time to decode and embed one picture."""
+    count = min(8, batch_size(model))
+    with working("Timing the model"):
+        for _ in range(2):  # the first pass also allocates memory
+            started = time.perf_counter()
+            pixels = Tokens.join([model.library.preprocess(load(example)) for _ in range(count)])
+            read_out(model, pixels.to(model.device), PIXELS)
+    return (time.perf_counter() - started) / count

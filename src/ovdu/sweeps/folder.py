@@ -1,4 +1,4 @@
-"""The sweep folder. Released versions of `sweep.json` must keep opening: add fields only with defaults."""
+"""The sweep's folder, and `sweep.json`, which lists its jobs so that the sweep can be resumed and grown."""
 
 import json
 import shutil

@@ -2,6 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
+from itertools import product
 from pathlib import Path
 from typing import NamedTuple
 
@@ -21,10 +22,8 @@ from ovdu.sweeps.folder import JOBS, MANIFEST, Entry, Manifest, failure_file, is
 from ovdu.sweeps.identity import PICTURES, describe_differences
 from ovdu.sweeps.plan import Printed
 
-_ROUNDING_POINTS = 0.5
-"""Two devices may disagree about a few pictures."""
-
-
+_TOLERANCE = 0.5
+"""The points by which two jobs' scores of one base may differ, as devices may disagree on a few pictures."""
 _WRITTEN = ".ovdu-report"
 """Lists the files of the last report, which are the only ones that the next may replace."""
 
@@ -41,29 +40,27 @@ def merge(sweeps: Sequence[Path]) -> Merged:
     """Read the results of several sweeps. A job that more than one of them holds counts once."""
     manifests = {sweep: read_manifest(sweep) for sweep in sweeps}
     conflicting = _conflicting_variants(manifests)
-    outcomes: dict[Labels, JobResult] = {}
+    figures: dict[Labels, dict[str, float]] = defaultdict(dict)
     published: dict[Labels, dict[str, float]] = defaultdict(dict)
     failed, other_bases, label_free = [], [], set()
     for number, (sweep, manifest) in enumerate(manifests.items(), 1):
         for entry in track(manifest.jobs, "Reading jobs"):
-            record = (
-                read_record(sweep / JOBS / entry.name / RECORD) if is_finished(sweep, entry.name) else None
-            )
-            if record is None and failure_file(sweep, entry.name).exists():
+            is_done, variant = is_finished(sweep, entry.name), entry.labels.variant
+            record = read_record(sweep / JOBS / entry.name / RECORD) if is_done else None
+            if not is_done and failure_file(sweep, entry.name).exists():
                 failed.append(entry.name)
-            suffix = f" ({number}: {sweep.name})" if entry.labels.variant in conflicting else ""
+            # Each job gives two rows: the base model's scores, and the edited model's.
+            shown = f"{variant} ({number}: {sweep.name})" if variant in conflicting else variant
+            base, edited = (entry.labels._replace(variant=name) for name in (BASE_MODEL, shown))
+            before, after = _figures(record) if record else ({}, {})
+            if _disagree(before, figures[base]):
+                other_bases.append(variant)
+            figures[base], figures[edited] = before | figures[base], after | figures[edited]
             if not entry.needs_classes:
-                label_free.add(entry.labels.variant + suffix)
-            for variant, is_before in ((BASE_MODEL, True), (entry.labels.variant, False)):
-                labels = entry.labels._replace(variant=variant if is_before else variant + suffix)
-                earlier = outcomes.get(labels, JobResult(labels, None)).figures or {}
-                own = _figures(record, is_before=is_before) if record else {}
-                if is_before and _disagree(own, earlier):
-                    other_bases.append(entry.labels.variant)
-                outcomes[labels] = JobResult(labels, {**own, **earlier} or None)
-                for printed in manifest.printed:
-                    if printed.matches(entry.labels._replace(variant=variant)):
-                        published[labels.pooled(over_forget=not printed.forget)] |= _quoted(printed, record)
+                label_free.add(shown)
+            for printed, (planned, row) in product(manifest.printed, ((base, base), (entry.labels, edited))):
+                if printed.matches(planned):
+                    published[row.pooled(over_forget=not printed.forget)] |= _quoted(printed, record)
     if failed:
         warn(f"Jobs that failed: {a_few(failed)}. The sweep's failures/ folder says why.")
     if other_bases:
@@ -72,11 +69,12 @@ def merge(sweeps: Sequence[Path]) -> Merged:
             "the base model differently, as other templates or pictures do. See each job's own page."
         )
     title = "; ".join(dict.fromkeys(manifest.title or sweep.name for sweep, manifest in manifests.items()))
-    return Merged(title, list(outcomes.values()), published, label_free)
+    outcomes = [JobResult(labels, each or None) for labels, each in figures.items()]
+    return Merged(title, outcomes, published, label_free)
 
 
 def _disagree(first: Mapping[str, float], second: Mapping[str, float]) -> bool:
-    return any(abs(first[key] - second[key]) > _ROUNDING_POINTS for key in first.keys() & second.keys())
+    return any(abs(first[key] - second[key]) > _TOLERANCE for key in first.keys() & second.keys())
 
 
 def _conflicting_variants(manifests: dict[Path, Manifest]) -> set[str]:
@@ -87,6 +85,7 @@ def _conflicting_variants(manifests: dict[Path, Manifest]) -> set[str]:
         of_mean = {labels.pooled(over_forget=True): entry for labels, entry in earlier.items()}
         for new in manifest.jobs:
             if old := earlier.get(new.labels) or of_mean.get(new.labels.pooled(over_forget=True)):
+                # The jobs of one mean may differ in their forget set and seed, and so in their pictures.
                 free = () if old.labels == new.labels else ("forget", "seed", PICTURES)
                 settings = old.identity | {key: new.identity[key] for key in free}
                 if difference := describe_differences(settings, new.identity):
@@ -97,26 +96,24 @@ def _conflicting_variants(manifests: dict[Path, Manifest]) -> set[str]:
     return set(conflicting)
 
 
-def _figures(record: RunRecord, *, is_before: bool) -> dict[str, float]:
-    general = (each.before if is_before else each.after for each in record.general)
-    scores = record.before if is_before else record.after
-    figures = _trade_offs(scores)
-    if scores.commonest_answer:
-        figures["commonest_answer"] = scores.commonest_answer
-    figures |= zip(_general_keys(record), general, strict=True)
-    if not is_before and record.drift:
-        figures |= record.drift.model_dump(include={"misses", "false_alarms"})
-        figures |= {"edit_seconds": record.seconds["edit"], "changed_weights": record.changed_weights}
-    return figures
+def _figures(record: RunRecord) -> tuple[dict[str, float], dict[str, float]]:
+    """Before and after the edit."""
+    before, after = _scores(record.before), _scores(record.after)
+    for key, general in zip(_general_keys(record), record.general, strict=True):
+        before[key], after[key] = general.before, general.after
+    if record.drift:
+        after |= record.drift.model_dump(include={"misses", "false_alarms"})
+        after |= {"edit_seconds": record.seconds["edit"], "changed_weights": record.changed_weights}
+    return before, after
 
 
-def _trade_offs(scores: Scores) -> dict[str, float]:
-    return {
-        prefix + key: value
+def _scores(scores: Scores) -> dict[str, float]:
+    found = {
+        prefix + key: getattr(part, key)
         for prefix, part in (("", scores), ("seen_", scores.seen), ("unseen_", scores.unseen))
         for key in ("forget_accuracy", "retain_accuracy", "hm")
-        if (value := getattr(part, key)) is not None
-    }
+    } | {"commonest_answer": scores.commonest_answer}
+    return {key: value for key, value in found.items() if value is not None}
 
 
 def _general_keys(record: RunRecord) -> list[str]:

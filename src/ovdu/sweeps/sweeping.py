@@ -23,8 +23,7 @@ from ovdu.models.devices import choose_device
 from ovdu.progress import track, warn, working
 from ovdu.runs.folder import claimed, writing_to
 from ovdu.sharing import connected, is_lost, parse_shard, submit
-from ovdu.sweeps.checking import Bases, Planned, check
-from ovdu.sweeps.estimate import estimate_seconds
+from ovdu.sweeps.checking import Bases, Planned, check, estimate_seconds
 from ovdu.sweeps.folder import (
     JOBS,
     LOCKS,
