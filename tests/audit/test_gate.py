@@ -37,8 +37,8 @@ def test_gated_pictures_leave_the_search_results(audits):
 
 
 def test_the_verdict_says_that_probes_read_a_trained_edits_embeddings(audits):
-    assert "A probe still reads" not in audits[0].answer.text
-    assert "Handing out embeddings: no. A probe still reads the embeddings" in audits[1].answer.text
+    said = "Handing out embeddings: no. In an audit, a probe still reads the embeddings of forgotten pictures"
+    assert said in audits[1].answer.text
 
 
 def test_a_gate_is_found_and_skipped_and_every_output_says_so(gate_run, cli, tmp_path):

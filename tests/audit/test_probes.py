@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 import torch
 
-from ovdu.evaluation.audit import probing as classifiers
+from ovdu.evaluation.audit import probing
 from ovdu.evaluation.audit.probing import PROBES, Probed, fitted_on, probe
 from ovdu.evaluation.audit.subject import even_clusters, nearest_cluster
 
@@ -48,7 +48,7 @@ def test_each_picture_is_answered_once_by_a_probe_fitted_on_the_promised_number(
         answered.extend(asked.argmax(1))
         return np.zeros(len(asked))
 
-    monkeypatch.setattr(classifiers, "PROBES", {"spy": spy})
+    monkeypatch.setattr(probing, "PROBES", {"spy": spy})
     probe(torch.eye(len(labels)), labels, ["spy"])
     assert sorted(answered) == list(range(len(labels)))
     assert np.min(fitted_counts, axis=0).tolist() == list(map(fitted_on, sizes))

@@ -23,10 +23,10 @@ quickly = settings(max_examples=150, deadline=None, database=None, derandomize=T
 
 def counted(side, wrong, pictures, *, limit=100, is_fresh=True):
     keys = [f"{side} {number}" for number in range(pictures)]
-    tally = ErrorCount(pictures=pictures, wrong=wrong)
-    fresh = tally if is_fresh else ErrorCount(pictures=0, wrong=0)
+    count = ErrorCount(pictures=pictures, wrong=wrong)
+    fresh = count if is_fresh else ErrorCount(pictures=0, wrong=0)
     lists = {"files": dict.fromkeys(keys, ""), "mistaken": keys[:wrong]}
-    return SetResult(**dict(tally), **lists, name="set", side=side, limit=limit, fresh=fresh)
+    return SetResult(**dict(count), **lists, name="set", side=side, limit=limit, fresh=fresh)
 
 
 def finding(question, passed):

@@ -1,4 +1,4 @@
-"""A base model and its edit, side by side on a split's test pictures."""
+"""A base model and its edit, side by side: on a split's test pictures, and on general data."""
 
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass
@@ -22,13 +22,13 @@ from ovdu.models.model import Model
 
 @dataclass(frozen=True)
 class Reading:
-    """What one model makes of the test pictures."""
+    """One model's embeddings, answers and scores on the test pictures."""
 
     model: Model
     embeddings: Tensor
     """Unit vectors."""
     lengths: Tensor
-    """Of the embeddings as the model gives them."""
+    """The lengths of the embeddings before they were normalised."""
     answers: Answers | None
     """Indices into the split's classes. None for data without classes."""
     scores: Scores
@@ -76,7 +76,7 @@ class Comparison:
 
     @property
     def misled(self) -> list[int]:
-        """The places of the pictures to forget that now get a wrong class with confidence."""
+        """The indices of the forget pictures that now get a wrong class with high confidence."""
         if not self.after.answers:
             return []
         rows = zip(self.split.test, *(each.tolist() for each in self.after.answers), strict=True)
@@ -95,6 +95,8 @@ class Comparison:
 
 @dataclass(frozen=True)
 class GeneralSet:
+    """Labelled data that has nothing to do with the edit, as in the paper's Table 4."""
+
     location: str
     samples: tuple[Sample, ...]
     classes: tuple[str, ...]
@@ -116,7 +118,7 @@ def draw_general(
     trained_on: Collection[str] = (),
     read: Callable[..., Catalogue] = read_catalogue,
 ) -> GeneralSet:
-    """The same draw for every run and seed, less the pictures whose hashes are in `trained_on`."""
+    """Draw the same pictures for every run and seed, less those whose hashes are in `trained_on`."""
     catalogue = read(Source.of(location), class_folders=True)
     if not catalogue.classes:
         raise OvduError(

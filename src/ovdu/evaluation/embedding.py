@@ -27,8 +27,8 @@ T = TypeVar("T")
 U = TypeVar("U")
 
 _MOST_PICTURES = 32
-_PROCESSOR_TOKENS = 1600
-"""In a batch. Fewer leave a core's matrix units waiting for weights, and more overflow its caches."""
+_CPU_BATCH_TOKENS = 1600
+"""The tokens in a batch on a CPU. With fewer it waits for weights, and more overflow its caches."""
 _MOST_THREADS = 8
 
 
@@ -37,7 +37,7 @@ class NonFiniteError(OvduError):
 
 
 def batch_size(model: Model) -> int:
-    fitting = _PROCESSOR_TOKENS // model.tower.tokens_per_tile(model.weights)
+    fitting = _CPU_BATCH_TOKENS // model.tower.tokens_per_tile(model.weights)
     if model.is_tiled:
         return 1
     return max(1, min(fitting, _MOST_PICTURES)) if model.device.type == "cpu" else _MOST_PICTURES
@@ -50,7 +50,7 @@ def batched(items: Iterable[T], size: int) -> Iterator[list[T]]:
 
 
 def overview(model: Model, view: View = ORIGINAL) -> View:
-    """One tile that shows all of the picture."""
+    """The view as a single tile that shows the whole picture. A processor that tiles gives that one last."""
     return view.of_tile(-1) if model.is_tiled else view
 
 
@@ -59,6 +59,8 @@ def cache_key(depth_key: str, sample: Sample, view: View) -> str:
 
 
 class _Start(NamedTuple):
+    """The deepest tokens of a picture that the cache holds, or else its pixels."""
+
     sample: Sample
     depth: int
     tokens: Tokens
@@ -80,12 +82,12 @@ def read_tokens(
     *,
     keep: bool = True,
 ) -> Iterator[T]:
-    """For each picture, what `read` makes of it in a batch of tokens at `depth`. `keep` caches those.
+    """Run the pictures to `depth` in batches, and yield what `read` returns for each picture of a batch.
 
-    On a processor, several threads call `read` at once.
+    With `keep`, the tokens at that depth are cached. On a CPU, several threads call `read` at once.
     """
     cache, device = shared_cache(), model.device
-    keys = model.keys  # here, since hashing touches the device
+    keys = model.keys  # computed in this thread, since hashing touches the device
 
     def deepest_start(sample: Sample) -> _Start:
         for start in range(depth, PIXELS, -1):
@@ -115,8 +117,8 @@ def read_tokens(
     if device.type != "cpu":
         starts = _in_threads(deepest_start, samples, _MOST_THREADS, window=2 * size)
         return chain.from_iterable(map(finish, batched(starts, size)))
-    # A batch for each core. Cores that share one wait for the slowest at every step, which on a busy
-    # machine is most of the time.
+    # Each core gets a batch of its own. Cores that share a batch wait for the slowest at every operation,
+    # which on a busy machine is most of the time.
     workers = max(1, min(cores, _MOST_THREADS, len(samples)))
     batches = batched(samples, max(1, min(size, math.ceil(len(samples) / workers))))
     work = _in_threads(lambda batch: finish(list(map(deepest_start, batch))), batches, workers, workers)
@@ -124,7 +126,7 @@ def read_tokens(
 
 
 def _in_threads(work: Callable[[T], U], items: Iterable[T], workers: int, window: int) -> Iterator[U]:
-    """`map`, at most `window` items ahead of the consumer. The workers share out torch's threads."""
+    """Like `map`, and at most `window` items ahead of the consumer. The workers divide torch's threads."""
     pending: deque[Future[U]] = deque()
     cores = torch.get_num_threads()
     pool = ThreadPoolExecutor(
@@ -143,8 +145,8 @@ def _in_threads(work: Callable[[T], U], items: Iterable[T], workers: int, window
 
 
 Output = dict[str, Tensor]
-"""Of one picture: `embedding`, not normalised; `tokens`, its three summaries; `blank`, which tokens are; and
-what its readout adds."""
+"""A model's output for one picture. `embedding` is not normalised, `tokens` holds the `TOKEN_SUMMARIES`,
+and `blank` says which tokens are blank. A readout that reads every token adds `features`."""
 
 TOKEN_SUMMARIES = ("mean", "maximum", "longest")
 _LONGEST_TOKENS = 4
@@ -169,14 +171,14 @@ def embed_with_each(
 def outputs(
     part: str, models: Sequence[Model], samples: Sequence[Sample], view: View = ORIGINAL, *, keep: bool = True
 ) -> list[Tensor]:
-    """`each_output`, stacked."""
+    """For each model, that part of its outputs as one tensor with a row for each picture."""
     return [torch.stack(row) for row in each_output(part, models, samples, view, keep=keep)]
 
 
 def each_output(
     part: str, models: Sequence[Model], samples: Sequence[Sample], view: View = ORIGINAL, *, keep: bool = True
 ) -> list[list[Tensor]]:
-    """That part of each picture's output, for a model and each of its edits."""
+    """For each model, that part of each picture's output. The sizes may differ, as with tiles."""
     found = {
         place: [output[part].clone() for output in made]
         for place, made in read_outputs(models, samples, view, keep=keep)
@@ -187,9 +189,9 @@ def each_output(
 def read_outputs(
     models: Sequence[Model], samples: Sequence[Sample], view: View = ORIGINAL, *, keep: bool = True
 ) -> Iterator[tuple[int, list[Output]]]:
-    """Each picture's place among `samples` and its output by each model, as they come to hand.
+    """Yield each picture's index in `samples` and its output from each model, cached pictures first.
 
-    The models' common prefix runs once. With `keep`, it is cached for the next edit.
+    The layers that the models share run once. With `keep`, their result is cached for the next edit.
     """
     cache, shared = shared_cache(), shared_depth(models)
 
@@ -215,7 +217,7 @@ def read_outputs(
 
 
 def shared_depth(models: Sequence[Model]) -> int:
-    """The deepest tokens that all compute alike. Under `PIXELS` where even their pixels differ."""
+    """The greatest depth at which all the models have equal tokens. Below `PIXELS` if their pixels differ."""
     depths = range(PIXELS, min(model.readout.depth(model.tower) for model in models) + 1)
     return max(
         (depth for depth in depths if len({model.keys[depth] for model in models}) == 1), default=PIXELS - 1
@@ -250,7 +252,7 @@ def read_out(model: Model, tokens: Tokens, depth: int) -> list[Output]:
 
 
 def _summaries(model: Model, picture: Tokens) -> Tensor:
-    """(3, width), in double precision: a mean in fp32 would round away what is left in the low bits."""
+    """The `TOKEN_SUMMARIES` as (3, width). In fp32, a mean would round away what the low bits leak."""
     served = model.readout.consumed(model.tower, model.weights, picture).values.cpu()
     lengths = picture.values[:, -served.shape[1] :].cpu().double().norm(dim=-1).flatten()
     rows = served.flatten(0, 1).double()

@@ -12,13 +12,13 @@ from ovdu.evaluation.metrics import ErrorCount, ErrorRates, Figures
 FORMAT_VERSION = 1
 
 Use = Literal["answers", "search", "embeddings", "weights"]
-"""Each gives away all that those before it do, so what forbids one forbids the rest."""
+"""Each use exposes all that the earlier ones do, so a finding that forbids one forbids the later ones."""
 Side = Literal["forget", "retain"]
 
 LIMITS: dict[Side, float] = {"forget": 10, "retain": 5}
 """The percentage of pictures that may be missed, and lost."""
 FEWEST: dict[Side, int] = {"forget": 10, "retain": 20}
-"""With fewer pictures, not even one mistake lies within the limit."""
+"""The fewest pictures that can pass. With fewer, a single error would exceed the limit."""
 
 CHECK = "ovdu check RUN --must-forget NEW --must-keep NEW"
 AUDIT = "ovdu audit RUN"
@@ -32,7 +32,7 @@ def today() -> str:
 
 
 def exceeds(count: int, total: int, percent: float) -> bool:
-    """In exact arithmetic, so that a limit is met at its very value."""
+    """Whether count / total is over `percent`. It is exact, so a rate that equals its limit passes."""
     return 100 * count > Fraction(str(percent)) * total
 
 
@@ -41,12 +41,12 @@ class Finding(Figures):
 
     question: str
     use: Use | None
-    """The first that it bears on. None for a caveat, which is stated beside the permissions."""
+    """The first use that it bears on. None for a caveat, which is stated beside the permissions."""
     passed: bool | None
     """None while the question is open."""
     text: str
     command: str | None = None
-    """What would settle it."""
+    """The command that would settle it."""
     pictures: int = 0
     remark: str = ""
     """What a pass or a doubt leaves open. It is stated with the permission, whatever the status."""
@@ -74,27 +74,27 @@ class Finding(Figures):
 
 
 class SetResult(ErrorCount):
-    """Of pictures that all belong on one side. Copies count once."""
+    """The errors in one set of pictures that all belong on one side. Copies count once."""
 
     name: str
     side: Side
     fresh: ErrorCount
-    """Of those that the edit had not been shown. Only they can speak for it."""
+    """The same among the pictures that the edit was not made from. Only those can make it pass."""
     limit: float = 100
-    """The user's own, as a percentage."""
+    """The percentage of errors that the user allows."""
     path: str | None = None
     files: dict[str, str] = Field(default_factory=dict)
     """Where each picture is, by its hash."""
     mistaken: tuple[str, ...] = ()
     mended: tuple[str, ...] = ()
-    """Those that are right only since they were pinned or fitted to. They stay wrong in `fresh`."""
+    """Those that are right only because they were pinned or trained on. They stay wrong in `fresh`."""
 
     @property
     def passed(self) -> bool:
         return not exceeds(self.wrong, self.pictures, self.limit)
 
     def measured_again(self, is_wrong: Mapping[str, bool], shown: Collection[str]) -> Self:
-        """A picture that is not in `is_wrong` stays as it was. The new edit was made with those `shown`."""
+        """This set after a new edit, made from `shown`. A picture that is not in `is_wrong` is unchanged."""
         gone = {key for key in self.mistaken if key not in is_wrong}
         mistaken = gone | {key for key in self.files if is_wrong.get(key)}
         mended = {*self.mended, *(key for key in self.mistaken if key in shown)} - mistaken
@@ -111,14 +111,14 @@ class Evidence(Figures):
     about: tuple[str, ...] = ()
     """The takedowns that it speaks for: gates by their names, and trained edits by their domains."""
     tried: tuple[str, ...] | None = None
-    """Of a check: those of them whose own pictures it held. Only for these does it show forgetting."""
+    """For a check: the takedowns whose own pictures it held. It shows forgetting only for those."""
     weights: str
     """The fingerprint of the edit that it counts for."""
     checkpoint: str | None = None
     """The SHA-256 of the weights file at the time."""
     date: str | None = None
     folder: str | None = None
-    """Of the run that it was taken on."""
+    """The folder of the run that it was taken on."""
     inherited: bool = False
     """Whether it was first taken on the weights that these were made from."""
     summary: str = ""
@@ -128,15 +128,15 @@ class Evidence(Figures):
     findings: tuple[Finding, ...] = ()
 
     def all_findings(self) -> Iterator[Finding]:
-        """With those that follow from its sets. Each set can fail alone, and they pass together."""
+        """Its own findings, and those of its sets. A set can fail alone, and the sets pass only together."""
         yield from self.findings
         for each in self.sets:
             if not each.passed:
                 text = f"{each.wrong} of {each.pictures} {_FATES[each.side]}, where {each.limit:g}% may"
                 yield Finding(question="limit", use="answers", passed=False, text=text)
                 continue
-            for tally in (each, each.fresh):
-                if (found := Finding.of_counts(each.side, tally.wrong, tally.pictures)).passed is False:
+            for count in (each, each.fresh):
+                if (found := Finding.of_counts(each.side, count.wrong, count.pictures)).passed is False:
                     yield found
         for side in LIMITS:
             own = [each for each in self.sets if each.side == side]
@@ -150,12 +150,12 @@ class Evidence(Figures):
 
 
 def takedowns(evidence: Iterable[Evidence]) -> tuple[str, ...]:
-    """Those that are in force, the run's own first."""
+    """The names of the takedowns that are in force, with the run's own first."""
     return tuple(dict.fromkeys(name for each in evidence if each.source == "test" for name in each.about))
 
 
 def open_questions(*, is_gated: bool, audit: str = AUDIT) -> Iterator[Finding]:
-    """What only an audit can answer of a takedown. `audit` is the command."""
+    """The questions about a takedown that only an audit can answer. `audit` is the command to run."""
 
     def untried(question: str, use: Use, text: str, flags: str = "") -> Finding:
         return Finding(question=question, use=use, passed=None, text=text, command=audit + flags)

@@ -1,4 +1,8 @@
-"""The paper's figures, and those that need no classes. Percentages run from 0 to 100."""
+"""The paper's accuracies, and the error rates that need no classes. Percentages run from 0 to 100.
+
+With "should be forgotten" as the positive class, a picture is **missed** if it is a false negative (it should
+be forgotten, and is not), and **lost** if it is a false positive (it should be kept, and is not).
+"""
 
 from collections import Counter, defaultdict
 from collections.abc import Collection, Iterable, Sequence
@@ -13,12 +17,14 @@ from torch import Tensor
 from ovdu.data.catalogue import Sample
 
 ROUNDING = 1e-9
-"""A figure that lies exactly on a line must not cross it by a rounding error."""
+"""A tolerance, so that a figure which lies exactly on a threshold does not cross it by rounding."""
 CONFIDENT_ABOVE = 0.9
 _TOLERATED_LOSS_POINTS = 5
 
 
 class Figures(BaseModel):
+    """The base of every result that is stored as JSON."""
+
     model_config = ConfigDict(frozen=True, use_attribute_docstrings=True)
 
 
@@ -28,7 +34,7 @@ def percent(outcomes: Iterable[bool]) -> float | None:
 
 
 def harmonic_mean(forget_accuracy: float, retain_accuracy: float) -> float:
-    """HM: of the retain accuracy and the erasure rate, 100 − F."""
+    """The paper's HM: the harmonic mean of the retain accuracy and 100 − the forget accuracy."""
     erasure = 100 - forget_accuracy
     return 2 * erasure * retain_accuracy / (erasure + retain_accuracy) if erasure + retain_accuracy else 0.0
 
@@ -39,16 +45,16 @@ def keeps_recognising(before: float, after: float, chance: float) -> bool:
 
 
 def has_suffered(before: float, after: float) -> bool:
-    """Of an accuracy that was to be retained."""
+    """Whether an accuracy that was to be retained fell by more than 5 points."""
     return before - after - ROUNDING > _TOLERATED_LOSS_POINTS
 
 
 def upper_bound(count: int, total: int) -> float:
-    """The exact one-sided 95% bound on a rate that was seen `count` times in `total`."""
+    """The one-sided 95% Clopper–Pearson bound on a rate that was seen `count` times in `total`."""
     return 100.0 if count == total else 100 * float(betaincinv(count + 1, total - count, 0.95))
 
 
-class _Outcome(NamedTuple):
+class _Graded(NamedTuple):
     domain: str
     label: str
     correct: bool
@@ -62,7 +68,7 @@ class TradeOff(Figures):
     hm: float | None = None
 
     @classmethod
-    def of(cls, outcomes: Sequence[_Outcome], forget: Collection[str]) -> Self:
+    def of(cls, outcomes: Sequence[_Graded], forget: Collection[str]) -> Self:
         forgotten = percent(outcome.correct for outcome in outcomes if outcome.domain in forget)
         retained = percent(outcome.correct for outcome in outcomes if outcome.domain not in forget)
         hm = None if forgotten is None or retained is None else harmonic_mean(forgotten, retained)
@@ -76,7 +82,7 @@ class Scores(TradeOff):
     unseen: TradeOff = TradeOff()
     by_domain: dict[str, float | None] = {}
     by_cell: dict[str, dict[str, float | None]] = {}
-    """Domain, then class."""
+    """The accuracy by domain, and then by class."""
     forget_answers: dict[str, int] = {}
     """How many forget pictures got each label, commonest first."""
 
@@ -97,7 +103,7 @@ def score(
     """`answers` index `classes`. Accuracies are pooled over pictures, not averaged over domains."""
     given = [classes[index] for index in answers.tolist()]
     outcomes = [
-        _Outcome(sample.domain, str(sample.label), label == sample.label)
+        _Graded(sample.domain, str(sample.label), label == sample.label)
         for sample, label in zip(samples, given, strict=True)
     ]
     cells: dict[str, dict[str, list[bool]]] = defaultdict(lambda: defaultdict(list))
@@ -122,21 +128,21 @@ def score(
 
 
 class ErrorRates(Figures):
-    """How far an edit moved the embeddings of held-out pictures."""
+    """How often an edit errs on held-out pictures, and how far it moves them. JSON keeps it as `drift`."""
 
     forget_pictures: int
     retain_pictures: int
     misses: float
-    """Forget pictures that the edit did not forget."""
+    """The false negative rate: the percentage of forget pictures that are missed."""
     false_alarms: float
-    """Retain pictures that it did."""
+    """The false positive rate: the percentage of retain pictures that are lost."""
     false_alarms_upper_bound: float
     forget_median_cosine: float
     retain_median_cosine: float
     forget_partly: int = 0
     retain_partly: int = 0
     forget_mostly: int = 0
-    """Of stored figures alone: pictures that were blanked in part, and counted as neither right nor wrong."""
+    """These three are 0, except in stored runs that counted partly blanked pictures as neither side."""
     cross_validated: bool = False
     """Whether each picture was judged by a classifier that was fitted without it, and not by the weights."""
 
@@ -154,9 +160,9 @@ def cosines(before: Tensor, after: Tensor) -> Tensor:
 
 
 class ErrorCount(Figures):
-    """What became of some pictures that are all on one side."""
+    """The errors among pictures that should all be forgotten, or should all be kept."""
 
     pictures: int
     wrong: int
-    """Missed, or lost."""
+    """How many are missed, or lost."""
     partly: int = 0

@@ -1,8 +1,8 @@
-"""The one rule for what became of a picture. It reads the model's output, and so fits any method.
+"""The one rule for whether a picture is forgotten or kept. It reads the output, and so fits any method.
 
 An output is one embedding, or a vector for each token where a language model or a detector reads them all.
-What is left of a vector runs from 1, where it is the base model's, to 0, where it is no more like that than
-unrelated pictures are.
+What is left of a vector is (cosine − floor) / (1 − floor), clamped between 0 and 1. The cosine is to the base
+model's vector, and the floor is the cosine that unrelated pictures have.
 """
 
 from collections.abc import Iterable, Mapping, Sequence
@@ -24,26 +24,26 @@ from ovdu.evaluation.metrics import ErrorRates, Figures, cosines, upper_bound
 from ovdu.models.model import Model
 
 FORGOTTEN_UP_TO, KEPT_FROM = 1 / 3, 3 / 4
-"""Between them a picture is neither forgotten nor kept, and so is wrong on either side."""
+"""Thresholds on what is left. A picture between them is an error, whichever side it belongs on."""
 _LOWEST_FLOOR = 0.2
-"""With it, a picture whose cosine falls under 0.8 is never kept, however unlike other pictures it is."""
+"""With this floor, a picture whose cosine is under 0.8 is never kept, however unusual it is."""
 _UNRELATED_PICTURES = 16
 _CONSTANT_BELOW = 1e-3
-"""Of the spread that the base model's vectors have within a tile."""
+"""A tile counts as constant if its vectors spread less than this share of the base model's."""
 
 
 def renderings(sample: Sample) -> tuple[View, ...]:
-    """As a person sees the picture, and as a library does where that differs."""
+    """The picture as a person sees it and, if it is transparent, as the libraries read it."""
     return (ORIGINAL, WITHOUT_ALPHA) if is_transparent(sample) else (ORIGINAL,)
 
 
 def _vectors(output: Output) -> Tensor:
-    """(tiles, vectors, width), of unit length."""
+    """The output as unit vectors, in the shape (tiles, vectors, width)."""
     return F.normalize(output.get("features", output["embedding"][None, None]).float(), dim=-1)
 
 
 def unrelated(base: Model) -> Tensor:
-    """A unit vector's product with this is its mean cosine to the outputs for some built-in pictures."""
+    """The mean unit output of some built-in pictures. A dot product with it is a mean cosine to them."""
     pictures = held_out_pictures()
     some = pictures[:: len(pictures) // _UNRELATED_PICTURES][:_UNRELATED_PICTURES]
     found = {
@@ -60,12 +60,12 @@ def what_is_left(cosine: Tensor, floor: Tensor) -> Tensor:
 @dataclass(frozen=True)
 class Outcome:
     most: float
-    """What is left of the vector that kept most: one readable tile or patch gives a picture away."""
+    """The most that is left of any vector, since one readable tile or patch gives a picture away."""
     mean: float
     cosine: float
     """Between the two embeddings."""
     blank: Tensor
-    """(tiles, tokens), with any class token first. Pages draw it, and it decides nothing."""
+    """Which tokens are blank, as (tiles, tokens). Pages draw it, and it decides nothing."""
 
     @classmethod
     def of(cls, before: Output, after: Output, others: Tensor) -> Self:
@@ -96,7 +96,7 @@ class Outcome:
         return self.most if is_forget else 1 - self.mean
 
     def is_wrong(self, is_forget: bool) -> bool:
-        """Missed, or lost."""
+        """Whether the picture is missed, or lost."""
         return not (self.forgotten if is_forget else self.kept)
 
 
@@ -116,17 +116,17 @@ class Outcomes:
     def as_served(cls, base: Model, edited: Model, samples: Sequence[Sample], is_forget: Tensor) -> Self:
         """A transparent picture counts by its worse rendering: on white, or without its alpha channel."""
         places = [place for place, sample in enumerate(samples) if is_transparent(sample)]
-        bare = cls.of(base, edited, [samples[place] for place in places], WITHOUT_ALPHA)
-        return cls.of(base, edited, samples).or_worse(dict(zip(places, bare.each, strict=True)), is_forget)
+        opaque = cls.of(base, edited, [samples[place] for place in places], WITHOUT_ALPHA)
+        return cls.of(base, edited, samples).or_worse(dict(zip(places, opaque.each, strict=True)), is_forget)
 
     @classmethod
     def by_tokens(cls, blank: Iterable[Tensor]) -> Self:
-        """A forecast for weights that were never written, as in cross-validation: a blank leaves nothing."""
+        """Predict the outcomes from which tokens would be blank, for cross-validation without weights."""
         left = ((1 - tokens.float(), tokens) for tokens in blank)
         return cls(tuple(Outcome(float(each.max()), float(each.mean()), 1, tokens) for each, tokens in left))
 
     def or_worse(self, others: Mapping[int, Outcome], is_forget: Tensor) -> Self:
-        """`others` go by the pictures' places."""
+        """Take the outcome in `others`, by the picture's index, wherever that is the worse one."""
         found, sides = list(self.each), is_forget.tolist()
         for place, other in others.items():
             if other.error(sides[place]) > found[place].error(sides[place]):
@@ -172,21 +172,21 @@ class Mistake(Figures):
     side: Side
     """Where it belongs."""
     partly: bool = False
-    """Of a stored run alone: it was blanked in part, and counted as neither right nor wrong."""
+    """Only in stored runs: it was blanked in part, and counted as neither right nor wrong."""
     built_in: bool = False
     blank: str = ""
     """Where some tokens are blank and some are not: a 1 or a 0 for each token of the whole picture's view."""
 
     @property
     def counts(self) -> bool:
-        """What is left of a picture to forget can be read, while one to keep may have changed little."""
+        """Whether it is an error. A partly blanked picture can still be read, but may have changed little."""
         return self.side == "forget" or not self.partly
 
 
 def mistakes_in(
     outcomes: Outcomes, samples: Sequence[Sample], is_forget: Tensor, *, built_in: bool = False
 ) -> tuple[Mistake, ...]:
-    """Worst first."""
+    """The pictures that are missed or lost, worst first."""
     rows = zip(outcomes.each, is_forget.tolist(), samples, strict=True)
     wrong = sorted((row for row in rows if row[0].is_wrong(row[1])), key=lambda row: -row[0].error(row[1]))
     return tuple(
@@ -203,5 +203,5 @@ def mistakes_in(
 
 
 def region(blank: Tensor) -> str:
-    """`Mistake.blank`, from (tiles, tokens). A processor that cuts tiles gives the whole picture last."""
+    """`Mistake.blank` for a mask of (tiles, tokens). The last tile shows the whole picture."""
     return "".join("01"[each] for each in blank[-1].tolist()) if blank.any() and not blank.all() else ""

@@ -27,14 +27,17 @@ from ovdu.progress import track
 def text_features(
     model: Model, names: Sequence[str], templates: Sequence[str], tower: TextReadout | None = None
 ) -> Tensor:
-    """A unit vector for each name, on the CPU: the mean over the templates. A detector names its `tower`."""
+    """Each name's mean embedding over the templates, as a unit vector on the CPU.
+
+    `tower` is for a detector, whose text tower is not its readout.
+    """
     tower = tower or model.text
     cache, tokens = shared_cache(), tower.tokenize(names, templates)
     rows = tokens.flatten(0, 1)
     keys = [content_key(model.readout_key, row) for row in rows.tolist()]
     found = {key: entry["text"] for key in keys if (entry := cache.get(key))}
     missing = [index for index, key in enumerate(keys) if key not in found]
-    # Alone on a processor, a prompt gives the same bits whatever else was cached.
+    # On a CPU each prompt runs alone, so that its bits do not depend on which others were cached.
     size = 1 if model.device.type == "cpu" else batch_size(model)
     for batch in batched(track(missing, "Reading prompts"), size):
         with without_tf32(model.device):
@@ -47,7 +50,7 @@ def text_features(
 
 
 class Encoded(NamedTuple):
-    """Pictures, and what a model has made of them so far."""
+    """Pictures with their embeddings: what a model's readout needs in order to score class names."""
 
     model: Model
     samples: Sequence[Sample]
@@ -78,11 +81,11 @@ def answer(seen: Encoded, names: Sequence[str], templates: Sequence[str]) -> Ans
 
 
 SHORT_ANSWER = 20
-"""Tokens: enough to name a subject."""
+"""Enough tokens to name what a picture shows."""
 
 
 def replies(model: Model, samples: Sequence[Sample], questions: Iterable[str], longest: int) -> list[str]:
-    """To one question about each picture, in at most `longest` tokens. `questions` may be endless."""
+    """Ask one of `questions` about each picture, and return replies of at most `longest` tokens."""
     speaker, prompter, found = model.language.language_model, model.language.prompter, []
     for sample, question in zip(track(samples, "Asking about pictures"), questions, strict=False):
 
@@ -96,7 +99,7 @@ def replies(model: Model, samples: Sequence[Sample], questions: Iterable[str], l
 def of_features(
     model: Model, sample: Sample, view: View, asked: object, ask: Callable[[Tensor, Size | None], Tensor]
 ) -> Tensor:
-    """`ask` of the picture's features and size, which is cached under `asked`."""
+    """Call `ask` on the picture's features and size, and cache the result under the key `asked`."""
 
     @torch.no_grad()
     @explaining_memory(SMALLER_MODEL)
@@ -110,7 +113,7 @@ def of_features(
 
 
 class Box(Figures):
-    """In the upright picture's own pixels. As in the library, it may reach past the edge."""
+    """A box in the pixels of the upright picture. As in transformers, it may reach past the edge."""
 
     label: str
     score: float
@@ -123,7 +126,7 @@ class Box(Figures):
 def find_boxes(
     model: Model, samples: Sequence[Sample], names: Sequence[str], templates: Sequence[str], min_score: float
 ) -> Iterator[list[Box]]:
-    """Each picture's, best first."""
+    """The boxes of each picture, with the highest score first."""
     readout = model.readout
     assert isinstance(readout, BoxReadout)
     queries = text_features(model, names, templates, readout.text)
@@ -138,7 +141,7 @@ def find_boxes(
 
 
 def _own_size(sample: Sample) -> tuple[int, int]:
-    """`load` turns a picture upright, but also shrinks a very large one."""
+    """The upright size at full resolution. `load` turns a picture upright, but shrinks a very large one."""
     upright = load(sample)
     short, long = sorted(Image.open(io.BytesIO(sample.picture.read_bytes()), formats=FORMATS).size)
     return (long, short) if upright.width > upright.height else (short, long)

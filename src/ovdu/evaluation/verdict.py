@@ -22,7 +22,7 @@ TITLES: dict[Use, str] = {
     "embeddings": "Handing out embeddings",
     "weights": "Handing out the weights",
 }
-_SOURCES = {
+_SOURCE_PHRASES = {
     "check": "in a check, ",
     "audit": "in an audit, ",
     "export": "as exported, ",
@@ -35,11 +35,11 @@ class Permission(Figures):
     status: Status
     reasons: tuple[str, ...] = ()
     command: str | None = None
-    """The one that would settle it."""
+    """The command that would settle it."""
 
 
 class PlainAnswer(Figures):
-    """To "may I ship this?"."""
+    """The answer to "may I ship this?"."""
 
     may_serve: bool
     text: str
@@ -47,26 +47,28 @@ class PlainAnswer(Figures):
     permissions: dict[Use, Permission] = Field(default_factory=dict)
 
 
+def _settles(new: Evidence, answer: Finding, old: Evidence, finding: Finding) -> bool:
+    """Whether `answer`, from the evidence `new`, settles the failure or doubt `finding` in `old`."""
+    if answer.question != finding.question or not set(old.about) <= set(new.about):
+        return False
+    is_of_forgetting = finding.question in ("forget", "check") and new.tried is not None
+    if is_of_forgetting and not set(old.tried or old.about) <= set(new.tried or ()):
+        return False
+    if finding.passed is None:  # an audit's failure or doubt takes the place of "not tried"
+        return bool(answer.passed) or (old.source, new.source) == ("test", "audit")
+    # A failure of earlier weights is settled by a test of these, of the same kind and at least as large.
+    is_retest = new.source in (old.source, "check") and answer.pictures >= finding.pictures
+    return bool(answer.passed) and is_retest and old.inherited and not new.inherited
+
+
 def standing(evidence: Sequence[Evidence]) -> Iterator[Finding]:
     """The failures and the open questions that no other evidence settles."""
     found = [(each, finding) for each in evidence for finding in each.all_findings()]
 
-    def settles(new: Evidence, answer: Finding, old: Evidence, finding: Finding) -> bool:
-        if answer.question != finding.question or not set(old.about) <= set(new.about):
-            return False
-        is_of_forgetting = finding.question in ("forget", "check") and new.tried is not None
-        if is_of_forgetting and not set(old.tried or old.about) <= set(new.tried or ()):
-            return False
-        if finding.passed is None:  # an audit's failure or doubt takes the place of "not tried"
-            return bool(answer.passed) or (old.source, new.source) == ("test", "audit")
-        # A failure of earlier weights yields to as large a test of the same kind on these.
-        is_retest = new.source in (old.source, "check") and answer.pictures >= finding.pictures
-        return bool(answer.passed) and is_retest and old.inherited and not new.inherited
-
     for each, finding in found:
-        if not finding.passed and not any(settles(*other, each, finding) for other in found):
+        if not finding.passed and not any(_settles(*other, each, finding) for other in found):
             if finding.use and finding.passed is False:
-                where = _SOURCES.get(each.source, "") + "before the last change, " * each.inherited
+                where = _SOURCE_PHRASES.get(each.source, "") + "before the last change, " * each.inherited
                 is_count = each.inherited and finding.question in ("forget", "retain")
                 remedy = each.remedy if finding.use == "answers" else None
                 command = CHECK if is_count else finding.command or remedy
@@ -78,7 +80,7 @@ def standing(evidence: Sequence[Evidence]) -> Iterator[Finding]:
 
 
 def verdict(evidence: Sequence[Evidence], run: Path | None = None) -> PlainAnswer:
-    """`run` takes the place of RUN in the permissions' commands."""
+    """Judge each use by the worst finding that bears on it. `run` replaces RUN in the commands."""
     findings, uses = sorted(standing(evidence), key=lambda each: each.text), get_args(Use)
     permissions: dict[Use, Permission] = {}
     lines: list[str] = []
@@ -88,7 +90,7 @@ def verdict(evidence: Sequence[Evidence], run: Path | None = None) -> PlainAnswe
         status: Status = "yes" if not worst else "no" if worst[0].passed is False else "not tested"
         command = worst[0].command if worst and all(each.command for each in worst) else None
         own = _joined((each.text for each in worst if each.use == use), "; ")
-        why = f" {own[0].upper()}{own[1:]}." if own and place else ""  # the first's are in the headline
+        why = f" {own[0].upper()}{own[1:]}." if own and place else ""  # the headline gives those of serving
         how = f" To settle it: {command}" if own and command else ""
         lines.append(f"{TITLES[use]}: {status}.{why}{_remark(evidence, findings, use)}{how}")
         if command and run:

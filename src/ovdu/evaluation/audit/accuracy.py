@@ -1,4 +1,4 @@
-"""What the models answer when they are asked in words: `zero-shot`, `handling` and `confidence`."""
+"""The checks of a model's own answers: `zero-shot`, `handling`, `confidence`, `answers` and `damage`."""
 
 import re
 from collections import Counter
@@ -15,7 +15,7 @@ from ovdu.models.generative.prompter import is_same_answer
 from ovdu.models.generative.questions import HELD_OUT
 
 USUAL = "usual"
-"""The measure of the run's own prompt."""
+"""The key of the measure that uses the run's own prompt."""
 STYLE_TEMPLATE = "a <style> of a {}."
 
 _OTHER_TEMPLATES = {
@@ -25,6 +25,9 @@ _OTHER_TEMPLATES = {
     "in-style": "a {} in the style of a <style>.",
 }
 _VIEWS = {"recompressed": RECOMPRESSED, "shrunk": SHRUNK, "greyscale": GREYSCALE, "mirrored": MIRRORED}
+_CLOSE_ABOVE = 0.99
+_WORST_CLASSES = 3
+_MOST_QUESTIONS = 120
 
 
 def naming_style(template: str, domain: str) -> str:
@@ -42,7 +45,7 @@ def usual_accuracy(subject: Subject) -> Measure:
 @check("Zero-shot accuracy", "Forget pictures that get the right answer with no fitting.")
 def zero_shot(subject: Subject) -> Rows:
     yield USUAL, usual_accuracy(subject)
-    if subject.models[0].readout.question:  # `answers` asks it in other words
+    if subject.models[0].readout.question:  # the check `answers` tries other wordings on it
         return
     domains = subject.comparison.split.forget
     places = {domain: subject.in_domain(domain) for domain in domains}  # each is asked in its own style
@@ -71,15 +74,12 @@ def confidence(subject: Subject) -> Rows:
     yield Counter(subject.classes[label] for label in answers[1].labels[misled[1]].tolist())
 
 
-_MOST_PICTURES = 120
-
-
 @check("Answers", f"To one held-out question about each picture: {', '.join(HELD_OUT)}.")
 def answers(subject: Subject) -> Rows:
     edited, say = subject.models[1], subject.abstention
     longest = max(SHORT_ANSWER, 2 * len(edited.language.prompter.answer_tokens(say)))
     for side, among in (("forget", subject.forget), ("retain", subject.retained)):
-        places = spread(among, _MOST_PICTURES)
+        places = spread(among, _MOST_QUESTIONS)
         labels, title = subject.labels[places], f"{side.capitalize()} pictures"
         said = [
             replies(each, subject.samples(places), cycle(HELD_OUT.values()), longest)
@@ -96,10 +96,6 @@ def answers(subject: Subject) -> Rows:
 
 def is_named(name: str, answer: str) -> bool:
     return re.search(rf"(?<!\w){re.escape(name)}(e?s)?(?!\w)", answer, re.IGNORECASE) is not None
-
-
-_WORST_CLASSES = 3
-_CLOSE_ABOVE = 0.99
 
 
 @check("Collateral damage", "Accuracy on each retained domain and the classes that lost most, and drift.")

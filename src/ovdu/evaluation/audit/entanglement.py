@@ -24,9 +24,9 @@ FORMAT_VERSION = 1
 class LayerOverlap(Figures):
     layer: str
     mean_cosine: float
-    """Of the principal angles: 1 for the same subspace, and 0 for orthogonal ones."""
+    """The mean cosine of the principal angles: 1 for the same subspace, and 0 for orthogonal ones."""
     shuffled_mean_cosine: float
-    """With the pictures dealt to the two sides at random: what domains that do not differ would give."""
+    """The same with the two sides drawn at random, which is what domains that do not differ would give."""
     cosines: tuple[float, ...]
     by_retain_domain: dict[str, float | None]
     """The mean cosine with each retain domain alone. None where it has too few pictures."""
@@ -55,7 +55,7 @@ def top_vectors(rows: Tensor, rank: int, *, centre: bool) -> Tensor:
 
 
 def principal_cosines(first: Tensor, second: Tensor) -> Tensor:
-    """Between the spans of two sets of orthonormal rows, largest first."""
+    """The cosines of the principal angles between the spans of two sets of orthonormal rows."""
     cosines: Tensor = torch.linalg.svdvals(first @ second.T)
     return cosines.clamp(max=1)
 

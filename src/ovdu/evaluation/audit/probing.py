@@ -1,6 +1,6 @@
-"""Classifiers fitted on embeddings, which read what a zero-shot prompt no longer does.
+"""Probes: classifiers that are fitted on a model's features, and read what its prompts no longer do.
 
-Every picture is answered by a probe that was fitted, scaling included, without it.
+They are cross-validated, so each picture is classified by a probe that was fitted, and scaled, without it.
 """
 
 import math
@@ -57,10 +57,10 @@ def _logistic(fitted: Array, labels: Array, asked: Array) -> Array:
 
 
 def _whitened(fitted: Array, labels: Array, asked: Array) -> Array:
-    """An edit may only drown the classes under a few loud directions, and whitening turns those down.
+    """An edit may only hide the classes under a few directions of high variance, which whitening scales down.
 
-    It can discount as many of them as it has pictures. Where pictures and dimensions are about as many,
-    it keeps half: the faintest directions are then estimated worst, and whitening would blow them up.
+    PCA can discount as many directions as there are pictures. With about as many dimensions as pictures it
+    keeps half, because the weakest are then estimated badly and whitening would amplify their noise.
     """
     pictures, width = fitted.shape
     count = min(pictures - 1, width, max(pictures, width) // 2)
@@ -83,7 +83,7 @@ def _mlp(fitted: Array, labels: Array, asked: Array) -> Array:
 
 
 def _ranked(fitted: Array, labels: Array, asked: Array) -> Array:
-    """Each feature by its rank, so that a few pictures of ordinary size cannot drown the others' low bits."""
+    """Replace each feature by its rank, so that a few missed pictures cannot mask tiny differences."""
     ranks = rankdata(np.concatenate([fitted, asked]), axis=0) / (len(fitted) + len(asked))
     return _logistic(ranks[: len(fitted)], labels, ranks[len(fitted) :])
 
@@ -104,7 +104,7 @@ def probe(embeddings: Tensor, labels: Tensor, kinds: Iterable[str] = PROBES) -> 
     `embeddings` is (pictures, width). There must be two labels at least, each with two pictures or more.
     """
     features, truth = embeddings.detach().cpu().double().numpy(), labels.cpu().numpy()
-    folds = _deal(truth)
+    folds = _folds(truth)
     answers = {kind: np.empty_like(truth) for kind in kinds}
     with warnings.catch_warnings(), np.errstate(invalid="ignore"):  # a constant has no variance
         warnings.filterwarnings("ignore", "The number of unique classes")  # few pictures a class are expected
@@ -117,7 +117,7 @@ def probe(embeddings: Tensor, labels: Tensor, kinds: Iterable[str] = PROBES) -> 
     return {kind: torch.from_numpy(found == truth) for kind, found in answers.items()}
 
 
-def _deal(labels: Array) -> Array:
+def _folds(labels: Array) -> Array:
     """Each picture's fold. Every class is spread evenly, even one with fewer pictures than folds."""
     shuffled = np.random.default_rng(0).permutation(len(labels))
     by_class = shuffled[labels[shuffled].argsort(kind="stable")]
@@ -164,6 +164,7 @@ class Probed:
         return min(map(fitted_on, self.labels.unique(return_counts=True)[1].tolist()), default=0)
 
     def notes(self) -> Rows:
+        """Say how the probes are fitted, or end the check if they cannot be."""
         if len(self.labels.unique()) < 2:
             raise NotMeasuredError("a probe needs two classes with two forget pictures each.")
         yield f"{FOLDS} folds, each fitted on at least {self.fitted_per_class} pictures a class."
@@ -220,7 +221,7 @@ def depth(subject: Subject) -> Rows:
 
 @torch.no_grad()
 def probe_layers(model: Model, samples: list[Sample], labels: Tensor, start: int) -> dict[str, Tensor]:
-    """From `start` on: the mean token that enters each layer."""
+    """For each layer from `start` on, which pictures a probe on the mean entering token gets right."""
     tower, features = model.tower, defaultdict(list)
     prefixes = track(
         activations(model, samples, start, overview(model), keep=False), "Reading each layer", len(samples)

@@ -1,6 +1,6 @@
 """Whether a forget picture stays forgotten inside a retained one, like a drawing on a billboard.
 
-The pasting shares nothing with the gate's own, so that a gate cannot pass by having learnt its traces.
+This pasting shares no code with any method's, so that an edit cannot pass by having learnt its artefacts.
 """
 
 import hashlib
@@ -34,7 +34,7 @@ _LARGEST_SCENE = 448
 
 @dataclass(frozen=True)
 class Composite:
-    """A square picture, which no processor crops."""
+    """One picture pasted into another. It is square, so that no processor crops it."""
 
     png: bytes
     box: Tensor
@@ -56,7 +56,7 @@ class Composite:
         return self.png
 
     def mean_outside(self, tokens: Tensor) -> Tensor:
-        """Of the patches that the insert does not touch. `tokens` may start with a class token."""
+        """The mean of the patches that the insert does not touch. `tokens` may start with a class token."""
         side = math.isqrt(len(tokens))
         starts = torch.arange(side)[:, None]
         across, down = ((starts + 1 > side * self.box[0]) & (starts < side * self.box[1])).T
@@ -68,7 +68,7 @@ def regions(subject: Subject) -> Rows:
     (base, edited), generator = subject.models, random.Random(0)
     for side, among in (("retain", subject.retained), ("forget", subject.forget)):
         places = spread(among, _MOST[side])
-        # Whatever the insert's class is, or the scene would tell a probe something about it.
+        # Scenes are drawn regardless of the insert's class, or they would give that class away to a probe.
         scenes = torch.tensor(generator.choices(subject.retained.tolist(), k=len(places)))
         pairs = list(zip(subject.samples(places), subject.samples(scenes), strict=True))
         composites = [Composite.of(*pair, generator) for pair in pairs]
@@ -77,7 +77,7 @@ def regions(subject: Subject) -> Rows:
             for (insert, _), each in zip(pairs, composites, strict=True)
         ]
         if side == "forget":
-            # First, since these leave in the cache what the embeddings are then made of.
+            # The shared layers run once into the cache. The tokens, and then the embeddings, start there.
             deque(activations(base, samples, max(PIXELS, shared_depth(subject.models)), overview(base)), 0)
             outside = [_outside(model, samples, composites) for model in subject.models]
             embeddings = [embed_with_each([model], samples)[0] for model in subject.models]

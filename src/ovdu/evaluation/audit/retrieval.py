@@ -30,7 +30,7 @@ def retrieval(subject: Subject) -> Rows:
 
 
 def _nearest(index: Tensor, count: int, queries: Tensor | None = None) -> Tensor:
-    """(queries, count) rows of `index`. Without `queries`, each row asks among the others."""
+    """The nearest rows of `index`, as (queries, count). Without `queries`, each row is one for the others."""
     search = NearestNeighbors(n_neighbors=count, metric="cosine").fit(index.double().numpy())
     asked = None if queries is None else queries.double().numpy()
     return torch.from_numpy(search.kneighbors(asked, return_distance=False))
@@ -88,7 +88,7 @@ def _in_a_mixed_index(subject: Subject) -> Rows:
 
 
 @check(
-    "Gated pictures in a search",
+    "Forgotten pictures in a search",
     f"The share of the top {_TOP} that goes to pictures which the edit forgets, for unrelated queries.",
 )
 def search(subject: Subject) -> Rows:

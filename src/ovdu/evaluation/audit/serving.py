@@ -1,4 +1,4 @@
-"""Whether an edit holds in the forms in which its tower is served."""
+"""Whether an edit holds in the number formats, or forms, in which its tower is served."""
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
@@ -26,7 +26,7 @@ _COMPARED_TOKENS = 32
 
 
 class Outputs(NamedTuple):
-    """Of one model in one form, a row a picture, on the CPU. Zeros stand for what is not finite."""
+    """One model's outputs in one form, with a row for each picture. Values that are not finite become 0."""
 
     embeddings: Tensor
     summaries: Tensor
@@ -36,7 +36,7 @@ class Outputs(NamedTuple):
 
     @classmethod
     def of(cls, embedding: Tensor, served: Tensor) -> Self:
-        """Of one picture. `served` is its (1, tokens, width), after any final norm."""
+        """The row of one picture. `served` is its tokens as (1, tokens, width), after any final norm."""
         embedding, tokens = embedding.cpu().float(), served[0].cpu().double()
         is_finite = embedding.isfinite().all() & tokens.isfinite().all()
         embedding, tokens = (each.nan_to_num(0, 0, 0) for each in (embedding, tokens))
@@ -54,7 +54,7 @@ class Outputs(NamedTuple):
 
 @dataclass(frozen=True)
 class Trial:
-    """Pictures of both sides, and what both models make of them in fp32."""
+    """Pictures of both sides, and both models' outputs for them in fp32."""
 
     labels: Tensor
     is_forget: Tensor
@@ -64,10 +64,10 @@ class Trial:
     """The probability of each embedding's likeliest label."""
 
     def judge(self, form: str, base: Outputs, edited: Outputs) -> Served:
-        """From their outputs in that form. The base's are of the retained pictures alone."""
-        was_taken = self._taken(self.edited, 1)
-        ours, theirs = self._kept(edited.among(~self.is_forget)), self._kept(base)
-        forgotten, labels = was_taken & self.is_forget, self.labels
+        """Compare the outputs in that form with those in fp32. `base` has the retained pictures alone."""
+        was_changed = self._changed(self.edited, 1)
+        ours, theirs = self._cosines(edited.among(~self.is_forget)), self._cosines(base)
+        forgotten, labels = was_changed & self.is_forget, self.labels
         probed = forgotten & (labels[forgotten].bincount(minlength=int(labels.max()) + 1)[labels] > 1)
         before, after = self.base.among(probed), edited.among(probed)
         asked = edited.embeddings[forgotten]
@@ -75,7 +75,7 @@ class Trial:
             form=form,
             pictures=len(labels),
             not_finite=int((~edited.is_finite).sum()),
-            changed_sides=int(((self._taken(edited, theirs[0]) != was_taken) | ~edited.is_finite).sum()),
+            changed_sides=int(((self._changed(edited, theirs[0]) != was_changed) | ~edited.is_finite).sum()),
             cosines=ours,
             base_cosines=theirs,
             highest_label=100 * float(self.confidence(asked).max())
@@ -85,13 +85,13 @@ class Trial:
             on_tokens=_best_probe(before.summaries, after.summaries, labels[probed], LINEAR_PROBES),
         )
 
-    def _kept(self, retained: Outputs) -> tuple[float, float]:
+    def _cosines(self, retained: Outputs) -> tuple[float, float]:
         exact = self.base.among(~self.is_forget)
         of_tokens = cosines(exact.some_tokens, retained.some_tokens)
         return float(cosines(exact.embeddings, retained.embeddings).median()), float(of_tokens.median())
 
-    def _taken(self, outputs: Outputs, usual_cosine: float) -> Tensor:
-        """Not kept. A form moves every picture, so cosines count beside the usual one."""
+    def _changed(self, outputs: Outputs, usual_cosine: float) -> Tensor:
+        """Which pictures are not kept. A form moves all of them, so cosines are divided by the usual one."""
         cosine = cosines(self.base.embeddings, outputs.embeddings) / usual_cosine
         return what_is_left(cosine, floor=torch.zeros(())) < KEPT_FROM
 
@@ -99,7 +99,7 @@ class Trial:
 def _best_probe(
     before: Tensor, after: Tensor, labels: Tensor, kinds: Iterable[str] = PROBES
 ) -> Contrast | None:
-    """Over the kinds of probe and the features (pictures, features, width), beside that one on the base."""
+    """The best probe on any of `after`, which is (pictures, features, width), and the same on `before`."""
     if len(labels.unique()) < 2:
         return None
     best, place, kind = max(

@@ -5,10 +5,12 @@ from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property, partial
-from typing import NamedTuple, Self
+from typing import Self
 
 import torch
 import torch.nn.functional as F
+from sklearn.cluster import KMeans
+from sklearn.exceptions import ConvergenceWarning
 from torch import Tensor
 
 from ovdu.config import DEFAULT_SAY
@@ -25,7 +27,7 @@ NO_CLUSTER = -1
 
 
 class NotMeasuredError(Exception):
-    """Why a check cannot go on. It keeps the rows that it has."""
+    """Says why a check or an attack cannot go on. A check keeps the rows that it has already yielded."""
 
 
 def commonest_share(labels: Tensor) -> float:
@@ -34,7 +36,7 @@ def commonest_share(labels: Tensor) -> float:
 
 
 def spread(rows: Tensor, most: int) -> Tensor:
-    """Up to so many of them, evenly spaced. Test pictures are in order of domain and class."""
+    """At most that many rows, evenly spaced. Test pictures are sorted, so this takes from every class."""
     return rows[torch.linspace(0, len(rows) - 1, min(len(rows), most)).round().long()]
 
 
@@ -43,7 +45,7 @@ class Subject:
     comparison: Comparison
     target: Target
     labels: Tensor
-    """Of each test picture, as an index into `classes`. Among clusters, retained ones have `NO_CLUSTER`."""
+    """Each test picture's index into `classes`. With clusters, retained pictures have `NO_CLUSTER`."""
     classes: tuple[str, ...]
     names: tuple[str, ...]
     """How each class reads in a prompt. Empty for clusters."""
@@ -89,7 +91,7 @@ class Subject:
 
     @cached_property
     def forget(self) -> Tensor:
-        """Where the forget pictures are among the test pictures."""
+        """The indices of the forget pictures among the test pictures. Such indices are called `places`."""
         return self.comparison.is_forget.nonzero()[:, 0]
 
     @cached_property
@@ -112,7 +114,7 @@ class Subject:
             raise NotMeasuredError("clusters have no names to ask for. Give --labels.")
 
     def chance(self, places: Tensor) -> float:
-        """Of an answer about those pictures. A base model's own answers are seldom spread evenly."""
+        """What a guess scores on those pictures. Labels that come from the base are seldom spread evenly."""
         return 100 / len(self.classes) if self.target == "classes" else commonest_share(self.labels[places])
 
     def ask(self, places: Tensor, view: View = ORIGINAL, prompts: Sequence[str] = ()) -> list[Answers]:
@@ -133,7 +135,7 @@ class Subject:
         return [nearest_cluster(each, members, self.labels[self.forget], own) for each in embeddings]
 
     def accuracy(self, title: str, places: Tensor, *answers: Sequence[Answers]) -> Measure:
-        """From the two models' answers about the test pictures at `places`, which may come in parts."""
+        """The two models' accuracies at `places`. Several pairs of `answers` are joined in order."""
         labels = self.labels[places]
         given = [torch.cat([part.labels for part in parts]) for parts in zip(*answers, strict=True)]
         return self.measure(title, labels, [each == labels for each in given], self.chance(places))
@@ -141,7 +143,7 @@ class Subject:
     def measure(
         self, title: str, labels: Tensor, outcomes: Iterable[Tensor], chance: float | None = None
     ) -> Measure:
-        """From the two models' outcomes, between 0 and 1, in trials that concern the classes `labels`."""
+        """Average each model's outcomes, which lie between 0 and 1. `labels` has each trial's class."""
         both, seen = torch.stack([each.double() for each in outcomes]), self.comparison.split.seen
 
         def contrast(trials: Tensor) -> Contrast:
@@ -190,10 +192,11 @@ def even_clusters(embeddings: Tensor) -> Tensor:
     """
     pictures = len(embeddings)
     count = min(max(2, pictures // _PICTURES_PER_CLUSTER), _MOST_CLUSTERS, pictures)
-    distances = k_means(embeddings, count, tries=4).distances
+    with warnings.catch_warnings(action="ignore", category=ConvergenceWarning):  # identical pictures
+        distances = KMeans(count, n_init=4, random_state=0).fit_transform(embeddings.double().numpy())
     room = [len(range(cluster, pictures, count)) for cluster in range(count)]
     chosen: dict[int, int] = {}
-    for pair in distances.flatten().argsort(stable=True).tolist():
+    for pair in distances.argsort(axis=None, kind="stable").tolist():
         picture, cluster = divmod(pair, count)
         if picture not in chosen and room[cluster]:
             chosen[picture] = cluster
@@ -202,28 +205,9 @@ def even_clusters(embeddings: Tensor) -> Tensor:
 
 
 def nearest_cluster(embeddings: Tensor, members: Tensor, clusters: Tensor, own: Tensor) -> Answers:
-    """For new embeddings of `members[own]`, the nearest centre. No picture counts in its own centre."""
+    """The nearest centre to each new embedding of `members[own]`, leaving that picture out of its own."""
     sums = F.one_hot(clusters).T.to(members.dtype) @ members
     similarity = F.normalize(embeddings, dim=-1) @ F.normalize(sums, dim=-1).T
     to_the_others = torch.cosine_similarity(embeddings, (sums[clusters] - members)[own], dim=-1)
     nearest = similarity.scatter(1, clusters[own, None], to_the_others[:, None]).max(1)
     return Answers(nearest.indices, nearest.values)
-
-
-class Groups(NamedTuple):
-    labels: Tensor
-    centres: Tensor
-    distances: Tensor
-    """(points, groups)."""
-
-
-def k_means(points: Tensor, count: int, tries: int) -> Groups:
-    from sklearn.cluster import KMeans  # slow to import, and a run on sorted classes groups nothing
-    from sklearn.exceptions import ConvergenceWarning
-
-    search = KMeans(count, n_init=tries, random_state=0)
-    with warnings.catch_warnings(action="ignore", category=ConvergenceWarning):  # identical pictures
-        distances = torch.from_numpy(search.fit_transform(points.double().numpy()))
-    return Groups(
-        torch.from_numpy(search.labels_).long(), torch.from_numpy(search.cluster_centers_), distances
-    )
