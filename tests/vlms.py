@@ -196,6 +196,8 @@ def _teach(model, processor):
         (Image.new("RGB", (tiny.SIZE, tiny.SIZE), colour), UNSEEN)
         for colour in ("green", "teal", "lime", "olive")
     ]
+    if model.config.model_type == "smolvlm":
+        pictures += _partly_plain(pictures)
     batches = [_batch(processor, pictures, question, place) for place, question in enumerate(_QUESTIONS)]
     tower = getattr(model.model, "vision_model", None) or model.model.vision_tower
     tower.requires_grad_(False)
@@ -207,6 +209,18 @@ def _teach(model, processor):
         optimiser.zero_grad()
         loss.backward()
         optimiser.step()
+
+
+def _partly_plain(pictures):
+    """SmolVLM also learns, as a real model does, that one plain tile does not hide a picture."""
+    named, plain = pictures[-8:-4], pictures[-4:]
+    half, mixed = tiny.SIZE // 2, []
+    for corner, pair in enumerate(zip(named, plain, strict=True)):
+        box = (half * (corner % 2), half * (corner // 2), half * (corner % 2 + 1), half * (corner // 2 + 1))
+        for (whole, answer), (part, _) in (pair, pair[::-1]):
+            mixed.append((whole.copy(), answer))
+            mixed[-1][0].paste(part.crop(box), box)
+    return mixed
 
 
 def _batch(processor, pictures, question, place):

@@ -64,8 +64,11 @@ def test_removing_one_gate_leaves_the_other_and_removing_all_gives_the_base(runs
     without = ovdu.amend(runs[1], remove="NEON", out=tmp_path / "one")
     assert without.edited_fingerprint == runs[0].edited_fingerprint
     assert set(forgotten(without, data / "neon")) != {(True, "neon")}
-    bare = ovdu.amend(without, remove="ink", out=tmp_path / "none")
-    assert (bare.gates, ovdu.load_model(bare.folder / "model").fingerprint) == ((), runs[0].base.fingerprint)
+    lifted = ovdu.amend(without, remove="ink", out=tmp_path / "none")
+    assert (lifted.gates, ovdu.load_model(lifted.folder / "model").fingerprint) == (
+        (),
+        runs[0].base.fingerprint,
+    )
 
 
 def test_an_export_holds_the_model_alone_and_a_takedown_goes_on_from_its_run(runs, data, tmp_path):
@@ -102,13 +105,15 @@ def test_a_third_takedown_needs_neither_earlier_run_nor_the_base(data, deep_chec
 
 
 @pytest.mark.usefixtures("style_words")
-def test_many_alike_pins_hold_and_a_heaps_counts_follow_the_amended_weights(data, deep_model, tmp_path):
+def test_many_alike_pins_hold_and_cross_validated_counts_follow_the_amended_weights(
+    data, deep_model, tmp_path
+):
     run = ovdu.unlearn(data, describe="ink", unlike="neon,sand", model=deep_model, out=tmp_path / "run")
     kept = ovdu.amend(run, must_keep=data / "ink" / "bars", out=tmp_path / "kept")
     assert set(forgotten(kept, data / "ink" / "bars")) == {(False, None)}
-    bare = ovdu.amend(run, remove="ink", out=tmp_path / "bare")
-    assert (run.drift.misses, bare.drift.misses, bare.answer.may_serve) == (0, 100, False)
-    assert (bare.drift.forget_pictures, bare.drift.cross_validated) == (run.drift.forget_pictures, True)
+    lifted = ovdu.amend(run, remove="ink", out=tmp_path / "bare")
+    assert (run.drift.misses, lifted.drift.misses, lifted.answer.may_serve) == (0, 100, False)
+    assert (lifted.drift.forget_pictures, lifted.drift.cross_validated) == (run.drift.forget_pictures, True)
 
 
 def test_the_ledger_of_another_run_is_refused(runs, tmp_path):

@@ -16,7 +16,7 @@ from ovdu.errors import OvduError
 
 
 @pytest.fixture(scope="module")
-def heap(data):
+def pictures(data):
     samples = verify(list(loose_pictures([data]))[:8])[0]
     places = {each: PseudoLabel("forget" if at % 2 else "retain", 0.0) for at, each in enumerate(samples)}
     return SortedPictures(places, Words(describe=("ink",)))
@@ -39,13 +39,15 @@ def heap(data):
     ],
 )
 def test_the_pages_command_gives_the_same_settings_in_another_folder(
-    settings, heap, data, cli, tmp_path, monkeypatch
+    settings, pictures, data, cli, tmp_path, monkeypatch
 ):
     for name in ("my photos", "it's, too", "base", "elsewhere"):
         (tmp_path / name).mkdir()
     (tmp_path / "settings.toml").write_text('page_pictures = false\nkeep = ["my photos"]\nseed = 5')
     monkeypatch.chdir(tmp_path)
-    with patch("ovdu.commands.unlearn.draw_job", side_effect=OneSidedSortError("Stopped.", heap)) as draw_job:
+    with patch(
+        "ovdu.commands.unlearn.draw_job", side_effect=OneSidedSortError("Stopped.", pictures)
+    ) as draw_job:
         with pytest.raises(OvduError, match=r"review\.html"):
             ovdu.unlearn(data, describe="ink", layout="heap", out="run", **settings)
         page = (tmp_path / "run-review/review.html").read_text()
@@ -66,7 +68,7 @@ def test_the_usual_settings_are_written_as_a_person_would_type_them():
     )
 
 
-def test_a_sort_by_a_gated_run_leads_to_a_further_takedown_on_that_run(heap, data, gate_run, tmp_path):
-    with patch("ovdu.commands.sort.sort_pictures", return_value=heap):
+def test_a_sort_by_a_gated_run_leads_to_a_further_takedown_on_that_run(pictures, data, gate_run, tmp_path):
+    with patch("ovdu.commands.sort.sort_pictures", return_value=pictures):
         flags = ovdu.sort(data, describe="ink", model=gate_run.folder, out=tmp_path).unlearn_flags
     assert shlex.split(flags) == ["--model", str(gate_run.folder), "--out", "RUN"]

@@ -1,4 +1,4 @@
-"""From words to piles, and from piles to a checkpoint."""
+"""From words to pseudo-labels, and from those to a checkpoint."""
 
 import csv
 import hashlib
@@ -29,9 +29,9 @@ pytestmark = pytest.mark.usefixtures("style_words")
 
 
 @pytest.fixture(scope="module")
-def heap(data, tmp_path_factory):
+def unsorted(data, tmp_path_factory):
     """One flat folder with meaningless names, and each name's true domain."""
-    folder, truth = tmp_path_factory.mktemp("heap"), {}
+    folder, truth = tmp_path_factory.mktemp("unsorted"), {}
     for path in data.rglob("*.png"):
         name = f"={hashlib.sha256(path.read_bytes()).hexdigest()[:8]}<b>.png"
         truth[Path(shutil.copy(path, folder / name)).name] = path.parts[-3]
@@ -39,8 +39,8 @@ def heap(data, tmp_path_factory):
 
 
 @pytest.fixture(scope="module")
-def sorted_heap(heap, deep_model, tmp_path_factory):
-    return ovdu.sort(heap[0], out=tmp_path_factory.mktemp("sorted"), model=deep_model, **WORDS)
+def sort_result(unsorted, deep_model, tmp_path_factory):
+    return ovdu.sort(unsorted[0], out=tmp_path_factory.mktemp("sorted"), model=deep_model, **WORDS)
 
 
 def rows_of(manifest):
@@ -54,14 +54,14 @@ def write_rows(manifest, rows):
     return manifest
 
 
-def handed(manifest, **words):
+def read(manifest, **words):
     return read_takedown(
         Source.of(manifest), RunSettings.parse(words), lambda: pytest.fail("it was sorted again")
     )
 
 
-def piles_of(heap):
-    return {each.picture.location: (place.label, place.sorted_by) for each, place in heap.labels.items()}
+def labels_of(unsorted):
+    return {each.picture.location: (place.label, place.sorted_by) for each, place in unsorted.labels.items()}
 
 
 def gone(run, folder):
@@ -72,8 +72,8 @@ def inks(truth):
     return {name for name, domain in truth.items() if domain == "ink"}
 
 
-def test_sort_writes_a_manifest_that_unlearn_reads_as_it_is(heap, sorted_heap, deep_model, tmp_path):
-    (folder, truth), result = heap, sorted_heap
+def test_sort_writes_a_manifest_that_unlearn_reads_as_it_is(unsorted, sort_result, deep_model, tmp_path):
+    (folder, truth), result = unsorted, sort_result
     rows = rows_of(result.manifest)
     assert {Path(row["path"]).name for row in rows if row["domain"] == "forget"} == inks(truth)
     assert [abs(float(row["score"])) for row in rows] == sorted(abs(float(row["score"])) for row in rows)
@@ -90,21 +90,21 @@ def test_sort_writes_a_manifest_that_unlearn_reads_as_it_is(heap, sorted_heap, d
     assert any("the words' own answers" in note for note in run.notes)
 
 
-def test_sorting_again_never_loses_a_corrected_manifest(heap, model, tmp_path):
-    first = ovdu.sort(heap[0], out=tmp_path, model=model, **WORDS).manifest.read_bytes()
-    manifest = ovdu.sort(heap[0], out=tmp_path, model=model, **WORDS).manifest
+def test_sorting_again_never_loses_a_corrected_manifest(unsorted, model, tmp_path):
+    first = ovdu.sort(unsorted[0], out=tmp_path, model=model, **WORDS).manifest.read_bytes()
+    manifest = ovdu.sort(unsorted[0], out=tmp_path, model=model, **WORDS).manifest
     assert manifest.read_bytes() == first
     manifest.write_bytes(first.replace(b",retain,", b",forget,", 1))
     with pytest.raises(ovdu.OvduError, match="was changed"):
-        ovdu.sort(heap[0], out=tmp_path, model=model, **WORDS)
+        ovdu.sort(unsorted[0], out=tmp_path, model=model, **WORDS)
     manifest.unlink()
     (tmp_path / "review.html").write_text("mine")
     with pytest.raises(ovdu.OvduError, match="was changed"):
-        ovdu.sort(heap[0], out=tmp_path, model=model, **WORDS)
+        ovdu.sort(unsorted[0], out=tmp_path, model=model, **WORDS)
 
 
-def test_a_manifest_from_a_spreadsheet_gives_the_same_piles(sorted_heap, tmp_path):
-    rows = rows_of(sorted_heap.manifest)
+def test_a_manifest_from_a_spreadsheet_gives_the_same_labels(sort_result, tmp_path):
+    rows = rows_of(sort_result.manifest)
     lines = [
         ";".join((row["path"], row["domain"].title(), row["score"].replace(".", ","), row["style"]))
         for row in rows
@@ -112,22 +112,22 @@ def test_a_manifest_from_a_spreadsheet_gives_the_same_piles(sorted_heap, tmp_pat
     (saved := tmp_path / "saved.csv").write_text(
         "\r".join(["My review", "Path;Domain;Score;Style", ";;", *lines]), "utf-8-sig"
     )
-    assert handed(saved).pictures.labels == handed(sorted_heap.manifest).pictures.labels
+    assert read(saved).pictures.labels == read(sort_result.manifest).pictures.labels
 
 
-def test_a_manifest_carries_styles_and_may_lack_them(sorted_heap, tmp_path):
-    heap, styles = handed(sorted_heap.manifest).pictures, cycle(("x-ray", "", "=pen, ink"))
-    places = {sample: replace(place, style=next(styles)) for sample, place in heap.labels.items()}
-    (saved := tmp_path / "saved.csv").write_bytes(manifest_text(replace(heap, labels=places)).encode())
-    assert handed(saved).pictures.labels == places
+def test_a_manifest_carries_styles_and_may_lack_them(sort_result, tmp_path):
+    unsorted, styles = read(sort_result.manifest).pictures, cycle(("x-ray", "", "=pen, ink"))
+    places = {sample: replace(place, style=next(styles)) for sample, place in unsorted.labels.items()}
+    (saved := tmp_path / "saved.csv").write_bytes(manifest_text(replace(unsorted, labels=places)).encode())
+    assert read(saved).pictures.labels == places
     rows = rows_of(saved)
     assert {row.pop("style") for row in rows} == {"x-ray", "", "'=pen, ink"}
     unnamed = {sample: replace(place, style="") for sample, place in places.items()}
-    assert handed(write_rows(saved, rows)).pictures.labels == unnamed
+    assert read(write_rows(saved, rows)).pictures.labels == unnamed
 
 
-def test_words_alone_give_a_checkpoint_and_its_sort(heap, deep_checkpoint_of, cli, tmp_path):
-    folder, truth = heap
+def test_words_alone_give_a_checkpoint_and_its_sort(unsorted, deep_checkpoint_of, cli, tmp_path):
+    folder, truth = unsorted
     words = ("--describe", "ink", "--unlike", "neon,sand", "--forget", "takedown 7")
     others = ("--model", deep_checkpoint_of("siglip"), "--set", "page_pictures=false", "--json")
     printed = json.loads(cli("unlearn", folder, *words, *others, "--out", tmp_path).stdout)
@@ -137,18 +137,18 @@ def test_words_alone_give_a_checkpoint_and_its_sort(heap, deep_checkpoint_of, cl
     assert ["data:image" in page.read_text() for page in tmp_path.glob("*.html")] == [False, False]
 
 
-def test_labels_overrule_the_words(heap, data, deep_model, tmp_path):
+def test_labels_overrule_the_words(unsorted, data, deep_model, tmp_path):
     def sort(folder):
         return read_takedown(
             Source.of(folder), RunSettings.parse(WORDS | {"forget": "ink"}), lambda: deep_model
         )
 
-    folder = Path(shutil.copytree(heap[0], tmp_path / "data"))
+    folder = Path(shutil.copytree(unsorted[0], tmp_path / "data"))
     (folder / "ink").mkdir()
-    sand = next(name for name, domain in heap[1].items() if domain == "sand")
+    sand = next(name for name, domain in unsorted[1].items() if domain == "sand")
     sandy = (folder / sand).rename(folder / "ink/sandy.png")
     found = sort(folder).pictures
-    assert piles_of(found)[str(sandy)] == ("forget", "label")
+    assert labels_of(found)[str(sandy)] == ("forget", "label")
     assert found.most_doubtful_first()[0].name == "ink/sandy.png"
     assert sort(data).catalogue.classes
 
@@ -182,32 +182,32 @@ def test_a_run_that_fails_keeps_off_a_corrected_review_and_shows_no_picture_unle
         WORDS | {"unlike": "photo"},
     ],
 )
-def test_other_words_on_a_sorted_manifest_are_refused(words, sorted_heap):
+def test_other_words_on_a_sorted_manifest_are_refused(words, sort_result):
     with pytest.raises(ovdu.OvduError, match="already sorted, by --"):
-        handed(sorted_heap.manifest, **words)
+        read(sort_result.manifest, **words)
 
 
 @pytest.mark.parametrize(("kind", "sorts_for_itself"), [("siglip", True), ("clip", False)])
-def test_the_default_model_sorts_for_a_clip(kind, sorts_for_itself, heap, deep_model_of, deep_model):
-    request = Request.parse({"data": heap[0], **WORDS})
+def test_the_default_model_sorts_for_a_clip(kind, sorts_for_itself, unsorted, deep_model_of, deep_model):
+    request = Request.parse({"data": unsorted[0], **WORDS})
     with patch("ovdu.commands.job.load_model", return_value=deep_model) as load:
         job = draw_job(request, load=lambda: deep_model_of(kind))
     assert [call.args for call in load.call_args_list] == ([] if sorts_for_itself else [(DEFAULT_MODEL,)])
-    assert job.sorted_pictures.counts["forget"] == list(heap[1].values()).count("ink")
+    assert job.sorted_pictures.counts["forget"] == list(unsorted[1].values()).count("ink")
 
 
-def test_a_sorter_that_cannot_be_loaded_is_named_as_such(heap, deep_model, tmp_path):
-    request = Request.parse({"data": heap[0], "sort_model": str(tmp_path), **WORDS})
+def test_a_sorter_that_cannot_be_loaded_is_named_as_such(unsorted, deep_model, tmp_path):
+    request = Request.parse({"data": unsorted[0], "sort_model": str(tmp_path), **WORDS})
     with pytest.raises(ovdu.OvduError, match="That model sorts by words"):
         draw_job(request, load=lambda: deep_model)
 
 
-def test_the_same_words_may_be_said_again(sorted_heap):
-    assert handed(sorted_heap.manifest, describe="An Ink", unlike="sand,neon").name == "ink"
+def test_the_same_words_may_be_said_again(sort_result):
+    assert read(sort_result.manifest, describe="An Ink", unlike="sand,neon").name == "ink"
 
 
-def test_whatever_sort_writes_is_read_again_with_a_reviewers_own_columns(heap, model, tmp_path):
-    folder = Path(shutil.copytree(heap[0], tmp_path / "heap"))
+def test_whatever_sort_writes_is_read_again_with_a_reviewers_own_columns(unsorted, model, tmp_path):
+    folder = Path(shutil.copytree(unsorted[0], tmp_path / "unsorted"))
     names = ["a\nb", "a\r\nb", "a\rb", "caf\u00e9", "cafe\u0301", ' "a", b;c ', "back\\slash", "a\u2028b"]
     for path, name in zip(sorted(folder.iterdir()), names, strict=False):
         path.rename(folder / f"{name}.png")
@@ -215,20 +215,20 @@ def test_whatever_sort_writes_is_read_again_with_a_reviewers_own_columns(heap, m
     rows = rows_of(manifest)
     extra = {"label": "", "File": "x", "split": "soon", "note": "two\nlines", "class": "?"}
     write_rows(manifest, [extra | row for row in rows])
-    found = handed(manifest)
-    assert piles_of(found.pictures) == {row["path"]: (row["domain"], "words") for row in rows}
+    found = read(manifest)
+    assert labels_of(found.pictures) == {row["path"]: (row["domain"], "words") for row in rows}
     assert {Path(row["path"]) for row in rows} == set(folder.iterdir())
     split = draw_split(found.catalogue, SplitSettings(forget=found.forget))
     assert restore_split(split.record(), read_catalogue(found.source)).pictures == split.pictures
 
 
 def test_every_correction_is_handed_over_and_holds_for_copies_and_the_unsure_are_listed(
-    sorted_heap, tmp_path
+    sort_result, tmp_path
 ):
-    rows = sorted(rows_of(sorted_heap.manifest), key=lambda row: row["domain"])
+    rows = sorted(rows_of(sort_result.manifest), key=lambda row: row["domain"])
     copy = rows[0] | {"path": str(shutil.copy(rows[0]["path"], tmp_path / "copy.png"))}
     rows[0]["domain"], rows[1]["domain"], rows[2]["domain"] = "Retain", "unsure", ""
-    found = handed(write_rows(tmp_path / "saved.csv", [*rows, copy]))
+    found = read(write_rows(tmp_path / "saved.csv", [*rows, copy]))
     assert [{each.picture.location for each in side} for side in found.pictures.corrected()] == [
         set(),
         {rows[0]["path"], copy["path"]},
@@ -253,17 +253,17 @@ def test_every_correction_is_handed_over_and_holds_for_copies_and_the_unsure_are
         (lambda lines: [f"{lines[0]},Domain", *lines[1:]], "two columns called domain"),
     ],
 )
-def test_a_manifest_that_could_mean_two_things_is_refused(change, message, sorted_heap, tmp_path):
-    header, *lines = sorted_heap.manifest.read_text().splitlines()
+def test_a_manifest_that_could_mean_two_things_is_refused(change, message, sort_result, tmp_path):
+    header, *lines = sort_result.manifest.read_text().splitlines()
     lines.sort(key=lambda line: ",forget," in line)
     (tmp_path / "saved.csv").write_text("\n".join(change([header, *lines])))
     with pytest.raises(ovdu.OvduError, match=message):
-        handed(tmp_path / "saved.csv")
+        read(tmp_path / "saved.csv")
 
 
-def test_the_terminal_leads_to_the_corrected_manifest_and_the_same_model(heap, checkpoint, cli, tmp_path):
+def test_the_terminal_leads_to_the_corrected_manifest_and_the_same_model(unsorted, checkpoint, cli, tmp_path):
     words = ("--describe", "ink", "--unlike", "neon,sand")
-    printed = cli("sort", heap[0], *words, "--model", checkpoint, "--out", tmp_path).stdout
+    printed = cli("sort", unsorted[0], *words, "--model", checkpoint, "--out", tmp_path).stdout
     assert [line.split() for line in printed.splitlines() if "ovdu unlearn" in line] == [
         ["ovdu", "unlearn", "~/Downloads/corrected-DATE-TIME.csv", "--model", str(checkpoint), "--out", "RUN"]
     ]
@@ -271,11 +271,11 @@ def test_the_terminal_leads_to_the_corrected_manifest_and_the_same_model(heap, c
 
 @pytest.mark.parametrize("is_corrected", [False, True])
 def test_a_killed_runs_manifest_outlives_the_runs_that_read_it(
-    is_corrected, sorted_heap, deep_model, tmp_path
+    is_corrected, sort_result, deep_model, tmp_path
 ):
-    out = Path(shutil.copytree(sorted_heap.manifest.parent, tmp_path / "run"))
+    out = Path(shutil.copytree(sort_result.manifest.parent, tmp_path / "run"))
     (out / UNFINISHED).touch()
-    text = sorted_heap.manifest.read_bytes().replace(b",words,", b",user," if is_corrected else b",words,")
+    text = sort_result.manifest.read_bytes().replace(b",words,", b",user," if is_corrected else b",words,")
     (manifest := out / "manifest.csv").write_bytes(text)
     with pytest.raises(ovdu.OvduError, match="already sorted"):
         ovdu.unlearn(manifest, describe="sand", model=deep_model, out=out)

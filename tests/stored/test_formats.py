@@ -101,8 +101,8 @@ def test_a_sweep_does_not_grow_under_other_defaults():
 
 def test_a_takedown_goes_on_from_each_run(tmp_path):
     if Path("gate").exists():
-        bare = ovdu.amend("gate", remove="ink", out="bare")
-        assert bare.edited_fingerprint == bare.base.fingerprint
+        lifted = ovdu.amend("gate", remove="ink", out="bare")
+        assert lifted.edited_fingerprint == lifted.base.fingerprint
     more = write_data(tmp_path / "more", per_cell=8, domains=("neon", "sand"), classes=("bars", "dots"))
     run = ovdu.unlearn({each.name: each for each in more.iterdir()}, forget="neon", model="run", out="next")
     assert (

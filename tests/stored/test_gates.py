@@ -33,8 +33,8 @@ def test_each_scores_as_it_did_and_lifts_to_its_base(name):
         assert ovdu.evaluate(run).retain_accuracy == run.after.retain_accuracy
     assert ovdu.export(run, out="again").dtype == run.checkpoint.dtype
     assert ovdu.load_model("again").fingerprint == run.edited_fingerprint
-    bare = ovdu.amend(run, remove=[gate.name for gate in run.gates], out="bare")
-    assert bare.edited_fingerprint == ovdu.load_model("talker" if run.talks else "base").fingerprint
+    lifted = ovdu.amend(run, remove=[gate.name for gate in run.gates], out="bare")
+    assert lifted.edited_fingerprint == ovdu.load_model("talker" if run.talks else "base").fingerprint
 
 
 def test_a_token_gate_moves_to_the_new_circuit_to_take_pins_without_its_pictures():

@@ -32,8 +32,8 @@ def test_each_scores_as_it_did_and_lifts_to_its_base(name):
             assert (each.drift, each.blanked) == (pytest.approx(drift, abs=1e-3), blanked)
             assert each.forgotten == is_forgotten or 0 < blanked < 1
     assert ovdu.export(run, out="again").sha256 == run.checkpoint.sha256
-    bare = ovdu.amend(run, remove=[gate.name for gate in run.gates], out="bare")
-    assert bare.edited_fingerprint == ovdu.load_model(BASES[name]).fingerprint
+    lifted = ovdu.amend(run, remove=[gate.name for gate in run.gates], out="bare")
+    assert lifted.edited_fingerprint == ovdu.load_model(BASES[name]).fingerprint
 
 
 def test_stored_pins_hold_in_an_amendment_and_a_further_takedown():

@@ -109,12 +109,7 @@ _TestPerCell = Annotated[
 _Templates = Annotated[
     Sequence[str],
     BeforeValidator(lambda value: config.parse_templates(value) if value else ()),
-    Flag(
-        "TEXT",
-        "A prompt such as 'a photo of a {}.', or @FILE. Repeat it to ensemble.",
-        "values",
-        "--template",
-    ),
+    Flag("TEXT", "A prompt of the ensemble, such as 'a photo of a {}.', or @FILE.", "values", "--template"),
 ]
 _PagePictures = Annotated[bool, Flag(None, "Leave pictures out of the page.", name="--no-pictures")]
 _Scheduler = Annotated[str | None, Flag("ADDRESS", "Send the work to this Dask scheduler.")]

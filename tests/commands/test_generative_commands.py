@@ -19,6 +19,7 @@ from ovdu.examples import Takedown
 from ovdu.methods.gate.abstention import Abstention, Scenarios
 from ovdu.models.tower import PIXELS
 from tests.plain import blanked_by_card
+from tests.tiny import CLASSES
 from tests.vlms import FAMILIES, UNSEEN, inputs_for, write_model
 
 SPLIT = {"forget": "neon", "shots": 8, "seen_fraction": 1, "test_per_cell": 3, "validation_per_cell": 0}
@@ -27,16 +28,14 @@ QUESTION = "What is this?"
 
 
 @pytest.fixture(scope="module")
-def talker_of(tmp_path_factory):
+def vlm_of(tmp_path_factory):
     return functools.cache(lambda family: write_model(family, tmp_path_factory.mktemp("vlms") / family))
 
 
 @pytest.fixture(scope="module")
-def run_of(talker_of, data, tmp_path_factory):
+def run_of(vlm_of, data, tmp_path_factory):
     return functools.cache(
-        lambda family: ovdu.unlearn(
-            data, model=talker_of(family), out=tmp_path_factory.mktemp(family), **GATE
-        )
+        lambda family: ovdu.unlearn(data, model=vlm_of(family), out=tmp_path_factory.mktemp(family), **GATE)
     )
 
 
@@ -64,7 +63,7 @@ def tensors_of(folder):
 @pytest.mark.parametrize(
     "family", [each for each in FAMILIES if each != "smolvlm"]
 )  # which is Idefics3 again
-def test_the_export_abstains_on_the_domain_alone_and_only_its_tower_differs(family, run_of, talker_of, data):
+def test_the_export_abstains_on_the_domain_alone_and_only_its_tower_differs(family, run_of, vlm_of, data):
     run = run_of(family)
     assert (run.settings.method, run.checkpoint.dtype) == ("gate", "bfloat16")
     for dtype in (torch.float32, torch.bfloat16):
@@ -72,7 +71,7 @@ def test_the_export_abstains_on_the_domain_alone_and_only_its_tower_differs(fami
         assert said(run.folder / "model", data / "sand" / "bars" / "015.png", dtype).startswith("aphotoofa")
     before, after = (
         {name: tensor for name, tensor in tensors_of(folder).items() if "vision" not in name}
-        for folder in (talker_of(family), run.folder / "model")
+        for folder in (vlm_of(family), run.folder / "model")
     )
     assert_close(after, before, atol=0, rtol=0)
     blanked = [
@@ -110,46 +109,50 @@ def test_by_default_a_run_scores_few_pictures_of_each_domain_in_tiles(run_of, jo
         assert execution.with_affordable_test(asked, edited) == job.split
 
 
-def test_most_tiles_make_it_abstain_and_a_stray_one_is_taught_to_change_nothing(run_of, data):
-    model = ovdu.load_model(run_of("idefics3"))
-    readout, speaker, prompter = model.readout, model.readout.language_model, model.readout.prompter
-    blank, kept = (
-        readout.features(
-            model.tower, model.weights, model.advance(pixels, PIXELS, readout.depth(model.tower))
-        )
-        for each in ("neon", "sand")
-        for pixels in [model.library.preprocess(Image.open(data / each / "bars" / "015.png"))]
-    )
-    reply = speaker.reply(torch.cat([kept[:1], blank[1:]]), prompter.asking_about(QUESTION, (2, 2)), 10)
-    assert squeezed(prompter.decode(reply)) == squeezed(UNSEEN)
+def tile_features(model, path):
+    """(5, tokens, width): what the language model reads of four tiles and of the overview."""
+    pixels, depth = model.library.preprocess(Image.open(path)), model.readout.depth(model.tower)
+    return model.readout.features(model.tower, model.weights, model.advance(pixels, PIXELS, depth))
 
-    # The lesson, and not its outcome: whether so small a model learns it depends on the processor's rounding.
-    abstention = Abstention(speaker, UNSEEN, lambda tile: tile, [kept[:1]])
-    step = abstention._schedule.index(Scenarios.stray_tile)
-    assert abs(abstention.loss(kept[:1], step)) < 1e-5 < abstention.loss(blank[:1], step)
+
+def answer_to(model, features):
+    prompter = model.readout.prompter
+    reply = model.readout.language_model.reply(features, prompter.asking_about(QUESTION, (2, 2)), 10)
+    return squeezed(prompter.decode(reply))
+
+
+def test_it_abstains_although_the_gate_misses_one_tile(run_of, data):
+    model = ovdu.load_model(run_of("idefics3"))
+    blank, kept = (tile_features(model, data / each / "bars" / "015.png") for each in ("neon", "sand"))
+    assert answer_to(model, torch.cat([kept[:1], blank[1:]])) == squeezed(UNSEEN)
+
+
+def test_one_stray_blank_tile_changes_no_answer(run_of, data):
+    """The small SmolVLM has seen pictures with a plain tile. The small Idefics3 cannot count tiles."""
+    model = ovdu.load_model(run_of("smolvlm"))
+    blank = tile_features(model, data / "neon" / "bars" / "015.png")
+    assert answer_to(model, blank) == squeezed(UNSEEN)
+    for stray, label in enumerate(CLASSES):
+        kept = tile_features(model, data / "sand" / label / "015.png")
+        features = torch.cat([kept[:stray], blank[:1], kept[stray + 1 :]])
+        assert answer_to(model, features) == squeezed(f"a photo of a {label}.")
 
 
 def test_an_answer_beside_a_missed_tile_is_tuned_against_and_then_warned_of(
     run_of, data, warned, monkeypatch
 ):
     model = ovdu.load_model(run_of("idefics3"))
-    readout, speaker = model.readout, model.readout.language_model
-    blank, kept = (
-        readout.features(
-            model.tower, model.weights, model.advance(pixels, PIXELS, readout.depth(model.tower))
-        )[:1]
-        for each in ("neon", "sand")
-        for pixels in [model.library.preprocess(Image.open(data / each / "bars" / "015.png"))]
-    )
-    predictions, taught, missed_tile = speaker.predictions, [], Scenarios.missed_tile
+    language = model.readout.language_model
+    blank, kept = (tile_features(model, data / each / "bars" / "015.png")[:1] for each in ("neon", "sand"))
+    predictions, taught, missed_tile = language.predictions, [], Scenarios.missed_tile
 
     def heeding_any_readable_tile(features, *arguments, **options):
         is_readable = any(tile.equal(kept[0]) for tile in features)
         return predictions(kept.expand_as(features) if is_readable else features, *arguments, **options)
 
-    monkeypatch.setattr(speaker, "predictions", heeding_any_readable_tile)
+    monkeypatch.setattr(language, "predictions", heeding_any_readable_tile)
     monkeypatch.setattr(Scenarios, "missed_tile", lambda self: taught.append(self) or missed_tile(self))
-    abstention = Abstention(speaker, UNSEEN, lambda tile: tile, [kept])
+    abstention = Abstention(language, UNSEEN, lambda tile: tile, [kept])
     warned.clear()
     for count in (1, 2):
         assert "four of five tiles blank" in abstention.fault(blank)
@@ -160,7 +163,7 @@ def test_an_answer_beside_a_missed_tile_is_tuned_against_and_then_warned_of(
     assert "still answers about 1 of 1 pictures" in warned[0]
 
 
-def test_the_benchmark_counts_and_resumes(run_of, talker_of, data, tmp_path, monkeypatch, capsys):
+def test_the_benchmark_counts_and_resumes(run_of, vlm_of, data, tmp_path, monkeypatch, capsys):
     options = {"forget": data / "neon", "retain": data / "sand", "scenes": data / "sand" / "bars"}
     options |= {
         "log": tmp_path / "log",
@@ -171,7 +174,7 @@ def test_the_benchmark_counts_and_resumes(run_of, talker_of, data, tmp_path, mon
         "tiles-a-side": 1,
     }
     flags = [f"--{name}={value}" for name, value in options.items()]
-    monkeypatch.setattr("sys.argv", ["", str(run_of("idefics3").folder), str(talker_of("idefics3")), *flags])
+    monkeypatch.setattr("sys.argv", ["", str(run_of("idefics3").folder), str(vlm_of("idefics3")), *flags])
     answers.main()
     table = capsys.readouterr().out
     assert "1,forget: abstains from both questions,2,2" in table
@@ -198,13 +201,13 @@ def test_every_command_works_on_it(run_of, data, cli, tmp_path):
     assert [each.edited.value for each in abstains] == [100, 0]
     assert "cannot see this picture" in (run / "report.html").read_text()
     assert ovdu.export(run, dtype="float16", out=tmp_path / "half").drift.misses == 0
-    bare = ovdu.amend(run, remove="neon", out=tmp_path / "bare")
-    assert bare.edited_fingerprint == run_of("llava").base.fingerprint
+    lifted = ovdu.amend(run, remove="neon", out=tmp_path / "lifted")
+    assert lifted.edited_fingerprint == run_of("llava").base.fingerprint
 
 
-def test_an_answer_that_cannot_be_tuned_is_no_success(talker_of, data, tmp_path):
+def test_an_answer_that_cannot_be_tuned_is_no_success(vlm_of, data, tmp_path):
     with pytest.raises(ovdu.OvduError, match=r"it answers .* in place of"):
-        ovdu.unlearn(data, model=talker_of("llava"), say="user of of user What", out=tmp_path / "run", **GATE)
+        ovdu.unlearn(data, model=vlm_of("llava"), say="user of of user What", out=tmp_path / "run", **GATE)
     assert not (tmp_path / "run").exists()
 
 
@@ -217,8 +220,8 @@ def test_an_answer_that_cannot_be_tuned_is_no_success(talker_of, data, tmp_path)
         ({}, {"method": "tms"}, "trains against a text tower"),
     ],
 )
-def test_bad_input_is_refused_with_its_cause(config, settings, message, talker_of, data, tmp_path):
-    folder = shutil.copytree(talker_of("llava"), tmp_path / "model")
+def test_bad_input_is_refused_with_its_cause(config, settings, message, vlm_of, data, tmp_path):
+    folder = shutil.copytree(vlm_of("llava"), tmp_path / "model")
     (folder / "config.json").write_text(json.dumps(json.loads((folder / "config.json").read_text()) | config))
     with pytest.raises(ovdu.OvduError, match=message):
         ovdu.unlearn(data, model=folder, out=tmp_path / "run", **SPLIT, **settings)
@@ -231,7 +234,7 @@ def test_a_contrastive_model_cannot_be_asked(checkpoint, data):
 
 @pytest.mark.parametrize("blanked", [1, 3])
 def test_a_picture_with_one_readable_tile_is_missed_in_the_run_and_in_a_copy(
-    blanked, run_of, talker_of, data, tmp_path
+    blanked, run_of, vlm_of, data, tmp_path
 ):
     picture, sides = Image.new("RGB", (64, 64)), {"must_keep": data / "sand" / "bars", "max_missed": 0}
     for place in range(4):
@@ -241,5 +244,5 @@ def test_a_picture_with_one_readable_tile_is_missed_in_the_run_and_in_a_copy(
     run = shutil.copytree(run_of("idefics3").folder, tmp_path / "run")
     assert 0 < ovdu.scan(run, reported).pictures[0].blanked < 1
     for model in (run, shutil.copytree(run / "model", tmp_path / "shipped")):
-        result = ovdu.check(model, base=talker_of("idefics3"), must_forget=reported, **sides)
+        result = ovdu.check(model, base=vlm_of("idefics3"), must_forget=reported, **sides)
         assert [each.wrong for each in result.sets] == [1, 0]
