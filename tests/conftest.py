@@ -1,16 +1,29 @@
 import functools
 import gc
 import os
+import pickle
+import tempfile
 from unittest.mock import patch
 
 import pytest
 
 from ovdu.progress import recorded_warnings
+from tests import once
 
 # Before torch is imported: on tiny models its threads spend more time waiting than working.
 os.environ.setdefault("OMP_NUM_THREADS", "1")
+os.environ["HF_DEACTIVATE_ASYNC_LOAD"] = "1"  # nor is a tiny checkpoint worth a pool of threads
 # Importing torch and transformers makes a million objects, and the collector would scan them again and again.
 gc.set_threshold(100_000)
+
+_SLOWEST_FILES = "test_real_model.py", "test_real_clip.py", "test_gpu_check.py", "test_faults.py"
+
+
+def pytest_configure(config):
+    if not hasattr(config, "workerinput"):  # the workers inherit the variable
+        builds = tempfile.TemporaryDirectory(prefix="ovdu-tests-")
+        config.add_cleanup(builds.cleanup)
+        os.environ[once.VARIABLE] = builds.name
 
 
 def pytest_runtest_setup():
@@ -21,13 +34,63 @@ def pytest_runtest_setup():
 
 
 def pytest_collection_modifyitems(items):
-    """The slowest file first, or one worker would run it alone at the end."""
-    items.sort(key=lambda item: item.path.name != "test_real_model.py")
+    """The slowest files come first, or one worker would run one of them alone at the end."""
+    rank = {name: place for place, name in enumerate(_SLOWEST_FILES)}
+    items.sort(key=lambda item: rank.get(item.path.name, len(rank)))
 
 
 @pytest.fixture(scope="session", autouse=True)
 def _own_cache(tmp_path_factory):
     os.environ["OVDU_CACHE"] = str(tmp_path_factory.mktemp("cache"))
+
+
+@pytest.fixture(scope="session", autouse=True)
+def _built_in_pictures_drawn_once():
+    """They take ten seconds to draw, so the workers share them."""
+    from ovdu.data import builtin
+
+    generate = builtin._generate
+
+    def shared(*arguments):
+        def write(folder):
+            (folder / "samples").write_bytes(pickle.dumps(generate(*arguments)))
+
+        return pickle.loads((once.built_once(arguments, write) / "samples").read_bytes())
+
+    with patch.object(builtin, "_generate", shared):
+        yield
+
+
+@pytest.fixture(scope="module")
+def few_built_in_pictures():
+    """For the rest of the file, a fit gets one built-in picture of each kind: 25 in place of 208. Of the 75
+    held-out ones there are 16, the fewest that a run needs.
+
+    Do not use it in a file that asks for a shared run, which other files would then get in this form.
+    """
+    from ovdu.data import builtin
+
+    generate, kinds, groups = builtin._generate, list(builtin.KINDS), builtin.FOR_FITTING
+
+    def fewer(kind, assets, count):
+        own_kinds = kinds[groups.index(assets) :: len(groups)] if assets in groups else kinds[:16]
+        return generate(kind, assets, 1) if kind in own_kinds else []
+
+    def clear():
+        builtin.fitting_groups.cache_clear()
+        builtin.held_out_pictures.cache_clear()
+
+    with patch.object(builtin, "_generate", fewer):
+        clear()
+        yield
+    clear()
+
+
+@pytest.fixture
+def few_served_pictures(monkeypatch):
+    """The audit's `serving` check runs two pictures of each side in each of its forms, and fits no probe."""
+    monkeypatch.setattr("ovdu.evaluation.audit.serving._MOST_FORGET", 2)
+    monkeypatch.setattr("ovdu.evaluation.audit.serving._MOST_RETAINED", 2)
 
 
 @pytest.fixture

@@ -1,6 +1,5 @@
 """Small instances of OWL-ViT and OWLv2, briefly trained so that each patch scores the pattern it shows."""
 
-import functools
 import string
 
 import numpy as np
@@ -8,6 +7,7 @@ import torch
 import torch.nn.functional as F
 import transformers
 
+from tests.once import trained_once
 from tests.tiny import CLASSES, DEEP, DOMAINS, SIZE, draw
 
 KINDS = {"owlvit": "OwlViT", "owlv2": "Owlv2"}
@@ -15,6 +15,7 @@ QUERIES = [f"a photo of a {label}." for label in CLASSES]
 _PATCH, _CONTEXT, _STEPS = 8, 32, 60
 
 
+@trained_once
 def write_detector(kind, folder):
     module, processor = _trained(kind)
     module.save_pretrained(folder)
@@ -33,7 +34,6 @@ def detect(folder, image, threshold=0.1):
     ]
 
 
-@functools.cache
 @torch.random.fork_rng(devices=[])
 def _trained(kind):
     def part(name):

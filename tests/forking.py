@@ -1,6 +1,5 @@
 """Processes that are cheap to start and to kill: each is forked from one that has imported everything."""
 
-import gc
 import multiprocessing
 import os
 import resource
@@ -11,20 +10,7 @@ from typing import NamedTuple
 from ovdu.cli.app import main
 
 CONTEXT = multiprocessing.get_context("forkserver")
-CONTEXT.set_forkserver_preload(
-    [
-        "pytest",
-        "ovdu.cli.app",
-        "ovdu.methods.training.tms",
-        "ovdu.models.transformers_library",
-        "ovdu.commands.unlearn",
-        "ovdu.sweeps.sweeping",
-        "matplotlib.backends.backend_svg",
-        "transformers.models.siglip.modeling_siglip",
-        "transformers.models.siglip.processing_siglip",
-        "transformers.models.siglip.image_processing_siglip",
-    ]
-)
+CONTEXT.set_forkserver_preload(["tests.preloaded"])
 _CHANGES = ("os.mkdir", "os.rename", "os.remove", "os.rmdir", "os.chmod")
 
 
@@ -62,7 +48,6 @@ def run_command(arguments, scratch, moment=None, max_file_bytes=None):
 
 
 def _command(arguments, scratch, moment, max_file_bytes):
-    gc.freeze()  # a collection would scan, and so copy, every page that was inherited
     os.environ["OVDU_CACHE"] = str(scratch / "cache")
     sys.argv = ["ovdu", *arguments]
     signal.signal(signal.SIGINT, signal.default_int_handler)  # a shell's background job ignores it

@@ -11,6 +11,7 @@ NOT_CHECKED = {"demo", "plan", "cache_usage", "load_model", "open_run", "OvduErr
 """The demo needs real weights, and the others compute nothing by themselves."""
 
 
+@pytest.mark.usefixtures("few_served_pictures")
 def test_every_method_and_command_passes_offline(monkeypatch, capsys):
     monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", True)
     rows = gpu.main(["--device", "cpu", "--size", "small", "--cpu-seconds", "0"])

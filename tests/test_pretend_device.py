@@ -90,6 +90,7 @@ def test_the_pretence_catches_a_tensor_that_was_left_behind(far_model):
     assert (weight + torch.ones(weight.shape).to(far_model.device)).device == PRETEND
 
 
+@pytest.mark.usefixtures("few_built_in_pictures", "few_served_pictures")
 @pytest.mark.parametrize("method", _BUILT_IN_MODULES)
 def test_every_method_and_the_audit_keep_their_devices_apart(method, far_model, data):
     settings = {"gate": {}, "adu": {"epochs": 1, "prompt_depth": 2}}

@@ -12,6 +12,8 @@ import torch
 import torch.nn.functional as F
 from PIL import Image
 
+from tests.once import trained_once
+
 DOMAINS = ("ink", "neon", "sand")
 CLASSES = ("bars", "checks", "dots", "rungs")
 KINDS = ("siglip", "clip", "open_clip", "open_clip_siglip")
@@ -52,6 +54,13 @@ def write_data(folder, per_cell=16, seed=0, domains=DOMAINS, classes=CLASSES):
 
 def write_model(kind, folder, size=SMALL):
     """Save a trained tiny model of `kind` in its library's own format."""
+    if kind == "open_clip_siglip":
+        _register_timm_siglip(size)  # another worker may be the one that trains it
+    return _write_trained(kind, folder, size)
+
+
+@trained_once
+def _write_trained(kind, folder, size):
     folder.mkdir(parents=True, exist_ok=True)
     with torch.random.fork_rng(devices=[]):
         torch.manual_seed(0)
@@ -144,7 +153,7 @@ def _write_open_clip(kind, folder, size):
         }
         config = {"quick_gelu": True}
     else:
-        vision = {"timm_model_name": _register_timm_siglip(size), "timm_pool": "map", "timm_proj": "none"}
+        vision = {"timm_model_name": _timm_name(size), "timm_pool": "map", "timm_proj": "none"}
         text |= {"no_causal_mask": True, "proj_bias": True, "pool_type": "last"}
         config = {"custom_text": True, "init_logit_bias": -10}
     config |= {"embed_dim": size["width"], "vision_cfg": vision | {"image_size": SIZE}, "text_cfg": text}
@@ -156,6 +165,10 @@ def _write_open_clip(kind, folder, size):
     tokens = open_clip.get_tokenizer(f"local-dir:{folder}")(_prompts())
     _teach(model, preprocess, model.encode_image, lambda: model.encode_text(tokens))
     safetensors.torch.save_file(model.state_dict(), folder / "open_clip_model.safetensors")
+
+
+def _timm_name(size):
+    return f"vit_small_test_siglip_{size['layers']}"
 
 
 def _register_timm_siglip(size):
@@ -175,8 +188,8 @@ def _register_timm_siglip(size):
             False, **sizes | options | {"mlp_ratio": size["mlp"] / size["width"]}
         )
 
-    vit_small_test_siglip.__name__ += f"_{size['layers']}"
-    return register_model(vit_small_test_siglip).__name__
+    vit_small_test_siglip.__name__ = _timm_name(size)
+    register_model(vit_small_test_siglip)
 
 
 def _prompts():

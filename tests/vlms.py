@@ -1,6 +1,6 @@
-"""Small instances of the real generative architectures, briefly trained on `tiny`'s pictures.
+"""Tiny generative VLMs of the real architectures, briefly trained on `tiny`'s pictures.
 
-To any question they answer with the picture's class, and about a flat picture that they cannot see it.
+They answer any question with the picture's class. About a picture of one colour, they say `UNSEEN`.
 """
 
 import copy
@@ -10,6 +10,7 @@ import torch
 from PIL import Image
 
 from tests import tiny
+from tests.once import trained_once
 
 FAMILIES = ("idefics3", "smolvlm", "llava", "paligemma", "gemma3")
 UNSEEN = "I cannot see this picture."
@@ -109,6 +110,7 @@ def build(family, *, language_layers=2, language_width=_WIDTH):
     return model, processor
 
 
+@trained_once
 def write_model(family, folder):
     """In bf16 and in several shards, as such models are published."""
     with torch.random.fork_rng(devices=[]):
@@ -121,7 +123,7 @@ def write_model(family, folder):
 
 
 def inputs_for(processor, image, question):
-    """As the library's manual has it."""
+    """The model's inputs, prepared as the documentation of transformers does it."""
     if not processor.chat_template:
         return processor(images=image, text=f"<image>{question}", return_tensors="pt")
     return processor.apply_chat_template(
@@ -201,7 +203,7 @@ def _teach(model, processor):
     batches = [_batch(processor, pictures, question, place) for place, question in enumerate(_QUESTIONS)]
     tower = getattr(model.model, "vision_model", None) or model.model.vision_tower
     tower.requires_grad_(False)
-    tower.forward = _once_a_shape(tower.forward)
+    tower.forward = _cached_by_shape(tower.forward)
     optimiser = torch.optim.Adam([p for p in model.parameters() if p.requires_grad], 1e-2, fused=True)
     for step in range(_STEPS):
         optimiser.param_groups[0]["lr"] = 1e-2 * min(1, 2 - 2 * step / _STEPS)
@@ -236,7 +238,7 @@ def _batch(processor, pictures, question, place):
     return batch
 
 
-def _once_a_shape(forward):
+def _cached_by_shape(forward):
     """The tower is frozen, and every batch shows it the same pictures, with tiles or without."""
     seen = {}
 
