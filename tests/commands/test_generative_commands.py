@@ -199,6 +199,8 @@ def test_every_command_works_on_it(run_of, data, cli, tmp_path):
         audit.checks["answers"].measures[f"{side}/abstention"].pooled for side in ("forget", "retain")
     ]
     assert [each.edited.value for each in abstains] == [100, 0]
+    attacks = audit.checks["attacks"].attacks
+    assert (attacks["skip-three"].undone, attacks["tune-retained"].outcome) == (100, "not tried")
     assert "cannot see this picture" in (run / "report.html").read_text()
     assert ovdu.export(run, dtype="float16", out=tmp_path / "half").drift.misses == 0
     lifted = ovdu.amend(run, remove="neon", out=tmp_path / "lifted")
