@@ -4,6 +4,7 @@ import ovdu
 
 
 @pytest.mark.parametrize("method", ["adu", "semu", "sam"])
+@pytest.mark.usefixtures("few_served_pictures")
 def test_a_baselines_run_works_with_every_command(method, cli, data, checkpoint, tmp_path):
     run = tmp_path / "run"
     ovdu.unlearn(

@@ -49,6 +49,7 @@ def corrections(manifest):
         return {row["path"]: row["domain"] for row in csv.DictReader(file) if row["sorted_by"] == "user"}
 
 
+@pytest.mark.usefixtures("few_built_in_pictures")
 def test_a_review_resumes_and_its_saved_file_is_unlearned(page, sorted_pictures, deep_model, tmp_path):
     page.press("ffff")
     assert len(corrections(page.save())) == 4

@@ -89,6 +89,7 @@ def test_a_variant_that_scores_the_base_model_differently_is_named(
     assert any("'Base model' does not hold for Other" in message for message in warned) != same_names
 
 
+@pytest.mark.usefixtures("few_built_in_pictures")
 def test_data_without_classes_is_reported_by_its_drift(data, checkpoint, tmp_path, no_pages):
     domains = {name: str(data / name) for name in ("ink", "sand")}
     settings = {

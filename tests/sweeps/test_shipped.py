@@ -101,6 +101,7 @@ def test_a_shipped_plan_runs_to_its_tables(shrunk, tmp_path, no_pages):
     assert "TMS (printed)" in (tmp_path / "report/tables.md").read_text()
 
 
+@pytest.mark.usefixtures("few_built_in_pictures")
 def test_the_laptop_plan_runs_every_method(data, checkpoint, tmp_path, no_pages):
     plan = tomllib.loads(ovdu.plan("laptop"))
     plan["settings"] |= {
