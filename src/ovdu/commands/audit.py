@@ -11,7 +11,7 @@ from typing import Any
 from ovdu.commands import arguments
 from ovdu.commands.arguments import absolute, takes
 from ovdu.config import SplitSettings
-from ovdu.data.source import Source, read_catalogue
+from ovdu.data.source import read_catalogue
 from ovdu.data.split import Split, choose_forget, draw_test
 from ovdu.errors import OvduError, a_few
 from ovdu.evaluation.audit.checks import choose_checks, examine
@@ -42,13 +42,12 @@ from ovdu.settings import (
     RunSettings,
     parse_locations,
     source_of,
-    source_values,
 )
 
 NOT_STORED = "The audit was not stored in full."
 
 _PICTURES_PER_DOMAIN = 120
-"""The fewest that are asked for by default, which leaves a margin over the 100 that a verdict needs."""
+"""At least this many are drawn by default, which leaves a margin over the 100 that a verdict needs."""
 
 
 @takes(arguments.Audit)
@@ -82,7 +81,7 @@ def audit_model(asked: arguments.Audit) -> Audit:
         require_audit_folder(folder)
 
     with recorded_warnings() as warnings:
-        split = own_split(own_run, given, asked) if own_run else draw_held_out(origin, given, asked)
+        split = _own_split(own_run, given, asked) if own_run else _draw_held_out(origin, given, asked)
         split = without_other_takedowns(split, origin) if origin else split
         labels = asked.labels
         if labels and split.classes:
@@ -92,9 +91,9 @@ def audit_model(asked: arguments.Audit) -> Audit:
         scored = {scores.data: scores for scores in own_run.general} if own_run else {}
         most = settings.general_pictures
         general = [
-            draw_general(place, most, origin.fitted_pictures if origin else ())
-            for place in parse_locations(asked.general)
-            if place not in scored
+            draw_general(location, most, origin.fitted_pictures if origin else ())
+            for location in parse_locations(asked.general)
+            if location not in scored
         ]
 
         models = load()
@@ -104,7 +103,9 @@ def audit_model(asked: arguments.Audit) -> Audit:
         templates = asked.templates or settings.templates
         comparison = Comparison.of(*models, split, templates)
         scored |= {each.location: score_general(each, *models, templates) for each in general}
-        named = [scores.model_copy(update={"data": short_name(place)}) for place, scores in scored.items()]
+        named = [
+            scores.model_copy(update={"data": short_name(location)}) for location, scores in scored.items()
+        ]
         home = folder or (own_run.folder if own_run else None)
         say = next((gate.say for gate in origin.gates if gate.say), None) if origin else None
         audit = examine(Subject.of(comparison, labels, named, say), asked.checks, _earlier(home))
@@ -147,7 +148,7 @@ def _or_warning() -> Iterator[None]:
 
 
 def _owner(origin: Run | None, base: Model) -> Run | None:
-    """The run whose `model/` was audited, if that is as the run saved it and stood beside the run's base."""
+    """The run that keeps this audit: its `model/` was audited, unchanged and against the run's own base."""
     if origin and origin.checkpoint and base.fingerprint == origin.base.fingerprint:
         return origin if weights_sha256(origin.folder / CHECKPOINT) == origin.checkpoint.sha256 else None
     return None
@@ -169,13 +170,13 @@ def _with_audit(run: Run | None, audit: Audit, edited: Model, *, is_fresh: bool)
 
 
 def _earlier(folder: Path | None) -> Audit | None:
-    """One that is damaged is simply replaced."""
+    """The audit that the folder already holds. A damaged one is simply replaced."""
     with suppress(OvduError):
         return read_audit(folder) if folder else None
     return None
 
 
-def own_split(run: Run, given: Mapping[str, Any], asked: arguments.Audit) -> Split:
+def _own_split(run: Run, given: Mapping[str, Any], asked: arguments.Audit) -> Split:
     if run.is_lifted and not run.drift:
         raise OvduError(
             f"The pictures of {run.folder} are those of a gate that was lifted. Audit what it still forgets "
@@ -186,12 +187,12 @@ def own_split(run: Run, given: Mapping[str, Any], asked: arguments.Audit) -> Spl
             "A run is audited with its own test pictures, prompts and class names. To choose others, "
             f"add --forget {','.join(run.split.forget)}."
         )
-    return load_split(run, _changed_source(run, given) if given else None)
+    return load_split(run, run.source_with(given) if given else None)
 
 
-def draw_held_out(run: Run | None, given: Mapping[str, Any], asked: arguments.Audit) -> Split:
-    """A split with test pictures alone. Where the model is a run, none that it was fitted to."""
-    source = _changed_source(run, given) if run and not asked.data else source_of(given)
+def _draw_held_out(run: Run | None, given: Mapping[str, Any], asked: arguments.Audit) -> Split:
+    """Draw a split of test pictures alone. If the model is a run, they are none that it was fitted to."""
+    source = run.source_with(given) if run and not asked.data else source_of(given)
     catalogue = read_catalogue(source, forget=asked.forget)
     forget = choose_forget(catalogue.domains, asked.forget)
     fitted = run.fitted_pictures if run else set()
@@ -214,7 +215,3 @@ def draw_held_out(run: Run | None, given: Mapping[str, Any], asked: arguments.Au
         if not any(sample.domain in domains for sample in test):
             raise OvduError(f"Too few pictures: {a_few(domains)} has no held-out one. Add readable pictures.")
     return Split.for_scoring(catalogue, test, skipped, forget=forget, seen=run.split.seen if run else ())
-
-
-def _changed_source(run: Run, given: Mapping[str, Any]) -> Source:
-    return source_of(source_values(run.data) | dict(given))

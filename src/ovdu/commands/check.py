@@ -44,7 +44,7 @@ from ovdu.runs.checkpoint import weights_sha256
 from ovdu.runs.evidence import HOLDS_LEDGER, add_evidence, of_files
 from ovdu.runs.folder import CHECKPOINT, require_writable, writing_to
 from ovdu.runs.page import renew_answer
-from ovdu.runs.run import ModelLike, Run, as_run, load_beside_base, load_model, run_around
+from ovdu.runs.run import ModelLike, Run, load_beside_base, load_model, origin_of
 
 _PAGE = "check.html"
 _MOST_ATTRIBUTED = 500
@@ -74,7 +74,7 @@ def check(asked: arguments.Check) -> CheckResult:
     `out`, or else to the run's.
     """
     model = asked.model
-    run = as_run(model) or run_around(model)
+    run = origin_of(model)
     if folder := absolute(asked.out) if asked.out else None:
         require_writable(folder)
     known = run.evidence if run else []

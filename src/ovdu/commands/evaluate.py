@@ -21,7 +21,7 @@ from ovdu.runs.run import (
     load_split,
     run_around,
 )
-from ovdu.settings import source_of, source_values
+from ovdu.settings import source_of
 
 
 class Evaluation(Scores):
@@ -48,7 +48,7 @@ def evaluate(asked: arguments.Evaluate) -> Evaluation:
         if run and asked.data is None:
             split = load_split(run)
             if asked.class_names:
-                split = _draw(source_of(source_values(run.data) | given), run, asked)
+                split = _draw(run.source_with(given), run, asked)
         else:
             split = _draw(source_of(given), run, asked)
         origin = run or run_around(model)

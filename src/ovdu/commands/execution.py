@@ -1,6 +1,5 @@
 """Carrying out a job: edit the model, measure it against the original base, and fill the run folder."""
 
-import io
 import time
 from collections import Counter
 from collections.abc import Collection, Iterator, Mapping, Sequence
@@ -8,7 +7,6 @@ from dataclasses import dataclass
 from itertools import compress
 from pathlib import Path
 
-import numpy as np
 import torch
 from pydantic_core import PydanticSerializationError, to_jsonable_python
 from torch import Tensor
@@ -28,8 +26,7 @@ from ovdu.evaluation.embedding import overview
 from ovdu.evaluation.evidence import LIMITS, Evidence, today
 from ovdu.evaluation.metrics import ErrorCount, has_suffered
 from ovdu.evaluation.outcomes import Mistake, Outcomes, mistakes_in
-from ovdu.files import staged, write_atomically
-from ovdu.methods.gate.ledger import ledger_of
+from ovdu.files import staged
 from ovdu.methods.training.selection import select
 from ovdu.models.edit import Edit, write_edit
 from ovdu.models.model import Model
@@ -38,7 +35,7 @@ from ovdu.runs.card import copy_licence, tiles_note, write_card
 from ovdu.runs.checkpoint import own_dtype, save_checkpoint
 from ovdu.runs.evidence import add_evidence, advised_failures, evidence_of, own_evidence
 from ovdu.runs.folder import CHECKPOINT, CLASSIFIER, EDIT, LEDGER, finish, writing_to
-from ovdu.runs.ledger_file import write_ledger
+from ovdu.runs.ledger_file import write_classifiers, write_ledger
 from ovdu.runs.page import write_page
 from ovdu.runs.record import (
     Base,
@@ -128,7 +125,9 @@ def save(result: Result, folder: Path, *, with_checkpoint: bool) -> None:
         add_evidence(folder, result.inherited)
         if edited.gates:
             write_ledger(folder / LEDGER, edited)
-        _write_classifiers(folder / CLASSIFIER, result)
+        write_classifiers(
+            folder / CLASSIFIER, [each.name for each in record.takedowns], edited, result.classifier
+        )
         if with_checkpoint and not record.has_add_ons:
             with staged(folder / CHECKPOINT) as staging:
                 checkpoint = save_checkpoint(staging, edited, own_dtype(edited))
@@ -137,21 +136,6 @@ def save(result: Result, folder: Path, *, with_checkpoint: bool) -> None:
                 copy_licence(staging, result.base, result.start)
         write_page(folder, result.comparison, record, evidence_of(record, folder, None))
         finish(folder, record)
-
-
-def _write_classifiers(path: Path, result: Result) -> None:
-    """Save each takedown's logistic regression on the base's unit embedding, for use with NumPy alone.
-
-    A file that lacked a takedown would pass its whole domain, so none is written unless all have a
-    classifier. One that was fitted on top of a trained edit does not count, as it reads other embeddings.
-    """
-    names = [each.name for each in result.record.takedowns]
-    found = [gate.on_embedding for gate in ledger_of(result.edited).of_tokens] or [result.classifier]
-    if len(classifiers := [each for each in found if each]) == len(names) > 0:
-        weight = np.stack([each.weight.cpu() for each in classifiers], -1)
-        bias = np.stack([each.bias.cpu() for each in classifiers], -1)
-        np.savez(file := io.BytesIO(), names=names, weight=weight, bias=bias)
-        write_atomically(path, file.getvalue())
 
 
 def _recipe(job: Job, settings: MethodSettings, edit: Edit, edited: Model) -> Recipe:
@@ -197,8 +181,7 @@ def _recipe(job: Job, settings: MethodSettings, edit: Edit, edited: Model) -> Re
 
 
 def describe_weights(base: Model, edited: Model, recipe: Recipe) -> EditedWeights:
-    ledger = ledger_of(edited)
-    grown, takedowns = base.with_new_blocks(ledger.blocks), ledger.records or recipe.trained
+    grown, takedowns = base.with_new_blocks(edited.added_blocks), edited.gates or recipe.trained
     changed = (name for name in grown.weights if edited.digests[name] != grown.digests[name])
     library = base.library.name
     return EditedWeights(
@@ -208,9 +191,9 @@ def describe_weights(base: Model, edited: Model, recipe: Recipe) -> EditedWeight
         edited_fingerprint=edited.fingerprint,
         changed_weights=sum(int((edited.weights[name] != grown.weights[name]).sum()) for name in changed),
         has_add_ons=bool(edited.add_ons),
-        gates=ledger.records,
+        gates=edited.gates,
         styles=takedowns[-1].styles if takedowns else None,
-        blanks_regions=bool(ledger.region_weight) if ledger.gates else None,
+        blanks_regions=edited.blanks_regions,
         talks=edited.readout.question is not None,
         is_tiled=edited.is_tiled,
     )

@@ -31,7 +31,6 @@ from ovdu.runs.checkpoint import (
 from ovdu.runs.folder import CHECKPOINT, LEDGER, LOCK, RECORD, held, locked, require_room, writing_to
 from ovdu.runs.record import Checkpoint, Dtype
 from ovdu.runs.run import load_split, open_run, without_other_takedowns
-from ovdu.settings import source_of, source_values
 
 _VARYING_KEYS = re.compile(rb'"(dtype|torch_dtype|transformers_version)": "[^"]*"')
 """The entries that may differ between two saves of a configuration that nobody has edited."""
@@ -58,7 +57,7 @@ def export(asked: arguments.Export) -> Export:
         )
     own = (opened.folder / CHECKPOINT).resolve()
     target = own if out is None else Path(out).expanduser().resolve()
-    moved = source_of(source_values(opened.data) | {"data": data}) if data else None
+    moved = opened.source_with({"data": data}) if data else None
     split = without_other_takedowns(load_split(opened, moved), opened) if dtype else None
 
     with held_for_export(target, opened.folder, opened.checkpoint), recorded_warnings() as warnings:

@@ -16,10 +16,9 @@ from ovdu.data.pictures import loose_picture, verify
 from ovdu.errors import OvduError
 from ovdu.evaluation.comparison import GeneralScores, draw_general, score_general
 from ovdu.evaluation.embedding import embed, overview
-from ovdu.evaluation.evidence import AUDIT, AUDIT_WITH_DATA, Evidence, Finding, SetResult, Side, today
+from ovdu.evaluation.evidence import AUDIT, AUDIT_WITH_DATA, LIMITS, Evidence, Finding, SetResult, Side, today
 from ovdu.evaluation.metrics import ErrorCount
 from ovdu.evaluation.outcomes import Outcomes
-from ovdu.methods.gate.ledger import GateRecord
 from ovdu.models.model import Model
 from ovdu.names import matching_choices
 from ovdu.progress import note, warn_of
@@ -50,6 +49,7 @@ class Change:
 
     @property
     def lifted(self) -> set[str]:
+        """The names of the gates that the change removes."""
         return {gate.name for gate in self.parent.gates} - {gate.name for gate in self.after.gates}
 
     def general(self) -> Iterator[GeneralScores]:
@@ -103,10 +103,8 @@ class Change:
                 changes["tried"] = each.tried and tuple(name for name in each.tried if name in about)
                 carried = each.model_copy(update=changes | ({"sets": ()} if is_repeated else {}))
                 history.append(self._measured_again(carried, was, now, samples))
-        gates = self.after.gates
-        if pins := [
-            held for side in ("forget", "retain") if (held := _pins_as_set(side, now, gates)).pictures
-        ]:
+        pins = [_pins_as_set(side, now, self.after) for side in LIMITS]
+        if pins := [each for each in pins if each.pictures]:
             history.append(Evidence(source="pins", weights=weights, date=today(), sets=pins))
         return history, moved
 
@@ -208,9 +206,9 @@ def _are_wrong(base: Model, edited: Model, samples: Mapping[_Key, Sample]) -> di
     return dict(zip(samples, found.wrong(is_forget).tolist(), strict=True))
 
 
-def _pins_as_set(side: Side, is_wrong: Mapping[_Key, bool], gates: Iterable[GateRecord]) -> SetResult:
+def _pins_as_set(side: Side, is_wrong: Mapping[_Key, bool], model: Model) -> SetResult:
     """Every pin must hold, and none is evidence about unseen pictures."""
-    keys = {(pin.sha256, _side(pin.forget)) for gate in gates for pin in gate.pins}
+    keys = {(pin.sha256, _side(pin.forget)) for gate in model.gates for pin in gate.pins}
     found = [is_wrong[key] for key in keys if key[1] == side and key in is_wrong]
     none = ErrorCount(pictures=0, wrong=0)
     return SetResult(name="pins", side=side, pictures=len(found), wrong=sum(found), fresh=none, limit=0)

@@ -28,7 +28,7 @@ from ovdu.models.loading import IN_MEMORY, locate
 from ovdu.models.model import Model
 from ovdu.progress import note, recorded_notes, recorded_warnings, warn
 from ovdu.runs.record import TrainedTakedown
-from ovdu.runs.run import Run, as_run, base_and_start, load_model, run_around
+from ovdu.runs.run import Run, base_and_start, load_model, origin_of
 from ovdu.settings import Request, RunSettings
 
 
@@ -86,7 +86,7 @@ def draw_job(
         split = draw_split(catalogue, settings.replace(forget=forget), min_seen=min_seen)
         # A model that was loaded from a run has that run's folder as its name.
         origin = model().name if load and name == IN_MEMORY else name
-        parent = as_run(origin) or run_around(origin)
+        parent = origin_of(origin)
         fitted_before = parent.fitted_pictures if parent else set()
         split = _without_fitted_test(split, fitted_before)
         train = Examples.of(split, split.train, settings.templates, settings.seed)

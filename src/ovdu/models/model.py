@@ -101,6 +101,11 @@ class Model:
         """The blocks that those add to the tower."""
         return range(0)
 
+    @property
+    def blanks_regions(self) -> bool | None:
+        """Whether they find their domains inside other pictures too. None without any."""
+        return None
+
     def without_gates(self) -> "Model":
         return self
 

@@ -1,9 +1,15 @@
-"""`ovdu.ledger`: a model's gates as data. It never ships, because its tokens and pins reveal the pictures."""
+"""`ovdu.ledger`, which holds a model's gates as data, and `classifier.npz`.
 
+The ledger never ships with the checkpoint, because its tokens and pins reveal the pictures.
+"""
+
+import io
+from collections.abc import Sequence
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any, TypeVar
 
+import numpy as np
 import safetensors.torch
 import torch
 from pydantic import TypeAdapter, ValidationError
@@ -62,6 +68,20 @@ def _stored(name: str, part: Any) -> dict[str, Tensor]:
 def _restored(kind: type[T], name: str, stored: Weights) -> T | None:
     own, fields = under(name, stored), {key: field for field, key in _STORED_NAMES.items()}
     return kind(**{fields.get(key, key): tensor for key, tensor in own.items()}) if own else None
+
+
+def write_classifiers(path: Path, names: Sequence[str], edited: Model, trained: Classifier | None) -> None:
+    """Save each takedown's logistic regression on the base's unit embedding, for use with NumPy alone.
+
+    A file that lacked one of `names` would pass its whole domain, so none is written unless all have a
+    classifier. One that was fitted on top of a trained edit reads other embeddings, and is never saved.
+    """
+    found = [gate.on_embedding for gate in ledger_of(edited).of_tokens] or [trained]
+    if len(classifiers := [each for each in found if each]) == len(names) > 0:
+        weight = np.stack([each.weight.cpu() for each in classifiers], -1)
+        bias = np.stack([each.bias.cpu() for each in classifiers], -1)
+        np.savez(file := io.BytesIO(), names=list(names), weight=weight, bias=bias)
+        write_atomically(path, file.getvalue())
 
 
 def with_ledger(edited: Model, path: Path) -> GatedModel:

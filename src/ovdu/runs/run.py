@@ -1,5 +1,6 @@
 """A finished run, which is the original base and one edit, and loading anything that stands for a model."""
 
+from collections.abc import Mapping
 from contextlib import nullcontext, suppress
 from dataclasses import replace
 from pathlib import Path
@@ -26,6 +27,7 @@ from ovdu.runs.folder import CHECKPOINT, EDIT, LEDGER, RECORD, UNFINISHED, is_ru
 from ovdu.runs.ledger_file import with_ledger
 from ovdu.runs.migrate import lacks_ledger, with_first_format_gate
 from ovdu.runs.record import Base, RunRecord, read_record
+from ovdu.settings import source_of, source_values
 
 _RELATED_ABOVE = 0.5
 """The median cosine between two models' matrices is near 1 after an edit, and near 0 for unrelated models."""
@@ -69,6 +71,10 @@ class Run(RunRecord):
         """The base and the exactly edited model, which share their unchanged tensors."""
         base = self.base(moved, device=device)
         return base, self.model(base)
+
+    def source_with(self, changes: Mapping[str, Any]) -> Source:
+        """The run's data, with the place or the options that the user has given anew."""
+        return source_of(source_values(self.data) | dict(changes))
 
     @property
     def evidence(self) -> list[Evidence]:
@@ -123,6 +129,11 @@ def run_around(model: ModelLike) -> Run | None:
     return None
 
 
+def origin_of(model: ModelLike) -> Run | None:
+    """The run that `model` names, or whose `model/` it is."""
+    return as_run(model) or run_around(model)
+
+
 def load_model(
     model: ModelLike, processor: Any = None, *, architecture: str | None = None, device: str | None = None
 ) -> Model:
@@ -144,7 +155,7 @@ def load_model(
 
 def base_and_start(model: ModelLike, revision: str | None, device: str | None) -> tuple[Model, Model]:
     """For a new run on `model`: the original base, and `model` with every edit so far, unrounded."""
-    if run := as_run(model) or run_around(model):
+    if run := origin_of(model):
         return run.base_and_model(None, device)
     # A model that was loaded from a run has its folder as its name, and only that run can undo a training.
     if isinstance(model, Model):

@@ -4,7 +4,7 @@ Wherever a job runs, it holds a file lock, so any number of processes can share 
 """
 
 import traceback
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import nullcontext
 from dataclasses import dataclass, replace
 from functools import lru_cache
@@ -14,6 +14,8 @@ from typing import Any
 
 from filelock import FileLock, Timeout
 
+from ovdu.commands import arguments
+from ovdu.commands.arguments import absolute, takes
 from ovdu.commands.execution import execute, save
 from ovdu.commands.job import prepare_job
 from ovdu.errors import OvduError
@@ -68,22 +70,15 @@ class Task:
     identity: Identity
 
 
-def sweep(
-    plan: str | Path | Mapping[str, Any],
-    *,
-    out: str | Path,
-    scheduler: str | None = None,
-    shard: str | None = None,
-    dry_run: bool = False,
-    device: str | None = None,
-) -> SweepSummary:
+@takes(arguments.Sweep)
+def sweep(asked: arguments.Sweep) -> SweepSummary:
     """Run those jobs of `plan`, a TOML file or its content, that the folder `out` does not hold yet.
 
-    A job that fails is named in the summary, and stops no other. `scheduler` is the address of a Dask
-    cluster, and `shard` is `I/N`. A `dry_run` checks, counts and estimates, and writes nothing to `out`.
+    A job that fails is named in the summary, and stops no other. A `dry_run` writes nothing to `out`.
     """
-    index, shards = parse_shard(shard, scheduler)
-    parsed, folder = Plan.of(plan), Path(out).expanduser().absolute()
+    scheduler, dry_run, device = asked.scheduler, asked.dry_run, asked.device
+    index, shards = parse_shard(asked.shard, scheduler)
+    parsed, folder = Plan.of(asked.plan), absolute(asked.out)
     runs_here = not (scheduler or dry_run)
     if runs_here:
         choose_device(device)

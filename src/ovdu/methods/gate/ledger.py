@@ -148,6 +148,10 @@ class GatedModel(Model):
     def added_blocks(self) -> range:
         return self.ledger.blocks
 
+    @property
+    def blanks_regions(self) -> bool:
+        return bool(self.ledger.region_weight)
+
     def without_gates(self) -> Model:
         return self.ungated
 
