@@ -117,7 +117,7 @@ def test_the_limit_holds_for_each_path_and_the_page_shows_what_was_lost(gate_run
     assert [(each.wrong, each.passed) for each in result.sets] == [(0, True), (0, True), (4, False)]
     html = result.page.read_text()
     assert text_of(html, "mistakes").startswith(
-        "fail mixed to retain 4 of 20 lost , where 19% may be. secret-"
+        "fail mixed to retain 4 of 20 lost (false positives). The limit is 19%. secret-"
     )
     assert (html.count("<img"), html.count("some one")) == (4, 0)
 

@@ -121,6 +121,14 @@ def test_a_further_training_gets_what_earlier_ones_forgot(first, data, tmp_path)
     assert any(each.startswith("1 of the 12 training pictures") for each in third.warnings)
 
 
+def test_what_an_earlier_training_forgot_does_not_count_as_lost(run, data, tmp_path):
+    """That run forgot ink, which this one's data has as a domain to retain."""
+    sides = {each.name: each for each in data.iterdir()}
+    second = ovdu.unlearn(sides, forget="neon", model=run, method=shift, out=tmp_path)
+    assert (second.earlier.domains, second.drift.lost) == (("ink",), 0)
+    assert {each.domain for each in second.split.test} == {"neon", "sand"}
+
+
 def test_a_gate_goes_on_top_and_only_the_gate_can_be_lifted(first, data, tmp_path):
     sides = {name: data / name for name in ("neon", "sand")}
     gated = ovdu.unlearn(sides, forget="neon", model=first, takes_kinds=(), out=tmp_path / "gate")

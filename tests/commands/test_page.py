@@ -48,7 +48,7 @@ def test_the_mistakes_are_the_records_and_never_a_second_count(run, shown, tmp_p
     assert mistakes(unedited, mistakes=()) == (None, 6)
     lost = Mistake(name="a.png", sha256=trained.sha256, kind="charts", side="retain", built_in=True)
     assert mistakes(unedited, mistakes=(lost,)) == (
-        "Mistakes charts (built in) to retain 1 lost . a.png",
+        "Mistakes charts (built in) to retain 1 lost (false positives). a.png",
         7,
     )
     assert mistakes(None, drift=None, mistakes=()) == (None, 0)

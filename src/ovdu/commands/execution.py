@@ -20,7 +20,6 @@ from ovdu.data.split import RecordedPicture, Split
 from ovdu.domain.classifier import Classifier
 from ovdu.domain.sorting import SortedPictures
 from ovdu.errors import OvduError
-from ovdu.evaluation.audit.subject import spread
 from ovdu.evaluation.comparison import Comparison, score_general
 from ovdu.evaluation.embedding import overview
 from ovdu.evaluation.evidence import LIMITS, Evidence, today
@@ -252,9 +251,12 @@ def with_affordable_test(job: Job, model: Model) -> Split:
     split, is_default = job.split, job.settings.test_per_cell == SplitSettings().test_per_cell
     if not (model.is_tiled and is_default) or job.train.takedown.covers_all:
         return split
-    domains = [sample.domain for sample in split.test]
-    rows = (torch.tensor([each == name for each in domains]).nonzero()[:, 0] for name in set(domains))
-    test = [split.test[row] for row in sorted(torch.cat([spread(each, _MOST_TILED) for each in rows]))]
+    chosen: set[Sample] = set()
+    for domain in split.domains:  # evenly spaced, because a domain's pictures are in order of class
+        own = [sample for sample in split.test if sample.domain == domain]
+        rows = torch.linspace(0, len(own) - 1, min(len(own), _MOST_TILED)).round().long()
+        chosen.update(own[row] for row in rows)
+    test = [sample for sample in split.test if sample in chosen]
     if len(test) < len(split.test):
         note(
             f"Scored {len(test)} of the {len(split.test)} test pictures, since this model cuts each into "
