@@ -1,5 +1,6 @@
-"""What a classifier is fitted on, and what it learns of it."""
+"""What a token classifier is fitted on, and what it learns of it."""
 
+from functools import cache
 from types import SimpleNamespace
 
 import numpy as np
@@ -41,15 +42,22 @@ def fitted(data_set, **options):
     )
 
 
-def fitted_jointly(data_sets, ordinary, earlier=()):
+@cache
+def gate_on(seed, shift=0):
+    """A gate of made-up data. With a `shift`, its domain shows in other channels."""
+    data_set = made_up(seed)
+    data_set = data_set._replace(tokens=data_set.tokens.roll(shift, -1))
     record = SimpleNamespace(name="earlier", false_alarm_percent=1)
-    gates = [Gate(record, fitted(each).classifier, each, None) for each in data_sets]
+    return Gate(record, fitted(data_set).classifier, data_set, None)
+
+
+def fitted_jointly(gates, built_in):
     stream = SimpleNamespace(attention=lambda tokens: neighbours(196).expand(len(tokens), -1, -1))
-    return _joint_fit(Ledger((*earlier, *gates)), ordinary, stream)
+    return _joint_fit(Ledger(gates), built_in, stream)
 
 
 def test_a_classifier_blanks_new_pictures_and_regions_and_spares_the_rest():
-    classifier, new = fitted(made_up(0)).classifier, made_up(1)
+    classifier, new = gate_on(0).classifier, made_up(1)
     blank, is_pasted = classifier.blanks(new.tokens).float(), new.roles == Role.PASTED
     assert blank[new.roles == Role.FORGET].all()
     assert blank[(new.roles == Role.RETAIN) | (new.roles == Role.BUILT_IN)].mean() < 0.002
@@ -98,20 +106,17 @@ def test_without_regions_it_blanks_all_of_a_picture_or_none():
 
 @pytest.mark.parametrize("pool_gates", [(), (PoolGate(None, {}),)])
 def test_a_joint_fit_blanks_no_region_before_a_gate_in_the_pool(pool_gates):
-    first, second, ordinary = made_up(0), made_up(1), made_up(2)
-    ordinary = TokenData(*(each[ordinary.roles == Role.BUILT_IN] for each in ordinary))
-    classifier = fitted_jointly([first, second], ordinary, pool_gates).classifier
+    built_in = made_up(2).select(made_up(2).roles == Role.BUILT_IN)
+    classifier = fitted_jointly((*pool_gates, gate_on(0), gate_on(1)), built_in).classifier
     assert (classifier.region_weight == 0) == bool(pool_gates)
 
 
 def test_a_joint_fit_leaves_a_gate_the_built_in_pictures_that_it_takes():
     """A gate of an earlier release does not list their kinds, and they outnumber its own pictures."""
-    first, second, ordinary = made_up(0), made_up(1), made_up(2)
-    second = second._replace(tokens=second.tokens.roll(16, -1))
-    ordinary = TokenData(*(each[ordinary.roles < Role.BUILT_IN] for each in ordinary))
-    is_taken = ordinary.roles == Role.FORGET
-    ordinary.roles.fill_(Role.BUILT_IN)
-    blank = fitted_jointly([first, second], ordinary).classifier.blanks(ordinary.tokens)
+    built_in = made_up(2).select(made_up(2).roles < Role.BUILT_IN)
+    is_taken = built_in.roles == Role.FORGET
+    built_in.roles.fill_(Role.BUILT_IN)
+    blank = fitted_jointly((gate_on(0), gate_on(1, shift=16)), built_in).classifier.blanks(built_in.tokens)
     assert torch.equal(blank.all(1), is_taken)
 
 

@@ -1,4 +1,4 @@
-"""What an edit does to each picture, and which gate does it. Nothing is cached: an index would flood it."""
+"""What an edit does to each picture, and which gate does it. A scan caches nothing, as it may be huge."""
 
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
@@ -28,23 +28,23 @@ def findings(base: Model, edited: Model, samples: Sequence[Sample]) -> Iterator[
         pairs = zip(read_out(base, tokens, depth), read_out(edited, tokens, depth), strict=True)
         for picture, (old, new) in zip(tokens.split(), pairs, strict=True):
             found, blanked = Outcome.of(old, new, others), float(new["blank"].float().mean())
-            gate = loudest(picture) if blanked or not found.kept else None
+            gate = responsible_gate(picture) if blanked or not found.kept else None
             yield Finding(found.forgotten, blanked, found.cosine, gate)
 
-    def loudest(picture: Tokens) -> str | None:
-        """Gates in the pooling head have no logit, and one is known only where it is alone."""
-        if len(gates) > 1 and (voting := ledger_of(edited).of_tokens):
-            values = edited.advance(picture, depth, voting[0].record.depth).values.cpu()
-            votes = {each.record.name: float(each.classifier.logits(values).max()) for each in voting}
-            return max(votes, key=votes.__getitem__)
+    def responsible_gate(picture: Tokens) -> str | None:
+        """The one with the highest logit. A gate in the pooling head has none, so it is named only alone."""
+        if len(gates) > 1 and (scoring := ledger_of(edited).of_tokens):
+            values = edited.advance(picture, depth, scoring[0].record.depth).values.cpu()
+            logits = {each.record.name: float(each.classifier.logits(values).max()) for each in scoring}
+            return max(logits, key=logits.__getitem__)
         return gates[0].record.name if len(gates) == 1 else None
 
     transparent = list(filter(is_transparent, samples))
-    bare = dict(
+    without_alpha = dict(
         zip(transparent, read_tokens(base, transparent, depth, read, WITHOUT_ALPHA, keep=False), strict=True)
     )
     for sample, found in zip(samples, read_tokens(base, samples, depth, read, keep=False), strict=True):
-        yield min(found, bare.get(sample, found), key=lambda each: each[:2])
+        yield min(found, without_alpha.get(sample, found), key=lambda each: each[:2])
 
 
 def taken_by_each(model: Model, samples: Sequence[Sample]) -> dict[str, set[Sample]]:
