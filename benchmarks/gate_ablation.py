@@ -85,25 +85,17 @@ POOLED: dict[str, list[Change]] = {
     "no tolerance in the threshold": [(pooled, "_TOLERANCE", 1)],
 }
 TRAINING: dict[str, list[Change]] = {
-    "no noise": [(token, "_NOISE", 0)],
-    "no weight decay": [(token, "_WEIGHT_DECAY", 0)],
-    "no cooldown": [(token, "_COOLDOWN", 1e-9)],
-    "no initial bias": [(token, "_INITIAL_BIAS", 0.0)],
-    "no penalty on retained scores": [(token, "_SCORE_PENALTY", 0)],
     "no slack for retained pictures": [(token, "_RETAIN_SLACK", 0)],
     "no free border around inserts": [(token, "_INSIDE_ABOVE", 0.5), (token, "_OUTSIDE_BELOW", 0.5)],
-    "equal batches of the roles": [(token, "_BATCH", dict.fromkeys(Role, 6))],
     "half the steps": [(token, "STEPS", 100)],
     "4 ReLU units": [(token, "RELU_UNITS", 4)],
 }
 CALIBRATION: dict[str, list[Change]] = {
     "no scale of the picture score": [(token, "_picture_scale", lambda *_: 1.0)],
     "no prior on the scale": [(token, "_SCALE_PRIOR", 0)],
-    "no cost of lost scenes": [(token, "_SCENES_PER_LOSS", math.inf)],
     "a miss costs as much as a loss": [(token, "_MISSES_PER_LOSS", 1)],
     "always the highest region weight": [(token, "_finds_regions", lambda *_: True)],
     "no limit on touched pictures": [(token, "_MOST_TOUCHED", 1)],
-    "no limit on nearly touched pictures": [(token, "_NEAR", math.inf)],
     "no least share of regions found": [(token, "_LEAST_FOUND", 0)],
     "no limit on spilling into scenes": [(token, "_MOST_SPILLED", 1)],
 }

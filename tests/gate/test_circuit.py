@@ -118,9 +118,7 @@ def test_the_same_pictures_are_blanked_in_every_form(name, gated, entering):
     assert after.values.isfinite().all()
     kept = F.cosine_similarity(after.values.float(), tokens.values, dim=-1)[~is_forget]
     assert kept.median() > (0.97 if form.is_quantised else 0.99)
-    # Token classifiers of 64 channels are too narrow to average out errors of 4 bits.
-    if gated.ledger.pooled or not name.startswith("nf4"):
-        assert torch.equal(after.are_blank(), is_forget[:, None].expand(after.values.shape[:2]))
+    assert torch.equal(after.are_blank(), is_forget[:, None].expand(after.values.shape[:2]))
     if form.rest == torch.float32 and not form.is_quantised:
         assert trace(gated, tokens.values[is_forget], after.values[is_forget]) < 5e-3
 

@@ -3,6 +3,7 @@
 import json
 import shutil
 from dataclasses import replace
+from unittest.mock import patch
 
 import numpy as np
 import pytest
@@ -15,6 +16,7 @@ import ovdu
 from ovdu.commands.job import prepare_job
 from ovdu.data.pictures import require_readable
 from ovdu.evaluation.embedding import activations, embed
+from ovdu.methods.gate.circuit import with_circuit
 from ovdu.methods.gate.pooled_classifier import PooledClassifier
 from ovdu.models.tokens import Tokens
 from ovdu.progress import Listener, listening
@@ -147,3 +149,13 @@ def test_near_copies_of_one_picture_are_refused_with_the_cause(data, deep_model,
     )
     with pytest.raises(ovdu.OvduError, match="to forget are all near copies"):
         job.method(deep_model, train, job.validation, job.method_settings)
+
+
+def test_a_run_writes_the_circuit_once_and_reads_no_picture_for_a_cached_stream(gate_run, data, tmp_path):
+    with (
+        patch("ovdu.methods.gate.ledger.with_circuit", wraps=with_circuit) as written,
+        patch("ovdu.methods.gate.residual_stream.activations", wraps=activations) as read,
+    ):
+        sides = {name: data / name for name in ("ink", "sand")}
+        ovdu.unlearn(sides, forget="ink", model=gate_run.base(), out=tmp_path / "run")
+    assert (written.call_count, read.call_count) == (1, 0)

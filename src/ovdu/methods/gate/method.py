@@ -58,7 +58,7 @@ def _known_kinds(names: tuple[str, ...]) -> tuple[str, ...]:
 
 
 class GateSettings(MethodSettings):
-    version: ClassVar[int] = 4
+    version: ClassVar[int] = 5
     needs_classes: ClassVar[bool] = False
     cross_validates: ClassVar[bool] = True
     trains: ClassVar[bool] = False

@@ -26,26 +26,20 @@ REGION, PICTURE = 0, 1  # the indices of a token's two scores
 THRESHOLD, PICTURE_WEIGHT = 0.7, 1.6  # they set the scores' units, so stored classifiers depend on them
 _REACH = 0.1  # the standard deviation of the neighbourhood, as a share of the picture's side
 
-RELU_UNITS = 16
-STEPS = 200
-_BATCH = {Role.FORGET: 8, Role.RETAIN: 6, Role.BUILT_IN: 6, Role.PASTED: 6}
+# `benchmarks/gate_ablation.py` measures what the following are worth.
+RELU_UNITS = 16  # with 4, less of each region is found
+STEPS = 200  # with 100, less of each region is found
+_BATCH = 6  # rows of each role in a step
 _LEARNING_RATE = 0.8  # divided by the width, since Adam moves every weight by about as much
-_COOLDOWN = 0.5
-_WEIGHT_DECAY = 0.001
-_INITIAL_BIAS = 0.3
-_NOISE = 0.3
-_NOISE_VECTORS = 512  # drawn once, since fresh noise for every token would take most of a step's time
-_SHARPNESS = 8
-_SCORE_PENALTY = 1
-_RETAIN_SLACK = 3
-_INSIDE_ABOVE, _OUTSIDE_BELOW = 0.3, 0.05
+_SHARPNESS = 8  # the loss's inverse temperature, so that scores from 0 to 1 span the logistic curve
+_RETAIN_SLACK = 3  # offsets the soft maximum over tokens. Without it, more of a region's scene is blanked
+_INSIDE_ABOVE, _OUTSIDE_BELOW = 0.3, 0.05  # without this free border, less of each region is found
 
-_MISSES_PER_LOSS, _SCENES_PER_LOSS = 3, 10
-_SCALE_PRIOR = 3
-_REGION_WEIGHTS = tuple(percent / 100 for percent in range(90, 35, -5))
-_MOST_TOUCHED = 0.08
-_NEAR = 0.48
-_LEAST_FOUND, _MOST_SPILLED = 0.4, 0.5
+_MISSES_PER_LOSS = 3  # at the default setting, 1% of false positives costs as much as 3% of false negatives
+_SCALE_PRIOR = 3  # pulls the scale to 1. Where many scales make no error, the lowest would win and miss more
+_REGION_WEIGHTS = tuple(percent / 100 for percent in range(90, 35, -5))  # the highest that is safe is taken
+_MOST_TOUCHED = 0.08  # the share of retained rows, and of built-in ones, in which a region may be blanked
+_LEAST_FOUND, _MOST_SPILLED = 0.4, 0.5  # of inserts and of scenes. Beyond these, it does not claim regions
 
 
 @cache
@@ -157,32 +151,26 @@ def _train(
     # Each classifier centres the tokens on its own rows. A shared mean would leak the held-out ones.
     means = torch.stack([sample[rows].mean((0, 1)) for rows in is_shown]).repeat_interleave(RELU_UNITS, 0)
     std = sample.std((0, 1)).clamp(min=1e-3)
-    chances = {role: own for role in Role if (own := row_weights * (data.roles == role)).any()}
+    chances = [each for role in Role if (each := row_weights * (data.roles == role)).any()]
 
     start = torch.randn(RELU_UNITS, width, generator=generator) / (7 * width**0.5)
     weight = start.repeat(FOLDS + 1, 1).requires_grad_()
-    bias = torch.full((len(weight),), _INITIAL_BIAS, requires_grad=True)
-    noises, rate = _NOISE * torch.randn(_NOISE_VECTORS, width, generator=generator), _LEARNING_RATE / width
-    optimiser = torch.optim.AdamW([weight], rate, weight_decay=_WEIGHT_DECAY / rate)
-    optimiser.add_param_group({"params": [bias], "weight_decay": 0})
-    schedule = torch.optim.lr_scheduler.LambdaLR(optimiser, lambda at: min(1, (1 - at / STEPS) / _COOLDOWN))
+    # With a positive bias every unit would start by firing on all tokens, and more pictures would be lost.
+    bias = torch.zeros(len(weight), requires_grad=True)
+    optimiser = torch.optim.Adam([weight, bias], _LEARNING_RATE / width)
 
     def unstandardised() -> tuple[Tensor, Tensor]:
         """The layer that computes weight · (x − mean) / std + bias from x."""
         return weight / std, bias - (weight / std * means).sum(1)
 
     for _ in track(range(STEPS), "Fitting the token classifier"):
-        drawn = [own.multinomial(_BATCH[role], True, generator=generator) for role, own in chances.items()]
-        rows = torch.cat(drawn)
-        hidden = F.linear(data.tokens[rows].float(), *unstandardised())
-        noise = torch.randint(_NOISE_VECTORS, hidden.shape[:2], generator=generator)
-        hidden = (hidden + F.embedding(noise, noises @ weight.T)).relu()
+        rows = torch.cat([each.multinomial(_BATCH, True, generator=generator) for each in chances])
+        hidden = F.linear(data.tokens[rows].float(), *unstandardised()).relu()
         scores = (hidden.unflatten(-1, (-1, RELU_UNITS)) @ output_weights).movedim(2, 0)
         optimiser.zero_grad()
         losses = _losses(scores, attention[rows], data.roles[rows], data.covered[rows])
         (losses * is_shown[:, rows]).sum().backward()
         optimiser.step()
-        schedule.step()
     weights, biases = (each.detach().split(RELU_UNITS) for each in unstandardised())
     return [TokenClassifier(*layer, output_weights) for layer in zip(weights, biases, strict=True)]
 
@@ -193,16 +181,14 @@ def _losses(scores: Tensor, attention: Tensor, roles: Tensor, covered: Tensor) -
     # A picture to forget must be blanked by its picture scores alone, so that its empty parts go too.
     forget = F.softplus(-_SHARPNESS * (picture_term(scores) - THRESHOLD))
     # No token of a retained picture may be blanked, so its loss is on a soft maximum of the logits.
-    retain = F.softplus(logits.logsumexp(-1) - _RETAIN_SLACK) + _SCORE_PENALTY * scores.sum(-1).mean(-1)
+    retain = F.softplus(logits.logsumexp(-1) - _RETAIN_SLACK)
     # A pasted picture must be blanked, and its scene not. The tokens on the border between them are free.
     count = covered.shape[1]
     inside = covered > _INSIDE_ABOVE
     outside = (covered @ neighbours(count).T < _OUTSIDE_BELOW) * _scene_weights(count)
     pasted = _mean(F.softplus(-logits), inside) + _mean(F.softplus(logits), outside)
-    others = torch.where(
-        roles == Role.PASTED, pasted / _BATCH[Role.PASTED], retain / (2 * _BATCH[Role.RETAIN])
-    )
-    return torch.where(roles == Role.FORGET, forget / _BATCH[Role.FORGET], others)
+    # Retained and built-in rows are two batches of one side, so each counts half.
+    return torch.where(roles == Role.FORGET, forget, torch.where(roles == Role.PASTED, pasted, retain / 2))
 
 
 def _scene_weights(count: int) -> Tensor:
@@ -218,7 +204,7 @@ def _picture_scale(picture: Tensor, region: Tensor, roles: Tensor, false_alarm_p
     """The factor on the picture term, from ½ to 2, at which the held-out errors cost least."""
     scales = torch.logspace(-1, 1, 41, 2)
 
-    def blanked(region_term: Tensor | float, *among: Role) -> Tensor:
+    def blanked(region_term: Tensor, *among: Role) -> Tensor:
         """For each scale, the percentage of those rows with a positive logit, smoothed."""
         blank = torch.sigmoid(5 * _SHARPNESS * (scales.outer(picture) + region_term - THRESHOLD))
         return 100 * blank[:, torch.isin(roles, torch.tensor(among))].mean(1).nan_to_num()
@@ -226,8 +212,7 @@ def _picture_scale(picture: Tensor, region: Tensor, roles: Tensor, false_alarm_p
     typical = region.median(1).values
     # A picture to forget that is blanked only in part counts as half a miss.
     missed = 100 - (blanked(region.amin(1), Role.FORGET) + blanked(typical, Role.FORGET)) / 2
-    lost, scenes_lost = blanked(typical, Role.RETAIN, Role.BUILT_IN), blanked(0, Role.PASTED)
-    cost = missed / _MISSES_PER_LOSS + scenes_lost / _SCENES_PER_LOSS + lost / false_alarm_percent
+    cost = missed / _MISSES_PER_LOSS + blanked(typical, Role.RETAIN, Role.BUILT_IN) / false_alarm_percent
     return float(scales[(cost + _SCALE_PRIOR * scales.log().square()).argmin()])
 
 
@@ -236,9 +221,7 @@ def _finds_regions(logits: Tensor, roles: Tensor, covered: Tensor) -> bool:
     blank = logits > 0
     has_region = blank.any(1) & ~blank.all(1)
     sides = (has_region[roles == role] for role in (Role.RETAIN, Role.BUILT_IN))
-    is_near = logits[roles == Role.BUILT_IN].amax(1) > _NEAR - THRESHOLD
     is_spared = all(each.sum() <= _MOST_TOUCHED * len(each) for each in sides)
-    is_spared = is_spared and bool(is_near.sum() <= len(is_near) / 4)
     pasted, inside = blank[roles == Role.PASTED].float(), covered[roles == Role.PASTED]
     is_found = pasted[inside > 0.5].mean() >= _LEAST_FOUND and pasted[inside == 0].mean() <= _MOST_SPILLED
     return bool(is_found and is_spared)
