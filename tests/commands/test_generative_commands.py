@@ -138,6 +138,15 @@ def test_one_stray_blank_tile_changes_no_answer(run_of, data):
         assert answer_to(model, features) == squeezed(f"a photo of a {label}.")
 
 
+def test_tuning_penalises_a_stray_tile_that_changes_the_answer(run_of, data):
+    """The small SmolVLM ignores a stray tile without this scenario too, so only the loss shows it."""
+    model = ovdu.load_model(run_of("idefics3"))
+    blank, kept = (tile_features(model, data / each / "bars" / "015.png")[:1] for each in ("neon", "sand"))
+    abstention = Abstention(model.readout.language_model, UNSEEN, lambda tile: tile, [kept])
+    step = abstention._schedule.index(Scenarios.stray_tile)
+    assert abs(abstention.loss(kept, step)) < 1e-5 < abstention.loss(blank, step)
+
+
 def test_an_answer_beside_a_missed_tile_is_tuned_against_and_then_warned_of(
     run_of, data, warned, monkeypatch
 ):

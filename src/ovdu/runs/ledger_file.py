@@ -114,5 +114,5 @@ def _assembled(edited: Model, records: tuple[GateRecord, ...], stored: Weights) 
             _restored(TokenClassifier, "detector", stored),
         )
         ledger = Ledger(ledger.gates, Circuit(int(stored["depth"]), stream, stored["blank"], detector))
-    bare = edited.without_blocks(ledger.blocks).with_weights(under("ungated", stored))
-    return GatedModel.of(edited, ledger, bare)
+    ungated = edited.without_blocks(ledger.blocks).with_weights(under("ungated", stored))
+    return GatedModel.of(edited, ledger, ungated)
