@@ -63,8 +63,8 @@ def _built_in_pictures_drawn_once():
 
 @pytest.fixture(scope="module")
 def few_built_in_pictures():
-    """For the rest of the file, a fit gets one built-in picture of each kind: 25 in place of 208. Of the 75
-    held-out ones there are 16, the fewest that a run needs.
+    """For the rest of the file, a fit gets 32 built-in pictures in place of 208, still of every kind.
+    Of the 75 held-out ones there are 16, the fewest that a run needs.
 
     Do not use it in a file that asks for a shared run, which other files would then get in this form.
     """
@@ -73,6 +73,8 @@ def few_built_in_pictures():
     generate, kinds, groups = builtin._generate, list(builtin.KINDS), builtin.FOR_FITTING
 
     def fewer(kind, assets, count):
+        if kind == kinds[0] and assets in groups:
+            return generate(kind, assets, 2)  # the blank token is tuned on these, and so stays the usual one
         own_kinds = kinds[groups.index(assets) :: len(groups)] if assets in groups else kinds[:16]
         return generate(kind, assets, 1) if kind in own_kinds else []
 

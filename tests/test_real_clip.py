@@ -1,8 +1,6 @@
 """OpenAI's ViT-B/16, the paper's backbone, through both libraries."""
 
-import gc
 import re
-import shutil
 
 import open_clip
 import pytest
@@ -13,20 +11,17 @@ from transformers import CLIPConfig, CLIPImageProcessor, CLIPModel, CLIPProcesso
 import ovdu
 from ovdu.commands.job import prepare_job
 from ovdu.config import DEFAULT_TEMPLATE
-from ovdu.data.demo import write_demo_pictures
-from ovdu.data.pictures import loose_picture, verify
 from ovdu.data.source import Source, read_catalogue
 from ovdu.data.split import draw_test
 from ovdu.evaluation.audit.probing import probe
-from ovdu.evaluation.embedding import activations, embed
+from ovdu.evaluation.embedding import embed
 from ovdu.evaluation.predictions import text_features
 from ovdu.models.forms import FORMS
 from ovdu.models.tokens import Tokens
 from tests.plain import load_plain, neutral_share
+from tests.real import CLASSES, PROBE_LABELS, SETTINGS, SPLIT, demo_pictures, line_drawing_tokens, workspace
 
 pytestmark = pytest.mark.real_model
-
-CLASSES = ("bird", "building", "fruit")
 
 _TO_TRANSFORMERS = {
     r"^visual.conv1": "vision_model.embeddings.patch_embedding",
@@ -47,15 +42,9 @@ _TO_TRANSFORMERS = {
 
 
 @pytest.fixture(scope="module")
-def folder(tmp_path_factory):
-    folder = tmp_path_factory.mktemp("real-clip")
-    write_demo_pictures(folder / "pictures")
-    for cell in list(folder.glob("pictures/*/*/*")):
-        if cell.name not in CLASSES:
-            shutil.rmtree(cell)
-    yield folder
-    gc.unfreeze()  # so that the models can be freed
-    shutil.rmtree(folder)  # a gigabyte, which pytest would keep
+def folder(tmp_path_factory, few_built_in_pictures):
+    with workspace(tmp_path_factory.mktemp("real")) as folder:
+        yield folder
 
 
 @pytest.fixture(scope="module")
@@ -91,10 +80,7 @@ def write_for_transformers(base, folder):
 
 
 def test_tms_forgets_line_drawings_and_open_clip_alone_runs_the_export(base, samples, folder):
-    split = {"forget": "line_drawing", "seen_fraction": 1, "shots": 4, "test_per_cell": 2}
-    run = ovdu.unlearn(
-        folder / "pictures", out=folder / "run", model=base, method="tms", validation_per_cell=0, **split
-    )
+    run = ovdu.unlearn(folder / "pictures", out=folder / "run", model=base, method="tms", **SETTINGS | SPLIT)
     assert run.before.forget_accuracy >= 75
     assert run.after.forget_accuracy <= run.before.forget_accuracy / 2
     assert run.after.retain_accuracy >= 75
@@ -114,20 +100,16 @@ def test_the_same_weights_in_transformers_give_the_same_embeddings(base, samples
 
 
 @pytest.fixture(scope="module")
-def gated(base, tmp_path_factory):
-    """A default gate of line drawings, and the tokens that enter it for 140 of them, in 10 classes."""
-    write_demo_pictures(pictures := tmp_path_factory.mktemp("all-classes"))
+def gated(base, folder):
+    """A gate on line drawings, and the tokens that enter it for 140 of them."""
     split = {"seen_fraction": 1, "shots": 2, "test_per_cell": "all", "validation_per_cell": 0}
-    job = prepare_job({"data": pictures, "forget": "line_drawing", "augment": False, **split})
+    job = prepare_job({"data": demo_pictures(), "forget": "line_drawing", "augment": False, **split})
     model = job.method(base, job.train, job.validation, job.method_settings).apply(base)
-    files = sorted(pictures.glob("line_drawing/*/*/*.png"), key=lambda path: path.parent.name)
-    drawings = verify(map(loose_picture, files))[0]
-    return model, Tokens.join(list(activations(base, drawings, model.ledger.blocks.start)))
+    return model, line_drawing_tokens(base, model.ledger.blocks.start)
 
 
 def best_probe(features):
-    labels = torch.arange(10).repeat_interleave(14)
-    return max(float(hits.float().mean()) for hits in probe(features, labels).values())
+    return max(float(hits.float().mean()) for hits in probe(features, PROBE_LABELS).values())
 
 
 @pytest.mark.parametrize("form", ["fp32", "fp16-products"])

@@ -1,7 +1,6 @@
 """The real SigLIP, on a few of the demo's pictures."""
 
 import functools
-import gc
 import json
 import re
 import shutil
@@ -21,22 +20,17 @@ from transformers import AutoModel, AutoProcessor
 import ovdu
 from ovdu.commands.job import prepare_job
 from ovdu.config import DEFAULT_MODEL, DEFAULT_TEMPLATE
-from ovdu.data.demo import write_demo_pictures
-from ovdu.data.pictures import loose_picture, verify
 from ovdu.domain.defining import domain_of
-from ovdu.evaluation.embedding import activations, embed
+from ovdu.evaluation.embedding import embed
 from ovdu.evaluation.predictions import text_features
 from ovdu.models.forms import FORMS
 from ovdu.models.tokens import Tokens
 from ovdu.runs.run import load_split
 from tests.detectors import write_detector
 from tests.plain import figures_alone, load_plain, neutral_share
+from tests.real import CLASSES, PROBE_LABELS, SETTINGS, SPLIT, line_drawing_tokens, workspace
 
 pytestmark = pytest.mark.real_model
-
-CLASSES = ("bird", "building", "fruit")
-SETTINGS = {"forget": "line_drawing", "device": "cpu", "validation_per_cell": 0}
-SPLIT = {"seen_fraction": 1, "shots": 4, "test_per_cell": 2}
 
 _TO_OPEN_CLIP = {
     r"vision_model.embeddings.patch_embedding": "visual.trunk.patch_embed.proj",
@@ -61,15 +55,9 @@ _TO_OPEN_CLIP = {
 
 
 @pytest.fixture(scope="module")
-def folder(tmp_path_factory):
-    folder = tmp_path_factory.mktemp("real")
-    write_demo_pictures(folder / "pictures")
-    for cell in list(folder.glob("pictures/*/*/*")):
-        if cell.name not in CLASSES:
-            shutil.rmtree(cell)
-    yield folder
-    gc.unfreeze()  # so that the models can be freed
-    shutil.rmtree(folder)  # gigabytes, which pytest would keep
+def folder(tmp_path_factory, few_built_in_pictures):
+    with workspace(tmp_path_factory.mktemp("real")) as folder:
+        yield folder
 
 
 @pytest.fixture(scope="module")
@@ -78,7 +66,13 @@ def base():
 
 
 @pytest.fixture(scope="module")
-def run(base, folder):
+def gate_run(base, folder):
+    return ovdu.unlearn(folder / "pictures", out=folder / "gate", model=base, **SETTINGS | SPLIT)
+
+
+@pytest.fixture(scope="module")
+def run(base, folder, gate_run):
+    """It follows the gate, whose cached tokens spare it all but the last block."""
     settings = SETTINGS | SPLIT | {"method": "tms", "steps": 48}
     return ovdu.unlearn(folder / "pictures", out=folder / "run", model=base, **settings)
 
@@ -144,11 +138,6 @@ def test_the_same_weights_in_open_clip_are_edited_and_exported_alike(base, run, 
 
 
 @pytest.fixture(scope="module")
-def gate_run(base, folder):
-    return ovdu.unlearn(folder / "pictures", out=folder / "gate", model=base, **SETTINGS | SPLIT)
-
-
-@pytest.fixture(scope="module")
 def held_out(folder, gate_run):
     """By domain: the pixels of emoji that no fit has seen, class by class."""
     processor = AutoProcessor.from_pretrained(gate_run.folder / "model").image_processor
@@ -157,7 +146,7 @@ def held_out(folder, gate_run):
         files = sorted(folder.glob(f"pictures/{domain}/test/*/*.png"))[::step]
         return processor(list(map(Image.open, files)), return_tensors="pt").pixel_values
 
-    return {"line_drawing": pixels("line_drawing", 1), "colour": pixels("colour", 4)}
+    return {"line_drawing": pixels("line_drawing", 5), "colour": pixels("colour", 4)}
 
 
 @pytest.fixture(scope="module")
@@ -174,7 +163,7 @@ def served(gate_run, held_out):
     return outputs
 
 
-def test_the_default_gate_misses_and_loses_nothing(gate_run):
+def test_the_gate_misses_and_loses_nothing(gate_run):
     assert (gate_run.settings.method, gate_run.drift.missed, gate_run.drift.lost) == ("gate", 0, 0)
     assert gate_run.after.retain_accuracy == gate_run.before.retain_accuracy >= 75
     assert gate_run.gates[0].takes_kinds == ("line drawings", "sketches")
@@ -192,18 +181,14 @@ def test_transformers_alone_blanks_the_line_drawings_and_keeps_the_rest(served, 
 
 
 @pytest.fixture(scope="module")
-def entering(base, gate_run, tmp_path_factory):
-    """The tokens that enter the gate for 140 line drawings, in 10 classes."""
-    write_demo_pictures(pictures := tmp_path_factory.mktemp("all-classes"))
-    files = sorted(pictures.glob("line_drawing/*/*/*.png"), key=lambda path: path.parent.name)
-    drawings = verify(map(loose_picture, files))[0]
-    return Tokens.join(list(activations(base, drawings, gate_run.gates[0].depth)))
+def entering(base, gate_run):
+    return line_drawing_tokens(base, gate_run.gates[0].depth)
 
 
 def probe_accuracy(tokens):
     """Cross-validated. Each channel is scaled to unit variance, so a faint trace counts as much as any."""
-    ridge, labels = make_pipeline(StandardScaler(), RidgeClassifier()), torch.arange(10).repeat_interleave(14)
-    return cross_val_score(ridge, tokens.double().mean(1), labels).mean()
+    ridge = make_pipeline(StandardScaler(), RidgeClassifier())
+    return cross_val_score(ridge, tokens.double().mean(1), PROBE_LABELS).mean()
 
 
 @pytest.mark.parametrize("form", ["fp32", "fp16-products"])
