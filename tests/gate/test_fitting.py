@@ -11,6 +11,7 @@ from transformers import AutoModel, AutoProcessor
 from transformers.image_utils import load_image
 
 import ovdu
+from benchmarks import gate_ablation
 from ovdu.data.builtin import KINDS
 from ovdu.methods.gate.amending import _joint_fit
 from ovdu.methods.gate.ledger import Gate, Ledger, PoolGate
@@ -150,3 +151,9 @@ def test_transparent_pictures_are_blanked_as_the_library_shows_them(data, deep_c
     pixels = AutoProcessor.from_pretrained(export).image_processor(images, return_tensors="pt").pixel_values
     assert AutoModel.from_pretrained(export).vision_model(pixels).pooler_output.std(0).max() < 1e-3
     assert all(each.forgotten for each in ovdu.scan(run, clip_art).pictures)
+
+
+def test_every_ablation_of_the_benchmark_changes_a_rule_that_exists():
+    tables = gate_ablation.POOLED, gate_ablation.TRAINING, gate_ablation.CALIBRATION, gate_ablation.CIRCUIT
+    changes = [change for table in tables for each in table.values() for change in each]
+    assert [name for module, name, value in changes if getattr(module, name, value) == value] == []

@@ -23,9 +23,11 @@ from ovdu.evaluation.metrics import Figures
 _COVERED = 0.8
 """The domain is the commonest styles that cover this share of its pictures. The rest are mostly misnamed."""
 _RESTYLED_PER_PHRASE = 4
+"""Each phrase restyles several pictures, so that the fit depends less on which ones are drawn."""
 _RETAINED, _BUILT_IN, _RESTYLED = 0.4, 0.4, 0.2
 """The total sample weight of each kind of negative. That of the positives is 1."""
 _INVERSE_PENALTY = 3000
+"""scikit-learn's C. It is large, since the embeddings have unit length and the sample weights sum to 2."""
 _MARGIN, _MARGIN_PER_DOUBLING = 0.4, 0.25
 """The bias grows by margin + 0.25·log₂(false positive rate in percent). The positives are few beside the
 negatives, so new pictures of the domain score lower than those that were fitted."""

@@ -12,6 +12,7 @@ A retained token loses only its own small components along the directions d. Two
     gelu(k z) / k ≈ relu(z)         for a large k, so one neuron is a ReLU unit
 
 The weights must also work in half precision and in 8 or 4 bits, which is the reason for most details here.
+`benchmarks/gate_ablation.py` measures what they are worth.
 """
 
 import math
@@ -37,14 +38,14 @@ _RELU_GAIN = 16  # the k at which GELU approximates ReLU
 _RAMP = 1 / 2  # a pooled score rises from 0 to 1 over so many logits, and then tells nothing more
 
 _SLOPE, _STEP = 1024, 16  # a step is complete at a logit of 16 / 1024, and GELU is linear at 16
-_MOST_STEPS = 512
+_MOST_STEPS = 512  # their rounding errors in 8 bits cancel, so that the blank token keeps its size
 _REMOVAL_GAIN = 128  # both layers of the neurons that remove the signals then survive rounding beside a step
-_USUAL_LOGIT = -0.5  # of a retained token
+_USUAL_LOGIT = -0.5  # of a retained token. Without this bias, those drift ten times as far in int8
 _SAFE_LOGIT = 0.3  # what reads the token, and must not touch a retained one, starts at this logit
-_MOST_TEETH = 128
+_MOST_TEETH = 128  # of a triangle wave. Its neurons then span logits from 0 to 4
 _DITHER = 0.06  # in logits: about one period of the triangle wave
 
-_ERASE_GAIN = 2
+_ERASE_GAIN = 2  # of the third norm. It doubles the silencing term, and is exact in half precision
 _SILENT_BELOW = 24  # how far under zero a neuron must stay to add nothing. QuickGELU has a long tail
 
 

@@ -33,10 +33,10 @@ _CLEARANCE = 80  # that length counts as at least so many standard deviations of
 _POOLED_LOGIT = 1 / 8  # a pooled logit of 1, in token lengths: about six times a token's own component
 _OFFSET = 16  # the offset's least length, in token lengths. A layer norm is then linear to 0.2%
 _OFFSET_ENTRY = 192  # some runtimes square a layer norm's input in fp16, which overflows from 256
-_SENSITIVITY = 1 / 3  # its weight beside the variance. More protects embeddings, and less protects tokens
+_SENSITIVITY = 1 / 3  # its weight beside the variance. At 0, embeddings drift 5 to 70 times as far
 _CLASS_TOKEN = 100  # the weight of the class token's sensitivity, where the other tokens' least is about 1
 _SELF_ATTENTION = 0.5  # with more, an unusual token attends to itself alone, and its own score blanks it
-_RIDGE = 1e-3
+_RIDGE = 1e-3  # the offset's channels are zeroed, so the regression's moments are singular without it
 
 
 @dataclass(frozen=True)
