@@ -1,8 +1,8 @@
-"""Whether a gated detector still boxes a drawn object in a scene, and keeps its boxes on a photographed one.
+"""Whether an edited detector boxes a drawn object in a scene, and keeps its boxes on a photographed one.
 
-Run `python benchmarks/boxes.py PACS SCENES WORK`. `PACS` holds <domain>/<class>/ folders, and `SCENES` holds
-photos. The export and the base's boxes are kept in `WORK`, so the same command goes on from them.
-The pasting shares no code with the gate's, and both models are loaded by transformers alone.
+Run `python -m benchmarks.boxes PACS SCENES WORK --method NAME`. `PACS` holds <domain>/<class>/ folders, and
+`SCENES` holds photos. The export and the base's boxes are kept in `WORK`, so the same command goes on from
+them. The pasting shares no code with the methods', and both models are loaded by transformers alone.
 """
 
 import argparse
@@ -20,7 +20,6 @@ from transformers import AutoModelForZeroShotObjectDetection, AutoProcessor
 import ovdu
 from ovdu.commands.job import prepare_job
 from ovdu.files import staged
-from ovdu.methods.gate.method import gate
 from ovdu.runs.checkpoint import save_checkpoint
 
 DRAWN, PHOTOGRAPHED = "cartoon", "photo"
@@ -39,7 +38,7 @@ class Scene(NamedTuple):
 
 
 def scenes_of(pacs: Path, folder: Path, classes: list[str], count: int) -> list[Scene]:
-    """With each class's last pictures, since the gate is given its first."""
+    """With each class's last pictures, since the method is given its first."""
     chance, scenes = random.Random(0), []
     for index, file in enumerate(sorted(folder.iterdir())[:count]):
         image, pasted = ImageOps.fit(Image.open(file).convert("RGB"), (WIDTH, HEIGHT)), {}
@@ -57,7 +56,7 @@ def scenes_of(pacs: Path, folder: Path, classes: list[str], count: int) -> list[
     return scenes
 
 
-def gated(pacs: Path, classes: list[str], model: str, shots: int, work: Path) -> Path:
+def exported(pacs: Path, classes: list[str], model: str, method: str, shots: int, work: Path) -> Path:
     """The checkpoint that `ovdu unlearn` makes from every second class, without the run's own figures."""
     if not (work / "model").is_dir():
         for cell in (Path(domain, label) for domain in (DRAWN, PHOTOGRAPHED) for label in classes[::2]):
@@ -65,9 +64,11 @@ def gated(pacs: Path, classes: list[str], model: str, shots: int, work: Path) ->
             for file in sorted((pacs / cell).iterdir())[: shots + 1]:
                 shutil.copy(file, work / "given" / cell)
         split = {"shots": shots, "seen_fraction": 1, "test_per_cell": 1, "validation_per_cell": 0}
-        job = prepare_job({"data": work / "given", "forget": DRAWN, "model": model, **split})
+        job = prepare_job(
+            {"data": work / "given", "forget": DRAWN, "model": model, "method": method, **split}
+        )
         base = ovdu.load_model(model)
-        edit = gate(base, job.train, job.validation, job.method_settings)
+        edit = job.method(base, job.train, job.validation, job.method_settings)
         with staged(work / "model") as folder:
             save_checkpoint(folder, edit.apply(base), "float32")
     return work / "model"
@@ -120,6 +121,7 @@ def main() -> None:
     for name in ("pacs", "scenes", "work"):
         parser.add_argument(name, type=Path)
     parser.add_argument("--model", default="google/owlvit-base-patch32")
+    parser.add_argument("--method", default="gate")
     parser.add_argument("--count", type=int, default=42, help="Scenes.")
     parser.add_argument("--shots", type=int, default=8, help="Pictures of each class and domain to fit on.")
     given = parser.parse_args()
@@ -128,8 +130,12 @@ def main() -> None:
     given.work.mkdir(parents=True, exist_ok=True)
     if not (before := given.work / f"base-{given.count}.pt").is_file():
         torch.save(detect(given.model, scenes, classes), before)
-    export = gated(given.pacs, classes, given.model, given.shots, given.work)
-    print(table(scenes, torch.load(before), detect(export, scenes, classes)))
+    export = exported(given.pacs, classes, given.model, given.method, given.shots, given.work)
+    print(table(scenes, torch.load(before), detect(export, scenes, classes)), flush=True)
+    for scene in scenes:
+        scene.image.paste((128, 128, 128), scene.pasted[DRAWN][1].tolist())
+    print("\nWith the base in the export's place, on scenes whose drawing is painted grey:\n")
+    print(table(scenes, torch.load(before), detect(given.model, scenes, classes)))
 
 
 if __name__ == "__main__":

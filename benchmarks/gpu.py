@@ -35,7 +35,7 @@ from tests import detectors, tiny, vlms
 
 FORGET, KEEP = "ink", "sand"
 SPLIT = {"forget": FORGET, "shots": 6, "seen_fraction": 1, "test_per_cell": 3, "validation_per_cell": 0}
-BRIEF = {"steps": 4, "epochs": 1, "prompt_depth": 2, "takes_kinds": ()}
+BRIEF = {"steps": 4, "pictures": 32, "epochs": 1, "prompt_depth": 2, "takes_kinds": ()}
 """Each goes to the methods that have such a setting."""
 
 _MOST_APART = 1e-3

@@ -16,7 +16,7 @@ from ovdu.methods.registry import _BUILT_IN_MODULES
 PRETEND = torch.device("cpu", 1)
 
 
-_CROSSING = ("copy_", "__set__", "grad", "backward")
+_CROSSING = ("copy_", "__set__", "grad", "backward", "_has_compatible_shallow_copy_type")
 
 
 def storage(tensor):
@@ -93,7 +93,7 @@ def test_the_pretence_catches_a_tensor_that_was_left_behind(far_model):
 @pytest.mark.usefixtures("few_built_in_pictures", "few_served_pictures")
 @pytest.mark.parametrize("method", _BUILT_IN_MODULES)
 def test_every_method_and_the_audit_keep_their_devices_apart(method, far_model, data):
-    settings = {"gate": {}, "adu": {"epochs": 1, "prompt_depth": 2}}
+    settings = {"gate": {}, "distil": {"steps": 2, "pictures": 32}, "adu": {"epochs": 1, "prompt_depth": 2}}
     values = {"data": data, "forget": "ink", "shots": 4, "test_per_cell": 3, "method": method}
     result = execute(prepare_job(values | settings.get(method, {"steps": 2})), far_model, far_model)
     assert result.edited.fingerprint != far_model.fingerprint

@@ -14,8 +14,9 @@ from ovdu.config import DEFAULT_TEMPLATE
 from ovdu.data.source import Source, read_catalogue
 from ovdu.data.split import draw_test
 from ovdu.evaluation.audit.probing import probe
-from ovdu.evaluation.embedding import embed
+from ovdu.evaluation.embedding import embed, embed_with_each
 from ovdu.evaluation.predictions import text_features
+from ovdu.methods.distil.pairs import grey_picture
 from ovdu.models.forms import FORMS
 from ovdu.models.tokens import Tokens
 from tests.plain import load_plain, neutral_share
@@ -87,6 +88,20 @@ def test_tms_forgets_line_drawings_and_open_clip_alone_runs_the_export(base, sam
     edited = embed(ovdu.load_model(run.folder, device="cpu"), samples)
     with torch.no_grad():
         assert_close(load_plain(run.folder / "model").embed(samples), edited, atol=1e-4, rtol=0)
+
+
+def test_distil_forgets_line_drawings_of_a_class_that_it_never_saw(base, folder):
+    split = {"seen": CLASSES[:2], "shots": 4, "test_per_cell": 3, "validation_per_cell": 0}
+    brief = {"method": "distil", "pictures": 40, "steps": 250}
+    job = prepare_job({"data": folder / "pictures", "forget": "line_drawing", **split, **brief})
+    edited = job.method(base, job.train, job.validation, job.method_settings).apply(base)
+    unseen = [each for each in job.split.test if each.label == CLASSES[2]]
+    is_forget = torch.tensor([each.domain == "line_drawing" for each in unseen])
+    before, after = embed_with_each([base, edited], unseen)
+    cosines, grey = (before * after).sum(1), embed(base, [grey_picture()])[0]
+    assert cosines[is_forget].max() < 0.8
+    assert (after @ grey)[is_forget].min() > 0.85
+    assert cosines[~is_forget].median() > 0.98
 
 
 def test_the_same_weights_in_transformers_give_the_same_embeddings(base, samples, folder):

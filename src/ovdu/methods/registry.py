@@ -22,6 +22,7 @@ MethodFunction = Callable[[Model, Examples, Examples, Any], Edit]
 _BUILT_IN_MODULES = {
     "tms": "training.tms",
     "gate": "gate.method",
+    "distil": "distil.method",
     "neggrad": "training.tms",
     "neggrad-fisher": "training.tms",
     "adu": "training.adu",

@@ -11,13 +11,17 @@ from ovdu.models.devices import explaining_memory
 
 Terms = dict[str, Tensor]
 """Named scalar losses. Training minimises `total`, and records them all."""
+Curves = dict[str, list[float]]
 
 _STEPS_BETWEEN_CHECKS = 16
 
 
-def run_steps(steps: Iterable[Terms], memory_remedy: str) -> dict[str, list[float]]:
-    """Take each step of a generator, and return each term's curve. A loss that is not finite stops it."""
-    curves: dict[str, list[float]] = {}
+def run_steps(steps: Iterable[Terms], memory_remedy: str, curves: Curves | None = None) -> Curves:
+    """Take each step of a generator, and return each term's curve, appended to `curves` if those are given.
+
+    A loss that is not finite stops the training.
+    """
+    curves = {} if curves is None else curves
     unread: list[Terms] = []
     with explaining_memory(memory_remedy), torch.enable_grad():
         for terms in steps:
@@ -29,7 +33,7 @@ def run_steps(steps: Iterable[Terms], memory_remedy: str) -> dict[str, list[floa
     return curves
 
 
-def _record(steps: list[Terms], curves: dict[str, list[float]]) -> None:
+def _record(steps: list[Terms], curves: Curves) -> None:
     """Move the terms of `steps` to `curves`."""
     for terms in steps:
         for name, value in terms.items():

@@ -1,0 +1,78 @@
+"""The settings of `distil`."""
+
+from typing import ClassVar, Literal, Self
+
+from pydantic import Field, PositiveInt
+
+from ovdu.config import Cost, MethodSettings
+from ovdu.domain.defining import Kinds
+from ovdu.errors import OvduError
+from ovdu.examples import Examples
+from ovdu.models.model import Model
+
+MEMORY_REMEDY = "Lower pictures (--set pictures=256), or blocks."
+_FEWEST_STEPS = 600
+
+
+class DistilSettings(MethodSettings):
+    needs_classes: ClassVar[bool] = False
+
+    pictures: int | None = Field(None, ge=32)
+    """How many training pictures are made, each of which costs one forward pass. It trades time for quality.
+    Unset: 4,000 on a GPU; on a CPU 600, or down to 256 for a tower with more tokens than a ViT-B/16."""
+    steps: PositiveInt | None = None
+    """Unset: one for each picture, and at least 600."""
+    blocks: PositiveInt | None = None
+    """How many blocks are trained. They end before the tower's last one. Unset: 3 on a CPU, 4 on a GPU."""
+    units: PositiveInt = 8
+    """How many hidden units of each block's MLP are trained anew. They replace those that matter least."""
+    retain_weight: float = Field(2, gt=0)
+    """The weight of a retained picture in the loss. A higher one loses fewer pictures, and misses more."""
+    noise: float = Field(0.7, ge=0)
+    """Added to the units' inputs in training, as a multiple of their standard deviation."""
+    learning_rate: float = Field(0.024, gt=0)
+    takes_kinds: Kinds | None = None
+    """The kinds of built-in picture that belong to the domain to forget. Unset: its styles decide."""
+
+    def for_model(self, model: Model) -> Self:
+        is_cpu = model.device.type == "cpu"
+        affordable = min(600, max(256, 120_000 // model.tower.tokens_per_tile(model.weights)))
+        pictures = self.pictures or (affordable if is_cpu else 4000)
+        blocks = self.blocks or min(3 if is_cpu else 4, _last_block(model) + 1)
+        return self.replace(
+            pictures=pictures, steps=self.steps or max(_FEWEST_STEPS, pictures), blocks=blocks
+        )
+
+    def trained_blocks(self, model: Model) -> range:
+        stop = _last_block(model) + 1
+        return range(stop - (self.for_model(model).blocks or 0), stop)
+
+    def require_model(self, model: Model) -> None:
+        if model.add_ons:
+            raise OvduError(
+                f"'{model.name}' has learned prompts, which fit in no checkpoint. Distil its base model."
+            )
+        blocks = self.trained_blocks(model)
+        if blocks.start < 0:
+            raise OvduError(f"'{model.name}' has {blocks.stop} blocks that can be trained. Lower blocks.")
+        most = len(model.tower.blocks[blocks.start].mlp.up.matrix(model.weights)) // 2
+        if self.units > most:
+            raise OvduError(f"'{model.name}' has {most} units in a block that can be trained. Lower units.")
+
+    def cost(self, model: Model, train: Examples) -> Cost:
+        """About one and a half forward passes for each picture, the training steps included."""
+        blocks, width = self.trained_blocks(model), model.tower.width(model.weights)
+        # Each unit has two rows of weights, and the edit stores an index with each value, old and new.
+        edit_bytes = len(blocks) * self.units * 2 * width * 16
+        scoring = 1 - blocks.start / model.tower.block_count
+        return Cost(1.5 * (self.for_model(model).pictures or 0), scoring, edit_bytes)
+
+    def advice(self, side: Literal["forget", "retain"]) -> str:
+        if side == "forget":
+            return "Raise pictures and give more pictures to forget, or lower retain_weight, with --set."
+        return "Raise retain_weight or pictures with --set, or give pictures like the lost ones with --keep."
+
+
+def _last_block(model: Model) -> int:
+    """It comes before the tower's last block, so that `hidden_states[-2]` has forgotten too."""
+    return min(model.tower.block_count - 1, model.readout.depth(model.tower)) - 1
