@@ -9,6 +9,7 @@ from ovdu.report.means import Labels
 from ovdu.settings import run_settings_of
 from ovdu.sweeps.checking import Bases, check
 from ovdu.sweeps.plan import Plan, expand
+from ovdu.sweeps.reporting import merge
 from ovdu.sweeps.shipped import plan_titles
 from tests.tiny import CLASSES, write_data
 
@@ -18,7 +19,7 @@ DOMAINS = {
     "mini-domainnet": ("clipart", "painting", "real", "sketch"),
 }
 JOBS = {"table1": 576, "table2": 72, "table3": 192, "table4": 36, "table5": 24, "table6": 24, "table7": 48}
-JOBS |= {"figure3": 288, "figure4": 18, "laptop": 64}
+JOBS |= {"figure3": 288, "figure4": 18, "laptop": 68}
 
 
 @pytest.fixture(scope="module")
@@ -115,6 +116,8 @@ def test_the_laptop_plan_runs_every_method(data, checkpoint, tmp_path, no_pages)
     for variant in plan["variants"].values():
         variant.pop("grid", None)
         variant.pop("steps", None)
+    plan["variants"]["Distil"] |= {"pictures": 32, "blocks": 1}
     assert {variant["method"] for variant in plan["variants"].values()} == set(_BUILT_IN_MODULES)
     summary = ovdu.sweep(plan, out=tmp_path)
     assert (summary.failed, summary.finished) == ({}, len(_BUILT_IN_MODULES))
+    assert merge([tmp_path]).label_free == {"Gate", "Distil"}
