@@ -189,7 +189,7 @@ class MethodSettings(Settings):
     `Edit.held_out`. Otherwise some of those pictures are held out as a test split."""
     trains: ClassVar[bool] = True
     """Whether it changes the tower's own weights, which could undo earlier takedowns. Such a method is
-    refused on a model that holds a gate, and is given `Examples.forgotten`."""
+    refused on a model that holds a gate."""
     paper_preset: ClassVar[Mapping[str, Any]] = {}
     """What `--preset paper` changes."""
     plain_preset: ClassVar[Mapping[str, Any]] = {}

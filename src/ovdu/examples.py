@@ -50,11 +50,6 @@ class Examples:
     keep: tuple[Sample, ...] = ()
     """Unlabelled pictures of anything else that must stay as it is."""
     takedown: Takedown = field(default_factory=Takedown)
-    forgotten: tuple[Sample, ...] = ()
-    """The training pictures that earlier runs of this model forgot, as far as they can still be read.
-
-    They must stay forgotten, even where `samples` or `keep` has one of them as a picture to retain.
-    """
 
     @classmethod
     def of(

@@ -1,7 +1,6 @@
 """What a method gets, and what its edit may carry, shown on a method that needs no classes and trains."""
 
 import csv
-import shutil
 from typing import ClassVar
 
 import numpy as np
@@ -36,7 +35,6 @@ def shift(model, train, validation, settings: Shift):
     direction = torch.randn(bias.shape, generator=torch.Generator().manual_seed(0))
     return Edit(
         {name: bias + settings.size * direction},
-        {"forgotten": [each.sha256 for each in train.forgotten]},
         styles=STYLES,
         takes_kinds=(settings.kind,),
         classifier=Classifier(direction, torch.tensor(2.0)),
@@ -93,32 +91,13 @@ def test_the_methods_advice_follows_the_side_that_failed(first, data, deep_model
             assert (advised in text, other in text) == (True, False)
 
 
-def test_a_further_training_gets_what_earlier_ones_forgot(first, data, tmp_path):
-    def forgot(run):
-        return {each.sha256 for each in run.split.train if each.domain in run.split.forget}
-
-    sides = {name: shutil.copytree(data / name, tmp_path / name) for name in ("neon", "sand")}
-    further = {"method": shift, "max_per_domain": 20}
-    second = ovdu.unlearn(
-        sides, forget="neon", model=first.model(), kind="maps", out=tmp_path / "2", **further
-    )
-    assert (set(second.diagnostics["forgotten"]), second.base.fingerprint) == (
-        forgot(first),
-        first.base.fingerprint,
-    )
+def test_a_further_training_spares_the_kinds_that_earlier_ones_took(first, data, tmp_path):
+    sides = {name: data / name for name in ("neon", "sand")}
+    further = {"method": shift, "max_per_domain": 20, "kind": "maps"}
+    second = ovdu.unlearn(sides, forget="neon", model=first.model(), out=tmp_path / "2", **further)
+    assert second.base.fingerprint == first.base.fingerprint
     assert set(second.ordinary) == set(KINDS) - {"charts", "maps"}
     assert not (second.folder / "classifier.npz").exists()
-
-    changed = next(each for each in second.split.train if each.domain == "neon")
-    path = next(
-        each
-        for each in sides["neon"].rglob("*.png")
-        if changed.name.endswith(f"{each.parent.name}/{each.name}")
-    )
-    path.write_bytes(path.read_bytes() + b"\0")
-    third = ovdu.unlearn(sides, forget="sand", model=second, out=tmp_path / "3", **further)
-    assert set(third.diagnostics["forgotten"]) == forgot(first) | forgot(second) - {changed.sha256}
-    assert any(each.startswith("1 of the 12 training pictures") for each in third.warnings)
 
 
 def test_what_an_earlier_training_forgot_does_not_count_as_lost(run, data, tmp_path):

@@ -202,6 +202,7 @@ def test_a_run_that_forgets_too_little_says_what_to_raise(deep_checkpoint_of, da
     run = ovdu.unlearn(data, forget="ink", model=deep_checkpoint_of("clip"), out=tmp_path / "run", **settings)
     assert not run.answer.may_serve
     assert "Raise pictures" in run.answer.text
+    assert run.answer.permissions["answers"].command.endswith("--method distil")
 
 
 @pytest.mark.usefixtures("style_words")

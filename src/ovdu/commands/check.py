@@ -41,7 +41,7 @@ from ovdu.names import distinct_endings
 from ovdu.progress import warn
 from ovdu.report.pictures import PictureSet, write_mistakes_page
 from ovdu.runs.checkpoint import weights_sha256
-from ovdu.runs.evidence import HOLDS_LEDGER, add_evidence, of_files
+from ovdu.runs.evidence import HOLDS_LEDGER, add_evidence, of_files, refit_command
 from ovdu.runs.folder import CHECKPOINT, require_writable, writing_to
 from ovdu.runs.page import renew_answer
 from ovdu.runs.run import ModelLike, Run, load_beside_base, load_model, origin_of
@@ -52,7 +52,7 @@ _MOST_ATTRIBUTED = 500
 _AGAIN = "ovdu check RUN --again"
 
 _PIN = "ovdu amend {0} --failed --out {1}", "ovdu check {1} --again"
-_REFIT = REFIT, "ovdu check RUN2 --must-forget NEW --must-keep NEW"
+_CHECK_AGAIN = "ovdu check RUN2 --must-forget NEW --must-keep NEW"
 
 
 class CheckResult(Figures):
@@ -194,7 +194,7 @@ def _as_evidence(
         date=today(),
         sets=results,
         findings=findings,
-        remedy=_PIN[0].format("RUN", "RUN2") if _takes_pins(run, sets) else REFIT,
+        remedy=_PIN[0].format("RUN", "RUN2") if _takes_pins(run, sets) else refit_command(run),
     )
 
 
@@ -226,7 +226,7 @@ def _to_mend(sets: Sequence[CheckedSet]) -> int:
 
 def _next_commands(run: Run | None, sets: Sequence[CheckedSet]) -> tuple[str, ...]:
     if not (run and _takes_pins(run, sets)):
-        return _REFIT if _to_mend(sets) else ()
+        return (refit_command(run) if run else REFIT, _CHECK_AGAIN) if _to_mend(sets) else ()
     first = f"{run.folder}-amended"
     new = next(each for each in chain([first], (f"{first}-{n}" for n in count(2))) if not Path(each).exists())
     return tuple(each.format(*map(shlex.quote, (str(run.folder), new))) for each in _PIN)
@@ -248,7 +248,7 @@ def _write_page(
         for own, each in zip(sets, result.sets, strict=True)
     ]
     commands = result.commands
-    if not with_pictures and commands not in ((), _REFIT):
+    if not with_pictures and commands and _CHECK_AGAIN not in commands:
         commands = tuple(each.format("RUN", "RUN2") for each in _PIN)
     write_mistakes_page(
         path,

@@ -16,7 +16,7 @@ from ovdu.commands.job import Job
 from ovdu.config import MethodSettings, SplitSettings
 from ovdu.data.builtin import held_out_pictures
 from ovdu.data.catalogue import Sample
-from ovdu.data.split import RecordedPicture, Split
+from ovdu.data.split import Split
 from ovdu.domain.classifier import Classifier
 from ovdu.domain.sorting import SortedPictures
 from ovdu.errors import OvduError
@@ -148,12 +148,8 @@ def _recipe(job: Job, settings: MethodSettings, edit: Edit, edited: Model) -> Re
         raise OvduError(f"{job.method.name} cross-validates, so Edit.held_out must have every picture.")
     train, gates, trained = job.train, edited.gates, job.parent.trained if job.parent else ()
     if settings.trains:
-        forgotten = (each for each in train.samples if each.domain in train.forget)
         takedown = TrainedTakedown(
             name=train.takedown.name or "+".join(train.forget),
-            data=job.source,
-            forget=train.forget,
-            pictures=tuple(RecordedPicture(e.name, e.domain, e.label, e.sha256) for e in forgotten),
             describe=train.takedown.describe,
             styles=edit.styles,
             takes_kinds=edit.takes_kinds,

@@ -12,7 +12,7 @@ from ovdu.commands.sort import SortedData, is_takedown, read_takedown
 from ovdu.config import DEFAULT_MODEL, MethodSettings
 from ovdu.data.catalogue import Catalogue, Sample, warn_of_skipped
 from ovdu.data.copies import copy_groups
-from ovdu.data.pictures import loose_pictures, map_pictures, verify
+from ovdu.data.pictures import loose_pictures, verify
 from ovdu.data.source import read_catalogue
 from ovdu.data.split import Split, choose_forget, draw_split
 from ovdu.domain.sorting import FORGET, SortedPictures
@@ -27,7 +27,6 @@ from ovdu.models.devices import choose_device
 from ovdu.models.loading import IN_MEMORY, locate
 from ovdu.models.model import Model
 from ovdu.progress import note, recorded_notes, recorded_warnings, warn
-from ovdu.runs.record import TrainedTakedown
 from ovdu.runs.run import Run, base_and_start, load_model, origin_of
 from ovdu.settings import Request, RunSettings
 
@@ -100,8 +99,7 @@ def draw_job(
             for location in settings.general
         )
         scored = _hashes(split.test).union(*(_hashes(each.samples) for each in general))
-        earlier = parent.trained if parent and method.settings.trains else ()
-        train = replace(train, keep=_draw_keep(settings, trained_on | scored), forgotten=_forgotten(earlier))
+        train = replace(train, keep=_draw_keep(settings, trained_on | scored))
         _warn_if_too_few(train.samples if train.takedown.covers_all else split.test, split.forget)
     validation = Examples.of(split, split.validation, settings.templates, settings.seed)
     if settings.select:
@@ -221,32 +219,6 @@ def _without_fitted_test(split: Split, fitted: Collection[str]) -> Split:
         return split.testing_on(fresh)
     warn(f"An earlier edit of this model was fitted to {number} of the test pictures, which flatters them.")
     return split
-
-
-def _forgotten(earlier: Sequence[TrainedTakedown]) -> tuple[Sample, ...]:
-    """The training pictures that these takedowns forgot, if they are still in place and unchanged."""
-    found: dict[str, Sample] = {}
-    for takedown in earlier:
-        try:
-            pictures = read_catalogue(
-                takedown.data.replace(class_names=None), forget=takedown.forget
-            ).pictures
-        except OvduError:
-            pictures = ()
-        by_name = {picture.name: picture for picture in pictures}
-        samples = [
-            Sample(replace(by_name[each.name], domain=each.domain, label=each.label), each.sha256)
-            for each in takedown.pictures
-            if each.name in by_name
-        ]
-        intact = list(compress(samples, map_pictures(Sample.is_intact, samples)))
-        if gone := len(takedown.pictures) - len(intact):
-            warn(
-                f"{gone} of the {len(takedown.pictures)} training pictures of the earlier takedown "
-                f"'{takedown.name}' are gone or have changed. Further training may bring that domain back."
-            )
-        found |= {sample.sha256: sample for sample in intact}
-    return tuple(found.values())
 
 
 def _draw_keep(settings: RunSettings, taken: Collection[str]) -> tuple[Sample, ...]:

@@ -17,6 +17,7 @@ from ovdu.evaluation.evidence import (
     CHECK,
     FORMAT_VERSION,
     LIMITS,
+    REFIT,
     Evidence,
     Finding,
     SetResult,
@@ -27,6 +28,7 @@ from ovdu.evaluation.evidence import (
 )
 from ovdu.evaluation.metrics import ErrorCount, ErrorRates, Scores, has_suffered, keeps_recognising
 from ovdu.files import as_json, write_json, write_together
+from ovdu.methods.registry import is_built_in
 from ovdu.runs.folder import EVIDENCE, LEDGER, writing_to
 from ovdu.runs.migrate import migrate_audit
 from ovdu.runs.record import RunRecord, read_stored
@@ -52,6 +54,12 @@ HOLDS_LEDGER = f"its folder still holds {LEDGER}, which reveals the pictures and
 AUDIT_RECORD = "audit.json"
 
 
+def refit_command(record: RunRecord) -> str:
+    """The command for a new run by the same method. A user's own is not named, since its name is a path."""
+    method = record.settings.method
+    return REFIT if record.gates else f"{REFIT} --method {method if is_built_in(method) else 'METHOD'}"
+
+
 def own_evidence(record: RunRecord, tested: Collection[str] = ()) -> Iterator[Evidence]:
     """The record's figures as evidence. `tested` are the earlier gates whose tests the run has inherited."""
     checkpoint = record.checkpoint
@@ -61,6 +69,7 @@ def own_evidence(record: RunRecord, tested: Collection[str] = ()) -> Iterator[Ev
         weights=record.edited_fingerprint or "",
         checkpoint=checkpoint and checkpoint.sha256,
         date=record.date,
+        remedy=refit_command(record),
     )
     if record.drift or not record.is_lifted:
         found = (*_accuracy_findings(record, record.after), *_test_findings(record), *_caveats(record))

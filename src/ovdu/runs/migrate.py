@@ -50,17 +50,11 @@ def migrate(record: Json) -> Json:
         notes = record.get("notes", ())
         record = record | {"by_words": any(each.startswith("Words sorted") for each in notes)}
     if "trained" not in record and not (record.get("gates") or record.get("amended")):
-        record = record | {"trained": [_trained_takedown(record)]}
+        record = record | {"trained": [{"name": "+".join(record["split"]["forget"])}]}
     return {key: value for key, value in record.items() if key != "format_version"} | {
         "settings": migrate_run_settings(settings),
         "method_settings": migrate_method_settings(settings["method"], record["method_settings"]),
     }
-
-
-def _trained_takedown(record: Json) -> Json:
-    forget = record["split"]["forget"]
-    pictures = [each for each in record["split"]["train"] if each["domain"] in forget]
-    return {"name": "+".join(forget), "data": record["data"], "forget": forget, "pictures": pictures}
 
 
 def migrate_audit(audit: Json) -> Json:

@@ -8,7 +8,7 @@ from typing import Any, Literal, Self, TypeVar
 from pydantic import BaseModel, Field, ValidationError, model_validator
 
 from ovdu.data.source import Source
-from ovdu.data.split import RecordedPicture, SplitRecord
+from ovdu.data.split import SplitRecord
 from ovdu.domain.classifier import Styles
 from ovdu.errors import OvduError
 from ovdu.evaluation.comparison import GeneralScores
@@ -79,10 +79,6 @@ class TrainedTakedown(Figures):
     """A domain that was forgotten by changing the tower's own weights. Unlike a gate, it cannot be lifted."""
 
     name: str
-    data: Source
-    forget: tuple[str, ...]
-    pictures: tuple[RecordedPicture, ...]
-    """Its training pictures to forget, which a later training is given so that they stay forgotten."""
     describe: tuple[str, ...] = ()
     styles: Styles | None = None
     takes_kinds: tuple[str, ...] | None = None
