@@ -32,7 +32,7 @@ from ovdu.data.pictures import as_sample, load
 from ovdu.data.source import Source, read_catalogue
 from ovdu.evaluation.embedding import batched, embed_with_each
 from ovdu.evaluation.predictions import text_features
-from ovdu.methods.distil import training
+from ovdu.methods.distil import method, training
 from ovdu.methods.distil.method import distil
 from ovdu.models.forms import FORMS
 
@@ -119,7 +119,7 @@ def ablation(data: Path, work: Path, model: str) -> Iterator[str]:
     yield row("No firing term", patch.dict(training.TERM_WEIGHTS, firing=0))
     yield row("No embedding term", patch.dict(training.TERM_WEIGHTS, embedding=0))
     yield row("No token term", patch.dict(training.TERM_WEIGHTS, tokens=0))
-    yield row("No headroom", patch.object(training, "HEADROOM", 1))
+    yield row("No gain", patch.object(method, "GAIN", 1))
     yield row("`noise=0`", noise=0)
     yield row("`retain_weight=8`", retain_weight=8)
     yield row("`units=2`", units=2)

@@ -81,7 +81,7 @@ def test_each_term_is_its_equation(kind, deep_model_of, pairs):
     data = record(model, pairs, range(3, 5))
     units, grey = random_units(data), torch.randn(1, 64, generator=torch.Generator().manual_seed(1))
     batch = Activations(*(each.float() for each in data[:3]), data.painted)
-    found = losses(model, units, batch, torch.zeros(()), torch.tensor(0.5), grey)
+    found = losses(model, units, batch, torch.zeros(()), grey)
     up, bias, down = units.plain()
 
     def distance(one, other):
@@ -92,7 +92,7 @@ def test_each_term_is_its_equation(kind, deep_model_of, pairs):
         moved, distances, firing = outputs.clone(), [], []
         for token in range(len(moved)):
             logits = [up[block] @ inputs[token, block] + bias[block] for block in range(2)]
-            moved[token] += 0.5 * sum(logits[block].relu() @ down[block] for block in range(2))
+            moved[token] += sum(logits[block].relu() @ down[block] for block in range(2))
             distances.append(distance(*(tower.final_norm(weights, each[token]) for each in (moved, targets))))
             odds = torch.stack([each.double().exp().sum() for each in logits])
             likelihood = (odds if painted[token] else 1) / (1 + odds)
@@ -111,14 +111,14 @@ def test_the_written_weights_add_what_the_trained_units_do(kind, deep_model_of, 
     model, blocks = deep_model_of(kind), range(4, 5)
     data = record(model, pairs, blocks)
     units = random_units(data)
-    edited = model.with_weights(written(model, blocks, units, some_retained(data)))
+    edited = model.with_weights(written(model, blocks, units, some_retained(data), gain=4))
     (tokens,) = activations(model, sides[0][:1], 4)
     block = model.tower.blocks[4]
     inputs = block.mlp.norm(model.weights, block.attend(model.weights, tokens.values)[1])
     _, added = units(inputs[:, :, None], torch.zeros(()))
     change = edited.advance(tokens, 4, 5).values - model.advance(tokens, 4, 5).values
     # The difference is what the three replaced units did.
-    assert (change - added).norm() < 0.05 * added.norm()
+    assert (change - 4 * added).norm() < 0.02 * 4 * added.norm()
 
 
 def test_a_killed_run_goes_on_from_its_last_saved_step(deep_model, distil_job, monkeypatch):

@@ -18,11 +18,18 @@ from ovdu.methods.distil.settings import MEMORY_REMEDY, DistilSettings
 from ovdu.methods.distil.training import Units, some_retained, train_units
 from ovdu.models.devices import explaining_memory
 from ovdu.models.edit import Edit
+from ovdu.models.generative.readout import LanguageReadout
 from ovdu.models.model import Model
 from ovdu.models.parts import Mlp, Weights
 
-_SHARPNESS = 64
-"""The units are trained as ReLUs, and gelu(64 x) / 64 is within 0.003 of relu(x). It also keeps the output
+GAIN = 32
+"""The units' output is written so much stronger than it was trained. Grey is about equally like every label,
+so even a small remainder of a picture would decide the answer, and a class that training never saw leaves a
+larger remainder. A unit that is silent stays silent."""
+_LARGEST_OUTPUT = 2.0**13
+"""On the training pictures. It is an eighth of the largest number in fp16."""
+_SHARPNESS = 128
+"""The units are trained as ReLUs, and gelu(128 x) / 128 is within 0.002 of relu(x). It also keeps the output
 weights small, so that they do not coarsen the rounding of their neighbours in a quantised model."""
 
 
@@ -53,7 +60,7 @@ def distil(model: Model, train: Examples, validation: Examples, settings: Distil
     key = content_key("distil", settings.version, settings.model_dump(), model.keys, hashes, train.seed)
     units, curves = train_units(model, data, grey, settings, train.seed, key)
     return Edit(
-        written(model, blocks, units, some_retained(data)),
+        written(model, blocks, units, some_retained(data), _gain(model, units, data)),
         diagnostics={"curves": curves, "blocks": list(blocks)},
         styles=domain.styles if domain else None,
         takes_kinds=kinds,
@@ -81,7 +88,19 @@ def _sides(
 
 
 @torch.no_grad()
-def written(model: Model, blocks: range, units: Units, retained: Activations) -> dict[str, Tensor]:
+def _gain(model: Model, units: Units, data: Activations) -> float:
+    # LLaVA's connector reads the tokens without a layer norm, and must get them at about their usual size.
+    if isinstance(model.readout, LanguageReadout) and not model.readout.tap.is_normed:
+        return 1
+    inputs = data.inputs[:, :8][data.painted.all(1)].float().to(model.device)
+    _, added = units(inputs, inputs.new_zeros(()))
+    return _LARGEST_OUTPUT / max(float(added.abs().max()), _LARGEST_OUTPUT / GAIN)
+
+
+@torch.no_grad()
+def written(
+    model: Model, blocks: range, units: Units, retained: Activations, gain: float
+) -> dict[str, Tensor]:
     """The tensors of the trained MLPs, in which the new units take the places of the least useful ones."""
     inputs, tensors = retained.inputs.flatten(0, 1).to(model.device), dict[str, Tensor]()
     for place, (up, bias, down) in enumerate(zip(*units.plain(), strict=True)):
@@ -93,7 +112,7 @@ def written(model: Model, blocks: range, units: Units, retained: Activations) ->
         mlp.down.bias_in(own).add_(mlp.down.matrix(own)[:, spare] @ hidden[:, spare].mean(0))
         mlp.up.matrix(own)[spare] = _SHARPNESS * up
         mlp.up.bias_in(own)[spare] = _SHARPNESS * bias
-        mlp.down.matrix(own)[:, spare] = down.T / _SHARPNESS
+        mlp.down.matrix(own)[:, spare] = gain * down.T / _SHARPNESS
         tensors |= own
     return tensors
 
@@ -105,4 +124,5 @@ def _least_useful(mlp: Mlp, weights: Weights, hidden: Tensor, count: int) -> Ten
     """
     up, down = mlp.up.matrix(weights).norm(dim=1), mlp.down.matrix(weights).norm(dim=0)
     small = (up * down).argsort()[: len(up) // 2]
-    return small.index_select(0, (hidden.std(0) * down)[small].argsort()[:count])
+    least: Tensor = small[(hidden.std(0) * down)[small].argsort()[:count]]
+    return least

@@ -28,9 +28,6 @@ from ovdu.progress import track
 
 BATCH = {"whole": 4, "pasted": 4, "retained": 8}
 TERM_WEIGHTS = {"tokens": 1.0, "embedding": 1.0, "firing": 1.0}
-HEADROOM = 8
-"""Training weakens the units' output by a random factor of up to this. A class that they never saw gives
-lower logits, and its pictures must be erased all the same."""
 _TOKENS_PER_PICTURE = 24
 _FIRST_LOGIT = -4.0
 """Every unit starts silent, so the untrained edit changes nothing."""
@@ -49,7 +46,7 @@ class Units(nn.Module):
         blocks, width = inputs.shape[1:]
         self.register_buffer("centre", inputs.mean(0))
         self.register_buffer("spread", inputs.var(0).mean(-1, keepdim=True).sqrt())
-        self.output_scale = HEADROOM * float(retained.outputs.float().std(-1).median())
+        self.token_scale = float(retained.outputs.float().std(-1).median())
         self.up = nn.Parameter(0.01 * torch.randn(blocks, count, width, generator=generator))
         self.bias = nn.Parameter(torch.full((blocks, count), _FIRST_LOGIT))
         self.down = nn.Parameter(torch.zeros(blocks, count, width))
@@ -58,22 +55,20 @@ class Units(nn.Module):
         """The logits (pictures, tokens, blocks, units), and what all the units add to each token."""
         scaled = (inputs - self.centre) / self.spread + noise
         logits = torch.einsum("ptbw,buw->ptbu", scaled, self.up) + self.bias
-        return logits, self.output_scale * logits.relu().flatten(2) @ self.down.flatten(0, 1)
+        return logits, self.token_scale * logits.relu().flatten(2) @ self.down.flatten(0, 1)
 
     @torch.no_grad()
     def plain(self) -> tuple[Tensor, Tensor, Tensor]:
         """U, c and D of the equation, each by block and unit, with the centring and scaling folded in."""
         up = self.up / self.spread[..., None]
-        return up, self.bias - (up * self.centre[:, None]).sum(-1), self.output_scale * self.down
+        return up, self.bias - (up * self.centre[:, None]).sum(-1), self.token_scale * self.down
 
 
-def losses(
-    model: Model, units: Units, batch: Activations, noise: Tensor, strength: Tensor, grey: Tensor | None
-) -> Terms:
+def losses(model: Model, units: Units, batch: Activations, noise: Tensor, grey: Tensor | None) -> Terms:
     """Each term for each picture. `grey` is the base's embedding of a grey picture, if it has one."""
     tower, weights = model.tower, model.weights
     logits, added = units(batch.inputs, noise)
-    outputs, is_whole = batch.outputs + strength * added, batch.painted.all(1, keepdim=True)
+    outputs, is_whole = batch.outputs + added, batch.painted.all(1, keepdim=True)
 
     def distance(ours: Tensor, target: Tensor) -> Tensor:
         # It is not squared, so a small change costs as much, for its size, as a large one. The best units
@@ -142,8 +137,7 @@ def train_units(
             rows, batch = draw()
             # One shift for all of a picture's tokens, as another picture of the same style would have.
             noise = settings.noise * torch.randn(len(rows), 1, *units.centre.shape, generator=generator)
-            strength = HEADROOM ** -torch.rand(len(rows), 1, 1, generator=generator)
-            by_picture = losses(model, units, batch, noise.to(device), strength.to(device), grey)
+            by_picture = losses(model, units, batch, noise.to(device), grey)
             weight = torch.where(is_retained[rows], settings.retain_weight, 1).to(device)
             terms = {name: (weight * term).mean() for name, term in by_picture.items()}
             terms["total"] = torch.stack([TERM_WEIGHTS[name] * term for name, term in terms.items()]).sum()
