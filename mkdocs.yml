@@ -23,6 +23,7 @@ nav:
       - how-to/sort.md
       - how-to/correct.md
       - how-to/serve.md
+      - how-to/hand-over.md
       - how-to/generative.md
       - how-to/sweeps.md
       - how-to/reproduce.md
