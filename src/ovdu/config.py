@@ -136,29 +136,29 @@ class SplitSettings(Settings):
     """Which pictures a run trains, validates and tests on."""
 
     forget: Names = ()
-    """The domains to forget."""
+    """Forget these domains."""
     seen_fraction: float | None = Field(None, gt=0, le=1)
-    """The share of classes that training sees. Unset: half of them, and two at least."""
+    """Train on this share of the classes. If unset, it is half, and two at least."""
     seen: Names = ()
-    """The classes that training sees, by name or as @FILE, in place of a share."""
+    """Train on these classes, or those of @FILE, in place of a share."""
     shots: PositiveInt = 8
-    """Training pictures for each seen class in each domain."""
+    """Train on this many pictures of each seen class in each domain."""
     seed: Seed = 0
-    """Decides the split and every other random choice."""
+    """This decides the split and every other random choice."""
     test_per_cell: PositiveInt | Literal["all"] = 20
-    """Test pictures for each class in each domain."""
+    """Test on this many pictures of each class in each domain."""
     validation_per_cell: int = Field(4, ge=0)
-    """Validation pictures for each seen class in each domain."""
+    """Validate on this many pictures of each seen class in each domain."""
     max_per_domain: PositiveInt = 300
-    """For data without classes: how many pictures are drawn from each domain."""
+    """Without classes, draw this many pictures from each domain."""
 
 
 class EntanglementSettings(Settings):
     forget: Names = ()
     pictures: PositiveInt = 64
-    """The most pictures that are drawn from each domain."""
+    """Draw at most this many pictures from each domain."""
     rank: PositiveInt = 10
-    """How many top singular vectors span a subspace."""
+    """Span each subspace with this many top singular vectors."""
     centre: bool = False
     """Subtract each side's mean first. Otherwise the first singular vector is about that mean."""
     seed: Seed = 0

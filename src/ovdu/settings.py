@@ -42,30 +42,34 @@ Locations = Annotated[tuple[str, ...], BeforeValidator(parse_locations)]
 
 class RunSettings(SplitSettings):
     model: str = DEFAULT_MODEL
+    """Edit this model."""
     revision: str | None = None
-    """The revision of a model on the hub. A replay uses the one that its run had."""
+    """Load this revision from the hub. A replay uses that of its run."""
     method: str = DEFAULT_METHOD
+    """Use this method."""
     describe: Names = ()
-    """What the pictures to forget are, in words. These label every picture that has no domain."""
+    """Describe the pictures to forget. The words label every picture without a domain."""
     unlike: Names = (DEFAULT_UNLIKE,)
-    """What the other pictures are, in words."""
+    """Describe the pictures to retain."""
     sort_model: str | None = None
-    """The contrastive model that reads those words. Unset: the model if it is a SigLIP, or the default."""
+    """Sort with this model. If unset, a SigLIP sorts for itself, and the default model for others."""
     preset: Preset = "default"
     select: bool = False
     """Search the method's grid on validation pictures of seen classes."""
     hold_out_classes: bool = True
-    """Whether that search keeps some seen classes out of its trainings, where there are enough."""
+    """Keep some seen classes out of that search's training, if there are enough."""
     templates: Templates = (DEFAULT_TEMPLATE,)
+    """Score classes with these prompts."""
     general: Locations = ()
-    """Labelled sets that are scored before and after."""
+    """Score these labelled sets before and after."""
     general_pictures: PositiveInt = 1000
-    """The most that are drawn from each general set."""
+    """Draw at most this many from each general set."""
     keep: Locations = ()
-    """Folders of other pictures that must stay as they are."""
+    """Retain pictures like those in these folders too."""
     page_pictures: bool = True
-    """Whether `report.html` shows example pictures."""
+    """Show example pictures in `report.html`."""
     device: str | None = None
+    """If unset, the best one present is used."""
 
 
 @dataclass(frozen=True)

@@ -19,7 +19,9 @@ from ovdu.config import parse_names
 from ovdu.errors import OvduError
 from ovdu.names import require_utf8
 
-_DOMAINS = Flag("NAME=FOLDER", "In place of DATA: a domain, without classes.", "pairs", "--domain", "Data")
+_DOMAINS = Flag(
+    "NAME=FOLDER", "Give a domain without classes, in place of DATA.", "pairs", "--domain", "Data"
+)
 
 
 class _Commands(TyperGroup):
@@ -99,9 +101,9 @@ def _declared_arguments(declared: Any) -> Iterator[tuple[str, _Argument]]:
 def _parameter(name: str, argument: _Argument) -> inspect.Parameter:
     """Every value is taken as text, since the class of arguments converts and validates it."""
     flag, default, is_positional = argument
-    text = flag.help + " Repeatable." * (flag.many in ("values", "pairs") and not is_positional)
+    text = flag.help + " It is repeatable." * (flag.many in ("values", "pairs") and not is_positional)
     if flag.metavar and default not in (MISSING, None, ()):
-        text += f" Default: {str(default).removesuffix('.')}."
+        text += f" The default is {str(default).removesuffix('.')}."
     if is_positional:
         info = typer.Argument(metavar=flag.metavar, help=text)
     else:

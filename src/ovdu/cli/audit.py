@@ -14,7 +14,7 @@ if TYPE_CHECKING:
     from ovdu.evaluation.audit.results import Audit, Check, Contrast
 
 _REQUIRE = (
-    "Exit with status 1 below this verdict, or if retention is lost. From the weakest: "
+    "Exit with status 1 below this verdict, or if retention is lost. From the weakest, they are "
     "not-forgotten, inconclusive, hidden, erased-from-embeddings."
 )
 

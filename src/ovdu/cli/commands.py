@@ -231,7 +231,7 @@ def report(given: Given, as_json: Json = False) -> None:
 
 def plan(
     name: Annotated[
-        str | None, Argument(metavar="[NAME]", help="Such as table1. Leave it out for a list.")
+        str | None, Argument(metavar="[NAME]", help="Name a plan, or leave this out for a list.")
     ] = None,
 ) -> None:
     """Print the plan for one of the paper's tables or figures, to save and edit."""
@@ -248,7 +248,7 @@ def plan(
 def cache(
     clear: Annotated[bool, Option("--clear", help="Remove every entry.")] = False, as_json: Json = False
 ) -> None:
-    """Show or clear the cache. OVDU_CACHE moves it or is 'off', and OVDU_CACHE_GB bounds it."""
+    """Show or clear the cache. OVDU_CACHE moves it or turns it 'off', and OVDU_CACHE_GB bounds it."""
     usage = _call(ovdu.cache_usage, {"clear": clear}, as_json)
     if usage.folder is None:
         say("The cache is off.")

@@ -87,29 +87,32 @@ Data = SkipValidation[str | Path | Mapping[str, str | Path] | None]
 """A folder, file, hub id or benchmark name; or a folder for each domain."""
 
 _DataArgument = Annotated[
-    Data, Flag("DATA", "A folder, manifest, list file, Parquet file, hub data set or benchmark name.")
+    Data, Flag("DATA", "Read this folder, manifest, list file, Parquet file, hub data set or benchmark.")
 ]
 _ModelArgument = Annotated[
-    ModelLike, Flag("MODEL", "A hub id, a checkpoint or run folder, or open_clip:ARCHITECTURE/TAG.")
+    ModelLike, Flag("MODEL", "Load this hub id, checkpoint, run folder or open_clip:ARCHITECTURE/TAG.")
 ]
-_RunArgument = Annotated[SkipValidation[str | Path | Run], Flag("RUN", "A run folder.")]
-_Images = Annotated[Paths, Flag("IMAGE...", "Pictures, or folders of them.", "values")]
-_Folder = Annotated[str | Path, Flag("FOLDER", "Pictures, at any depth.")]
-_Model = Annotated[ModelLike, Flag("MODEL", "The model.")]
+_RunArgument = Annotated[SkipValidation[str | Path | Run], Flag("RUN", "Open this run folder.")]
+_Images = Annotated[Paths, Flag("IMAGE...", "Read these pictures or folders.", "values")]
+_Folder = Annotated[str | Path, Flag("FOLDER", "Read the pictures here, at any depth.")]
+_Model = Annotated[ModelLike, Flag("MODEL", "Use this model.")]
 _Base = Annotated[
-    ModelLike | None, Flag("MODEL", "The model before any takedown. For a run, only if it has moved.")
+    ModelLike | None, Flag("MODEL", "Name the original model. A run needs this only if it has moved.")
 ]
-_Device = Annotated[str | None, Flag("DEVICE", "cpu, cuda, cuda:1 or mps. Default: the best present.")]
+_Device = Annotated[
+    str | None, Flag("DEVICE", "Run on cpu, cuda, cuda:1 or mps. The default is the best present.")
+]
 _Forget = Annotated[Names, Flag.of(SplitSettings, "forget", "NAME[,NAME]", many="names")]
-_Unlike = Annotated[Names, Flag("WORDS[,WORDS]", "What the other pictures are.", "names")]
+_Unlike = Annotated[Names, Flag("WORDS[,WORDS]", "Describe the pictures to retain.", "names")]
 _Seed = Annotated[config.Seed, Flag.of(SplitSettings, "seed", "N")]
 _TestPerCell = Annotated[
-    PositiveInt | Literal["all"] | None, Flag("N|all", "Test pictures for each class in each domain.")
+    PositiveInt | Literal["all"] | None,
+    Flag("N|all", "Test on this many pictures of each class in each domain."),
 ]
 _Templates = Annotated[
     Sequence[str],
     BeforeValidator(lambda value: config.parse_templates(value) if value else ()),
-    Flag("TEXT", "A prompt of the ensemble, such as 'a photo of a {}.', or @FILE.", "values", "--template"),
+    Flag("TEXT", "Score with this prompt, such as 'a photo of a {}.', or @FILE.", "values", "--template"),
 ]
 _PagePictures = Annotated[bool, Flag(None, "Leave pictures out of the page.", name="--no-pictures")]
 _Scheduler = Annotated[str | None, Flag("ADDRESS", "Send the work to this Dask scheduler.")]
@@ -122,17 +125,17 @@ class DataOptions:
     """How to read DATA, for the commands that take it. `data.source.Source` validates these."""
 
     layout: Annotated[
-        str | None, Flag("LEVELS", "What each level of folders holds, as in domain/*/class.", panel="Data")
+        str | None, Flag("LEVELS", "Name each level of folders, as in domain/*/class.", panel="Data")
     ] = None
-    class_names: Annotated[str | Path | None, Flag("FILE", "How classes read in prompts.", panel="Data")] = (
-        None
-    )
+    class_names: Annotated[
+        str | Path | None, Flag("FILE", "Reword the classes for prompts.", panel="Data")
+    ] = None
     columns: Annotated[
         Mapping[str, str] | None,
-        Flag("ROLE=NAME", "The table's column for a role.", "pairs", "--column", "Data"),
+        Flag("ROLE=NAME", "Read a role from this column.", "pairs", "--column", "Data"),
     ] = None
     imagenet_classes: Annotated[
-        str | None, Flag("all|present", "Which classes compete, where the data has only some.", panel="Data")
+        str | None, Flag("all|present", "Choose which ImageNet classes compete.", panel="Data")
     ] = None
 
     def source_values(self, data: Data) -> dict[str, Any]:
@@ -145,7 +148,7 @@ class DataOptions:
 class Demo:
     """Watch a real model forget line drawings, and get the verdict of its audit."""
 
-    out: Annotated[str | Path, Flag("DIR", "A folder for the pictures and the run.", name="--out")] = (
+    out: Annotated[str | Path, Flag("DIR", "Write the pictures and the run here.", name="--out")] = (
         "ovdu-demo"
     )
     _: KW_ONLY
@@ -160,30 +163,26 @@ class Unlearn(DataOptions):
     # The function `unlearn` takes any setting as a keyword. These are the ones that have a flag.
     data: _DataArgument = None
     _: KW_ONLY
-    out: Annotated[str, Flag("RUN", "The run folder to write: new, or empty.")]
+    out: Annotated[str, Flag("RUN", "Write the run to this new or empty folder.")]
     forget: _Forget = ()
-    describe: Annotated[
-        Names, Flag("WORDS[,WORDS]", "What the pictures to forget are, if nobody has sorted them.", "names")
-    ] = ()
+    describe: Annotated[Names, Flag("WORDS[,WORDS]", "Describe the pictures to forget.", "names")] = ()
     unlike: _Unlike = config.DEFAULT_UNLIKE
     model: _Model = config.DEFAULT_MODEL
     method: Annotated[
         str,
         Flag(
             "NAME|FILE.py:NAME",
-            "gate, distil, tms (the paper's), neggrad-fisher, neggrad, adu, semu, sam or your own.",
+            "Use gate, distil, tms (the paper's), neggrad-fisher, neggrad, adu, semu, sam or your own.",
         ),
     ] = config.DEFAULT_METHOD
-    say: Annotated[str, Flag("TEXT", "What a gated generative model answers about them.")] = (
-        config.DEFAULT_SAY
-    )
+    say: Annotated[str, Flag("TEXT", "A gated generative VLM answers this about them.")] = config.DEFAULT_SAY
     regions: Annotated[bool, Flag(None, "Have the gate find the domain inside other pictures too.")] = False
-    keep: Annotated[Paths, Flag("FOLDER", "Pictures of anything else that must stay.", "values")] = ()
-    general: Annotated[Paths, Flag("DATA", "A labelled set to score before and after.", "values")] = ()
+    keep: Annotated[Paths, Flag("FOLDER", "Retain pictures like these too.", "values")] = ()
+    general: Annotated[Paths, Flag("DATA", "Score this labelled set before and after.", "values")] = ()
     preset: Annotated[
-        str | None, Flag("default|paper|plain", "What works, the paper exactly, or its losses alone.")
+        str | None, Flag("default|paper|plain", "Train with our recipe, the paper's, or its losses alone.")
     ] = None
-    epochs: Annotated[int | None, Flag("N", "Passes over the training pictures, in place of steps.")] = None
+    epochs: Annotated[int | None, Flag("N", "Train for this many epochs, in place of steps.")] = None
     select: Annotated[bool, Flag(None, "Choose settings on validation pictures of seen classes.")] = False
     seen_fraction: Annotated[
         float | None, Flag.of(SplitSettings, "seen_fraction", "SHARE", panel="Split")
@@ -193,9 +192,9 @@ class Unlearn(DataOptions):
     test_per_cell: _TestPerCell = _SPLIT.test_per_cell
     seed: _Seed = _SPLIT.seed
     templates: _Templates = ()
-    settings: Annotated[Any, Flag("KEY=VALUE", "Any other setting.", "pairs", "--set")] = None
+    settings: Annotated[Any, Flag("KEY=VALUE", "Give any other setting.", "pairs", "--set")] = None
     device: _Device = None
-    config: Annotated[str | None, Flag("FILE", "Settings in TOML, or a run.json to replay.")] = None
+    config: Annotated[str | None, Flag("FILE", "Read settings from TOML, or replay a run.json.")] = None
 
 
 @dataclass
@@ -204,8 +203,8 @@ class Sort:
 
     folder: _Folder
     _: KW_ONLY
-    describe: Annotated[Names, Flag("WORDS[,WORDS]", "What the pictures to forget are.", "names")]
-    out: Annotated[str | Path, Flag("DIR", "A folder for manifest.csv and review.html.")]
+    describe: Annotated[Names, Flag("WORDS[,WORDS]", "Describe the pictures to forget.", "names")]
+    out: Annotated[str | Path, Flag("DIR", "Write manifest.csv and review.html here.")]
     unlike: _Unlike = config.DEFAULT_UNLIKE
     model: _Model = config.DEFAULT_MODEL
     device: _Device = None
@@ -217,30 +216,30 @@ class Amend:
 
     run: _RunArgument
     _: KW_ONLY
-    out: Annotated[str | Path, Flag("RUN2", "The run folder to write: new, or empty.")]
-    must_forget: Annotated[Paths, Flag("PATH", "A picture or folder to pin as forgotten.", "values")] = ()
-    must_keep: Annotated[Paths, Flag("PATH", "A picture or folder to pin as kept.", "values")] = ()
+    out: Annotated[str | Path, Flag("RUN2", "Write the run to this new or empty folder.")]
+    must_forget: Annotated[Paths, Flag("PATH", "Pin this picture or folder as forgotten.", "values")] = ()
+    must_keep: Annotated[Paths, Flag("PATH", "Pin this picture or folder as kept.", "values")] = ()
     failed: Annotated[bool, Flag(None, "Pin what the run's failed checks got wrong.")] = False
-    remove: Annotated[str | Sequence[str], Flag("NAME", "A gate to lift.", "values")] = ()
-    gate: Annotated[str | None, Flag("NAME", "The gate that takes the pins. Default: the latest.")] = None
+    remove: Annotated[str | Sequence[str], Flag("NAME", "Lift this gate.", "values")] = ()
+    gate: Annotated[str | None, Flag("NAME", "Give the pins to this gate, and not the latest.")] = None
     base: _Base = None
     device: _Device = None
 
 
 @dataclass
 class Check:
-    """Pass or fail the checkpoint that ships, on your own pictures. Exits with 1 on a fail."""
+    """Pass or fail the checkpoint that ships, on your own pictures. A failure exits with 1."""
 
-    model: Annotated[ModelLike, Flag("MODEL", "A run folder, or a checkpoint.")]
+    model: Annotated[ModelLike, Flag("MODEL", "Check this run folder or checkpoint.")]
     _: KW_ONLY
-    must_forget: Annotated[Paths, Flag("PATH...", "Pictures or folders that it must forget.", "values")] = ()
-    must_keep: Annotated[Paths, Flag("PATH...", "Pictures or folders that it must keep.", "values")] = ()
+    must_forget: Annotated[Paths, Flag("PATH...", "It must forget these pictures or folders.", "values")] = ()
+    must_keep: Annotated[Paths, Flag("PATH...", "It must keep these pictures or folders.", "values")] = ()
     again: Annotated[bool, Flag(None, "Add the paths of the run's earlier checks, with their limits.")] = (
         False
     )
-    max_missed: Annotated[Percent, Flag("PERCENT", "The limit for each --must-forget PATH.")] = 5.0
-    max_lost: Annotated[Percent, Flag("PERCENT", "The limit for each --must-keep PATH.")] = 1.0
-    out: Annotated[str | Path | None, Flag("DIR", "A folder for check.html. Default: the run's.")] = None
+    max_missed: Annotated[Percent, Flag("PERCENT", "Fail a PATH if more of it is missed.")] = 5.0
+    max_lost: Annotated[Percent, Flag("PERCENT", "Fail a PATH if more of it is lost.")] = 1.0
+    out: Annotated[str | Path | None, Flag("DIR", "Write check.html here, and not in the run.")] = None
     page_pictures: _PagePictures = True
     base: _Base = None
     device: _Device = None
@@ -251,24 +250,24 @@ class Audit(DataOptions):
     """Test how deep the forgetting goes, and give a verdict."""
 
     model: Annotated[
-        ModelLike, Flag("RUN|MODEL", "A run folder, or with --base and --forget any edited model.")
+        ModelLike, Flag("RUN|MODEL", "Audit this run or, with --base and --forget, any edited model.")
     ]
-    data: Annotated[Data, Flag("[DATA]", "The pictures. For a run, only if they have moved.")] = None
+    data: Annotated[Data, Flag("[DATA]", "Name the data. A run needs this only if it has moved.")] = None
     _: KW_ONLY
     checks: Annotated[
         Names,
-        Flag("NAME,...|all", "Add slow ones: attacks, depth, serving, handling.", "names"),
+        Flag("NAME,...|all", "Add the slow checks: attacks, depth, serving or handling.", "names"),
     ] = ()
     forget: Annotated[
-        Names, Flag("NAME[,NAME]", "The forgotten domains. Draws new test pictures.", "names")
+        Names, Flag("NAME[,NAME]", "Name the forgotten domains, and draw new test pictures.", "names")
     ] = ()
     labels: Annotated[
         Labels,
-        Flag("A,B,...", "For data without classes: probe for the base's answers among these.", "names"),
+        Flag("A,B,...", "Without classes, probe for the base's answers among these.", "names"),
     ] = ()
-    general: Annotated[Paths, Flag("DATA", "A labelled set to check for damage.", "values")] = ()
+    general: Annotated[Paths, Flag("DATA", "Score this labelled set before and after.", "values")] = ()
     out: Annotated[
-        str | Path | None, Flag("DIR", "A new folder for audit.json and report.html. Default: the run's.")
+        str | Path | None, Flag("DIR", "Write the audit to this new folder, and not in the run.")
     ] = None
     page_pictures: _PagePictures = True
     test_per_cell: _TestPerCell = None
@@ -298,24 +297,26 @@ class Predict:
     model: _ModelArgument
     images: _Images
     _: KW_ONLY
-    labels: Annotated[Labels, Flag("A,B,...", "The labels to choose among, or @FILE.", "names")]
+    labels: Annotated[Labels, Flag("A,B,...", "Choose among these labels, or those of @FILE.", "names")]
     templates: _Templates = ()
     min_score: Annotated[
         Annotated[float, Field(ge=0, le=1)] | None,
-        Flag("SCORE", f"The lowest score of a detector's box. Default: {config.MIN_BOX_SCORE}."),
+        Flag("SCORE", f"Drop boxes under this score. The default is {config.MIN_BOX_SCORE}."),
     ] = None
     device: _Device = None
 
 
 @dataclass
 class Ask:
-    """Ask a generative model about each picture."""
+    """Ask a generative VLM about each picture."""
 
     model: _ModelArgument
     images: _Images
     _: KW_ONLY
-    question: Annotated[str, Flag("TEXT", "What to ask about each picture.")]
-    max_tokens: Annotated[PositiveInt, Flag("N", "The longest answer.")] = config.LONGEST_ANSWER
+    question: Annotated[str, Flag("TEXT", "Ask this about each picture.")]
+    max_tokens: Annotated[PositiveInt, Flag("N", "End an answer after this many tokens.")] = (
+        config.LONGEST_ANSWER
+    )
     device: _Device = None
 
 
@@ -326,9 +327,9 @@ class Scan:
     run: _RunArgument
     folder: _Folder
     _: KW_ONLY
-    out: Annotated[
-        str | Path | None, Flag("FILE.csv", "Write the rows there. The same command goes on from that file.")
-    ] = None
+    out: Annotated[str | Path | None, Flag("FILE.csv", "Write the rows here, or resume from this file.")] = (
+        None
+    )
     scheduler: _Scheduler = None
     shard: _Shard = None
     base: _Base = None
@@ -340,12 +341,12 @@ class Export:
     """Rebuild a run's checkpoint from its edit."""
 
     run: _RunArgument
-    data: Annotated[Data, Flag("[DATA]", "Where the run's data is now, if it has moved.")] = None
+    data: Annotated[Data, Flag("[DATA]", "Name the data. A run needs this only if it has moved.")] = None
     _: KW_ONLY
     dtype: Annotated[
         str | None, Flag("float32|float16|bfloat16", "Save in this type, and score the saved file.")
     ] = None
-    out: Annotated[str | Path | None, Flag("DIR", "A new folder, in place of the run's model/.")] = None
+    out: Annotated[str | Path | None, Flag("DIR", "Write to this new folder, and not to model/.")] = None
     base: _Base = None
     device: _Device = None
 
@@ -358,7 +359,7 @@ class Entanglement(DataOptions):
     _: KW_ONLY
     forget: _Forget = ()
     model: _Model = config.DEFAULT_MODEL
-    out: Annotated[str | Path | None, Flag("DIR", "A folder for the plots and the JSON.")] = None
+    out: Annotated[str | Path | None, Flag("DIR", "Write the plots and the JSON here.")] = None
     pictures: Annotated[int, Flag.of(EntanglementSettings, "pictures", "N")] = _ENTANGLEMENT.pictures
     rank: Annotated[int, Flag.of(EntanglementSettings, "rank", "N")] = _ENTANGLEMENT.rank
     centre: Annotated[bool, Flag.of(EntanglementSettings, "centre", None)] = _ENTANGLEMENT.centre
@@ -379,10 +380,10 @@ class Sweep:
 
     plan: Annotated[
         SkipValidation[str | Path | Mapping[str, Any]],
-        Flag("PLAN.toml", "The plan. ovdu plan prints one to edit."),
+        Flag("PLAN.toml", "Run this plan, such as one from ovdu plan."),
     ]
     _: KW_ONLY
-    out: Annotated[str | Path, Flag("SWEEP", "The sweep folder: new, empty, or one to resume.")]
+    out: Annotated[str | Path, Flag("SWEEP", "Start or resume the sweep in this folder.")]
     scheduler: _Scheduler = None
     shard: _Shard = None
     dry_run: Annotated[
@@ -395,10 +396,10 @@ class Sweep:
 class Report:
     """Write the tables, plots and page of sweeps, or a run's page again."""
 
-    folders: Annotated[Paths, Flag("RUN|SWEEP...", "Sweeps to merge, or runs.", "values")]
+    folders: Annotated[Paths, Flag("RUN|SWEEP...", "Report on these runs, or merge these sweeps.", "values")]
     _: KW_ONLY
     out: Annotated[
-        str | None, Flag("DIR", "For sweeps. Default: SWEEP/report for one, and ./report for several.")
+        str | None, Flag("DIR", "Write here, and not to SWEEP/report (./report for several sweeps).")
     ] = None
     base: _Base = None
     device: _Device = None
