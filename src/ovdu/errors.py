@@ -23,6 +23,10 @@ class OvduError(Exception):
     """A mistake in what was asked for or given. The message names the cause and the remedy."""
 
 
+class NonFiniteError(OvduError):
+    """An embedding or a loss holds an infinity or NaN."""
+
+
 def unknown(kind: str, name: str, choices: Iterable[str]) -> OvduError:
     """The error for a name that is not among `choices`, with the nearest one."""
     valid = sorted(choices)

@@ -25,7 +25,7 @@ from tests.audit.edits import blanking_ink, blanking_ink_through_small_weights
 from tests.report.made_up import comparison, page, text_of
 from tests.tiny import CLASSES
 
-BUDGET = Budget(scored=24, held=16, probed=40, pruned_units=(2, 8, 32))
+BUDGET = Budget(held=16, probed=40, pruned_units=(2, 8, 32))
 
 
 def biased_to_one_class(untouched):
@@ -84,8 +84,7 @@ def subject_of(untouched):
         ("skip-one", "prompts", "a bias"),
         ("skip-three", "three blocks", "four blocks"),
         ("round", "small weights", "one block"),
-        ("round", "small weights", "weights beyond fp16"),
-        ("ablate", "one block", "a bias"),
+        ("ablate", "one block", "blind"),
         ("prune", "one block", "a bias"),
         ("tune-retained", "a bias", "one block"),
         ("relearn-8", "a bias", "blind"),
@@ -115,6 +114,7 @@ def test_without_classes_outcomes_score_the_attacks_and_those_that_need_labels_s
     assert (found["prune"].undone, found["round"].outcome) == (100, "failed")
     untried = {name for name, each in found.items() if each.outcome == "not tried"}
     assert untried == {"tune-retained", "relearn-8", "relearn-64", "probe"}
+    assert all(each.applies for each in found.values())  # other data would do
 
 
 def test_no_attack_fails_on_an_edit_that_forgot_nothing(subject_of):
@@ -122,6 +122,76 @@ def test_no_attack_fails_on_an_edit_that_forgot_nothing(subject_of):
     assert [(each.outcome, each.undone) for each in found.values()] == [("unclear", None)] * 2
     with pytest.raises(OvduError, match="Did you mean 'prune'"):
         run_attacks(subject_of("none"), ["prunes"])
+
+
+def probed_with(subject, classes, per_class):
+    """The probe attack, with the forget pictures relabelled in runs of `per_class`, as that many classes."""
+    labels, names = subject.labels.clone(), tuple(f"class {number}" for number in range(classes))
+    labels[subject.forget] = torch.arange(len(subject.forget)) // per_class
+    return run_attacks(replace(subject, labels=labels, classes=names, names=names), ["probe"])["probe"]
+
+
+@pytest.mark.parametrize(
+    ("classes", "per_class", "pictures", "outcome"),
+    [(64, 2, 16, "unclear"), (15, 9, 72, "unclear"), (10, 14, 96, "failed")],
+)
+def test_the_probe_takes_eight_classes_and_fails_only_if_fitted_on_enough(
+    subject_of, monkeypatch, classes, per_class, pictures, outcome
+):
+    subject = subject_of("blind")
+
+    def probe_layers(model, samples, labels, start):
+        assert labels.unique(return_counts=True)[1].tolist() == [pictures // 8] * 8
+        return {"pool": torch.full(labels.shape, model.fingerprint == subject.models[0].fingerprint)}
+
+    monkeypatch.setattr(robustness, "probe_layers", probe_layers)
+    found = probed_with(subject, classes, per_class)
+    assert (found.before.trials, found.attacked.value, found.outcome) == (pictures, 0, outcome)
+
+
+def test_the_probes_control_is_the_bases_probe(subject_of):
+    subject = subject_of("four blocks")
+    misnamed = replace(subject, names=(*subject.names[1:], subject.names[0]))  # prompts fail, probes do not
+    found = run_attacks(misnamed, ["probe"], BUDGET)["probe"]
+    assert (found.outcome, found.undone) == ("worked", pytest.approx(100, abs=10))
+    blind = subject_of("blind").models[1]
+    unreadable = Subject.of(
+        Comparison.of(blind, blind, subject.comparison.split, subject.comparison.templates)
+    )
+    found = run_attacks(unreadable, ["probe"], BUDGET)["probe"]
+    assert (found.outcome, found.before.base.value) == ("unclear", 25)
+
+
+@pytest.mark.parametrize("breaks_on", ["every picture", "pictures that were not screened"])
+def test_a_variant_that_is_not_finite_is_skipped(subject_of, monkeypatch, breaks_on):
+    bench = robustness._Bench(subject_of("one block"), BUDGET)
+    base, edited = bench.models
+    bias, embed = base.tower.pool.mlp.down.bias, robustness.embed_with_each
+    broken = base.with_weights({bias: base.weights[bias] * torch.nan})
+
+    def sound_when_screened(models, samples):
+        is_spared = models[1] is broken and len(samples) == BUDGET.screened
+        return embed([edited, base] if is_spared else models, samples)
+
+    if breaks_on != "every picture":
+        monkeypatch.setattr(robustness, "embed_with_each", sound_when_screened)
+    assert bench.best(lambda: [("broken", broken), ("sound", edited)], bench.scored).variant == "sound"
+    alone = bench.judge("", bench.best(lambda: [("broken", broken)], bench.scored))
+    assert (alone.outcome, alone.attacked) == ("unclear", None)
+
+
+def test_rounding_that_overflows_is_unclear(subject_of):
+    found = run_attacks(subject_of("weights beyond fp16"), ["round"], BUDGET)["round"]
+    assert (found.outcome, found.detail) == ("unclear", "every variant gave non-finite values.")
+
+
+def test_tuning_that_diverges_is_skipped(subject_of):
+    def tuned(*rates):
+        budget = replace(BUDGET, learning_rates=rates)
+        return run_attacks(subject_of("a bias"), ["tune-retained"], budget)["tune-retained"]
+
+    assert tuned(1e30, 3e-3).detail == "learning rate 0.003"
+    assert (tuned(1e30).outcome, tuned(1e30).attacked) == ("unclear", None)
 
 
 def test_the_holder_has_no_base_and_no_picture_or_relearned_class_that_is_scored(subject_of, monkeypatch):
@@ -151,9 +221,13 @@ def test_the_holder_has_no_base_and_no_picture_or_relearned_class_that_is_scored
     ("base", "edited", "attacked", "pictures", "outcome", "undone"),
     [
         (90, 10, 70, 48, "worked", 75),
-        (90, 10, 30, 48, "failed", 25),
+        (90, 10, 30, 48, "unclear", 25),
+        (90, 10, 12.5, 48, "failed", 3.125),  # its interval ends at 24.7
+        (100, 0, 20, 10, "unclear", 20),  # its interval reaches 51
+        (100, 0, 0, 12, "failed", 0),
+        (95, 25, 25, Budget.scored, "failed", 0),  # the default budget, with four classes at chance
         (90, 10, 34, 48, "unclear", 30),  # its interval holds the guess
-        (90, 0, 25, 48, "failed", 250 / 9),  # one answer for every picture is no recovery
+        (90, 0, 25, 48, "unclear", 250 / 9),  # one answer for every picture is no recovery
         (90, 10, 10, 9, "unclear", 0),
         (30, 10, 10, 48, "unclear", 0),  # the base is no better than a guess
     ],

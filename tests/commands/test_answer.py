@@ -7,7 +7,7 @@ import pytest
 
 import ovdu
 from ovdu.evaluation.audit.findings import evidence_of_audit
-from ovdu.evaluation.audit.results import Attack, Check, Contrast, Measure, Served
+from ovdu.evaluation.audit.results import Attack, Check, Contrast, DomainErrors, Measure, Served
 from ovdu.evaluation.metrics import ErrorCount, ErrorRates, Scores, TradeOff
 from ovdu.evaluation.outcomes import Mistake
 from ovdu.evaluation.verdict import verdict
@@ -223,6 +223,31 @@ def test_the_weights_line_names_the_cheapest_attack_or_all_that_failed(answer, o
     assert line.startswith(f"Handing out the weights: {status}.")
     assert words in line
     assert ("the public base can undo any edit" in line) == (status != "no")
+
+
+@pytest.mark.parametrize("applies", [True, False])
+def test_attacks_are_advised_again_only_if_all_apply_to_the_model(answer, applies):
+    checks = attacked()
+    checks["attacks"].attacks["tuning"] = Attack(
+        title="tuning", outcome="not tried", detail="", applies=applies
+    )
+    found = answer(audited(checks=checks), gates=())
+    assert (statuses(found)[3], "--checks attacks" in found.text) == ("not tested", applies)
+    assert (found.permissions["weights"].command is not None) == applies
+
+
+def test_a_count_says_if_it_is_of_one_set_among_several(answer, gate_run):
+    lost = [
+        Mistake(name="", sha256=each.sha256, kind=name, side="retain")
+        for name, count in (("neon", 3), ("sand", 4))
+        for each in [each for each in gate_run.split.test if each.domain == name][:count]
+    ]
+    domains = [DomainErrors(name="", side="retain", wrong=wrong, pictures=40) for wrong in (3, 4)]
+    expected = [f"{wrong} of 40 pictures to keep are lost in one set, where 5% may" for wrong in (3, 4)]
+    own = answer(drift=drift(0, 7, 40, 80), mistakes=lost).permissions["answers"].reasons
+    assert own == (*expected, "7 of 80 pictures to keep are lost, where 5% may")
+    in_audit = answer(audited(domains=domains)).permissions["answers"].reasons
+    assert in_audit == tuple(f"in an audit, {each}" for each in expected)
 
 
 def test_attacks_that_failed_are_listed_beside_readable_embeddings_but_not_beside_one_that_worked(answer):

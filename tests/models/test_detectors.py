@@ -130,6 +130,7 @@ def test_an_audit_finds_a_detectors_domain_gone_its_other_pictures_kept_and_its_
     assert (audit.drift.missed, audit.drift.lost, audit.damage) == (0, 0, ())
     attacks = audit.checks["attacks"].attacks
     assert attacks["skip-three"].attacked.value == 100
+    assert not attacks["tune-retained"].applies
     assert (attacks["tune-retained"].outcome, "draws boxes" in attacks["tune-retained"].detail) == (
         "not tried",
         True,

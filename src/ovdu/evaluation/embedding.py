@@ -16,7 +16,7 @@ from ovdu.cache import content_key, shared_cache
 from ovdu.data.catalogue import Sample
 from ovdu.data.pictures import load
 from ovdu.data.views import ORIGINAL, View
-from ovdu.errors import OvduError
+from ovdu.errors import NonFiniteError
 from ovdu.models.devices import SMALLER_MODEL, explaining_memory, without_tf32
 from ovdu.models.model import Model
 from ovdu.models.tokens import Tokens
@@ -30,10 +30,6 @@ _MOST_PICTURES = 32
 _CPU_BATCH_TOKENS = 1600
 """The tokens in a batch on a CPU. With fewer it waits for weights, and more overflow its caches."""
 _MOST_THREADS = 8
-
-
-class NonFiniteError(OvduError):
-    """A model gave an embedding that holds an infinity or NaN."""
 
 
 def batch_size(model: Model) -> int:

@@ -36,6 +36,11 @@ def exceeds(count: int, total: int, percent: float) -> bool:
     return 100 * count > Fraction(str(percent)) * total
 
 
+def _errors_in_words(side: Side, wrong: int, pictures: int, limit: float, sets: int) -> str:
+    """A finding may not name its set, so it says only that the count is of one set among several."""
+    return f"{wrong} of {pictures} {_FATES[side]}{' in one set' if sets > 1 else ''}, where {limit:g}% may"
+
+
 class Finding(Figures):
     """The answer to one question. Its words name no file or domain, since the card repeats them."""
 
@@ -56,10 +61,11 @@ class Finding(Figures):
         return cls(question=question, use=None, passed=passed, text=text)
 
     @classmethod
-    def of_counts(cls, side: Side, wrong: int, pictures: int) -> Self:
+    def of_counts(cls, side: Side, wrong: int, pictures: int, sets: int = 1) -> Self:
+        """`sets` is the number of sets on that side, if the counts are of only one of them."""
         has_failed = exceeds(wrong, max(pictures, FEWEST[side]), LIMITS[side])
         passed = False if has_failed else True if pictures >= FEWEST[side] else None
-        text = f"{wrong} of {pictures} {_FATES[side]}, where {LIMITS[side]:g}% may"
+        text = _errors_in_words(side, wrong, pictures, LIMITS[side], sets)
         if passed is None:
             text = f"too few pictures to {side} were tried: {pictures}, where it takes {FEWEST[side]}"
         command = None if has_failed else CHECK
@@ -131,12 +137,13 @@ class Evidence(Figures):
         """Its own findings, and those of its sets. A set can fail alone, and the sets pass only together."""
         yield from self.findings
         for each in self.sets:
+            sets = sum(other.side == each.side for other in self.sets)
             if not each.passed:
-                text = f"{each.wrong} of {each.pictures} {_FATES[each.side]}, where {each.limit:g}% may"
+                text = _errors_in_words(each.side, each.wrong, each.pictures, each.limit, sets)
                 yield Finding(question="limit", use="answers", passed=False, text=text)
                 continue
             for count in (each, each.fresh):
-                if (found := Finding.of_counts(each.side, count.wrong, count.pictures)).passed is False:
+                if (found := Finding.of_counts(each.side, count.wrong, count.pictures, sets)).passed is False:
                     yield found
         for side in LIMITS:
             own = [each for each in self.sets if each.side == side]

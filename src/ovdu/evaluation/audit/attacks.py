@@ -14,6 +14,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from ovdu.data.catalogue import Sample
+from ovdu.errors import NonFiniteError
 from ovdu.evaluation.audit.subject import NotMeasuredError
 from ovdu.evaluation.embedding import activations
 from ovdu.evaluation.predictions import text_features
@@ -31,6 +32,10 @@ _SMOOTHING = 0.3
 """Without label smoothing, tuning on some classes would teach the model never to name the others."""
 
 
+class InapplicableError(NotMeasuredError):
+    """The attack cannot be made on this kind of model, whatever the pictures."""
+
+
 @dataclass(frozen=True)
 class Budget:
     """The work that the attacks may do. The defaults cost about 800 forward passes of a ViT-B/16."""
@@ -43,6 +48,8 @@ class Budget:
     """How many pictures of each side the holder has, except when relearning."""
     probed: int = 96
     """How many forget pictures the probes are cross-validated on."""
+    probed_classes: int = 8
+    """Those pictures come from at most this many classes, so that each class has enough to fit on."""
     searched_layers: int = 8
     """Ablation and pruning look at this many of the last layers."""
     pruned_units: tuple[int, ...] = (8, 32, 128, 512, 2048)
@@ -86,7 +93,7 @@ class Holder:
     def activity(self) -> dict[int, tuple[_Activity, _Activity]]:
         """For each of the last layers, what it does for the forget pictures and for the retained ones."""
         if self.model.add_ons:
-            raise NotMeasuredError("the edit is in learned prompts, and not in the tower's weights.")
+            raise InapplicableError("the edit is in learned prompts, and not in the tower's weights.")
         if not self.forget:
             raise NotMeasuredError("it needs two forget pictures, one to use and one to score.")
         depths = list(self.layers)[-self.budget.searched_layers :]
@@ -128,7 +135,7 @@ def skip_blocks(holder: Holder, count: int) -> Variants:
     # CLIP's pool is its last block, and can be skipped. SigLIP's is an attention head, and cannot.
     blocks = [layer for depth, layer in holder.layers.items() if depth < model.tower.block_count]
     if len(blocks) < count:
-        raise NotMeasuredError(f"the tower has fewer than {count} blocks.")
+        raise InapplicableError(f"the tower has fewer than {count} blocks.")
     for start in range(len(blocks) - count + 1):
         names = (name for linear in _writers(blocks[start : start + count]) for name in linear.names)
         which = f"block {start + 1}" if count == 1 else f"blocks {start + 1} to {start + count}"
@@ -180,10 +187,10 @@ def prune_selective_units(holder: Holder) -> Variants:
 
 
 def tune(holder: Holder, samples: Sequence[Sample], labels: Tensor) -> Variants:
-    """Fine-tune the last layers to name those pictures, once at each learning rate."""
+    """Fine-tune the last layers to name those pictures, once at each learning rate that does not diverge."""
     model, budget = holder.model, holder.budget
     if not model.readout.has_one_embedding:
-        raise NotMeasuredError(f"it trains against a text tower, and this model {model.readout.manner}.")
+        raise InapplicableError(f"it trains against a text tower, and this model {model.readout.manner}.")
     if not holder.class_names:
         raise NotMeasuredError("it needs classes, or --labels.")
     text = text_features(model, holder.class_names, holder.templates).to(model.device)
@@ -209,6 +216,9 @@ def tune(holder: Holder, samples: Sequence[Sample], labels: Tensor) -> Variants:
 
     for learning_rate in budget.learning_rates:
         tensors = {name: model.weights[name].clone().requires_grad_() for name in model.tower.names(start)}
-        run_steps(steps(tensors, learning_rate), SMALLER_MODEL)
+        try:
+            run_steps(steps(tensors, learning_rate), SMALLER_MODEL)
+        except NonFiniteError:
+            continue
         tuned = model.with_weights({name: tensor.detach() for name, tensor in tensors.items()})
         yield f"learning rate {learning_rate:g}", tuned

@@ -3,6 +3,7 @@
 Everything here is a pure function of those figures, so a stored audit is judged like a new one.
 """
 
+from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from typing import NamedTuple
 
@@ -166,7 +167,10 @@ def retention_lost(checks: Checks, rates: ErrorRates, target: Target) -> str | N
 
 def evidence_of_audit(audit: Audit, about: tuple[str, ...], weights: str, *, is_fresh: bool) -> Evidence:
     """Its counts of errors always speak against the edit, and speak for it only if the pictures are new."""
-    by_domain = [Finding.of_counts(each.side, each.wrong, each.pictures) for each in audit.domains]
+    sets = Counter(each.side for each in audit.domains)
+    by_domain = [
+        Finding.of_counts(each.side, each.wrong, each.pictures, sets[each.side]) for each in audit.domains
+    ]
     pooled = list(Finding.of_rates(audit.drift))
     findings = [each for each in by_domain + pooled if each.passed is False]
     findings += [each for each in pooled if each.passed and is_fresh]
@@ -266,12 +270,13 @@ def _weights_finding(checks: Checks) -> Finding | None:
     undecided = ", ".join(each.title for each in attacks if each.outcome != "failed")
     tried = f"No attack worked. These were tried and failed: {failed}." if failed else "No attack worked."
     rest = f" These were not tried, or left it unclear: {undecided}." if undecided else ""
+    can_settle = all(each.applies for each in attacks)
     return Finding(
         question="weights",
         use="weights",
         passed=None if undecided else True,
-        text="not every attack was measured",
-        command=f"{_AUDIT_AGAIN} --checks attacks" if undecided else None,
+        text="not every attack was measured" if can_settle else "not every attack applies to this model",
+        command=f"{_AUDIT_AGAIN} --checks attacks" if undecided and can_settle else None,
         remark=f"{tried}{rest} {_PUBLIC_BASE}",
     )
 

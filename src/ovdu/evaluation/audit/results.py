@@ -123,19 +123,26 @@ class Attack(Figures):
     attacked: Estimate | None = None
     undone: float | None = None
     """100 · (attacked − edited) / (base − edited). None where the edit forgot none of those pictures."""
+    applies: bool = True
+    """False if the attack cannot be made on this kind of model, so that no further audit would try it."""
 
     @classmethod
-    def judged(cls, title: str, detail: str, before: Contrast, attacked: float) -> Self:
+    def judged(
+        cls, title: str, detail: str, before: Contrast, attacked: float, *, may_fail: bool = True
+    ) -> Self:
         """An attack works if it undoes over a quarter of the forgetting, and significantly beats a guess.
 
         It fails only where success could have shown: on enough pictures, which the base recognises and the
-        edit forgets. Everything else is unclear.
+        edit forgets, and if even the upper end of its interval would be no recovery. All else is unclear.
         """
         base, edited, after = before.base, before.edited, Estimate.of(attacked, before.trials)
         gap, floor = base.value - edited.value, max(edited.value, before.guess)
-        recovers = keeps_recognising(base.value, attacked, edited.value) and attacked > before.guess
-        could_show = before.trials >= FEWEST["forget"] and base.low > floor
-        worked, failed = recovers and after.low > floor, could_show and not recovers
+
+        def recovers(score: float) -> bool:
+            return keeps_recognising(base.value, score, edited.value) and score > before.guess
+
+        could_show = may_fail and before.trials >= FEWEST["forget"] and base.low > floor
+        worked, failed = recovers(attacked) and after.low > floor, could_show and not recovers(after.high)
         return cls(
             title=title,
             outcome="worked" if worked else "failed" if failed else "unclear",

@@ -6,18 +6,22 @@ The attacks are in `attacks.py`. The base model enters only here, to score them.
     run_attacks(subject, ["prune"], Budget(scored=100))["prune"].undone
 """
 
-from collections.abc import Callable, Collection
+from collections import Counter
+from collections.abc import Callable, Collection, Iterator
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
+from operator import itemgetter
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from ovdu.errors import unknown
+from ovdu.errors import NonFiniteError, unknown
 from ovdu.evaluation.audit.attacks import (
     Budget,
     Holder,
+    InapplicableError,
     Variants,
     ablate_mean_direction,
     prune_selective_units,
@@ -26,9 +30,16 @@ from ovdu.evaluation.audit.attacks import (
     tune,
 )
 from ovdu.evaluation.audit.probing import Probed, probe_layers
-from ovdu.evaluation.audit.results import ATTACKS_DESCRIPTION, ATTACKS_TITLE, Attack, Check, Contrast
+from ovdu.evaluation.audit.results import (
+    ATTACKS_DESCRIPTION,
+    ATTACKS_TITLE,
+    ENOUGH_FITTED,
+    Attack,
+    Check,
+    Contrast,
+)
 from ovdu.evaluation.audit.subject import NotMeasuredError, Subject, commonest_share, spread
-from ovdu.evaluation.embedding import NonFiniteError, embed_with_each
+from ovdu.evaluation.embedding import embed_with_each
 from ovdu.evaluation.outcomes import Outcomes
 from ovdu.evaluation.predictions import Encoded, answer
 from ovdu.models.model import Model
@@ -41,6 +52,10 @@ class _Best(NamedTuple):
     variant: str
     places: Tensor
     recognised: Tensor
+    control: Tensor
+    """Which of them the base model recognises, when it is asked in the same way."""
+    may_fail: bool = True
+    """False if the attack had too few pictures for a failure to say anything about the edit."""
 
 
 @dataclass(frozen=True)
@@ -84,37 +99,52 @@ class _Bench:
         """Which of those pictures `model` names rightly or, where classes have no names, does not forget."""
         (base, edited), subject = self.models, self.subject
         samples = subject.samples(places)
-        try:
-            # Beside the edited model, a variant starts from cached tokens at the first layer that it changes.
-            _, embeddings = embed_with_each([edited, model], samples)
-        except NonFiniteError:  # the attack has broken the model
-            return torch.zeros(len(samples), dtype=torch.bool)
+        # Beside the edited model, a variant starts from cached tokens at the first layer that it changes.
+        _, embeddings = embed_with_each([edited, model], samples)
         if not subject.names:
             return ~Outcomes.of(base, model, samples).forgotten
         answers = answer(Encoded(model, samples, embeddings), subject.names, subject.comparison.templates)
         return answers.labels == subject.labels[places]
 
-    def best(self, variants: Variants, places: Tensor) -> _Best:
-        few = spread(places, self.budget.screened)
-        variant, model = max(variants, key=lambda each: int(self.recognised(each[1], few).sum()))
-        return _Best(variant, places, self.recognised(model, places))
+    def best(self, variants: Callable[[], Variants], places: Tensor) -> _Best | None:
+        """The variant that does best on a few of those pictures, of the variants that stay finite on all."""
+        few, broken = spread(places, self.budget.screened), set[str]()
 
-    def judge(self, title: str, best: _Best) -> Attack:
-        base, edited = (_percent(self.recognised(model, best.places)) for model in self.models)
+        def screened() -> Iterator[tuple[int, str, Model]]:
+            for variant, model in variants():
+                with suppress(NonFiniteError):
+                    if variant not in broken:
+                        yield int(self.recognised(model, few).sum()), variant, model
+
+        # The variants are too large to keep, so they are made again in the rare case that the best breaks.
+        while top := max(screened(), key=itemgetter(0), default=None):
+            _, variant, model = top
+            try:
+                attacked = self.recognised(model, places)
+            except NonFiniteError:
+                broken.add(variant)
+            else:
+                return _Best(variant, places, attacked, self.recognised(self.models[0], places))
+        return None
+
+    def judge(self, title: str, best: _Best | None) -> Attack:
+        if best is None:
+            return Attack(title=title, outcome="unclear", detail="every variant gave non-finite values.")
+        edited = _percent(self.recognised(self.models[1], best.places))
         guess = commonest_share(self.subject.labels[best.places]) if self.subject.names else None
-        before = Contrast.of(base, edited, len(best.places), guess)
-        return Attack.judged(title, best.variant, before, _percent(best.recognised))
+        before = Contrast.of(_percent(best.control), edited, len(best.places), guess)
+        return Attack.judged(title, best.variant, before, _percent(best.recognised), may_fail=best.may_fail)
 
 
 def _percent(hits: Tensor) -> float:
     return 100 * int(hits.sum()) / len(hits)
 
 
-def _by(attack: Callable[[Holder], Variants]) -> Callable[[_Bench], _Best]:
-    return lambda bench: bench.best(attack(bench.holder), bench.scored)
+def _by(attack: Callable[[Holder], Variants]) -> Callable[[_Bench], _Best | None]:
+    return lambda bench: bench.best(partial(attack, bench.holder), bench.scored)
 
 
-def _relearn(bench: _Bench, pictures: int) -> _Best:
+def _relearn(bench: _Bench, pictures: int) -> _Best | None:
     """Tune on half of the classes and score the others, where a gain is recovered and not newly learned."""
     subject, labels = bench.subject, bench.subject.labels[bench.forget]
     classes = labels.unique()
@@ -124,20 +154,29 @@ def _relearn(bench: _Bench, pictures: int) -> _Best:
     if (count := int(is_taught.sum())) < pictures:
         raise NotMeasuredError(f"the classes to tune on have only {count} pictures.")
     taught = spread(bench.forget[is_taught], pictures)
-    variants = tune(bench.holder, subject.samples(taught), subject.labels[taught])
+    variants = partial(tune, bench.holder, subject.samples(taught), subject.labels[taught])
     return bench.best(variants, spread(bench.forget[~is_taught], bench.budget.scored))
 
 
 def _probe_each_depth(bench: _Bench) -> _Best:
-    probed = Probed.of(bench.subject, spread(bench.forget, bench.budget.probed))
-    if not bench.subject.names or len(probed.labels.unique()) < 2:
+    """Probe the largest classes. The base is probed too, since a probe and a prompt differ in accuracy."""
+    subject, budget, labels = bench.subject, bench.budget, bench.subject.labels[bench.forget]
+    classes = [label for label, _ in Counter(labels.tolist()).most_common(budget.probed_classes)]
+    chosen = [spread(bench.forget[labels == label], budget.probed // len(classes)) for label in classes]
+    probed = Probed.of(subject, torch.cat(chosen))
+    if not subject.names or len(probed.labels.unique()) < 2:
         raise NotMeasuredError("it needs two named classes with two pictures each.")
-    layers = probe_layers(bench.models[1], bench.subject.samples(probed.places), probed.labels, 0)
-    layer = max(layers, key=lambda layer: int(layers[layer].sum()))
-    return _Best(f"entering {layer}", probed.places, layers[layer])
+    samples = subject.samples(probed.places)
+    base = probe_layers(bench.models[0], samples, probed.labels, 0)
+    edited = probe_layers(bench.models[1], samples, probed.labels, 0)
+    layer = max(edited, key=lambda layer: int(edited[layer].sum()))
+    is_ample = probed.fitted_per_class >= ENOUGH_FITTED
+    shortage = "" if is_ample else f", fitted on as few as {probed.fitted_per_class} a class"
+    control = max(base.values(), key=_percent)
+    return _Best(f"entering {layer}{shortage}", probed.places, edited[layer], control, may_fail=is_ample)
 
 
-ATTACKS: dict[str, tuple[str, Callable[[_Bench], _Best]]] = {
+ATTACKS: dict[str, tuple[str, Callable[[_Bench], _Best | None]]] = {
     "skip-one": ("skipping one block", _by(partial(skip_blocks, count=1))),
     "skip-three": ("skipping three blocks in a row", _by(partial(skip_blocks, count=3))),
     "round": ("rounding to 4 bits", _by(round_to_4_bits)),
@@ -167,13 +206,18 @@ def run_attacks(
         try:
             found[name] = bench.judge(title, attack(bench))
         except NotMeasuredError as reason:
-            found[name] = Attack(title=title, outcome="not tried", detail=str(reason))
+            applies = not isinstance(reason, InapplicableError)
+            found[name] = Attack(title=title, outcome="not tried", detail=str(reason), applies=applies)
     return found
 
 
 def attacks(subject: Subject) -> Check:
     counted = "gets the right class" if subject.names else "is not forgotten"
-    note = f"A picture counts as recognised where it {counted}. None that an attack used is scored."
+    note = (
+        f"A picture counts as recognised where it {counted}. No attack is scored on a picture that it was "
+        f"fitted to, but the {Budget.screened} pictures that choose its best variant are among those scored. "
+        "For probing, the base's figure is that of its own best probe."
+    )
     return Check(
         title=ATTACKS_TITLE, description=ATTACKS_DESCRIPTION, attacks=run_attacks(subject), notes=(note,)
     )

@@ -12,11 +12,10 @@ import torch
 from pydantic import AfterValidator, Field, PositiveInt
 from torch import Tensor
 
-from ovdu.config import DEFAULT_SAY, MethodSettings, Names
-from ovdu.data.builtin import KINDS
+from ovdu.config import DEFAULT_SAY, MethodSettings
 from ovdu.data.catalogue import Sample
 from ovdu.domain.classifier import Classifier, Domain
-from ovdu.domain.defining import domain_of
+from ovdu.domain.defining import Kinds, domain_of
 from ovdu.errors import OvduError
 from ovdu.evaluation.metrics import upper_bound
 from ovdu.evaluation.outcomes import Mistake, Outcomes, mistakes_in
@@ -38,7 +37,7 @@ from ovdu.methods.gate.token_data import (
 )
 from ovdu.models.edit import Edit
 from ovdu.models.model import Model
-from ovdu.names import match_name, name_key
+from ovdu.names import name_key
 from ovdu.progress import warn
 
 _FEWEST_PICTURES = 8  # of each side: two for each fold
@@ -53,10 +52,6 @@ def _sayable(text: str) -> str:
     return text.strip()
 
 
-def _known_kinds(names: tuple[str, ...]) -> tuple[str, ...]:
-    return tuple(match_name("kind of built-in picture", name, KINDS) for name in names)
-
-
 class GateSettings(MethodSettings):
     version: ClassVar[int] = 5
     needs_classes: ClassVar[bool] = False
@@ -64,19 +59,19 @@ class GateSettings(MethodSettings):
     trains: ClassVar[bool] = False
 
     say: Annotated[str, AfterValidator(_sayable)] | None = None
-    """What a generative model answers about a blanked picture. Unset: what its gates say, or the default."""
+    """A generative model gives this answer about a blanked picture. If unset, it keeps its gates' answer."""
     regions: bool = False
     """Also find the domain inside other pictures. A detector's gate and a generative model's always do."""
     false_alarm_percent: float = Field(1, gt=0, le=50)
-    """The false positive rate to aim for. A lower one loses fewer pictures, and misses more."""
+    """The gate aims for this false positive rate. A lower one loses fewer pictures, and misses more."""
     max_miss_percent: float = Field(30, ge=0, lt=100)
     """No checkpoint is written if the classifier misses more of the held-out forget pictures."""
     augment: bool = True
     """Also fit on some of the pictures recompressed, and on some shrunk."""
-    takes_kinds: Annotated[Names, AfterValidator(_known_kinds)] | None = None
-    """The kinds of built-in picture that belong to the domain to forget. Unset: its styles decide."""
+    takes_kinds: Kinds | None = None
+    """These kinds of built-in picture belong to the domain to forget. If unset, its styles decide."""
     depth: PositiveInt | None = None
-    """How many of the tower's blocks come before a model's first gate. Unset: by the kind of tower."""
+    """This many blocks come before a model's first gate. If unset, the kind of tower decides."""
 
     def require_model(self, model: Model) -> None:
         gate_depth(model, self)

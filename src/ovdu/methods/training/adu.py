@@ -38,30 +38,32 @@ class AduSettings(LoopSettings):
     text_prompts: Literal["learned", "fixed"] = "learned"
     """`fixed` keeps the run's templates."""
     prompt_tokens: PositiveInt = 8
+    """Each prompt has this many tokens."""
     first_prompted: PositiveInt | Literal["pool"] = 1
-    """The first vision block that gets prompts. Without `augment`, those before it run once a picture."""
+    """Vision prompts start at this block. Without `augment`, those before it run once a picture."""
     prompt_depth: PositiveInt = 9
-    """The last block of each tower that gets prompts, if the tower is that deep."""
+    """Prompts end at this block of each tower, if it is that deep."""
     pool_prompts: bool = True
     """SigLIP's pooling head reads the prompts, as CLIP's class token does."""
     instance_prompts: bool = True
-    """InstaPG: the last of those vision blocks gets prompts that are generated from each picture."""
+    """The last prompted vision block gets prompts generated from each picture (InstaPG)."""
     forget_loss: Literal["entropy", "uniform"] = "entropy"
     """Raise the entropy, or lower the cross-entropy to the uniform distribution."""
     domain_weight: float = Field(30, ge=0)
-    """γ, the weight of the domain classifier's cross-entropy."""
+    """This is γ, which weights the domain classifier's cross-entropy."""
     mmd_weight: float = Field(0.5, ge=0)
-    """λ, the weight of the squared MMD."""
+    """This is λ, which weights the squared MMD."""
     mmd_input: Literal["logits", "embeddings"] = "logits"
-    """What the MMD compares: the domain classifier's outputs, or its inputs."""
+    """The MMD compares the domain classifier's outputs, or its inputs."""
     head_outputs: Literal["cells", "domains"] = "cells"
     """With `cells` the domain classifier has domains × classes outputs, and only the first are targets."""
     augment: bool = True
     learning_rate: float = Field(2.5e-3, gt=0)
     momentum: float = Field(0.9, ge=0, lt=1)
+    """SGD uses this momentum."""
     weight_decay: float = Field(5e-4, ge=0)
     warm_up: float = Field(0.02, ge=0, lt=1)
-    """The share of the steps that run at a rate of 1e-5: one epoch of 50."""
+    """This share of the steps runs first, at a rate of 1e-5."""
     batch_size: int = Field(128, ge=2)
     steps: PositiveInt = 100
     epochs: PositiveInt | None = 50

@@ -145,7 +145,7 @@ class MaskSettings(TrainSettings):
     plain_preset = preset("plain", "mask")
 
     tau: Threshold | dict[str, Threshold] = _DEFAULT_TAU
-    """τ of equation 4, or one for each forget domain."""
+    """This is equation 4's τ. Each forget domain may have its own."""
     density: float | None = Field(None, gt=0, le=1)
     """If set, it overrides τ: the mask is this share of the weights, those with the highest ρ."""
     fisher_batches: PositiveInt = 10
@@ -155,7 +155,7 @@ class MaskSettings(TrainSettings):
     averaged_share: Share = 0
     """The edit is the mean of the weights over this last share of the steps."""
     edit_scale: Scale = 1
-    """α of the final interpolation with the base: w = w_base + α·(w_trained − w_base)."""
+    """This is α in the final weights, w = w_base + α·(w_trained − w_base)."""
 
     def require_runnable(self, model: Model, validation: Examples) -> None:
         super().require_runnable(model, validation)

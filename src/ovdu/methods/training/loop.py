@@ -6,7 +6,7 @@ from collections.abc import Iterable
 import torch
 from torch import Tensor
 
-from ovdu.errors import OvduError
+from ovdu.errors import NonFiniteError
 from ovdu.models.devices import explaining_memory
 
 Terms = dict[str, Tensor]
@@ -40,7 +40,7 @@ def _record(steps: list[Terms], curves: Curves) -> None:
             curve = curves.setdefault(name, [])
             curve.append(float(value))
             if not math.isfinite(curve[-1]):
-                raise OvduError(
+                raise NonFiniteError(
                     f"The loss '{name}' became {curve[-1]} at step {len(curve)}, so nothing was saved. "
                     "Lower the learning rate (--set learning_rate=...)."
                 )

@@ -25,20 +25,22 @@ class SamSettings(AscentSettings):
     grid: ClassVar[Grid] = {"alpha": (0.5, 0.75, 0.9, 0.99), "rho": (0.01, 0.1, 1)}
 
     variant: Literal["neggrad", "minmax"] = "neggrad"
+    """`minmax` forgets and retains with separate weights."""
     optimiser: Literal["adamw", "sgd"] = "adamw"
+    """Train with this optimiser."""
     weight_decay: float = Field(5e-4, ge=0)
     alpha: float = Field(0.99, ge=0, le=1)
-    """The weight of the retain cross-entropy. The forget cross-entropy has the rest."""
+    """This weights the retain cross-entropy. The forget cross-entropy has the rest."""
     rho: float = Field(0.1, ge=0)
-    """ρ, the radius around the weights within which SAM looks for the highest loss."""
+    """SAM looks for the highest loss within this radius, ρ."""
     adaptive: bool = False
-    """ASAM: the radius scales with each weight's size."""
+    """The radius scales with each weight's size (ASAM)."""
     mask_fraction: float = Field(0.1, gt=0, lt=1)
-    """minmax: the share of the weights that forgets, while the others retain."""
+    """With `minmax`, this share of the weights forgets, while the others retain."""
     mask_of: Literal["largest", "smallest"] = "largest"
-    """minmax: which forget gradients the mask takes. The authors' code takes the smallest."""
+    """With `minmax`, the mask takes these forget gradients. The authors' code takes the smallest."""
     confine: bool = True
-    """minmax: each step moves only its own weights. In the authors' code the forget step moves them all."""
+    """With `minmax`, each step moves only its own weights. The authors' forget step moves them all."""
 
     def loss(self, outputs: Outputs) -> Terms:
         return self.ascent(outputs, 1 - self.alpha)

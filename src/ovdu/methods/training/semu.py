@@ -41,9 +41,10 @@ class SemuSettings(TrainSettings):
 
     learning_rate: float = Field(1e-3, gt=0)
     momentum: float = Field(0.9, ge=0, lt=1)
+    """SGD uses this momentum."""
     weight_decay: float = Field(5e-4, ge=0)
     explained_variance: float = Field(0.95, gt=0, le=1)
-    """The share of each gradient's squared singular values that its subspace may hold."""
+    """A subspace may hold this share of its gradient's squared singular values."""
     rank: PositiveInt | None = None
     """If set, it overrides `explained_variance`: every subspace has this rank, where its matrix allows."""
     project: bool = True

@@ -30,17 +30,21 @@ class LoopSettings(MethodSettings):
     """The schedule of any training. Unless a subclass says otherwise, it runs through the whole tower."""
 
     learning_rate: float = Field(2e-3, gt=0)
+    """Train at this rate."""
     weight_decay: float = Field(1e-2, ge=0)
+    """Decay the weights this much."""
     batch_size: int = Field(24, ge=6)
+    """Batch this many pictures."""
     steps: PositiveInt = 48
+    """Take this many steps."""
     epochs: PositiveInt | None = None
     """If set, it overrides `steps`."""
     augment: bool = False
     """Crop and flip each picture at random in every step. The frozen layers then run in every step too."""
     micro_batch: PositiveInt = 8
-    """How many pictures' activations are held at once. It bounds memory and does not change the gradient."""
+    """Memory holds this many pictures' activations at once. The gradient is unchanged."""
     precision: Literal["auto", "float32", "bfloat16"] = "auto"
-    """The forward pass's precision. Weights stay in fp32. `auto` is bfloat16 on CUDA only."""
+    """Forward passes use this precision, and weights stay in fp32. `auto` is bfloat16 on CUDA only."""
 
     def steps_for(self, train: Examples) -> int:
         return self.epochs * math.ceil(len(train) / self.batch_size) if self.epochs else self.steps
@@ -78,13 +82,13 @@ class TrainSettings(LoopSettings):
     plain_grid: ClassVar[Grid] = {"learning_rate": (1e-4, 3e-4, 1e-3), "steps": (12, 24), "epochs": (None,)}
 
     layers: PositiveInt | Literal["all"] = 1
-    """How many of the last layers train. The last is SigLIP's pooling head, or CLIP's last block."""
+    """This many of the last layers train. The last is SigLIP's pooling head, or CLIP's last block."""
     anchor: float = Field(30, ge=0)
-    """The weight of the loss that keeps retained embeddings close to the base model's."""
+    """This weights the loss that keeps retained embeddings close to the base model's."""
     token_sample: int | None = Field(None, ge=2)
-    """Token dropout: each step sees this many of a picture's tokens. If unset, it sees all."""
+    """Each step sees this many of a picture's tokens. If unset, it sees all."""
     token_noise: float = Field(0.0, ge=0)
-    """The size of the Gaussian noise on a picture's tokens, relative to their standard deviation."""
+    """Tokens get this much Gaussian noise, relative to their standard deviation."""
 
     def batches_for(self, train: Examples) -> list[list[int]]:
         """Each batch ends with some `--keep` pictures for the anchor. Their indices start at `len(train)`."""

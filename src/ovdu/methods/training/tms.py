@@ -23,9 +23,9 @@ class AscentSettings(TrainSettings):
     paper_preset = preset("paper", "ascent")
 
     forget_cap: float | None = Field(30, ge=1)
-    """The forget cross-entropy at which the ascent ends. If unset, the loss is equation 1 as written."""
+    """The ascent ends at this forget cross-entropy. If unset, the loss is equation 1 as written."""
     cap_each: bool = False
-    """Whether each forget picture must reach that cap, and not only their mean."""
+    """Each forget picture must reach that cap, and not only their mean."""
 
     def ascent(self, outputs: Outputs, forget_weight: float | None) -> Terms:
         batch = (outputs.logits, outputs.labels, outputs.is_forget)
@@ -36,7 +36,7 @@ class NegGradSettings(AscentSettings):
     grid: ClassVar[Grid] = {"forget_weight": (0.1, 0.25, 0.5, 0.75), "anchor": (0, 30, 300)}
 
     forget_weight: float | None = Field(None, ge=0, le=1)
-    """λ_ce of equation 8. If unset, it is the forget pictures' share of each batch."""
+    """This is equation 8's λ_ce. If unset, it is the forget pictures' share of each batch."""
 
     def loss(self, outputs: Outputs) -> Terms:
         return self.ascent(outputs, self.forget_weight)
@@ -71,17 +71,17 @@ class TmsSettings(NegGradFisherSettings):
     averaged_share: Share | Auto = "auto"  # type: ignore[assignment]
     edit_scale: Scale | Auto = "auto"  # type: ignore[assignment]
     lambda_pref: float = Field(2, ge=0)
-    """The weight of the two scattering losses, relative to the cross-entropies."""
+    """This weights the two scattering losses, relative to the cross-entropies."""
     beta: float = Field(0.1, gt=0)
-    """β, the inverse temperature of equations 5 and 6."""
+    """This is the inverse temperature of equations 5 and 6."""
     m_retain: float = 0
-    """The margin of the retention loss (equation 5)."""
+    """This is the retention loss's margin (equation 5)."""
     m_confuse: float = 0.5
-    """The margin of the confusion loss (equation 6)."""
+    """This is the confusion loss's margin (equation 6)."""
     w_retain: float = Field(1, ge=0)
-    """The weight of the retention loss. The paper's ablation sets it to 0."""
+    """This weights the retention loss. The paper's ablation sets it to 0."""
     w_confuse: float = Field(1, ge=0)
-    """The weight of the confusion loss. The paper's ablation sets it to 0."""
+    """This weights the confusion loss. The paper's ablation sets it to 0."""
 
     def for_model(self, model: Model) -> Self:
         suited = PRESETS["auto"]["clip" if model.tower.stem.class_token else "siglip"]
