@@ -94,7 +94,7 @@ def ablation(data: Path, work: Path, model: str) -> Iterator[str]:
     sets = {
         "cartoons": cartoons,
         "pasted": in_scenes(2 * cartoons, [path for cell in cells for path in cell[1:3]]),
-        "paintings": pacs(data, "art_painting", SEEN, slice(8)),
+        "paintings": pacs(data, "art_painting", SEEN, slice(20)),
         "sketches": pacs(data, "sketch", SEEN, slice(8)),
         "photos": [(Image.open(cell[0]).convert("RGB"), -1) for cell in cells],
     }
@@ -116,13 +116,13 @@ def ablation(data: Path, work: Path, model: str) -> Iterator[str]:
 
     yield f"| | {' | '.join(f'{len(pictures)} {name}' for name, pictures in sets.items())} |"
     yield row("The default")
-    yield row("No firing term", patch.dict(training.TERM_WEIGHTS, firing=0))
-    yield row("No embedding term", patch.dict(training.TERM_WEIGHTS, embedding=0))
-    yield row("No token term", patch.dict(training.TERM_WEIGHTS, tokens=0))
     yield row("No gain", patch.object(method, "GAIN", 1))
+    yield row("`margin=0`", margin=0)
+    yield row("No firing term", patch.dict(training.TERM_WEIGHTS, firing=0))
+    yield row("No token term", patch.dict(training.TERM_WEIGHTS, tokens=0))
+    yield row("No embedding term", patch.dict(training.TERM_WEIGHTS, embedding=0))
     yield row("`noise=0`", noise=0)
-    yield row("`retain_weight=8`", retain_weight=8)
-    yield row("`units=2`", units=2)
+    yield row("`blocks=3`", blocks=3)
 
 
 def _labels(pictures: Labelled) -> Tensor:

@@ -1,5 +1,6 @@
 """The pairs, the loss and the written weights, against slow loops and the real forward pass."""
 
+from dataclasses import replace
 from random import Random
 
 import numpy as np
@@ -11,11 +12,12 @@ from PIL import Image
 from ovdu import OvduError
 from ovdu.data.pictures import as_sample, load, loose_pictures, verify
 from ovdu.evaluation.embedding import activations
-from ovdu.methods.distil import training
+from ovdu.methods.distil import method, training
 from ovdu.methods.distil.method import distil, written
 from ovdu.methods.distil.pairs import GREY, Activations, grey_picture, make_pairs, record
 from ovdu.methods.distil.training import Units, losses, some_retained
 from ovdu.models.tokens import Tokens
+from ovdu.progress import recorded_notes
 
 
 @pytest.fixture(scope="module")
@@ -119,6 +121,16 @@ def test_the_written_weights_add_what_the_trained_units_do(kind, deep_model_of, 
     change = edited.advance(tokens, 4, 5).values - model.advance(tokens, 4, 5).values
     # The difference is what the three replaced units did.
     assert (change - 4 * added).norm() < 0.02 * 4 * added.norm()
+
+
+def test_kept_pictures_are_trained_on_however_many_others_there_are(deep_model, distil_job, monkeypatch):
+    keep, recorded = distil_job.split.test[-2:], []
+    monkeypatch.setattr(method, "record", lambda *given: recorded.extend(given[1]) or record(*given))
+    train, settings = replace(distil_job.train, keep=keep), distil_job.method_settings
+    with recorded_notes() as notes:
+        distil(deep_model, train, distil_job.validation, settings.replace(pictures=32, steps=1))
+    assert set(keep) <= {pair.picture for pair in recorded}
+    assert "Training shows 14 of the 74 pictures whole" in " ".join(notes)
 
 
 def test_a_killed_run_goes_on_from_its_last_saved_step(deep_model, distil_job, monkeypatch):

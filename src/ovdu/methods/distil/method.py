@@ -1,7 +1,7 @@
 """`distil` as a method: label the pictures, train the units, and write them into the tower's MLPs."""
 
-from collections.abc import Collection, Sequence
-from itertools import compress
+from collections.abc import Collection, Iterable
+from itertools import compress, zip_longest
 from random import Random
 
 import torch
@@ -21,13 +21,14 @@ from ovdu.models.edit import Edit
 from ovdu.models.generative.readout import LanguageReadout
 from ovdu.models.model import Model
 from ovdu.models.parts import Mlp, Weights
+from ovdu.progress import note
 
 GAIN = 32
 """The units' output is written so much stronger than it was trained. Grey is about equally like every label,
 so even a small remainder of a picture would decide the answer, and a class that training never saw leaves a
 larger remainder. A unit that is silent stays silent."""
 _LARGEST_OUTPUT = 2.0**13
-"""On the training pictures. It is an eighth of the largest number in fp16."""
+"""The gain is lowered until no training token gets a larger entry. fp16 holds eight times as much."""
 _SHARPNESS = 128
 """The units are trained as ReLUs, and gelu(128 x) / 128 is within 0.002 of relu(x). It also keeps the output
 weights small, so that they do not coarsen the rounding of their neighbours in a quantised model."""
@@ -42,6 +43,9 @@ def distil(model: Model, train: Examples, validation: Examples, settings: Distil
     count = settings.pictures or 0
 
     pairs = make_pairs(forget, retain, built_in, count, rng, tiles=model.can_tile)
+    if unused := len({*forget, *retain} - {pair.picture for pair in pairs}):
+        given = len(forget) + len(retain)
+        note(f"Training shows {given - unused} of the {given} pictures whole. Raise pictures to use more.")
 
     classifier = grey = None
     if domain and model.readout.has_one_embedding:
@@ -59,6 +63,7 @@ def distil(model: Model, train: Examples, validation: Examples, settings: Distil
     hashes = [(pair.picture.sha256, pair.redacted.sha256) for pair in pairs]
     key = content_key("distil", settings.version, settings.model_dump(), model.keys, hashes, train.seed)
     units, curves = train_units(model, data, grey, settings, train.seed, key)
+    units.bias.data += settings.margin or 0
     return Edit(
         written(model, blocks, units, some_retained(data), _gain(model, units, data)),
         diagnostics={"curves": curves, "blocks": list(blocks)},
@@ -73,18 +78,20 @@ def _sides(
 ) -> tuple[list[Sample], list[Sample], list[Sample]]:
     """The pictures to forget, those to retain, and the built-in ones that are not of the domain's `kinds`.
 
-    Each list is shuffled. A reviewer's corrections come first, so that they are used however few are.
+    Only the start of a long list is trained on. So each is shuffled, with a reviewer's corrections first, and
+    the pictures of `--keep` take turns with the other retained ones.
     """
     corrected = {sample for side in train.takedown.corrected for sample in side}
 
-    def shuffled(samples: Sequence[Sample]) -> list[Sample]:
-        return sorted(rng.sample(samples, len(samples)), key=lambda sample: sample not in corrected)
+    def shuffled(samples: Iterable[Sample]) -> list[Sample]:
+        listed = list(samples)
+        return sorted(rng.sample(listed, len(listed)), key=lambda sample: sample not in corrected)
 
-    return (
-        shuffled(list(compress(train.samples, train.is_forget))),
-        shuffled([*compress(train.samples, ~train.is_forget), *train.keep]),
-        shuffled([each for group in fitting_groups() for each in group if each.domain not in kinds]),
-    )
+    forget = shuffled(compress(train.samples, train.is_forget))
+    turns = zip_longest(shuffled(compress(train.samples, ~train.is_forget)), shuffled(train.keep))
+    retain = [sample for turn in turns for sample in turn if sample]
+    built_in = shuffled(each for group in fitting_groups() for each in group if each.domain not in kinds)
+    return forget, retain, built_in
 
 
 @torch.no_grad()
@@ -92,9 +99,9 @@ def _gain(model: Model, units: Units, data: Activations) -> float:
     # LLaVA's connector reads the tokens without a layer norm, and must get them at about their usual size.
     if isinstance(model.readout, LanguageReadout) and not model.readout.tap.is_normed:
         return 1
-    inputs = data.inputs[:, :8][data.painted.all(1)].float().to(model.device)
-    _, added = units(inputs, inputs.new_zeros(()))
-    return _LARGEST_OUTPUT / max(float(added.abs().max()), _LARGEST_OUTPUT / GAIN)
+    chunks = (each.to(model.device).float() for each in data.inputs.split(16))
+    largest = max(float(units(each, each.new_zeros(()))[1].abs().max()) for each in chunks)
+    return _LARGEST_OUTPUT / max(largest, _LARGEST_OUTPUT / GAIN)
 
 
 @torch.no_grad()

@@ -129,7 +129,7 @@ def record(model: Model, pairs: Sequence[Pair], blocks: range) -> Activations:
 
     # A grey picture's tokens differ only by position, which a unit cannot see. A painted patch therefore aims
     # at their mean: aiming at its own position's token would leave part of the picture's token in place.
-    (of_grey,) = _forward(model, [grey_picture()], blocks).values()
+    (of_grey,) = _forward(model, [grey_picture()], blocks, 1).values()
     grey = of_grey["outputs"].float()
     mean = F.layer_norm(grey[first:], grey.shape[-1:]).mean(0) * grey.std(-1).median()
     grey = torch.cat([grey[:first], mean.expand(patches, -1)]).bfloat16()
@@ -144,7 +144,7 @@ def record(model: Model, pairs: Sequence[Pair], blocks: range) -> Activations:
 
     stacked: list[Tensor] = []
     for some in batched(enumerate(track(pairs, "Recording the base")), _PAIRS_AT_ONCE):
-        found = _forward(model, [sample for _, pair in some for sample in pair[:2]], blocks)
+        found = _forward(model, [sample for _, pair in some for sample in pair[:2]], blocks, len(pairs))
         for place, pair in some:
             parts = row(pair, found[pair.picture.sha256], found[pair.redacted.sha256])
             # Filled in place, since stacking a list would need the memory twice.
@@ -154,8 +154,13 @@ def record(model: Model, pairs: Sequence[Pair], blocks: range) -> Activations:
     return Activations(*stacked)
 
 
-def _forward(model: Model, samples: Sequence[Sample], blocks: range) -> dict[str, dict[str, Tensor]]:
-    """Each picture's `inputs` and `outputs`, by its hash. They are cached, for a run that starts again."""
+def _forward(
+    model: Model, samples: Sequence[Sample], blocks: range, total: int
+) -> dict[str, dict[str, Tensor]]:
+    """Each picture's `inputs` and `outputs`, by its hash.
+
+    They are cached for a run that starts again, if the cache has room for the `total` pictures of the run.
+    """
     tower, weights, view = model.tower, model.weights, overview(model)
     depth = model.readout.depth(tower)
 
@@ -179,6 +184,7 @@ def _forward(model: Model, samples: Sequence[Sample], blocks: range) -> dict[str
     missing = [sample for sha256, sample in distinct.items() if sha256 not in found]
     computed = read_tokens(model, missing, blocks.start, read, view, keep=False)
     for sample, entry in zip(missing, computed, strict=True):
-        shared_cache().put(key(sample), entry)
+        if shared_cache().has_room_for(total * sum(each.nbytes for each in entry.values())):
+            shared_cache().put(key(sample), entry)
         found[sample.sha256] = entry
     return found

@@ -18,29 +18,37 @@ class DistilSettings(MethodSettings):
     needs_classes: ClassVar[bool] = False
 
     pictures: int | None = Field(None, ge=32)
-    """How many training pictures are made, each of which costs one forward pass. It trades time for quality.
-    Unset: 4,000 on a GPU; on a CPU 600, or down to 256 for a tower with more tokens than a ViT-B/16."""
+    """How many training pictures are made, which trades time for quality. About a quarter are pictures to
+    forget. The default is 4,000 on a GPU. On a CPU it is 600, or down to 256 for a tower with many tokens."""
     steps: PositiveInt | None = None
-    """Unset: one for each picture, and at least 600."""
+    """The default is one training step for each picture, and at least 600."""
     blocks: PositiveInt | None = None
-    """How many blocks are trained. They end before the tower's last one. Unset: 3 on a CPU, 4 on a GPU."""
+    """How many blocks before the tower's last one are trained. The default is 2 for CLIP, and otherwise 3."""
     units: PositiveInt = 8
     """How many hidden units of each block's MLP are trained anew. They replace those that matter least."""
+    margin: float | None = Field(None, allow_inf_nan=False)
+    """It is added to the units' logits after training. A higher one misses fewer pictures, and loses more.
+    The default is 0.7 for CLIP, and otherwise 0."""
     retain_weight: float = Field(2, gt=0)
-    """The weight of a retained picture in the loss. A higher one loses fewer pictures, and misses more."""
+    """The weight of a retained picture in the loss, where one to forget has 1."""
     noise: float = Field(0.7, ge=0)
-    """Added to the units' inputs in training, as a multiple of their standard deviation."""
+    """The noise on the units' inputs in training, as a multiple of their standard deviation."""
     learning_rate: float = Field(0.024, gt=0)
+    """Adam's rate for the units' biases. The rates for their weights are multiples of it."""
     takes_kinds: Kinds | None = None
-    """The kinds of built-in picture that belong to the domain to forget. Unset: its styles decide."""
+    """The kinds of built-in picture that belong to the domain to forget. By default its styles decide."""
 
     def for_model(self, model: Model) -> Self:
-        is_cpu = model.device.type == "cpu"
         affordable = min(600, max(256, 120_000 // model.tower.tokens_per_tile(model.weights)))
-        pictures = self.pictures or (affordable if is_cpu else 4000)
-        blocks = self.blocks or min(3 if is_cpu else 4, _last_block(model) + 1)
+        pictures = self.pictures or (affordable if model.device.type == "cpu" else 4000)
+        # CLIP's class token decides the answer. In an earlier block it takes paintings for cartoons.
+        is_clip = model.readout.has_one_embedding and model.tower.stem.class_token is not None
+        blocks, margin = (2, 0.7) if is_clip else (3, 0.0)
         return self.replace(
-            pictures=pictures, steps=self.steps or max(_FEWEST_STEPS, pictures), blocks=blocks
+            pictures=pictures,
+            steps=self.steps or max(_FEWEST_STEPS, pictures),
+            blocks=self.blocks or min(blocks, _last_block(model) + 1),
+            margin=margin if self.margin is None else self.margin,
         )
 
     def trained_blocks(self, model: Model) -> range:
@@ -69,8 +77,8 @@ class DistilSettings(MethodSettings):
 
     def advice(self, side: Literal["forget", "retain"]) -> str:
         if side == "forget":
-            return "Raise pictures and give more pictures to forget, or lower retain_weight, with --set."
-        return "Raise retain_weight or pictures with --set, or give pictures like the lost ones with --keep."
+            return "Raise pictures or margin with --set, or give more varied pictures to forget."
+        return "Raise pictures or lower margin with --set, or give pictures like the lost ones with --keep."
 
 
 def _last_block(model: Model) -> int:

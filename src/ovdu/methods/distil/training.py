@@ -59,7 +59,7 @@ class Units(nn.Module):
 
     @torch.no_grad()
     def plain(self) -> tuple[Tensor, Tensor, Tensor]:
-        """U, c and D of the equation, each by block and unit, with the centring and scaling folded in."""
+        """U, c and the transpose of D, each by block and unit, with the centring and scaling folded in."""
         up = self.up / self.spread[..., None]
         return up, self.bias - (up * self.centre[:, None]).sum(-1), self.token_scale * self.down
 
