@@ -180,10 +180,10 @@ def test(data: Path, work: Path, model: str) -> Iterator[str]:
         "imagenet": [(opened([path])[0][0], imagenet.classes.index(path.parent.name)) for path in photos],
         **{f"kinds-{kind.name}": opened(files(kind)[:40]) for kind in sorted((data / "kinds").glob("*/"))},
     }
-    first, scale = same.index(False), base.model.logit_scale.exp()
+    first, scale = min(same.index(False), 2 * len(same) // 3), base.model.logit_scale.exp()
     yield "| Pictures | Named by the base | By the export | Median cosine | Under 0.9 | A label over 90% |"
     for name, pictures in sets.items():
-        # The export starts from the base's tokens, at the first block whose weights differ.
+        # The export starts from the base's tokens, at a depth up to which their weights are the same.
         before, tokens = through_base(name, pictures, range(first, first + 1))
         before, after = (F.normalize(each, dim=-1) for each in (before, from_depth(first, tokens[first])))
         if name == "imagenet" and not (work / "names.pt").is_file():
