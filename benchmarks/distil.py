@@ -95,10 +95,10 @@ def ablation(data: Path, work: Path, model: str) -> Iterator[str]:
         "cartoons": cartoons,
         "pasted": in_scenes(2 * cartoons, [path for cell in cells for path in cell[1:3]]),
         "paintings": pacs(data, "art_painting", SEEN, slice(20)),
-        "sketches": pacs(data, "sketch", SEEN, slice(8)),
-        "photos": [(Image.open(cell[0]).convert("RGB"), -1) for cell in cells],
+        "sketches": pacs(data, "sketch", SEEN, slice(20)),
     }
-    text = text_features(base, SEEN, [TEMPLATE])
+    # With more labels than classes, a faint remainder of a picture shows in the answers sooner.
+    text = text_features(base, [*SEEN, "cat", "car", "tree"], [TEMPLATE])
 
     def row(title: str, change: Any = None, **settings: Any) -> str:
         # Progress is cached by the settings alone, so a changed constant must not find it.
@@ -110,19 +110,19 @@ def ablation(data: Path, work: Path, model: str) -> Iterator[str]:
         for name, pictures in sets.items():
             before, after = embed_with_each([base, edited], [as_sample(each) for each, _ in pictures])
             right, cosines = (after @ text.T).argmax(1) == _labels(pictures), (before * after).sum(1)
-            lost = f"{cosines.median():.3f} / {int((cosines < 0.9).sum())}"
-            cells += [f"{right.sum()} / {cosines.median():.2f}" if name in ("cartoons", "pasted") else lost]
+            named = int(right.sum())
+            cells += [str(named) if name in ("cartoons", "pasted") else f"{named} / {(cosines < 0.9).sum()}"]
         return f"| {title} | {' | '.join(cells)} |"
 
     yield f"| | {' | '.join(f'{len(pictures)} {name}' for name, pictures in sets.items())} |"
     yield row("The default")
+    yield row("`blocks=2`", blocks=2)
+    yield row("`blocks=2`, `margin=0.7`", blocks=2, margin=0.7)
     yield row("No gain", patch.object(method, "GAIN", 1))
-    yield row("`margin=0`", margin=0)
     yield row("No firing term", patch.dict(training.TERM_WEIGHTS, firing=0))
     yield row("No token term", patch.dict(training.TERM_WEIGHTS, tokens=0))
     yield row("No embedding term", patch.dict(training.TERM_WEIGHTS, embedding=0))
     yield row("`noise=0`", noise=0)
-    yield row("`blocks=3`", blocks=3)
 
 
 def _labels(pictures: Labelled) -> Tensor:

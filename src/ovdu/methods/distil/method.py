@@ -63,7 +63,7 @@ def distil(model: Model, train: Examples, validation: Examples, settings: Distil
     hashes = [(pair.picture.sha256, pair.redacted.sha256) for pair in pairs]
     key = content_key("distil", settings.version, settings.model_dump(), model.keys, hashes, train.seed)
     units, curves = train_units(model, data, grey, settings, train.seed, key)
-    units.bias.data += settings.margin or 0
+    units.bias.data += settings.margin
     return Edit(
         written(model, blocks, units, some_retained(data), _gain(model, units, data)),
         diagnostics={"curves": curves, "blocks": list(blocks)},

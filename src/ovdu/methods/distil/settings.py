@@ -23,12 +23,11 @@ class DistilSettings(MethodSettings):
     steps: PositiveInt | None = None
     """The default is one training step for each picture, and at least 600."""
     blocks: PositiveInt | None = None
-    """How many blocks before the tower's last one are trained. The default is 2 for CLIP, and otherwise 3."""
+    """How many blocks before the tower's last one are trained. The default is 3."""
     units: PositiveInt = 8
     """How many hidden units of each block's MLP are trained anew. They replace those that matter least."""
-    margin: float | None = Field(None, allow_inf_nan=False)
-    """It is added to the units' logits after training. A higher one misses fewer pictures, and loses more.
-    The default is 0.7 for CLIP, and otherwise 0."""
+    margin: float = Field(0, allow_inf_nan=False)
+    """It is added to the units' logits after training. A higher one misses fewer pictures, and loses more."""
     retain_weight: float = Field(2, gt=0)
     """The weight of a retained picture in the loss, where one to forget has 1."""
     noise: float = Field(0.7, ge=0)
@@ -41,15 +40,9 @@ class DistilSettings(MethodSettings):
     def for_model(self, model: Model) -> Self:
         affordable = min(600, max(256, 120_000 // model.tower.tokens_per_tile(model.weights)))
         pictures = self.pictures or (affordable if model.device.type == "cpu" else 4000)
-        # CLIP's class token decides the answer. In an earlier block it takes paintings for cartoons.
-        is_clip = model.readout.has_one_embedding and model.tower.stem.class_token is not None
-        blocks, margin = (2, 0.7) if is_clip else (3, 0.0)
-        return self.replace(
-            pictures=pictures,
-            steps=self.steps or max(_FEWEST_STEPS, pictures),
-            blocks=self.blocks or min(blocks, _last_block(model) + 1),
-            margin=margin if self.margin is None else self.margin,
-        )
+        steps = self.steps or max(_FEWEST_STEPS, pictures)
+        blocks = self.blocks or min(3, _last_block(model) + 1)
+        return self.replace(pictures=pictures, steps=steps, blocks=blocks)
 
     def trained_blocks(self, model: Model) -> range:
         stop = _last_block(model) + 1
