@@ -118,7 +118,7 @@ def ablation(data: Path, work: Path, model: str) -> Iterator[str]:
     yield row("The default")
     yield row("`blocks=2`", blocks=2)
     yield row("`blocks=2`, `margin=0.7`", blocks=2, margin=0.7)
-    yield row("No gain", patch.object(method, "GAIN", 1))
+    yield row("No gain", patch.object(method, "_gain", lambda *_: 1))
     yield row("No firing term", patch.dict(training.TERM_WEIGHTS, firing=0))
     yield row("No token term", patch.dict(training.TERM_WEIGHTS, tokens=0))
     yield row("No embedding term", patch.dict(training.TERM_WEIGHTS, embedding=0))

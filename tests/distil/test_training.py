@@ -83,7 +83,7 @@ def test_each_term_is_its_equation(kind, deep_model_of, pairs):
     data = record(model, pairs, range(3, 5))
     units, grey = random_units(data), torch.randn(1, 64, generator=torch.Generator().manual_seed(1))
     batch = Activations(*(each.float() for each in data[:3]), data.painted)
-    found = losses(model, units, batch, torch.zeros(()), grey)
+    found = losses(model, units, batch, torch.zeros(()), torch.tensor(3.0), grey)
     up, bias, down = units.plain()
 
     def distance(one, other):
@@ -94,7 +94,8 @@ def test_each_term_is_its_equation(kind, deep_model_of, pairs):
         moved, distances, firing = outputs.clone(), [], []
         for token in range(len(moved)):
             logits = [up[block] @ inputs[token, block] + bias[block] for block in range(2)]
-            moved[token] += sum(logits[block].relu() @ down[block] for block in range(2))
+            gain = 3 if painted[token] else 1
+            moved[token] += gain * sum(logits[block].relu() @ down[block] for block in range(2))
             distances.append(distance(*(tower.final_norm(weights, each[token]) for each in (moved, targets))))
             odds = torch.stack([each.double().exp().sum() for each in logits])
             likelihood = (odds if painted[token] else 1) / (1 + odds)

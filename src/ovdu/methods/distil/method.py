@@ -15,7 +15,7 @@ from ovdu.evaluation.embedding import embed
 from ovdu.examples import Examples
 from ovdu.methods.distil.pairs import SHARES, Activations, all_painted, grey_picture, make_pairs, record
 from ovdu.methods.distil.settings import MEMORY_REMEDY, DistilSettings
-from ovdu.methods.distil.training import Units, some_retained, train_units
+from ovdu.methods.distil.training import GAIN, Units, some_retained, train_units
 from ovdu.models.devices import explaining_memory
 from ovdu.models.edit import Edit
 from ovdu.models.generative.readout import LanguageReadout
@@ -23,10 +23,6 @@ from ovdu.models.model import Model
 from ovdu.models.parts import Mlp, Weights
 from ovdu.progress import note
 
-GAIN = 32
-"""The units' output is written so much stronger than it was trained. Grey is about equally like every label,
-so even a small remainder of a picture would decide the answer, and a class that training never saw leaves a
-larger remainder. A unit that is silent stays silent."""
 _LARGEST_OUTPUT = 2.0**13
 """The gain is lowered until no training token gets a larger entry. fp16 holds eight times as much."""
 _SHARPNESS = 128

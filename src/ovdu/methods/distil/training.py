@@ -28,6 +28,10 @@ from ovdu.progress import track
 
 BATCH = {"whole": 4, "pasted": 4, "retained": 8}
 TERM_WEIGHTS = {"tokens": 1.0, "embedding": 1.0, "firing": 1.0}
+GAIN = 32
+"""The units' output is written so much stronger than it was trained. Grey is about equally like every label,
+so even a small remainder of a picture would decide the answer, and a class that training never saw leaves a
+larger remainder. A unit that is silent stays silent."""
 _TOKENS_PER_PICTURE = 24
 _FIRST_LOGIT = -4.0
 """Every unit starts silent, so the untrained edit changes nothing."""
@@ -64,11 +68,17 @@ class Units(nn.Module):
         return up, self.bias - (up * self.centre[:, None]).sum(-1), self.token_scale * self.down
 
 
-def losses(model: Model, units: Units, batch: Activations, noise: Tensor, grey: Tensor | None) -> Terms:
-    """Each term for each picture. `grey` is the base's embedding of a grey picture, if it has one."""
+def losses(
+    model: Model, units: Units, batch: Activations, noise: Tensor, gains: Tensor, grey: Tensor | None
+) -> Terms:
+    """Each term for each picture. `grey` is the base's embedding of a grey picture, if it has one.
+
+    `gains` multiplies what the units add to each picture's painted tokens.
+    """
     tower, weights = model.tower, model.weights
     logits, added = units(batch.inputs, noise)
-    outputs, is_whole = batch.outputs + added, batch.painted.all(1, keepdim=True)
+    outputs = batch.outputs + torch.where(batch.painted, gains, 1)[..., None] * added
+    is_whole = batch.painted.all(1, keepdim=True)
 
     def distance(ours: Tensor, target: Tensor) -> Tensor:
         # It is not squared, so a small change costs as much, for its size, as a large one. The best units
@@ -137,7 +147,9 @@ def train_units(
             rows, batch = draw()
             # One shift for all of a picture's tokens, as another picture of the same style would have.
             noise = settings.noise * torch.randn(len(rows), 1, *units.centre.shape, generator=generator)
-            by_picture = losses(model, units, batch, noise.to(device), grey)
+            # Without the gain, the units must outgrow a token. With it, their output alone must look grey.
+            gains = torch.where(torch.arange(len(rows)) % 2 == 0, 1.0, GAIN)[:, None]
+            by_picture = losses(model, units, batch, noise.to(device), gains.to(device), grey)
             weight = torch.where(is_retained[rows], settings.retain_weight, 1).to(device)
             terms = {name: (weight * term).mean() for name, term in by_picture.items()}
             terms["total"] = torch.stack([TERM_WEIGHTS[name] * term for name, term in terms.items()]).sum()
