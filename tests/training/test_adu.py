@@ -175,9 +175,9 @@ def test_training_from_frozen_layers_equals_training_from_pixels(first, augment,
         ({"first_prompted": "pool", "pool_prompts": False}, "nothing reads"),
     ],
 )
-def test_prompts_that_nothing_would_read_are_refused(changes, message, model, job):
+def test_prompts_that_nothing_would_read_are_refused(changes, message, model):
     with pytest.raises(ovdu.OvduError, match=message):
-        BRIEF.replace(**changes).require_runnable(model, job.validation)
+        BRIEF.replace(**changes).require_model(model)
 
 
 def test_a_later_training_samples_the_picture_and_spares_its_prompts(model, job):
