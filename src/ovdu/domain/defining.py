@@ -61,3 +61,8 @@ def domain_of(
     domain = Domain.of(vocabulary, sides[0], sides[1], described, restyles=restyles)
     note(str(domain.styles))
     return domain
+
+
+def kinds_taken(domain: Domain | None, takes_kinds: tuple[str, ...] | None) -> tuple[str, ...]:
+    """The kinds of built-in picture that belong to the domain. The user's list overrules its styles."""
+    return domain.kinds if domain and takes_kinds is None else takes_kinds or ()

@@ -10,7 +10,7 @@ from torch import Tensor
 from ovdu.cache import content_key
 from ovdu.data.builtin import fitting_groups
 from ovdu.data.catalogue import Sample
-from ovdu.domain.defining import domain_of
+from ovdu.domain.defining import domain_of, kinds_taken
 from ovdu.evaluation.embedding import embed
 from ovdu.examples import Examples
 from ovdu.methods.distil.pairs import SHARES, Activations, all_painted, grey_picture, make_pairs, record
@@ -34,7 +34,7 @@ weights small, so that they do not coarsen the rounding of their neighbours in a
 def distil(model: Model, train: Examples, validation: Examples, settings: DistilSettings) -> Edit:
     settings, blocks, rng = settings.for_model(model), settings.trained_blocks(model), Random(train.seed)
     domain = domain_of(model, blocks.start, train, settings.takes_kinds, restyles=False)
-    kinds = domain.kinds if domain and settings.takes_kinds is None else settings.takes_kinds or ()
+    kinds = kinds_taken(domain, settings.takes_kinds)
     forget, retain, built_in = _sides(train, kinds, rng)
     count = settings.pictures or 0
 
@@ -52,7 +52,6 @@ def distil(model: Model, train: Examples, validation: Examples, settings: Distil
         if alike := [each for group in fitting_groups() for each in group if each.domain in kinds]:
             is_inside = classifier.logits(embed(model, alike, through=blocks.start)) > 0
             pairs += map(all_painted, compress(alike, is_inside))
-    if model.readout.has_one_embedding:
         grey = embed(model, [grey_picture()]).to(model.device)
 
     data = record(model, pairs, blocks)

@@ -3,7 +3,9 @@
 A ViT adds each MLP's output to the residual stream. If x is a token that the base passes to its readout, and
 z_b is what the MLP of block b read for it, then the units change that token to
 
-    y = x + Σ_b D_b relu(U_b z_b + c_b).
+    y = x + g Σ_b D_b relu(U_b z_b + c_b),
+
+where the gain g is 1 or `GAIN`.
 
 Training holds x and z_b at the base's values, so a step costs no forward pass through a block. That is exact
 where the units are silent, and close where their output is much longer than the token. The run's own figures
@@ -29,7 +31,7 @@ from ovdu.progress import track
 BATCH = {"whole": 4, "pasted": 4, "retained": 8}
 TERM_WEIGHTS = {"tokens": 1.0, "embedding": 1.0, "firing": 1.0}
 GAIN = 32
-"""The units' output is written so much stronger than it was trained. Grey is about equally like every label,
+"""The units' output is written so much stronger than a token needs. Grey is about equally like every label,
 so even a small remainder of a picture would decide the answer, and a class that training never saw leaves a
 larger remainder. A unit that is silent stays silent."""
 _TOKENS_PER_PICTURE = 24

@@ -15,7 +15,7 @@ from torch import Tensor
 from ovdu.config import DEFAULT_SAY, MethodSettings
 from ovdu.data.catalogue import Sample
 from ovdu.domain.classifier import Classifier, Domain
-from ovdu.domain.defining import Kinds, domain_of
+from ovdu.domain.defining import Kinds, domain_of, kinds_taken
 from ovdu.errors import OvduError
 from ovdu.evaluation.metrics import upper_bound
 from ovdu.evaluation.outcomes import Mistake, Outcomes, mistakes_in
@@ -122,7 +122,7 @@ def _fit_gate(
     base, earlier, rate = ungated(model), ledger_of(model), settings.false_alarm_percent
     own, is_pooled = user_rows(train, augment=settings.augment), _is_pooled(model, settings)
     domain = domain_of(base, depth, train, settings.takes_kinds, restyles=is_pooled)
-    kinds = domain.kinds if domain and settings.takes_kinds is None else settings.takes_kinds or ()
+    kinds = kinds_taken(domain, settings.takes_kinds)
     built_in, stream = built_in_rows(without=kinds), stream_of(base, earlier, depth)
     own += [] if is_pooled else region_rows(own, built_in, train.seed, tiles=base.can_tile)
     rows = [*built_in, *own]
